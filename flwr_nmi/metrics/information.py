@@ -1,0 +1,176 @@
+"""Entropy and mutual information of labelings, in nats."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable
+from typing import Literal
+
+import numpy as np
+from scipy.special import gammaln
+
+from flwr_nmi.metrics.arrays import Labels, as_labels, check_same_length
+
+Average = Literal["geometric", "arithmetic", "min", "max"]
+
+_MEANS: dict[str, Callable[[float, float], float]] = {
+    "geometric": lambda a, b: math.sqrt(a * b),
+    "arithmetic": lambda a, b: (a + b) / 2,
+    "min": min,
+    "max": max,
+}
+_TAIL = 40  # overlaps less likely than exp(-40) add nothing to a float64 sum
+
+
+def entropy(u: Iterable[Hashable]) -> float:
+    """Entropy of a labeling of shape (n_samples,), in nats: from 0 to log(n_samples).
+
+    Examples
+    --------
+    >>> round(entropy(["a", "a", "b", "b"]), 4)
+    0.6931
+    """
+    return _entropy(_sizes(as_labels(u, "u")))
+
+
+def mutual_information(u: Iterable[Hashable], v: Iterable[Hashable]) -> float:
+    """Mutual information of two labelings, in nats: from 0 to the smaller entropy.
+
+    Examples
+    --------
+    >>> round(mutual_information([0, 0, 1, 1], [0, 1, 2, 3]), 4)
+    0.6931
+    """
+    return _overlap(u, v).information
+
+
+def nmi(
+    u: Iterable[Hashable],
+    v: Iterable[Hashable],
+    *,
+    average: Average = "geometric",
+    force_finite: bool = True,
+    finite_value: float = 0.0,
+) -> float:
+    """Normalized mutual information of two labelings.
+
+    Parameters
+    ----------
+    u, v : iterables of shape (n_samples,)
+        Any hashable labels. The numbers of clusters may differ.
+    average : {"geometric", "arithmetic", "min", "max"}
+        The mean of the two entropies that divides the mutual information.
+    force_finite, finite_value : bool, float
+        NMI is undefined if either side is one cluster. Then `finite_value` is returned,
+        or `ValueError` is raised when `force_finite` is false.
+
+    Returns
+    -------
+    float
+        From 0 (independent) to 1 (the same partition).
+
+    Examples
+    --------
+    >>> nmi([0, 0, 1, 1], ["b", "b", "a", "a"])
+    1.0
+    """
+    check_average(average)
+    overlap = _overlap(u, v)
+    if not overlap.has_one_cluster:
+        return overlap.nmi(average)
+    if force_finite:
+        return float(finite_value)
+    raise ValueError(
+        "NMI is undefined when u or v is a single cluster; "
+        "pass force_finite=True to get finite_value instead"
+    )
+
+
+def ami(u: Iterable[Hashable], v: Iterable[Hashable], *, average: Average = "max") -> float:
+    """Mutual information adjusted for chance. The parameters are those of `nmi`.
+
+    Returns
+    -------
+    float
+        1 for the same partition, near 0 for independent ones, and negative below chance.
+        0 if either side is one cluster, which shares no information with anything.
+
+    Examples
+    --------
+    >>> round(ami([0, 0, 1, 1], [0, 1, 0, 1]), 4)
+    -0.5
+    """
+    check_average(average)
+    overlap = _overlap(u, v)
+    return 0.0 if overlap.has_one_cluster else overlap.ami(average)
+
+
+def check_average(average: str) -> None:
+    """Raise `ValueError` unless `average` names a normalisation."""
+    if average not in _MEANS:
+        raise ValueError(f"average must be one of {', '.join(_MEANS)}; got {average!r}")
+
+
+class Overlap:
+    """How two checked labelings overlap: counted once, for every measure."""
+
+    def __init__(self, u: Labels, v: Labels) -> None:
+        self._sizes = _sizes(u), _sizes(v)
+        self._entropies = _entropy(self._sizes[0]), _entropy(self._sizes[1])
+        self.has_one_cluster = min(map(len, self._sizes)) == 1
+        cells = _sizes(u * (v.max() + 1) + v)
+        if len(cells) == max(map(len, self._sizes)):  # one side refines the other: exact
+            self.information = min(self._entropies)
+        else:
+            self.information = max(sum(self._entropies) - _entropy(cells), 0.0)
+
+    def nmi(self, average: Average) -> float:
+        return min(self.information / _MEANS[average](*self._entropies), 1.0)
+
+    def ami(self, average: Average) -> float:
+        ceiling = _MEANS[average](*self._entropies)
+        if self.information >= ceiling:  # also where chance reaches the ceiling, making 0 / 0
+            return 1.0
+        expected = _expected_information(*self._sizes)
+        return (self.information - expected) / (ceiling - expected)
+
+
+def _overlap(u: Iterable[Hashable], v: Iterable[Hashable]) -> Overlap:
+    left, right = as_labels(u, "u"), as_labels(v, "v")
+    check_same_length(u=left, v=right)
+    return Overlap(left, right)
+
+
+def _sizes(labels: Labels) -> Labels:
+    """Cluster sizes, sorted so that relabelling cannot change even the rounding."""
+    if labels.max() > 16 * len(labels):
+        return np.sort(np.unique(labels, return_counts=True)[1])
+    counts = np.bincount(labels)
+    return np.sort(counts[counts > 0])
+
+
+def _entropy(sizes: Labels) -> float:
+    shares = sizes / sizes.sum()
+    return abs(float((shares * np.log(shares)).sum()))
+
+
+def _expected_information(rows: Labels, columns: Labels) -> float:
+    """E[I] over all labelings with these cluster sizes (Vinh, Epps and Bailey, 2010)."""
+    n = int(rows.sum())
+    rows, row_repeats = np.unique(rows, return_counts=True)
+    columns, column_repeats = np.unique(columns, return_counts=True)
+    a, b = np.repeat(rows, len(columns)), np.tile(columns, len(rows))
+
+    # A cell's count is hypergeometric; Bernstein's inequality bounds how far it can stray.
+    mean = a * b / n
+    reach = _TAIL / 3 + np.sqrt(_TAIL**2 / 9 + 2 * _TAIL * mean)
+    low = np.maximum(np.maximum(a + b - n, 1), (mean - reach).astype(np.intp))
+    lengths = np.minimum(np.minimum(a, b), (mean + reach).astype(np.intp)) - low + 1
+    starts = np.cumsum(lengths) - lengths
+    count = np.arange(lengths.sum()) + np.repeat(low - starts, lengths)
+
+    log_factorial = gammaln(np.arange(1, n + 2))
+    margins = log_factorial[[a, b, n - a, n - b]].sum(axis=0) - log_factorial[n]
+    a, b, mean, margins = (np.repeat(values, lengths) for values in (a, b, mean, margins))
+    for cell in (count, a - count, b - count, n - a - b + count):
+        margins -= log_factorial[cell]
+    terms = np.add.reduceat(count * np.log(count / mean) * np.exp(margins), starts)
+    return float((terms * np.outer(row_repeats, column_repeats).ravel()).sum() / n)

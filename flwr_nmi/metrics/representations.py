@@ -1,0 +1,128 @@
+"""Cluster two embeddings of the same samples and compare the partitions."""
+
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, Literal, Protocol
+
+from numpy.typing import ArrayLike
+from sklearn.base import clone
+from sklearn.cluster import KMeans
+
+from flwr_nmi.metrics.arrays import (
+    Floats,
+    Labels,
+    as_labels,
+    as_matrix,
+    check_same_length,
+    standardize,
+)
+from flwr_nmi.metrics.information import Average, Overlap, check_average
+from flwr_nmi.metrics.kmeans import best_partition, follow_anchor
+from flwr_nmi.records import Status, UnscorableError
+
+
+class Clusterer(Protocol):
+    """Any scikit-learn clusterer."""
+
+    def fit_predict(self, X: Any, /) -> Any: ...
+
+
+ClusteringMethod = Literal["kmeans", "anchored"] | Clusterer
+
+
+class Space:
+    """A finite embedding, as given and standardized."""
+
+    def __init__(self, raw: Floats, name: str = "the embedding") -> None:
+        self.raw, self.points = raw, standardize(raw, name)
+
+
+@dataclass(frozen=True)
+class NMIRepresentations:
+    """NMI between the clusterings of two embeddings.
+
+    Parameters
+    ----------
+    n_clusters : int
+        Clusters in each space. A clusterer of your own keeps its own number.
+    clustering_method : {"kmeans", "anchored"} or a scikit-learn clusterer
+        "kmeans" clusters each space on its own, with ten starts. "anchored" starts the
+        client's k-means from the global partition: faster, and far less noisy.
+    random_state : int
+        Seeds the clustering, and a clusterer that has no seed of its own.
+    average : {"geometric", "arithmetic", "min", "max"}
+        As in `nmi`.
+
+    Examples
+    --------
+    >>> points = [[0.0], [0.1], [5.0], [5.1]]
+    >>> NMIRepresentations(n_clusters=2).compute(points, points)
+    1.0
+    """
+
+    n_clusters: int = 10
+    clustering_method: ClusteringMethod = "kmeans"
+    random_state: int = 42
+    average: Average = "geometric"
+
+    def __post_init__(self) -> None:
+        check_average(self.average)
+        method, seed = self.clustering_method, self.random_state
+        if not isinstance(self.n_clusters, Integral) or self.n_clusters < 2:
+            raise ValueError(f"n_clusters must be an integer from 2 up; got {self.n_clusters!r}")
+        if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
+            raise ValueError(f"random_state must be an integer in [0, 2**32); got {seed!r}")
+        is_clusterer = hasattr(method, "fit_predict") and not isinstance(method, type)
+        if not is_clusterer and method not in ("kmeans", "anchored"):
+            raise ValueError(
+                'clustering_method must be "anchored", "kmeans" or an instance of a '
+                f"scikit-learn clusterer; got {method!r}"
+            )
+
+    def compute(self, global_reps: ArrayLike, client_reps: ArrayLike) -> float:
+        """NMI in [0, 1] of two arrays or tensors of shape (n_samples, n_features).
+
+        The widths may differ. An embedding that cannot be clustered raises `ValueError`.
+        """
+        left, right = as_matrix(global_reps, "global_reps"), as_matrix(client_reps, "client_reps")
+        check_same_length(global_reps=left, client_reps=right)
+        if isinstance(self.clustering_method, str) and len(left) < self.n_clusters:
+            raise ValueError(
+                f"{len(left)} samples are too few for n_clusters={self.n_clusters}; "
+                "pass more samples or lower n_clusters"
+            )
+        reference = ClusteredSpace(Space(left, "global_reps"), self)
+        return reference.overlap(Space(right, "client_reps")).nmi(self.average)
+
+
+class ClusteredSpace:
+    """A space that is clustered once, to be compared with many."""
+
+    def __init__(self, space: Space, options: NMIRepresentations) -> None:
+        self._options = options
+        self._anchor: Labels | None = None
+        if options.clustering_method == "anchored":
+            self._anchor = best_partition(space.points, options.n_clusters, options.random_state)
+        # The same steps as for a client, so that an identical embedding scores exactly 1.
+        self._labels = self._cluster(space)
+
+    def overlap(self, other: Space) -> Overlap:
+        return Overlap(self._labels, self._cluster(other))
+
+    def _cluster(self, space: Space) -> Labels:
+        method, k = self._options.clustering_method, self._options.n_clusters
+        seed = self._options.random_state
+        if self._anchor is not None:
+            return follow_anchor(space.points, self._anchor, k)
+        if isinstance(method, str):
+            found, needed = KMeans(k, n_init=10, random_state=seed).fit_predict(space.points), k
+        else:
+            clusterer = clone(method, safe=False)
+            if getattr(clusterer, "random_state", seed) is None:
+                clusterer.random_state = seed
+            found, needed = clusterer.fit_predict(space.raw.copy()), 2
+        if len(set(found)) < needed:
+            raise UnscorableError(
+                Status.COLLAPSED, f"the embedding splits into fewer than {needed} clusters"
+            )
+        return as_labels(found, "the clusterer's result")

@@ -1,0 +1,171 @@
+"""What the monitor reports. What was not measured is `None`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import pairwise
+
+from flwr_nmi.text import metric_key
+
+THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
+
+
+class Band(StrEnum):
+    """How heterogeneous a client or a federation reads."""
+
+    IID = "iid"
+    LOW = "low"
+    MODERATE = "moderate"
+    HIGH = "high"
+    EXTREME = "extreme"
+
+    @property
+    def level(self) -> int:
+        """0 for IID to 4 for extreme."""
+        return list(Band).index(self)
+
+
+class Status(StrEnum):
+    """Whether something was scored and, if not, what stood in the way."""
+
+    OK = "ok"
+    COLLAPSED = "collapsed"
+    NON_FINITE = "non-finite"
+    INCOMPATIBLE = "incompatible"
+    FAILED = "failed"
+    NOT_MEASURABLE = "not-measurable"
+    SKIPPED = "skipped"  # a round that `every` leaves out; never logged
+
+
+class AlertKind(StrEnum):
+    """What an alert compares with: a client's past, its peers, or the federation's past."""
+
+    CLIENT_CHANGED = "client-changed"
+    CLIENT_OUTLIER = "client-outlier"
+    FEDERATION_SHIFTED = "federation-shifted"
+
+
+def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
+    """Return the lower bounds of iid, low, moderate and high, or raise `ValueError`."""
+    try:
+        bounds = tuple(float(bound) for bound in thresholds)
+    except (TypeError, ValueError):
+        bounds = ()
+    falling = all(upper > lower for upper, lower in pairwise(bounds))
+    if not (len(bounds) == len(THRESHOLDS) and falling and bounds[0] <= 1 and bounds[-1] >= 0):
+        raise ValueError(
+            f"thresholds must be four falling numbers in [0, 1], like {THRESHOLDS}; "
+            f"got {thresholds!r}"
+        )
+    return bounds
+
+
+def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
+    """Read an NMI off the fixed table.
+
+    Examples
+    --------
+    >>> band(0.8), band(0.55)
+    (<Band.IID: 'iid'>, <Band.MODERATE: 'moderate'>)
+    """
+    if not 0 <= nmi <= 1:
+        raise ValueError(f"nmi must be a number in [0, 1] and not NaN; got {nmi!r}")
+    return list(Band)[sum(nmi < bound for bound in check_thresholds(thresholds))]
+
+
+@dataclass(frozen=True)
+class Alert:
+    """One finding, in one sentence. `client` is `None` if it names nobody."""
+
+    kind: AlertKind
+    client: str | None
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class ClientScore:
+    """One client in one round. The fields are described in docs/log-format.md."""
+
+    status: Status
+    reason: str | None = None
+    nmi: float | None = None
+    ami: float | None = None
+    cka: float | None = None
+    update_norm: float | None = None
+    band: Band | None = None
+    num_examples: int | None = None
+    output_shift: float | None = None
+    reversal: float | None = None
+    layers: Mapping[str, float | None] | None = None
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """One round. The fields are described in docs/log-format.md."""
+
+    round: int
+    status: Status
+    reason: str | None = None
+    nmi: float | None = None
+    band: Band | None = None
+    calibrated_band: Band | None = None
+    calibration_reason: str | None = None
+    nmi_min: float | None = None
+    nmi_max: float | None = None
+    nmi_std: float | None = None
+    nmi_weighted: float | None = None
+    global_nmi: float | None = None
+    reference: str | None = None
+    layers: Mapping[str, float | None] | None = None
+    counts: Mapping[str, int] = field(default_factory=dict)
+    seconds: float = 0.0
+    calibration_seconds: float | None = None
+    alerts: tuple[Alert, ...] = ()
+    clients: Mapping[str, ClientScore] = field(default_factory=dict)
+
+    def metrics(self) -> dict[str, float]:
+        """The few numbers that join Flower's own metrics."""
+        return _measured(
+            {
+                "nmi-mean": self.nmi,
+                "nmi-min": self.nmi_min,
+                "nmi-max": self.nmi_max,
+                "nmi-std": self.nmi_std,
+                "nmi-band": self.band.level if self.band else None,
+                "nmi-calibrated-band": self.calibrated_band.level if self.calibrated_band else None,
+            }
+        )
+
+    def scalars(self, *, clients: bool = True) -> dict[str, float]:
+        """A flat dict for experiment trackers. What was not measured is left out."""
+        values = {
+            "nmi-weighted": self.nmi_weighted,
+            "nmi-global": self.global_nmi,
+            "nmi-scored": self.counts.get(Status.OK, 0),
+            "nmi-alerts": len(self.alerts),
+            "nmi-seconds": self.seconds,
+        }
+        for layer, value in (self.layers or {}).items():
+            values[f"nmi-layer/{metric_key(layer)}"] = value
+        if clients:
+            for name, score in self.clients.items():
+                values[f"nmi-client/{metric_key(name)}"] = score.nmi
+        return self.metrics() | _measured(values)
+
+
+def _measured(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+class UnscorableError(ValueError):
+    """A model cannot be scored. Carries the status that the report will show."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+    def __str__(self) -> str:
+        return self.reason
