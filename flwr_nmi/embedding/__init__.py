@@ -1,0 +1,1 @@
+"""Public data and weights in, embeddings out."""

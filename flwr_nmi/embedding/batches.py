@@ -1,0 +1,104 @@
+"""Row operations on a batch: a tensor, or dicts and tuples of tensors and lists of text."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Batch = Any
+
+
+def freeze(batch: Any) -> Batch:
+    """A private copy on the CPU, made of plain containers and tensors."""
+    if isinstance(batch, Tensor):
+        return batch.detach().to("cpu", copy=True)
+    if isinstance(batch, Mapping):
+        return {key: freeze(value) for key, value in batch.items()}
+    if isinstance(batch, np.ndarray):
+        return torch.from_numpy(batch.copy()) if batch.dtype.kind in "biufc" else batch.tolist()
+    if not isinstance(batch, list | tuple):
+        raise TypeError(f"a batch holds {type(batch).__name__}, not tensors or arrays")
+    if all(isinstance(item, str | bytes) for item in batch):
+        return list(batch)
+    if all(isinstance(item, Number) for item in batch):
+        return torch.tensor(batch)
+    return _like(batch, [freeze(item) for item in batch])
+
+
+def columns(batch: Batch) -> Iterator[Any]:
+    """Every tensor and list of text, in order."""
+    if isinstance(batch, dict | tuple):
+        for value in batch.values() if isinstance(batch, dict) else batch:
+            yield from columns(value)
+    else:
+        yield batch
+
+
+def map_columns(function: Callable[..., Any], *batches: Batch) -> Batch:
+    """Apply `function` to the matching columns of batches of one structure."""
+    first = batches[0]
+    if isinstance(first, dict):
+        return {key: map_columns(function, *(batch[key] for batch in batches)) for key in first}
+    if isinstance(first, tuple):
+        return _like(first, [map_columns(function, *parts) for parts in zip(*batches, strict=True)])
+    return function(*batches)
+
+
+def count_rows(batch: Batch) -> int:
+    lengths = {len(column) for column in columns(batch)}
+    if len(lengths) != 1:
+        raise ValueError(f"the parts of a batch differ in length: {sorted(lengths)}")
+    return lengths.pop()
+
+
+def count_bytes(batch: Batch) -> int:
+    return sum(column.nbytes for column in columns(batch) if isinstance(column, Tensor))
+
+
+def take(batch: Batch, rows: slice | list[int]) -> Batch:
+    def pick(column: Any) -> Any:
+        if isinstance(column, Tensor) or isinstance(rows, slice):
+            return column[rows]
+        return [column[row] for row in rows]
+
+    return map_columns(pick, batch)
+
+
+def join(batches: Sequence[Batch]) -> list[Batch]:
+    """Concatenate the batches that share a shape. Text padded batch by batch stays apart."""
+    groups: dict[tuple[Any, ...], list[Batch]] = {}
+    for batch in batches:
+        shapes = tuple(getattr(column, "shape", ())[1:] for column in columns(batch))
+        groups.setdefault(shapes, []).append(batch)
+    return [map_columns(_concatenate, *group) for group in groups.values()]
+
+
+def split(batches: Sequence[Batch], size: int) -> list[Batch]:
+    return [
+        take(batch, slice(start, start + size))
+        for batch in batches
+        for start in range(0, count_rows(batch), size)
+    ]
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
+    return map_columns(lambda c: function(c) if isinstance(c, Tensor) else c, batch)
+
+
+def fresh(batch: Batch) -> Batch:
+    """New containers around the same tensors, for code that pops keys from its batch."""
+    return map_columns(lambda column: column, batch)
+
+
+def _concatenate(*parts: Any) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.cat(parts)
+    return [item for part in parts for item in part]
+
+
+def _like(original: Any, items: list[Any]) -> tuple[Any, ...]:
+    named = hasattr(original, "_fields")
+    return type(original)(*items) if named else tuple(items)

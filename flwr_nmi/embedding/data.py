@@ -1,0 +1,154 @@
+"""Read the public data once, so that every model sees the same rows in the same order."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset, default_collate
+
+from flwr_nmi.embedding import batches
+from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.memory import require_memory
+from flwr_nmi.text import describe
+
+_READ_ROWS = 256
+
+
+@dataclass(frozen=True)
+class PublicData:
+    """`samples` rows, out of the `total` that were offered."""
+
+    blocks: list[Batch]
+    samples: int
+    total: int
+    fingerprint: str
+
+
+def read_public_data(data: Any, max_samples: int | None, seed: int) -> PublicData:
+    """Freeze `data`, or a seeded sample of its rows. Call it with the random state isolated."""
+    rng = np.random.default_rng(seed)
+    try:
+        if isinstance(data, str | bytes):
+            raise TypeError("it is a string")
+        if _is_one_batch(data):
+            blocks, total = _sample_stream([data], max_samples, rng)
+        elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
+            blocks, total = _sample_dataset(data, max_samples, rng), len(data)
+        else:
+            with _rewinding(data):
+                stream = map(_as_batch, data) if isinstance(data, IterableDataset) else data
+                blocks, total = _sample_stream(stream, max_samples, rng)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot read data of type {type(data).__name__} ({describe(error)}); pass a tensor, "
+            "a NumPy array, or a Dataset or DataLoader of tensors, (x, y) pairs or dicts"
+        ) from error
+    if total == 0:
+        raise ValueError("data is empty; pass a few hundred public samples or more")
+    blocks = batches.join(blocks)
+    return PublicData(blocks, sum(map(batches.count_rows, blocks)), total, _fingerprint(blocks))
+
+
+def _is_one_batch(data: Any) -> bool:
+    is_pair = isinstance(data, tuple) and len(data) <= 3
+    return is_pair or isinstance(data, Tensor | np.ndarray | Mapping)
+
+
+def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -> list[Batch]:
+    rows = _lowest(rng.random(len(dataset)), limit)
+    if rows:
+        _check_fits(batches.count_bytes(_as_batch(dataset[0])) * len(rows), len(rows))
+    return [
+        block
+        for start in range(0, len(rows), _READ_ROWS)
+        for block in batches.join([_as_batch(dataset[i]) for i in rows[start : start + _READ_ROWS]])
+    ]
+
+
+def _sample_stream(
+    stream: Iterable[Any], limit: int | None, rng: np.random.Generator
+) -> tuple[list[Batch], int]:
+    """Give each row a random ticket and keep the lowest: uniform, in one bounded pass."""
+    kept: list[tuple[Batch, Any]] = []
+    total = held = 0
+    for batch in stream:
+        if isinstance(batch, Tensor | np.ndarray) and limit is not None and len(batch) > limit:
+            tickets = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
+            rows = _lowest(tickets, limit)
+            batch, tickets, total = batches.freeze(batch[rows]), tickets[rows], total + len(batch)
+        else:
+            batch = batches.freeze(batch)
+            tickets = rng.random(batches.count_rows(batch))
+            total += len(tickets)
+        if len(tickets):
+            kept.append((batch, tickets))
+            held += len(tickets)
+            _check_fits(batches.count_bytes(batch) // len(tickets) * held, held)
+        if limit is not None and held > 2 * limit:
+            kept, held = _prune(kept, limit), limit
+    if limit is not None and held > limit:
+        kept = _prune(kept, limit)
+    return [batch for batch, _ in kept], total
+
+
+def _prune(kept: list[tuple[Batch, Any]], limit: int) -> list[tuple[Batch, Any]]:
+    highest = np.sort(np.concatenate([tickets for _, tickets in kept]))[limit - 1]
+    return [
+        (batches.take(batch, rows), tickets[rows])
+        for batch, tickets in kept
+        if (rows := np.flatnonzero(tickets <= highest).tolist())
+    ]
+
+
+def _lowest(tickets: Any, limit: int | None) -> list[int]:
+    return sorted(np.argsort(tickets)[:limit].tolist())
+
+
+def _check_fits(size: int, rows: int) -> None:
+    require_memory(2 * size, f"keeping {rows:,} public samples", "lower max_samples")
+
+
+def _as_batch(sample: Any) -> Batch:
+    if isinstance(sample, Mapping):  # Hugging Face rows hold token ids and pixels as lists
+        sample = {k: np.asarray(v) if _holds_numbers(v) else v for k, v in sample.items()}
+    elif isinstance(sample, list) and _holds_numbers(sample):
+        sample = np.asarray(sample)
+    return batches.freeze(default_collate([sample]))
+
+
+def _holds_numbers(value: Any) -> bool:
+    while isinstance(value, list) and value:
+        value = value[0]
+        if isinstance(value, int | float):
+            return True
+    return False
+
+
+@contextmanager
+def _rewinding(loader: Any) -> Iterator[None]:
+    """A DataLoader may shuffle with a generator that training draws from too."""
+    owners = (loader, getattr(loader, "sampler", None))
+    generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+    states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def _fingerprint(blocks: list[Batch]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        for column in batches.columns(block):
+            if isinstance(column, Tensor):
+                digest.update(f"{column.dtype}{tuple(column.shape)}".encode())
+                digest.update(column.contiguous().flatten().view(torch.uint8).numpy().data)
+            else:
+                digest.update(ascii(column).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,116 @@
+"""Turn a payload into the full state of a model."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.embedding.layouts import Layouts
+from flwr_nmi.embedding.state import State, assign, clone_model, is_finite, tensors_of
+from flwr_nmi.records import Status, UnscorableError
+from flwr_nmi.text import describe
+
+Weights = Mapping[str, Any] | Sequence[Any]
+LoadFn = Callable[[Any, Any], object]
+
+
+class WeightReader:
+    """Reads payloads for one model. It changes neither the model nor the payloads."""
+
+    def __init__(self, model: nn.Module, load_fn: LoadFn | None, allow_extras: bool) -> None:
+        self._model, self._load_fn = model, load_fn
+        self.model_name = type(model).__name__
+        self._layouts = Layouts(model, allow_extras)
+        tensors = tensors_of(model)
+        first_names: dict[int, str] = {}
+        self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
+        self.initial: State = {name: tensors[name].detach().cpu() for name in first_names.values()}
+        self.parameters = [n for n in self.initial if isinstance(tensors[n], nn.Parameter)]
+        # Attention masks and quantization observers are infinite by design.
+        self._may_be_infinite = {
+            n for n, t in self.initial.items() if n not in self.parameters and not is_finite(t)
+        }
+
+    def read(self, weights: Weights, base: State, *, delta: bool = False) -> State:
+        """`base` with the payload laid over it, or added to it.
+
+        A tensor that was not sent is `base`'s own object. Raises `UnscorableError`.
+        """
+        if self._load_fn is None:
+            sent = self._layouts.name(_as_tensors(weights))
+        else:
+            sent = self._sent_through(self._load_fn, weights, base, delta)
+        state = dict(base)
+        for key, value in sent.items():
+            name = self._untied[key]
+            state[name] = (base[name] + value if delta else value).to(base[name].dtype)
+            if name not in self._may_be_infinite and not is_finite(state[name]):
+                raise UnscorableError(Status.NON_FINITE, f'"{key}" holds NaN or infinity')
+        return state
+
+    def build(self, state: State) -> nn.Module:
+        """A new model that holds `state`."""
+        model = clone_model(self._model)
+        assign(tensors_of(model), state)
+        return model
+
+    def state_of(self, model: nn.Module) -> State:
+        """The state of a model that `build` made."""
+        tensors = tensors_of(model)
+        return {name: tensors[name].detach().cpu() for name in self.initial}
+
+    def _sent_through(self, load_fn: LoadFn, weights: Weights, base: State, delta: bool) -> State:
+        zeros = {name: t.new_zeros(()).expand_as(t) for name, t in base.items()}
+        onto, other = (zeros, base) if delta else (base, zeros)
+        sent = self._load_with(load_fn, weights, onto)
+        # No change may mean an unchanged model. No change to another state means nothing loads.
+        if not sent and not self._load_with(load_fn, weights, other):
+            raise UnscorableError(
+                Status.INCOMPATIBLE,
+                "load_fn loaded nothing; it must change the model that it is given, "
+                "and load_state_dict(strict=False) hides keys that do not match",
+            )
+        return sent
+
+    def _load_with(self, load_fn: LoadFn, weights: Weights, base: State) -> dict[str, Tensor]:
+        model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
+        try:
+            with torch.no_grad():
+                load_fn(model, copy.deepcopy(weights))
+        except (MemoryError, torch.cuda.OutOfMemoryError):
+            raise
+        except Exception as error:
+            reason = f"load_fn raised {describe(error)}"
+            raise UnscorableError(Status.INCOMPATIBLE, reason) from error
+        loaded = self._layouts.name(_as_tensors(tensors_of(model))).items()
+        return {n: t for n, t in loaded if not torch.equal(t, base[self._untied[n]])}
+
+
+def as_list_if_numbered(weights: Weights) -> Weights:
+    """Flower gives a list the keys "0", "1" and so on."""
+    if isinstance(weights, Mapping) and all(key == str(i) for i, key in enumerate(weights)):
+        return list(weights.values())
+    return weights
+
+
+def _as_tensors(weights: Weights) -> dict[str, Tensor] | list[Tensor]:
+    try:
+        weights = as_list_if_numbered(weights)
+        if isinstance(weights, Mapping):
+            items = ((str(key), value) for key, value in weights.items())
+            return {k: _as_tensor(v) for k, v in items if not k.endswith("_extra_state")}
+        return [_as_tensor(value) for value in weights]
+    except (TypeError, ValueError) as error:
+        raise UnscorableError(
+            Status.INCOMPATIBLE,
+            f"the payload is not a state dict or a list of numeric arrays ({describe(error)})",
+        ) from error
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    return torch.from_numpy(np.require(value, requirements=["C", "W"]))

@@ -1,0 +1,54 @@
+"""Threads that each own a copy of the model.
+
+One model a thread, with single-threaded libraries, is much faster than one model on all
+cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise fight each other.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from flwr_nmi.embedding.embedder import Embedder, Embedding
+from flwr_nmi.embedding.state import State
+
+_MAX_WORKERS = 4
+_BYTES_FOR_COPIES = 256 << 20
+
+Embed = Callable[[State], Embedding]
+
+
+def count_workers(model_bytes: int) -> int:
+    affordable = _BYTES_FOR_COPIES // max(model_bytes, 1)
+    return max(1, min(_MAX_WORKERS, torch.get_num_threads(), affordable))
+
+
+@contextmanager
+def worker_pool(embedders: list[Embedder]) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
+    """A pool, and the function that embeds inside it. Thread settings are restored after."""
+    threads = torch.get_num_threads()
+    share = max(1, threads // len(embedders))
+    idle, own = list(embedders), threading.local()
+
+    def start_worker() -> None:
+        own.embedder = idle.pop()
+        torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
+        _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
+        torch.set_num_threads(share)
+
+    pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
+    with _libraries().select(user_api="blas").limit(limits=1):
+        try:
+            yield pool, lambda state: own.embedder.embed(state)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()

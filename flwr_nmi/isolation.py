@@ -1,0 +1,46 @@
+"""Leave the process's random state as it was found."""
+
+import pickle
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def isolated_random_state(seed: int | None = None) -> Iterator[None]:
+    """Whatever is drawn inside, from `random`, NumPy or torch, is undrawn afterwards."""
+    python, numpy, cpu, cuda = _states()
+    try:
+        if seed is not None:
+            seed_everything(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda:
+            torch.cuda.set_rng_state_all(cuda)
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(int(seed))
+    np.random.seed(seed)
+    # Not torch.manual_seed: it would also queue a seed for a GPU that is not yet started.
+    torch.default_generator.manual_seed(int(seed))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+
+
+def random_fingerprint() -> bytes:
+    """Bytes that change whenever a global generator is drawn from."""
+    python, numpy, cpu, cuda = _states()
+    return pickle.dumps((python, numpy, [state.numpy().tobytes() for state in (cpu, *cuda)]))
+
+
+def _states() -> tuple[Any, Any, torch.Tensor, list[torch.Tensor]]:
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), cuda
