@@ -1,0 +1,1 @@
+"""The JSON Lines log. Nothing here imports torch or Flower."""

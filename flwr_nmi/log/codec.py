@@ -1,0 +1,121 @@
+"""Records to JSON values and back. The way back trusts nothing."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, RoundReport, Status
+
+FORMAT = "flwr-nmi-log"
+VERSION = 1
+
+Check = Callable[[Any], Any]
+
+
+def to_line(value: Any) -> bytes:
+    """Strict JSON in ASCII. Fields that are `None` are left out."""
+    return (
+        json.dumps(value, allow_nan=False, separators=(",", ":"), default=_plain).encode() + b"\n"
+    )
+
+
+def _plain(record: Any) -> dict[str, Any]:
+    if not is_dataclass(record):
+        raise TypeError(f"{type(record).__name__} cannot be written to the log")
+    values = ((field.name, getattr(record, field.name)) for field in fields(record))
+    return {name: value for name, value in values if value is not None}
+
+
+def decode_round(value: Any) -> RoundReport:
+    """Raises `ValueError` for anything but a round."""
+    return RoundReport(**_checked(value, _ROUND))
+
+
+def decode_client(value: Any) -> ClientScore:
+    """Raises `ValueError` for anything but a client's score."""
+    return ClientScore(**_checked(value, _CLIENT))
+
+
+def _checked(value: Any, checks: Mapping[str, Check]) -> dict[str, Any]:
+    """Unknown keys are passed over, so that a format version can gain optional ones."""
+    result = {}
+    for key, item in _object(value).items():
+        if key in checks and item is not None:
+            try:
+                result[key] = checks[key](item)
+            except (KeyError, TypeError, ValueError) as error:
+                detail = error if isinstance(item, dict | list) else "a value of the wrong kind"
+                raise ValueError(f'"{key}": {detail}') from None
+    if missing := (_REQUIRED & checks.keys()) - result.keys():
+        raise ValueError(f'"{min(missing)}" is missing')
+    return result
+
+
+def _of_type(kind: type) -> Check:
+    def check(value: Any) -> Any:
+        if type(value) is not kind:
+            raise ValueError(f"expected {kind.__name__}, found {type(value).__name__}")
+        return value
+
+    return check
+
+
+def _between(low: float, high: float, kinds: tuple[type, ...] = (float, int)) -> Check:
+    def check(value: Any) -> Any:
+        if type(value) not in kinds or not low <= value <= high:
+            raise ValueError(f"expected a number from {low} to {high}")
+        return value
+
+    return check
+
+
+def _one_of(enum: Any) -> Check:
+    return {str(member): member for member in enum}.__getitem__
+
+
+def _each(check: Check) -> Check:
+    return lambda value: {key: check(item) for key, item in _object(value).items()}
+
+
+def _alerts(value: Any) -> tuple[Alert, ...]:
+    return tuple(Alert(**{"client": None} | _checked(a, _ALERT)) for a in _of_type(list)(value))
+
+
+_object, _text = _of_type(dict), _of_type(str)
+_share, _size, _count = _between(0, 1), _between(0, 1e300), _between(0, 2**63, (int,))
+_layers = _each(lambda value: None if value is None else _share(value))
+_REQUIRED = {"round", "status", "kind", "message"}
+
+_ALERT = {"kind": _one_of(AlertKind), "client": _text, "message": _text}
+_SHARED = {
+    "status": _one_of(Status),
+    "reason": _text,
+    "nmi": _share,
+    "band": _one_of(Band),
+    "layers": _layers,
+}
+_CLIENT = _SHARED | {
+    "ami": _between(-1e300, 1),
+    "cka": _share,
+    "update_norm": _size,
+    "num_examples": _count,
+    "output_shift": _share,
+    "reversal": _between(-1, 1),
+}
+_ROUND = _SHARED | {
+    "round": _between(-(2**63), 2**63, (int,)),
+    "calibrated_band": _one_of(Band),
+    "calibration_reason": _text,
+    "nmi_min": _share,
+    "nmi_max": _share,
+    "nmi_std": _share,
+    "nmi_weighted": _between(0, 1 + 1e-9),
+    "global_nmi": _share,
+    "reference": _text,
+    "counts": _each(_count),
+    "seconds": _size,
+    "calibration_seconds": _size,
+    "alerts": _alerts,
+    "clients": _each(decode_client),
+}

@@ -1,0 +1,193 @@
+"""Read a log: finished, killed or still being written."""
+
+import codecs
+import json
+import os
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TextIO
+
+from flwr_nmi.log.codec import FORMAT, VERSION, decode_round
+from flwr_nmi.records import THRESHOLDS, RoundReport, check_thresholds
+
+MAX_LINE = 32 << 20
+MAX_DEPTH = 16
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+
+
+class LogError(ValueError):
+    """A log cannot be read. The message is one sentence for the user."""
+
+
+class LogNotFoundError(LogError, FileNotFoundError):
+    """There is no log at the path."""
+
+
+@dataclass
+class Log:
+    """A log as read so far. `torn_line` is the number of an unfinished last line."""
+
+    path: Path
+    header: dict[str, Any]
+    rounds: list[RoundReport] = field(default_factory=list)
+    torn_line: int | None = None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.header["settings"])
+
+    @property
+    def thresholds(self) -> Sequence[float]:
+        return check_thresholds(self.settings.get("thresholds", THRESHOLDS))
+
+    @property
+    def warning(self) -> str | None:
+        if self.torn_line is None:
+            return None
+        return f"line {self.torn_line} of {self.path} is unfinished (a live or killed run): skipped"
+
+
+def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
+    """The rounds of a log file, or of a folder's newest log.
+
+    An unfinished last line is skipped with a warning. Other damage raises `LogError`.
+    """
+    log = load_log(path)
+    if log.warning:
+        warnings.warn(log.warning, stacklevel=2)
+    return log.rounds
+
+
+def load_log(path: str | os.PathLike[str]) -> Log:
+    with open_log(path) as reader:
+        return reader.log
+
+
+@contextmanager
+def open_log(path: str | os.PathLike[str]) -> Iterator["LogReader"]:
+    """A reader that has read all there is, and can be asked for more."""
+    found = _find(Path(path).expanduser())
+    try:
+        with found.open("rb") as start:
+            wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        file = found.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+    except OSError as error:
+        raise LogError(f"cannot open {found}: {error.strerror}") from error
+    with file:
+        yield LogReader(found, file)
+
+
+class LogReader:
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self._path, self._file = path, file
+        self._number, self._partial = 1, ""
+        self.log = Log(path, self._read_header())
+        self.read_more()
+
+    def read_more(self) -> list[RoundReport]:
+        """The rounds that have been finished since the last call."""
+        log, new = self.log, []
+        for number, line in self._lines():
+            if log.torn_line not in (None, number):
+                raise self._damaged(log.torn_line, "it is not valid JSON")
+            try:
+                value = self._parse(number, line)
+            except (json.JSONDecodeError, UnicodeError):
+                log.torn_line = number
+                continue
+            log.torn_line, self._partial = None, ""
+            try:
+                new.append(decode_round(value))
+            except ValueError as error:
+                raise self._damaged(number, str(error)) from None
+        log.rounds += new
+        return new
+
+    def _read_header(self) -> dict[str, Any]:
+        first = next(self._lines(), None)
+        if first is None:
+            raise LogError(f"{self._path} is empty; pass a log that a DriftMonitor wrote")
+        try:
+            header = self._parse(*first)
+        except (json.JSONDecodeError, UnicodeError):
+            header = None
+        self._partial = ""
+        if not isinstance(header, dict) or header.get("format") != FORMAT:
+            raise LogError(f"{self._path} is not a flwr-nmi log: its first line is no log header")
+        version = header.get("version")
+        if type(version) is int and version > VERSION:
+            raise LogError(
+                f"{self._path} has format version {version}, but this flwr-nmi reads up to "
+                f"{VERSION}; upgrade flwr-nmi"
+            )
+        parts = (header.get("settings"), header.get("data"))
+        if version != VERSION or not all(isinstance(part, dict) for part in parts):
+            raise self._damaged(first[0], "the header lacks its version, settings or data")
+        try:
+            check_thresholds(header["settings"].get("thresholds", THRESHOLDS))
+        except (ValueError, OverflowError):
+            raise self._damaged(first[0], "the header's thresholds are not valid") from None
+        return header
+
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered lines that are not blank. An unfinished one comes again when it has grown."""
+        while True:
+            try:
+                piece = self._file.readline(MAX_LINE + 1)
+            except UnicodeError:
+                raise self._damaged(self._number, "it is not valid text") from None
+            if not piece:
+                return
+            number, line = self._number, self._partial + piece
+            if len(line) > MAX_LINE:
+                raise self._damaged(number, f"it is longer than the limit of {MAX_LINE >> 20} MiB")
+            finished = line.endswith("\n")
+            self._number, self._partial = number + finished, "" if finished else line
+            if not line.isspace():
+                yield number, line
+
+    def _parse(self, number: int, line: str) -> Any:
+        if _too_deep(line.encode()):
+            raise self._damaged(number, f"it is nested deeper than the limit of {MAX_DEPTH}")
+        try:
+            return json.loads(line)
+        except json.JSONDecodeError:
+            raise
+        except ValueError:
+            raise self._damaged(number, "it holds a number that is too long") from None
+
+    def _damaged(self, number: int, cause: str) -> LogError:
+        return LogError(f"line {number} of {self._path} is damaged ({cause}); mend or remove it")
+
+
+def _find(path: Path) -> Path:
+    try:
+        if path.is_dir():
+            logs = [log for log in path.rglob("*.jsonl") if log.is_file()]
+            if not logs:
+                raise LogNotFoundError(f"{path} holds no log (*.jsonl); check the run's log_dir")
+            # The monitor's own logs come before other tools' JSON Lines in the same folder.
+            return max(
+                logs, key=lambda p: (p.name.startswith("nmi-"), p.stat().st_mtime_ns, p.name)
+            )
+        if path.exists():
+            return path
+    except LogError:
+        raise
+    except OSError as error:
+        raise LogError(f"cannot open {path}: {error.strerror}") from error
+    raise LogNotFoundError(f"{path} does not exist; pass a log file or the run's log_dir")
+
+
+def _too_deep(line: bytes) -> bool:
+    """Measured before parsing, with the brackets inside strings left out."""
+    unescaped = line.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = re.sub(rb'"[^"]*"?', b"", marks)
+    return any(d > MAX_DEPTH for d in accumulate(1 if b in b"[{" else -1 for b in brackets))
