@@ -124,6 +124,7 @@ class RoundReport:
     seconds: float = 0.0
     calibration_seconds: float | None = None
     alerts: tuple[Alert, ...] = ()
+    ongoing: Mapping[str, int] = field(default_factory=dict)
     clients: Mapping[str, ClientScore] = field(default_factory=dict)
 
     def metrics(self) -> dict[str, float]:

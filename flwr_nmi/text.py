@@ -5,26 +5,34 @@ import re
 import unicodedata
 
 MAX_NAME = 64
-MAX_REASON = 300
+MAX_REASON = 400
 
 _HIDDEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}  # controls, direction overrides, surrogates, line breaks
 _JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian and Indic scripts
 
 
-def shorten(text: str, limit: int) -> str:
-    """Cut the middle out of a long text: names tend to differ at their ends."""
-    if len(text) <= limit:
-        return text
-    tail = limit // 3
-    return f"{text[: limit - tail - 1]}…{text[len(text) - tail :]}"
+def cap_name(name: str) -> str:
+    """At most `MAX_NAME` characters. A cut name ends in a hash, to stay distinct."""
+    return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 9]}…{_digest(name)}"
 
 
-def printable(text: str, limit: int = MAX_NAME) -> str:
-    """One line of at most `limit` characters, with those that steer a terminal spelled out."""
-    text = shorten(text, limit)
-    if text.isprintable():
-        return text
-    return shorten("".join(map(_spell, text)), limit)
+def show_name(name: str) -> str:
+    """A capped name on one line, with the characters that steer a terminal spelled out."""
+    return cap_name(_spelled(cap_name(name)))
+
+
+def printable(text: str, limit: int = MAX_REASON) -> str:
+    """As `show_name`, for sentences."""
+    text = _spelled(text[: limit + 1])
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"
+
+
+def _spelled(text: str) -> str:
+    return text if text.isprintable() else "".join(map(_spell, text))
+
+
+def _digest(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:8]
 
 
 def _spell(char: str) -> str:
@@ -37,13 +45,22 @@ def metric_key(name: str) -> str:
     key = re.sub(r"[^\w-]", "_", name)[:48]
     if key and key == name:
         return key
-    return f"{key}-{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
+    return f"{key}-{_digest(name)}"
 
 
 def describe(error: BaseException) -> str:
     """An exception as one short line."""
     message = " ".join(str(error).split())
-    return printable(f"{type(error).__name__}: {message}".removesuffix(": "), MAX_REASON)
+    return printable(f"{type(error).__name__}: {message}".removesuffix(": "), 200)
+
+
+def show_nmi(value: float | None) -> str:
+    """Two decimals, never rounded up into the next band or to a perfect 1."""
+    if value is None:
+        return "-"
+    rounded = round(value, 2)
+    crosses = rounded > value and rounded in (0.2, 0.4, 0.6, 0.8, 1.0)
+    return f"{rounded - 0.01 * crosses:.2f}"
 
 
 def plural(count: int, noun: str) -> str:

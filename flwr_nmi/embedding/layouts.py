@@ -1,5 +1,6 @@
 """Work out which of a model's tensors a payload holds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -8,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_nmi.embedding.state import plain_name, tensors_of
 from flwr_nmi.records import Status, UnscorableError
-from flwr_nmi.text import plural, printable
+from flwr_nmi.text import plural, show_name
 
 _REMEDY = "pass load_fn(model, weights) if the app sends its own format"
 
@@ -49,7 +50,7 @@ class Layouts:
                     f"{self._shapes[name]}"
                 )
         unknown = next(key for key in payload if key not in self._by_plain_name)
-        raise _incompatible(f'the model has no tensor "{printable(unknown)}"')
+        raise _incompatible(f'the model has no tensor "{show_name(unknown)}"')
 
     def _name_list(self, payload: Sequence[Tensor]) -> dict[str, Tensor]:
         def fitting(layouts: list[list[str]], extras: bool = False) -> list[dict[str, Tensor]]:
@@ -63,6 +64,9 @@ class Layouts:
             return whole[0]
         if self._allow_extras and (whole := fitting(self._whole_model, extras=True)):
             return whole[0]
+        if [(math.prod(shape),) for shape in self._shapes.values()] == [t.shape for t in payload]:
+            pairs = zip(self._shapes.items(), payload, strict=True)  # Android sends no shapes
+            return {name: flat.reshape(shape) for (name, shape), flat in pairs}
         if partial := fitting(self._part_of_model):
             return _only(partial)
         raise _incompatible(

@@ -1,7 +1,8 @@
 """Turn a payload into the full state of a model."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class WeightReader:
         model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
         try:
             with torch.no_grad():
-                load_fn(model, copy.deepcopy(weights))
+                load_fn(model, copy.deepcopy(_unpacked(weights)))
         except (MemoryError, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:
@@ -89,16 +90,21 @@ class WeightReader:
         return {n: t for n, t in loaded if not torch.equal(t, base[self._untied[n]])}
 
 
-def as_list_if_numbered(weights: Weights) -> Weights:
+def is_numbered(keys: Iterable[Any]) -> bool:
     """Flower gives a list the keys "0", "1" and so on."""
-    if isinstance(weights, Mapping) and all(key == str(i) for i, key in enumerate(weights)):
-        return list(weights.values())
-    return weights
+    return all(key == str(index) for index, key in enumerate(keys))
+
+
+def _unpacked(weights: Weights) -> Weights:
+    """A plain dict or list. This is where a lazy payload is decoded."""
+    if not isinstance(weights, Mapping):
+        return list(weights)
+    return list(weights.values()) if is_numbered(weights) else OrderedDict(weights)
 
 
 def _as_tensors(weights: Weights) -> dict[str, Tensor] | list[Tensor]:
     try:
-        weights = as_list_if_numbered(weights)
+        weights = _unpacked(weights)
         if isinstance(weights, Mapping):
             items = ((str(key), value) for key, value in weights.items())
             return {k: _as_tensor(v) for k, v in items if not k.endswith("_extra_state")}

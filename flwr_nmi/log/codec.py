@@ -16,11 +16,11 @@ Check = Callable[[Any], Any]
 def to_line(value: Any) -> bytes:
     """Strict JSON in ASCII. Fields that are `None` are left out."""
     return (
-        json.dumps(value, allow_nan=False, separators=(",", ":"), default=_plain).encode() + b"\n"
+        json.dumps(value, allow_nan=False, separators=(",", ":"), default=encode).encode() + b"\n"
     )
 
 
-def _plain(record: Any) -> dict[str, Any]:
+def encode(record: Any) -> dict[str, Any]:
     if not is_dataclass(record):
         raise TypeError(f"{type(record).__name__} cannot be written to the log")
     values = ((field.name, getattr(record, field.name)) for field in fields(record))
@@ -79,11 +79,13 @@ def _each(check: Check) -> Check:
 
 
 def _alerts(value: Any) -> tuple[Alert, ...]:
-    return tuple(Alert(**{"client": None} | _checked(a, _ALERT)) for a in _of_type(list)(value))
+    alerts = (_checked(alert, _ALERT) for alert in _of_type(list)(value))
+    return tuple(Alert(a["kind"], a.get("client"), a["message"]) for a in alerts)
 
 
 _object, _text = _of_type(dict), _of_type(str)
 _share, _size, _count = _between(0, 1), _between(0, 1e300), _between(0, 2**63, (int,))
+_round_number = _between(-(2**53), 2**53, (int,))
 _layers = _each(lambda value: None if value is None else _share(value))
 _REQUIRED = {"round", "status", "kind", "message"}
 
@@ -104,7 +106,7 @@ _CLIENT = _SHARED | {
     "reversal": _between(-1, 1),
 }
 _ROUND = _SHARED | {
-    "round": _between(-(2**63), 2**63, (int,)),
+    "round": _round_number,
     "calibrated_band": _one_of(Band),
     "calibration_reason": _text,
     "nmi_min": _share,
@@ -117,5 +119,6 @@ _ROUND = _SHARED | {
     "seconds": _size,
     "calibration_seconds": _size,
     "alerts": _alerts,
+    "ongoing": _each(_round_number),
     "clients": _each(decode_client),
 }

@@ -47,6 +47,12 @@ class Log:
         return check_thresholds(self.settings.get("thresholds", THRESHOLDS))
 
     @property
+    def reference(self) -> str | None:
+        """What the clients were really compared with: `nmi_mod` overrides the setting."""
+        used = (report.reference for report in reversed(self.rounds) if report.reference)
+        return next(used, self.settings.get("reference"))
+
+    @property
     def warning(self) -> str | None:
         if self.torn_line is None:
             return None

@@ -1,0 +1,70 @@
+"""See which client is pulling your Flower federation somewhere else."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from flwr_nmi.log.reader import LogError, read_log
+from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, RoundReport, Status, band
+
+if TYPE_CHECKING:
+    from flwr_nmi.calibration.calibrator import Calibration
+    from flwr_nmi.flower.legacy import LegacyNMIStrategy
+    from flwr_nmi.flower.mods import client_name_mod, nmi_mod
+    from flwr_nmi.flower.strategy import NMIStrategy
+    from flwr_nmi.metrics.alignment import cka
+    from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
+    from flwr_nmi.metrics.representations import NMIRepresentations
+    from flwr_nmi.monitor import DriftMonitor
+    from flwr_nmi.views.table import to_dataframe
+
+# Imported on first use, so that reading a log loads neither torch nor Flower.
+_HOMES = {
+    "Calibration": "calibration.calibrator",
+    "DriftMonitor": "monitor",
+    "LegacyNMIStrategy": "flower.legacy",
+    "NMIRepresentations": "metrics.representations",
+    "NMIStrategy": "flower.strategy",
+    "ami": "metrics.information",
+    "cka": "metrics.alignment",
+    "client_name_mod": "flower.mods",
+    "entropy": "metrics.information",
+    "mutual_information": "metrics.information",
+    "nmi": "metrics.information",
+    "nmi_mod": "flower.mods",
+    "to_dataframe": "views.table",
+}
+
+__all__ = [
+    "Alert",
+    "AlertKind",
+    "Band",
+    "Calibration",
+    "ClientScore",
+    "DriftMonitor",
+    "LegacyNMIStrategy",
+    "LogError",
+    "NMIRepresentations",
+    "NMIStrategy",
+    "RoundReport",
+    "Status",
+    "ami",
+    "band",
+    "cka",
+    "client_name_mod",
+    "entropy",
+    "mutual_information",
+    "nmi",
+    "nmi_mod",
+    "read_log",
+    "to_dataframe",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

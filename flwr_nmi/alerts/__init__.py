@@ -1,0 +1,1 @@
+"""Alerts: who changed, who stands apart, and when everyone moved."""

@@ -1,0 +1,1 @@
+"""Calibrated bands: which known skew does the federation resemble?"""

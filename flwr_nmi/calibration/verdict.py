@@ -1,0 +1,68 @@
+"""Say which level's reference clients the real ones resemble, over all the evidence so far.
+
+The constants were chosen on the validation study's tuning seeds.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+from flwr_nmi.records import Band, ClientScore
+
+_OUTPUT_SHARE = 0.75  # label skew shows more clearly in the outputs than in the clusters
+_STANDARD_ERRORS = 3.0
+_LEAST_GAP = math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One calibration round."""
+
+    clients: Sequence[ClientScore]
+    references: Mapping[Band, Sequence[ClientScore]]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A band, or the reason why there is none."""
+
+    band: Band | None
+    reason: str | None = None
+
+
+def judge(evidence: Sequence[Evidence]) -> Verdict:
+    """Each level's offset from the federation is averaged over rounds; the smallest wins."""
+    offsets: dict[Band, list[float]] = {level: [] for level in Band}
+    gap_variances = []
+    for one in evidence:
+        everyone = [*one.clients, *(s for scores in one.references.values() for s in scores)]
+        use_outputs = all(s.output_shift is not None for s in everyone if s.nmi is not None)
+        real = _drifts(one.clients, use_outputs)
+        levels = {level: _drifts(one.references[level], use_outputs) for level in Band}
+        if real and all(len(drifts) >= 2 for drifts in levels.values()):
+            for level, drifts in levels.items():
+                offsets[level].append(math.log(fmean(drifts) / fmean(real)))
+            noise = fmean(variance(map(math.log, drifts)) for drifts in levels.values())
+            gap_variances.append(noise / len(levels[Band.IID]) + noise / len(levels[Band.EXTREME]))
+    if not gap_variances:
+        return Verdict(None, "too few reference clients could be scored")
+
+    offset = {level: fmean(values) for level, values in offsets.items()}
+    gap = offset[Band.EXTREME] - offset[Band.IID]
+    error = math.sqrt(sum(gap_variances)) / len(gap_variances)
+    if gap < max(_STANDARD_ERRORS * error, _LEAST_GAP):
+        return Verdict(None, "the IID and the extreme references cannot be told apart")
+    nearest = min(Band, key=lambda level: abs(offset[level]))
+    if abs(offset[nearest]) > gap:
+        return Verdict(None, "the clients are unlike every reference; does train_fn match theirs?")
+    return Verdict(nearest)
+
+
+def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:
+    share = _OUTPUT_SHARE if use_outputs else 0.0
+    return [
+        (1.01 - score.nmi) ** (1 - share) * ((score.output_shift or 0.0) + 1e-3) ** share
+        for score in scores
+        if score.nmi is not None
+    ]

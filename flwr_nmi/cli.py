@@ -1,0 +1,151 @@
+"""The `flwr-nmi` command."""
+
+import argparse
+import io
+import os
+import sys
+import time
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich.console import Console
+
+from flwr_nmi.log.reader import Log, LogError, load_log, open_log
+from flwr_nmi.text import printable
+from flwr_nmi.views.comparison import differences
+from flwr_nmi.views.table import write_csv
+from flwr_nmi.views.terminal import render, render_news
+
+_POLL_SECONDS = 0.3
+_NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
+
+
+class CommandError(Exception):
+    """Something the user can mend, in one sentence."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
+        encoding = "utf-8" if arguments.run is _export else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except KeyboardInterrupt:
+        return 0 if getattr(arguments, "follow", False) else 130
+    except (CommandError, LogError, OSError) as error:
+        _say("error", str(error))
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("flwr-nmi", description="See drift in a Flower federation.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    log_help = "a log file, or a folder whose newest log is taken"
+
+    demo = commands.add_parser("demo", help="run small federations on handwritten digits")
+    demo.set_defaults(run=_demo)
+
+    show = commands.add_parser("show", help="show a run in the terminal")
+    show.add_argument("log", metavar="LOG", help=log_help)
+    show.add_argument("--client", metavar="NAME", help="only this client")
+    when = show.add_mutually_exclusive_group()
+    when.add_argument(
+        "--round", type=int, metavar="N", help="only this round, with all its clients"
+    )
+    when.add_argument(
+        "--follow", action="store_true", help="add rounds as they finish, until Ctrl-C"
+    )
+    show.add_argument("--all", action="store_true", help="list every round, client and alert")
+    show.set_defaults(run=_show)
+
+    report = commands.add_parser("report", help="write a self-contained HTML report")
+    report.add_argument("logs", metavar="LOG", nargs="+", help=f"{log_help}; several are compared")
+    report.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default="nmi-report.html",
+        help="default: %(default)s",
+    )
+    report.set_defaults(run=_report)
+
+    export = commands.add_parser("export", help="print CSV, one row a client and round")
+    export.add_argument("log", metavar="LOG", help=log_help)
+    export.set_defaults(run=_export)
+    return parser
+
+
+def _demo(_: argparse.Namespace) -> None:
+    print("Loading torch and Flower...", flush=True)
+    os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+    from flwr_nmi.demo.tour import run_tour
+
+    folder = Path("runs", "demo")
+    log_path = run_tour(folder)
+    print(f"\nLogs:    {folder.resolve()}\nInspect: flwr-nmi show {folder / log_path.parent.name}")
+    if find_spec("plotly"):
+        _write_report([load_log(log_path)], folder / "report.html")
+    else:
+        print(f"Report:  none, as {_NO_PLOTLY}")
+
+
+def _show(arguments: argparse.Namespace) -> None:
+    console, client = Console(highlight=False), arguments.client
+    with open_log(arguments.log) as reader:
+        _warn_if_torn(reader.log)
+        # A followed client may be yet to join.
+        joined = not arguments.follow or any(client in r.clients for r in reader.log.rounds)
+        for part in render(reader.log, client if joined else None, arguments.round, arguments.all):
+            console.print(part)
+        while arguments.follow:
+            time.sleep(_POLL_SECONDS)
+            for report in reader.read_more():
+                for line in render_news(report, client):
+                    console.print(line)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    logs = [_warn_if_torn(load_log(path)) for path in arguments.logs]
+    if not find_spec("plotly"):
+        raise CommandError(_NO_PLOTLY)
+    output: Path = arguments.output
+    if output.suffix == ".jsonl" or any(output.exists() and output.samefile(g.path) for g in logs):
+        raise CommandError(f"the report would take the place of a log, {output}; use -o FILE.html")
+    for sentence in differences(logs):
+        _say("warning", sentence)
+    _write_report(logs, output)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    write_csv(_warn_if_torn(load_log(arguments.log)).rounds, sys.stdout)
+
+
+def _write_report(logs: Sequence[Log], output: Path) -> None:
+    from flwr_nmi.views.html.page import render_report
+
+    page = render_report(logs)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise CommandError(
+            f"cannot write {output} ({error.strerror}); choose another -o"
+        ) from error
+    print(f"Report:  {output.resolve()}")
+
+
+def _warn_if_torn(log: Log) -> Log:
+    if log.warning:
+        _say("warning", log.warning)
+    return log
+
+
+def _say(level: str, sentence: str) -> None:
+    print(f"flwr-nmi: {level}: {printable(sentence, 1_000)}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Small, real federations that run in this process."""

@@ -1,0 +1,93 @@
+"""FedAvg on scikit-learn's digits: ten clients, and a public set that none of them holds."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp.strategy import FedAvg
+from sklearn.datasets import load_digits
+from torch import Tensor, nn
+
+from flwr_nmi.demo.grid import LocalGrid
+from flwr_nmi.flower.mods import client_name_mod
+from flwr_nmi.flower.strategy import NMIStrategy
+from flwr_nmi.isolation import isolated_random_state
+from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.records import RoundReport
+
+CLIENTS = CLASSES = 10
+PUBLIC_SAMPLES = 400
+
+
+def federate(
+    classes: int,
+    rounds: int,
+    log_dir: Path,
+    on_round: Callable[[RoundReport], object],
+    flips_from: dict[int, int] | None = None,
+) -> DriftMonitor:
+    """Each client holds `classes` classes. `flips_from` maps clients to their first bad round."""
+    with isolated_random_state(seed=0):
+        images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+        images = images.float() / 16
+        public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
+        shards = [(images[rows], labels[rows]) for rows in _split(private, labels, classes)]
+        nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
+        grid = LocalGrid(_client_app(shards, flips_from or {}), nodes)
+        model = _new_model()
+
+        monitor = DriftMonitor(
+            model, images[public], log_dir=log_dir, callbacks=[on_round], strict=True
+        )
+        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor)
+        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
+    return monitor
+
+
+def _new_model() -> nn.Module:
+    return nn.Sequential(
+        OrderedDict(
+            fc1=nn.Linear(64, 128),
+            relu1=nn.ReLU(),
+            fc2=nn.Linear(128, 64),
+            relu2=nn.ReLU(),
+            fc3=nn.Linear(64, CLASSES),
+        )
+    )
+
+
+def _split(rows: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
+    """Share each class evenly among `classes` clients. With all ten, that is IID."""
+    shards: list[list[Tensor]] = [[] for _ in range(CLIENTS)]
+    for label in range(CLASSES):
+        for offset, part in enumerate(rows[labels[rows] == label].tensor_split(classes)):
+            shards[(label + offset) % CLIENTS].append(part)
+    return [torch.cat(parts) for parts in shards]
+
+
+def _client_app(shards: list[tuple[Tensor, Tensor]], flips_from: dict[int, int]) -> ClientApp:
+    app = ClientApp(mods=[client_name_mod])
+
+    @app.train()
+    def train(message: Message, context: Context) -> Message:
+        client = int(context.node_config["partition-id"])
+        server_round = int(str(message.content["config"]["server-round"]))
+        images, labels = shards[client]
+        if server_round >= flips_from.get(client, server_round + 1):
+            labels = CLASSES - 1 - labels
+        model = _new_model()
+        model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+        for _ in range(3):
+            for rows in torch.randperm(len(labels)).tensor_split(8):
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+                optimizer.step()
+        metrics = MetricRecord({"num-examples": len(labels)})
+        content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+        return Message(content, reply_to=message)
+
+    return app

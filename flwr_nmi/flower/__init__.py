@@ -1,0 +1,1 @@
+"""Thin translators between Flower and the monitor."""

@@ -1,0 +1,67 @@
+"""Client mods. Each works with both Flower APIs, and touches only replies to training."""
+
+from collections.abc import Callable
+
+from flwr.app import Context, Message, MessageType
+
+from flwr_nmi.flower.envelope import NAME_KEY, add_name, add_score, scalars_of
+from flwr_nmi.flower.payloads import from_content
+from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.records import ClientScore, Status
+
+CallNext = Callable[[Message, Context], Message]
+Mod = Callable[[Message, Context, CallNext], Message]
+
+
+def client_name_mod(message: Message, context: Context, call_next: CallNext) -> Message:
+    """Send `client-name` from the node config, else "partition-" and the partition id."""
+    reply, config = call_next(message, context), context.node_config
+    if _is_training(message) and reply.has_content():
+        if NAME_KEY in config:
+            add_name(reply.content, str(config[NAME_KEY]))
+        elif "partition-id" in config:
+            add_name(reply.content, f"partition-{config['partition-id']}")
+    return reply
+
+
+def nmi_mod(monitor: DriftMonitor) -> Mod:
+    """A mod that scores the local model against the incoming one, and sends scalars only.
+
+    List it after `secaggplus_mod`, where the local weights are not yet masked. The scalars
+    themselves are never masked. Give `monitor` the server's model, public data and options.
+    """
+    if not isinstance(monitor, DriftMonitor):
+        raise TypeError(
+            "nmi_mod takes a DriftMonitor and returns the mod, as in mods=[nmi_mod(monitor)]; "
+            f"got {type(monitor).__name__}"
+        )
+
+    def score_locally(message: Message, context: Context, call_next: CallNext) -> Message:
+        if not (_is_training(message) and _is_due(monitor, message)):
+            return call_next(message, context)
+        received = from_content(message.content)  # before the app consumes it
+        reply = call_next(message, context)
+        if received and reply.has_content():
+            # The cause stays in the client's own log: it may describe the client's machine.
+            score = ClientScore(Status.FAILED, "nmi_mod failed on the client; see its log")
+            with monitor.guard("score the local model"):
+                sent = from_content(reply.content)
+                score = monitor.score(sent, received) if sent else _NOTHING_TO_SCORE
+            add_score(reply.content, score)
+        return reply
+
+    return score_locally
+
+
+_NOTHING_TO_SCORE = ClientScore(
+    Status.NOT_MEASURABLE, "nmi_mod saw no weights in the reply; list it after secaggplus_mod"
+)
+
+
+def _is_training(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def _is_due(monitor: DriftMonitor, message: Message) -> bool:
+    number = str(scalars_of(message.content).get("server-round", message.metadata.group_id))
+    return not number.isdecimal() or monitor.is_due(int(number))

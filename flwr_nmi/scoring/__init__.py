@@ -1,0 +1,1 @@
+"""From weights to scores: the steps of one round."""

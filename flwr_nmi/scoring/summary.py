@@ -1,0 +1,82 @@
+"""Sum a round's client scores up as its report."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from statistics import fmean
+
+from flwr_nmi.records import ClientScore, RoundReport, Status, UnscorableError, band
+
+_ENOUGH_TO_HIDE_IN = 3
+
+
+def summarize(
+    server_round: int,
+    clients: Mapping[str, ClientScore],
+    problem: UnscorableError | None,
+    thresholds: Sequence[float],
+) -> RoundReport:
+    """`problem` is what was wrong with the global model, if anything."""
+    scored = [(c.nmi, c.num_examples) for c in clients.values() if c.nmi is not None]
+    counts = Counter(sorted(client.status for client in clients.values()))
+    status, reason = Status.OK, None
+    if problem:
+        status, reason = problem.status, problem.reason
+    elif not clients:
+        status, reason = Status.FAILED, "no client replied"
+    elif not scored:
+        status = counts.most_common(1)[0][0]
+        reason = next(client.reason for client in clients.values() if client.status is status)
+    report = RoundReport(
+        server_round, status, reason, counts={str(s): n for s, n in counts.items()}, clients=clients
+    )
+    if not scored:
+        return report
+    values = [nmi for nmi, _ in scored]
+    weights = [size for _, size in scored if size is not None]
+    mean = fmean(values)
+    return replace(
+        report,
+        nmi=mean,
+        band=band(mean, thresholds),
+        nmi_min=min(values),
+        nmi_max=max(values),
+        nmi_std=math.sqrt(fmean((value - mean) ** 2 for value in values)),
+        nmi_weighted=fmean(values, weights)
+        if len(weights) == len(values) and any(weights)
+        else None,
+        layers=_layer_means(clients),
+    )
+
+
+def with_size(score: ClientScore, size: object) -> ClientScore:
+    """Add a client's number of examples, if what it claimed is one."""
+    if isinstance(size, Real) and 0 <= float(size) < 2**53:
+        return replace(score, num_examples=round(float(size)))
+    return score
+
+
+def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:
+    """Drop every name, and every figure from which one client's score could be read."""
+    report = replace(report, clients={}, nmi_min=None, nmi_max=None)
+    reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
+    if report.reason and not reason_is_ours:
+        report = replace(report, reason="no client could be scored; per_client=True says why")
+    scored = report.counts.get(Status.OK, 0)
+    if scored < _ENOUGH_TO_HIDE_IN:
+        report = replace(report, nmi_std=None, nmi_weighted=None)
+    if scored == 1:
+        reason = "only one client was scored, and per_client=False withholds its score"
+        status = Status.NOT_MEASURABLE
+        report = replace(report, status=status, reason=reason, nmi=None, band=None, layers=None)
+    return report
+
+
+def _layer_means(clients: Mapping[str, ClientScore]) -> dict[str, float | None] | None:
+    by_layer: dict[str, list[float]] = {}
+    for client in clients.values():
+        for layer, value in (client.layers or {}).items():
+            by_layer.setdefault(layer, []).extend([] if value is None else [value])
+    return {layer: fmean(values) if values else None for layer, values in by_layer.items()} or None

@@ -1,0 +1,96 @@
+"""The monitor's plain options, checked once."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, Literal
+
+import torch
+
+from flwr_nmi.metrics.representations import NMIRepresentations
+
+Updates = Literal["weights", "delta"]
+Reference = Literal["aggregated", "previous"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """See `DriftMonitor` for what each means."""
+
+    clustering: NMIRepresentations
+    updates: Updates
+    reference: Reference
+    thresholds: Sequence[float]
+    max_samples: int | None
+    batch_size: int | None
+    device: torch.device
+    every: int
+    max_clients: int | None
+    per_client: bool
+    sensitivity: float
+
+    def __post_init__(self) -> None:
+        _check_choice("updates", self.updates, ("weights", "delta"))
+        _check_choice("reference", self.reference, ("aggregated", "previous"))
+        check_count("every", self.every)
+        for name in ("max_samples", "batch_size", "max_clients"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
+        if not isinstance(self.sensitivity, Real) or not 0 <= self.sensitivity <= 10:
+            raise ValueError(
+                f"sensitivity must be from 0 (no alerts) to 10; got {self.sensitivity!r}"
+            )
+
+    def for_log(self) -> dict[str, Any]:
+        """Every option as a JSON value."""
+        options = {f.name: getattr(o, f.name) for o in (self.clustering, self) for f in fields(o)}
+        del options["clustering"]
+        return {name: _plain(value) for name, value in options.items()}
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer from {least} up; got {value!r}")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function; got {value!r}")
+
+
+def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
+    """None, one function or several, as a list."""
+    functions = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    for function in functions:
+        check_callable(f"each of {name}", function)
+    return functions
+
+
+def as_layer_names(layer: Any) -> list[str]:
+    """None, one name or several, as a list."""
+    names = [] if layer is None else list(layer) if isinstance(layer, list | tuple) else [layer]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f'layer must be a module\'s name, "output" or a list of them; got {layer!r}'
+        )
+    return list(dict.fromkeys(names))
+
+
+def find_device(device: str | torch.device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(f'device "{device}" is not available here; use device="cpu"') from error
+
+
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}")
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return list(value) if isinstance(value, tuple) else str(value)

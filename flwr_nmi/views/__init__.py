@@ -1,0 +1,1 @@
+"""Ways to look at records. Nothing here imports torch or Flower."""

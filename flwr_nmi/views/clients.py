@@ -1,0 +1,68 @@
+"""Each client's story across the rounds of a log."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from flwr_nmi.records import Alert, ClientScore, RoundReport, Status
+
+
+@dataclass
+class Story:
+    """`trouble` is what is wrong with the client now, and `since` the round it began in."""
+
+    name: str
+    turns: list[tuple[int, ClientScore]] = field(default_factory=list)
+    trouble: str | None = None
+    since: int | None = None
+
+    @property
+    def last(self) -> ClientScore:
+        return self.turns[-1][1]
+
+    @property
+    def mean(self) -> float | None:
+        values = [score.nmi for _, score in self.turns if score.nmi is not None]
+        return fmean(values) if values else None
+
+
+def client_stories(rounds: Sequence[RoundReport]) -> list[Story]:
+    """Clients in trouble first, then the others from the lowest latest score up."""
+    stories: dict[str, Story] = {}
+    for report in rounds:
+        for name, score in report.clients.items():
+            if name not in stories:
+                stories[name] = Story(name)
+            stories[name].turns.append((report.round, score))
+    latest_alerts = {alert.client: alert for _, alert in all_alerts(rounds)}
+    ongoing = next((report.ongoing for report in reversed(rounds) if report.clients), {})
+    for story in stories.values():
+        if story.last.status not in (Status.OK, Status.NOT_MEASURABLE):
+            story.trouble, story.since = story.last.status, _unbroken_since(story)
+        elif story.name in ongoing and story.name in latest_alerts:
+            story.trouble, story.since = latest_alerts[story.name].kind, ongoing[story.name]
+    return sorted(stories.values(), key=lambda s: (not s.trouble, _low_first(s.last), s.name))
+
+
+def all_alerts(rounds: Sequence[RoundReport]) -> list[tuple[int, Alert]]:
+    return [(report.round, alert) for report in rounds for alert in report.alerts]
+
+
+def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:
+    return sorted(report.clients.items(), key=lambda item: (_low_first(item[1]), item[0]))
+
+
+def _low_first(score: ClientScore) -> float:
+    if score.nmi is not None:
+        return score.nmi
+    return math.inf if score.status is Status.NOT_MEASURABLE else -math.inf
+
+
+def _unbroken_since(story: Story) -> int:
+    since = story.turns[-1][0]
+    for number, score in reversed(story.turns):
+        if score.status is not story.last.status:
+            break
+        since = number
+    return since

@@ -1,0 +1,72 @@
+"""The few lines a round that go to Flower's log."""
+
+import heapq
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from flwr_nmi.records import RoundReport, Status
+from flwr_nmi.text import plural, printable, show_name, show_nmi
+
+_MOST = 3
+
+
+def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
+    settings, data = header["settings"], header["data"]
+    samples = f"{data['samples']:,} public samples"
+    if data["samples"] < data["total"]:
+        samples += f", drawn at random from {data['total']:,} (max_samples)"
+    return [
+        "NMI monitor:",
+        f"  watching: {', '.join(settings['layers'])} in {settings['model']}, on {samples}",
+        f"  clusters: {settings['n_clusters']}, {settings['clustering_method']}, "
+        f"against the {settings['reference']} model",
+        *([f"  calibration: {settings['calibration']}"] if settings["calibration"] else []),
+        f"  log: {log_path or 'none (pass log_dir to keep one)'}",
+    ]
+
+
+def round_lines(report: RoundReport) -> list[str]:
+    """A handful of lines, however many clients there are."""
+    title, reason = f"NMI round {report.round}", printable(report.reason or "")
+    if report.nmi is None:
+        lines = [f"{title}: {report.status}: {reason}"]
+    else:
+        clients = plural(report.counts.get(Status.OK, 0), "client")
+        score = f"{show_nmi(report.nmi)} ({report.band})"
+        lines = [f"{title}: {score} over {clients}, in {report.seconds:.2f} s"]
+        lines += [f"  {report.status}: {reason}"] if reason else []
+    if report.calibrated_band or report.calibration_seconds is not None:
+        cost = (
+            f" (references took {report.calibration_seconds:.2f} s)"
+            if report.calibration_seconds
+            else ""
+        )
+        lines.append(f"  calibrated: {calibration_text(report)}{cost}")
+    scored = ((c.nmi, name, c.band) for name, c in report.clients.items() if c.nmi is not None)
+    if lowest := heapq.nsmallest(_MOST, scored):
+        listed = ", ".join(
+            f"{show_name(name)} {show_nmi(nmi)} ({band})" for nmi, name, band in lowest
+        )
+        lines.append(f"  lowest: {listed}")
+    unscored = ((status, n) for status, n in report.counts.items() if status != Status.OK)
+    return lines + [_unscored_line(report, status, count) for status, count in unscored]
+
+
+def alert_lines(report: RoundReport) -> list[str]:
+    lines = [f"  {alert.kind}: {printable(alert.message)}" for alert in report.alerts[:_MOST]]
+    if len(report.alerts) > _MOST:
+        lines.append(f"  and {len(report.alerts) - _MOST:,} more alerts; see flwr-nmi show")
+    return lines
+
+
+def calibration_text(report: RoundReport) -> str:
+    return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
+
+
+def _unscored_line(report: RoundReport, status: str, count: int) -> str:
+    line = f"  {printable(status)}: {plural(count, 'client')}"
+    for name, client in report.clients.items():
+        if client.status == status and client.reason and client.reason != report.reason:
+            return f"{line} ({show_name(name)}: {printable(client.reason)})"
+    return line

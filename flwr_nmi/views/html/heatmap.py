@@ -1,0 +1,82 @@
+"""Clients by rounds: blue for a score, orange for not measured, blank for not sampled."""
+
+from collections.abc import Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+import plotly.graph_objects as go
+
+from flwr_nmi.records import RoundReport
+from flwr_nmi.text import printable
+from flwr_nmi.views.clients import Story
+from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure
+
+NAMED_ROWS = 30
+
+_BLUES = [[0, "#08204f"], [0.45, "#2171b5"], [0.75, "#6baed6"], [1, "#c6dbef"]]
+_MOST_OUTLINED_ROUNDS = 60
+
+
+def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: float) -> go.Figure:
+    """One row a story. `floor` is the score that gets the darkest blue."""
+    numbers = sorted({report.round for report in rounds})
+    column = {number: index for index, number in enumerate(numbers)}
+    named = len(stories) <= NAMED_ROWS
+    shape = len(stories), len(numbers)
+    scores, unscored = np.full(shape, np.nan, np.float32), np.full(shape, np.nan, np.float32)
+    notes = np.full(shape, "", object)
+    for row, story in enumerate(stories):
+        for number, score in story.turns:
+            cell = row, column[number]
+            if score.nmi is not None:
+                scores[cell], notes[cell] = score.nmi, str(score.band)
+            else:
+                reason = f"<br>{escape(printable(score.reason or '', 90), quote=False)}"
+                unscored[cell], notes[cell] = 1, f"{score.status}{reason if named else ''}"
+
+    labels = [label(story.name) for story in stories]
+    gap = 1 if named and len(numbers) <= _MOST_OUTLINED_ROUNDS else 0
+    grid: dict[str, Any] = {"x": numbers, "y": labels, "xgap": gap, "ygap": int(named)}
+    grid |= {"hoverongaps": False, "text": notes.tolist()}
+    figure = new_figure(numbers, max(200, 90 + 22 * len(stories)) if named else 620)
+    figure.add_heatmap(
+        z=scores,
+        zmin=floor,
+        zmax=1,
+        colorscale=_BLUES,
+        colorbar={"title": "NMI", "thickness": 14, "outlinewidth": 0},
+        hovertemplate="%{y}<br>round %{x}: NMI %{z:.3f} (%{text})<extra></extra>",
+        **grid,
+    )
+    if not np.isnan(unscored).all():
+        figure.add_heatmap(
+            z=unscored,
+            colorscale=[[0, ORANGE], [1, ORANGE]],
+            showscale=False,
+            hovertemplate="%{y}<br>round %{x}: %{text}<extra></extra>",
+            **grid,
+        )
+    shown = {story.name for story in stories}
+    alerts = [(r.round, a.client) for r in rounds for a in r.alerts if a.client in shown]
+    if named and alerts:
+        figure.add_scatter(
+            x=[number for number, _ in alerts],
+            y=[label(str(name)) for _, name in alerts],
+            mode="markers",
+            marker={"symbol": "triangle-down", "size": 12, "color": VERMILION},
+            marker_line={"color": "white", "width": 1.5},
+            hoverinfo="skip",
+        )
+    figure.update_layout(showlegend=False, margin_t=10)
+    figure.update_yaxes(
+        type="category",
+        range=[len(stories) - 0.5, -0.5],
+        showticklabels=named,
+        dtick=1 if named else None,
+        title=None if named else f"{len(stories):,} clients",
+        automargin=True,
+        showgrid=False,
+        ticklabelstandoff=6,
+    )
+    return figure

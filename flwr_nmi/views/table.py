@@ -1,0 +1,65 @@
+"""A log as one row a client and round: CSV, or a pandas DataFrame."""
+
+import csv
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TextIO
+
+from flwr_nmi.log.reader import read_log
+from flwr_nmi.records import RoundReport
+from flwr_nmi.text import printable, show_name
+
+if TYPE_CHECKING:
+    import pandas
+
+_CLIENT_FIELDS = (
+    *("status", "nmi", "band", "ami", "cka", "update_norm", "output_shift", "reversal"),
+    *("num_examples", "reason"),
+)
+_ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
+
+# Where a cell could start a formula, in spreadsheets that split on semicolons too.
+_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
+
+
+def to_dataframe(log: str | os.PathLike[str] | Iterable[RoundReport]) -> "pandas.DataFrame":
+    """A log's path, or a monitor's `history`, as a DataFrame with the columns of the CSV."""
+    try:
+        import pandas
+    except ImportError as error:
+        raise ImportError("to_dataframe needs pandas; run: pip install pandas") from error
+    header, *rows = _rows(read_log(log) if isinstance(log, str | os.PathLike) else list(log))
+    return pandas.DataFrame(rows, columns=header)
+
+
+def write_csv(rounds: Sequence[RoundReport], file: TextIO) -> None:
+    """Text that a spreadsheet would run as a formula gains a leading apostrophe."""
+    writer = csv.writer(file, lineterminator="\n")
+    for number, client, *rest in _rows(rounds):
+        cells = (number, client and show_name(client), *rest)
+        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+
+
+def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
+    """The header, then the rows. A round that names no client gets one row without one."""
+    layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
+    per_client = ["client", *_CLIENT_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
+    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS]
+    for report in rounds:
+        shared = (report.status, report.nmi, report.band, report.calibrated_band)
+        for name in report.clients or [None]:
+            cells: list[Any] = [None] * len(per_client)
+            if name is not None:
+                score = report.clients[name]
+                cells = [name, *(getattr(score, field) for field in _CLIENT_FIELDS)]
+                cells += [(score.layers or {}).get(layer) for layer in layers]
+            alerts = " ".join(a.kind for a in report.alerts if a.client in (name, None)) or None
+            row = (report.round, *cells, alerts, *shared)
+            yield [str(cell) if isinstance(cell, str) else cell for cell in row]
+
+
+@lru_cache(maxsize=4_096)
+def _as_text(cell: str) -> str:
+    return _FORMULA.sub("'", printable(cell))
