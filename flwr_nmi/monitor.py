@@ -156,7 +156,7 @@ class DriftMonitor:
                 reported or {},
             )
         except Exception as error:
-            reason = self.guard.handle("score a round", error)
+            reason = self.guard.handle("score a model", error)
             report = RoundReport(server_round, Status.FAILED, reason)
         report = replace(report, seconds=time.perf_counter() - started)
         self._record(report)

@@ -82,6 +82,8 @@ def _sample_stream(
             rows = _lowest(tickets, limit)
             batch, tickets, total = batches.freeze(batch[rows]), tickets[rows], total + len(batch)
         else:
+            if isinstance(batch, Tensor | np.ndarray):
+                _check_fits(batch.nbytes, len(batch))
             batch = batches.freeze(batch)
             tickets = rng.random(batches.count_rows(batch))
             total += len(tickets)

@@ -70,7 +70,7 @@ class Embedder:
         assign(self._tensors, state)
         with torch.no_grad():
             pieces = [self._run(batch) for batch in self._plan.batches]
-        arrays = [torch.cat(column).cpu().numpy() for column in zip(*pieces, strict=True)]
+        arrays = [_joined(column) for column in zip(*pieces, strict=True)]
         for tap, array in zip(self._taps, arrays, strict=True):
             if not np.isfinite(array).all():
                 raise UnscorableError(
@@ -99,3 +99,7 @@ class Embedder:
         if tensor is None:
             raise TypeError(f'"{tap.name}" gave {type(value).__name__}, which holds no tensor')
         self._seen[tap] = tap.pooling(tensor.detach(), self._rows, self._mask)
+
+
+def _joined(pieces: Sequence[Tensor]) -> Floats:
+    return (torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]).cpu().numpy()

@@ -70,7 +70,8 @@ class Survey:
     @property
     def peak_values(self) -> int:
         """The size of the largest activation, for one sample."""
-        return max(torch.Size(step.output or ()).numel() for step in self._steps) // 3
+        made = (step.output for step in self._steps if not isinstance(step.module, nn.Flatten))
+        return max(torch.Size(shape or ()).numel() for shape in made) // 3
 
     def default_tap(self) -> Tap:
         """The input of the last Linear, or the output if nothing is learned before one."""

@@ -20,8 +20,9 @@ from flwr_nmi.memory import require_memory
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.text import describe
 
-# Values in a batch's largest activation: on a CPU, few enough to stay in cache.
-_CPU_BATCH_VALUES = 1 << 19
+# Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
+# enough to pay for laying out the weights, which convolutions do anew for every batch.
+_CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _LIVE_EMBEDDINGS = 12  # the reference's, the starting model's, and the workers' own

@@ -35,7 +35,8 @@ class Pooling:
 
     def __call__(self, tensor: Tensor, rows: int, mask: Tensor | None) -> Tensor:
         """A new float32 tensor of shape (rows, features), safe from later in-place steps."""
-        tensor = tensor.movedim(self.batch_axis, 0)
+        if self.batch_axis:
+            tensor = tensor.movedim(self.batch_axis, 0)
         if tensor.ndim <= 2 and len(tensor) == rows:
             return tensor.reshape(rows, -1).to(torch.float32, copy=True)
         if self.channels_first:

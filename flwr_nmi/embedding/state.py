@@ -5,8 +5,11 @@ import math
 import re
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from flwr_nmi.metrics.arrays import Floats
 
 State = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
 
@@ -30,7 +33,8 @@ def clone_model(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    with torch.no_grad():  # or a TorchScript copy would send gradients to the original
+        return copy.deepcopy(model, computed)
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
@@ -41,18 +45,19 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 def assign(targets: dict[str, Tensor], state: State) -> None:
     """Copy `state` into a model's tensors."""
-    with torch.no_grad():
-        for name, value in state.items():
-            targets[name].copy_(value)
+    if state:
+        with torch.no_grad():  # in one call, as each call has to win the GIL back
+            torch._foreach_copy_([targets[name] for name in state], list(state.values()))
 
 
 def distance(a: State, b: State, names: Iterable[str]) -> float:
     """The Euclidean distance over the named tensors."""
-    return math.hypot(*(_norm(a[name].float() - b[name].float()) for name in names))
+    changed = (name for name in names if a[name] is not b[name])
+    return math.hypot(*(_norm(_array(a[name]) - _array(b[name])) for name in changed))
 
 
 def norm(state: State, names: Iterable[str]) -> float:
-    return math.hypot(*(_norm(state[name].float()) for name in names))
+    return math.hypot(*(_norm(_array(state[name])) for name in names))
 
 
 def same(a: State, b: State, tolerance: float = 0.0) -> bool:
@@ -66,10 +71,18 @@ def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def is_finite(tensor: Tensor) -> bool:
-    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())  # the sum is much faster
+def non_finite(state: State) -> list[str]:
+    """The names of the tensors that hold NaN or infinity."""
+    return [name for name, tensor in state.items() if not math.isfinite(_norm(_array(tensor)))]
 
 
-def _norm(tensor: Tensor) -> float:
-    value = float(torch.linalg.vector_norm(tensor))
-    return value if math.isfinite(value) else float(torch.linalg.vector_norm(tensor.double()))
+def _array(tensor: Tensor) -> Floats:
+    is_wide = tensor.dtype in (torch.float32, torch.float64) or tensor.is_complex()
+    return (tensor if is_wide else tensor.float()).numpy()
+
+
+def _norm(array: Floats) -> float:
+    square = abs(np.vdot(array, array))
+    if math.isinf(square):  # it may only have overflowed
+        square = np.square(np.abs(array), dtype=np.float64).sum()
+    return math.sqrt(square)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.embedding.layouts import Layouts
-from flwr_nmi.embedding.state import State, assign, clone_model, is_finite, tensors_of
+from flwr_nmi.embedding.state import State, assign, clone_model, non_finite, tensors_of
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
 
@@ -29,11 +29,9 @@ class WeightReader:
         first_names: dict[int, str] = {}
         self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
         self.initial: State = {name: tensors[name].detach().cpu() for name in first_names.values()}
-        self.parameters = [n for n in self.initial if isinstance(tensors[n], nn.Parameter)]
+        self.parameters = [name for name, _ in model.named_parameters() if name in self.initial]
         # Attention masks and quantization observers are infinite by design.
-        self._may_be_infinite = {
-            n for n, t in self.initial.items() if n not in self.parameters and not is_finite(t)
-        }
+        self._may_be_infinite = set(non_finite(self.initial)) - set(self.parameters)
 
     def read(self, weights: Weights, base: State, *, delta: bool = False) -> State:
         """`base` with the payload laid over it, or added to it.
@@ -44,13 +42,12 @@ class WeightReader:
             sent = self._layouts.name(_as_tensors(weights))
         else:
             sent = self._sent_through(self._load_fn, weights, base, delta)
-        state = dict(base)
-        for key, value in sent.items():
-            name = self._untied[key]
-            state[name] = (base[name] + value if delta else value).to(base[name].dtype)
-            if name not in self._may_be_infinite and not is_finite(state[name]):
-                raise UnscorableError(Status.NON_FINITE, f'"{key}" holds NaN or infinity')
-        return state
+        new = {self._untied[key]: value for key, value in sent.items()}
+        for name, value in new.items():
+            new[name] = (base[name] + value if delta else value).to(base[name].dtype)
+        if broken := [name for name in non_finite(new) if name not in self._may_be_infinite]:
+            raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
+        return base | new
 
     def build(self, state: State) -> nn.Module:
         """A new model that holds `state`."""

@@ -16,8 +16,8 @@ from threadpoolctl import ThreadpoolController
 from flwr_nmi.embedding.embedder import Embedder, Embedding
 from flwr_nmi.embedding.state import State
 
-_MAX_WORKERS = 4
-_BYTES_FOR_COPIES = 256 << 20
+_MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
+_MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
 
 Embed = Callable[[State], Embedding]
 
@@ -25,6 +25,11 @@ Embed = Callable[[State], Embedding]
 def count_workers(model_bytes: int) -> int:
     affordable = _BYTES_FOR_COPIES // max(model_bytes, 1)
     return max(1, min(_MAX_WORKERS, torch.get_num_threads(), affordable))
+
+
+def count_head_start(bytes_each: int, workers: int) -> int:
+    """How many clients may wait, embedded, for the reference to be clustered."""
+    return min(_MAX_WAITING, _BYTES_FOR_WAITING // bytes_each) if workers > 1 else 0
 
 
 @contextmanager

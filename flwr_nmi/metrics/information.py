@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 from scipy.special import gammaln
 
-from flwr_nmi.metrics.arrays import Labels, as_labels, check_same_length
+from flwr_nmi.metrics.arrays import Floats, Labels, as_labels, check_same_length
 
 Average = Literal["geometric", "arithmetic", "min", "max"]
 
@@ -17,7 +18,7 @@ _MEANS: dict[str, Callable[[float, float], float]] = {
     "min": min,
     "max": max,
 }
-_TAIL = 40  # overlaps less likely than exp(-40) add nothing to a float64 sum
+_TAIL = 30  # overlaps less likely than exp(-30) are lost in the rounding of the rest
 
 
 def entropy(u: Iterable[Hashable]) -> float:
@@ -152,6 +153,12 @@ def _entropy(sizes: Labels) -> float:
     return abs(float((shares * np.log(shares)).sum()))
 
 
+@lru_cache(maxsize=1)  # a monitor asks for the same table for every client
+def _log_factorials(n: int) -> Floats:
+    table: Floats = gammaln(np.arange(1, n + 2))
+    return table
+
+
 def _expected_information(rows: Labels, columns: Labels) -> float:
     """E[I] over all labelings with these cluster sizes (Vinh, Epps and Bailey, 2010)."""
     n = int(rows.sum())
@@ -167,10 +174,11 @@ def _expected_information(rows: Labels, columns: Labels) -> float:
     starts = np.cumsum(lengths) - lengths
     count = np.arange(lengths.sum()) + np.repeat(low - starts, lengths)
 
-    log_factorial = gammaln(np.arange(1, n + 2))
+    log_factorial = _log_factorials(n)
     margins = log_factorial[[a, b, n - a, n - b]].sum(axis=0) - log_factorial[n]
-    a, b, mean, margins = (np.repeat(values, lengths) for values in (a, b, mean, margins))
-    for cell in (count, a - count, b - count, n - a - b + count):
-        margins -= log_factorial[cell]
-    terms = np.add.reduceat(count * np.log(count / mean) * np.exp(margins), starts)
+    cells = np.repeat([0 * a, a, b, n - a - b], lengths, axis=1)  # each 2 x 2 table, at count 0
+    cells[0::3] += count
+    cells[1:3] -= count
+    chance = np.exp(np.repeat(margins, lengths) - log_factorial.take(cells).sum(axis=0))
+    terms = np.add.reduceat(count * np.log(count / np.repeat(mean, lengths)) * chance, starts)
     return float((terms * np.outer(row_repeats, column_repeats).ravel()).sum() / n)

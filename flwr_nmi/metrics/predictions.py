@@ -20,7 +20,9 @@ class Predictions:
 
     def shift(self, start: "Predictions") -> float:
         """The share of predicted probability that moved to other classes: 0 to 1."""
-        return min(float(np.abs(self._shares - start._shares).sum(axis=0).mean()) / 2, 1.0)
+        return min(
+            float(np.abs(self._shares - start._shares).sum()) / self._shares.shape[1] / 2, 1.0
+        )
 
     def reversal(self, start: "Predictions") -> float | None:
         """How far the change points against what `start` had learned: -1 to 1.

@@ -1,11 +1,13 @@
 """Load, embed and score the models of one round, in parallel."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 
 from flwr_nmi.embedding.state import State, distance, norm, same
 from flwr_nmi.embedding.weights import WeightReader, Weights
@@ -26,6 +28,7 @@ class Bench:
     settings: Settings
     guard: Guard
     draws_random: bool
+    head_start: int
     latest: Snapshot | None = None
 
 
@@ -68,10 +71,14 @@ class Round:
 
     def score_payloads(self, fetches: Sequence[Callable[[], Weights]]) -> list[ClientScore]:
         """Score payloads, each fetched only when a worker is free for it."""
-        return list(self._pool.map(self._score, (partial(self._read, f) for f in fetches)))
+        loads = (partial(self._load, fetch) for fetch in fetches)
+        # While one worker clusters the reference, the others embed a few clients ahead.
+        ahead = deque(self._pool.submit(load) for load in islice(loads, self._bench.head_start))
+        early = (ahead.popleft().result for _ in range(len(ahead)))
+        return list(self._pool.map(self._score, chain(early, loads)))
 
     def score_state(self, state: State) -> ClientScore:
-        return self._pool.submit(self._score, lambda: state).result()
+        return self._pool.submit(self._score, partial(self._snapshot, state)).result()
 
     def as_sent(self, trained: State) -> State:
         """What the server would see of a model: only the tensors that this federation shares."""
@@ -79,22 +86,23 @@ class Round:
             return trained
         return {n: t if self.end[n] is t else trained[n] for n, t in self.start.items()}
 
-    def _read(self, fetch: Callable[[], Weights]) -> State:
+    def _load(self, fetch: Callable[[], Weights]) -> Snapshot:
         if self._delta and self.start is None:
             raise UnscorableError(Status.NOT_MEASURABLE, "a delta needs the starting model")
         with self._one_payload_at_a_time:  # neither fetch nor load_fn need be thread-safe
-            return self._reader.read(fetch(), self._base, delta=self._delta)
+            state = self._reader.read(fetch(), self._base, delta=self._delta)
+        return self._snapshot(state)
 
-    def _score(self, read: Callable[[], State]) -> ClientScore:
+    def _score(self, load: Callable[[], Snapshot]) -> ClientScore:
         try:
-            client = self._snapshot(read())
+            client = load()
             if self._globals.exception() or (yardstick := self.globals.yardstick) is None:
                 return ClientScore(Status.NOT_MEASURABLE, "there is no sound model to compare with")
             return yardstick.score(client)
         except UnscorableError as error:
             return ClientScore(error.status, error.reason)
         except Exception as error:
-            return ClientScore(Status.FAILED, self._bench.guard.handle("score a client", error))
+            return ClientScore(Status.FAILED, self._bench.guard.handle("score a model", error))
 
     def _snapshot(self, state: State) -> Snapshot:
         if self._bench.draws_random:  # the same draws for every model

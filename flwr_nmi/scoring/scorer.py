@@ -13,7 +13,7 @@ from flwr_nmi.embedding.embedder import Embedder
 from flwr_nmi.embedding.planning import plan_embedding
 from flwr_nmi.embedding.state import clone_model
 from flwr_nmi.embedding.weights import LoadFn, WeightReader, Weights
-from flwr_nmi.embedding.workers import count_workers, worker_pool
+from flwr_nmi.embedding.workers import count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.scoring.round import Bench, Round
@@ -54,7 +54,15 @@ class Scorer:
             self._embedders = [Embedder(model, plan, device) for _ in range(workers)]
         self.layers = [tap.name for tap in plan.taps]
         self.data = {name: getattr(public, name) for name in ("samples", "total", "fingerprint")}
-        self._bench = Bench(self.reader, self.layers, settings, guard, plan.draws_random)
+        held = size + 4 * public.samples * sum(tap.width for tap in plan.taps)
+        self._bench = Bench(
+            self.reader,
+            self.layers,
+            settings,
+            guard,
+            plan.draws_random,
+            count_head_start(held, workers),
+        )
 
     @contextmanager
     def round(

@@ -15,8 +15,6 @@ from flwr_nmi.metrics.representations import ClusteredSpace, Space
 from flwr_nmi.records import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
 
-_AVERAGING_ERROR = 1e-5
-
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -82,7 +80,7 @@ class Yardstick:
 
     def nmi(self, model: Snapshot, other: Snapshot) -> float | None:
         """The NMI of two global models, of which one is the reference."""
-        if self._is_blind(model, 0):
+        if _differs_only_later(model, other, 0, _averaging_error(model.state)):
             return None
         return self._nmi((other if model is self._reference else model).embedding.layers[0], 0)
 
@@ -115,14 +113,22 @@ class Yardstick:
                 return overlap.nmi(self._settings.clustering.average)
         return None
 
-    def _is_blind(self, model: Snapshot, index: int) -> bool:
-        """Whether the weights changed in ways that this layer cannot show."""
-        other, tolerance = self._start or self._reference, 0.0
-        if self._start is None:  # averaging rounds even the weights that nobody trained
-            dtypes = {t.dtype for t in model.state.values() if t.is_floating_point()}
-            tolerance = max([_AVERAGING_ERROR, *(4 * torch.finfo(d).eps for d in dtypes)])
-        a, b = (torch.from_numpy(m.embedding.layers[index]) for m in (model, other))
-        return close(a, b, tolerance) and not same(model.state, other.state, tolerance)
+    def _is_blind(self, client: Snapshot, index: int) -> bool:
+        if self._start:
+            return _differs_only_later(client, self._start, index, tolerance=0.0)
+        return _differs_only_later(client, self._reference, index, _averaging_error(client.state))
+
+
+def _differs_only_later(a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
+    """Whether the weights differ in ways that this layer cannot show."""
+    x, y = (torch.from_numpy(model.embedding.layers[index]) for model in (a, b))
+    return close(x, y, tolerance) and not same(a.state, b.state, tolerance)
+
+
+def _averaging_error(state: State) -> float:
+    """Averaging rounds even the weights that nobody trained."""
+    dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
+    return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
 
 
 def _finite(value: float | None) -> float | None:
