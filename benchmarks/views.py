@@ -1,0 +1,60 @@
+"""How long the commands take on a small log and on a very large one."""
+
+import random
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks.tables import machine, table
+from benchmarks.timing import race
+from flwr_nmi import ClientScore, Status, band
+from flwr_nmi.alerts.detector import AlertDetector
+from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.records import THRESHOLDS
+from flwr_nmi.scoring.summary import summarize
+
+
+def synthetic_log(folder: Path, clients: int, rounds: int, participation: float = 1.0) -> Path:
+    """Invented scores, with a few errors and one client in 100 that goes bad half-way."""
+    rng, detector = random.Random(0), AlertDetector()
+    log = LogWriter(folder, {"settings": {"model": "synthetic"}, "data": {}})
+    offsets = [rng.lognormvariate(0, 0.25) for _ in range(clients)]
+
+    def score(client: int, number: int) -> ClientScore:
+        if rng.random() < 0.005:
+            return ClientScore(Status.FAILED, "connection lost")
+        is_bad = client % 100 == 1 and number > rounds // 2
+        drift = (0.08 + 0.5 / (number + 1)) * offsets[client] * rng.lognormvariate(0, 0.1)
+        drift = min(drift * (5 if is_bad else 1), 0.95)
+        nmi, turn = 1 - drift, rng.gauss(0.9 if is_bad else -0.3, 0.02)
+        return ClientScore(
+            Status.OK, None, nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
+        )
+
+    for number in range(1, rounds + 1):
+        sampled = (client for client in range(clients) if rng.random() < participation)
+        scores = {f"partition-{client}": score(client, number) for client in sampled}
+        log.append(detector.review(summarize(number, scores, None, THRESHOLDS)))
+    return log.path
+
+
+def measure(folder: Path, clients: int, rounds: int) -> list[str]:
+    log, page = synthetic_log(folder, clients, rounds), folder / "report.html"
+    run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
+    commands = {"show": [], "export": [], "report": ["-o", str(page)]}
+    calls = {
+        name: partial(run, [sys.executable, "-m", "flwr_nmi", name, str(log), *options])
+        for name, options in commands.items()
+    }
+    times = (f"{seconds:.2f} s" for seconds in race(calls, repeats=3).values())
+    sizes = [f"{path.stat().st_size / 1e6:.2f} MB" for path in (log, page)]
+    return [f"{clients:,} clients, {rounds} rounds", sizes[0], *times, sizes[1]]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [measure(Path(scratch), *size) for size in ((10, 20), (1_000, 200))]
+    columns = ["log", "its size", "show", "export", "report", "report's size"]
+    print(machine(), table("Views", columns, rows), sep="\n")
