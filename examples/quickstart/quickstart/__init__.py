@@ -1,0 +1,1 @@
+"""A standard Flower app, monitored by flwr_nmi."""

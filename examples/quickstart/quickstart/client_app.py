@@ -1,0 +1,28 @@
+"""The ClientApp. `client_name_mod` is optional: it puts names in the log in place of node ids."""
+
+from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.clientapp import ClientApp
+
+from flwr_nmi import client_name_mod
+from quickstart.data import count_classes, load_partition
+from quickstart.model import Net, train
+
+app = ClientApp(mods=[client_name_mod])
+
+
+@app.train()
+def train_locally(message: Message, context: Context) -> Message:
+    config, classes = context.run_config, count_classes(context)
+    images, labels = load_partition(context)
+    is_bad = context.node_config["partition-id"] == config["bad-partition"]
+    server_round = int(str(message.content["config"]["server-round"]))
+    if is_bad and server_round >= int(config["bad-from-round"]):
+        labels = classes - 1 - labels
+
+    model = Net(images.shape[1], classes)
+    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    train(model, images, labels, int(config["local-epochs"]), float(config["learning-rate"]))
+
+    metrics = MetricRecord({"num-examples": len(labels)})
+    content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
+    return Message(content, reply_to=message)

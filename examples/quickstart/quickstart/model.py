@@ -1,0 +1,25 @@
+"""An ordinary classifier, and its training."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Net(nn.Module):
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(inputs, 128)
+        self.fc2 = nn.Linear(128, 64)
+        self.fc3 = nn.Linear(64, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.fc3(self.fc2(self.fc1(x).relu()).relu())
+        return logits
+
+
+def train(model: Net, images: Tensor, labels: Tensor, epochs: int, lr: float) -> None:
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    for _ in range(epochs):
+        for rows in torch.randperm(len(labels)).tensor_split(len(labels) // 16 or 1):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+            optimizer.step()

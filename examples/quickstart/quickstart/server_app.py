@@ -1,0 +1,23 @@
+"""The ServerApp. Monitoring is the two lines in the middle."""
+
+from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_nmi import DriftMonitor, NMIStrategy
+from quickstart.data import count_classes, load_public
+from quickstart.model import Net
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    config, public_images = context.run_config, load_public(context)
+    model = Net(public_images.shape[1], count_classes(context))
+
+    monitor = DriftMonitor(model, public_images, log_dir=str(config["log-dir"]))
+    strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor)
+
+    rounds = int(config["num-server-rounds"])
+    strategy.start(grid=grid, initial_arrays=ArrayRecord(model.state_dict()), num_rounds=rounds)
