@@ -1,0 +1,37 @@
+PYTHON ?= python3
+# Pinned for these environments alone; the package admits a wide range.
+TORCH := torch==2.13.0
+OLDEST_FLWR := flwr==1.22.0
+BIN := .venv/bin
+
+.PHONY: demo test setup test-oldest benchmarks validation
+
+demo: .venv/demo.done
+	$(BIN)/flwr-nmi demo
+
+test: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart/quickstart
+	$(BIN)/pytest
+
+setup: .venv/dev.done
+
+test-oldest: .venv-oldest/test.done
+	.venv-oldest/bin/pytest -m "not engine"
+
+benchmarks: setup
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[benchmarks]"
+	for name in speed scaling metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+validation: .venv/demo.done
+	$(BIN)/python -m benchmarks.validation
+
+.venv/demo.done: EXTRAS := report
+.venv/dev.done: EXTRAS := dev
+.venv-oldest/test.done: EXTRAS := test
+.venv-oldest/test.done: PINS := $(OLDEST_FLWR)
+.venv/demo.done .venv/dev.done .venv-oldest/test.done: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(TORCH) $(PINS) --editable ".[$(EXTRAS)]"
+	touch $@

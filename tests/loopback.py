@@ -1,0 +1,79 @@
+"""Run real engines so that they reach nothing but loopback, and end with the test."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+QUIET = {
+    "DO_NOT_TRACK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+}
+EXAMPLE = Path(__file__).parents[1] / "examples" / "quickstart"
+
+
+def private_environment(home):
+    (home / ".flwr").mkdir(parents=True, exist_ok=True)
+    # With this file present, Ray does not query cloud metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return os.environ | QUIET | {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), "PATH": path}
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def server(home, program, *options):
+    """Yields the port of a Flower server that listens on loopback."""
+    port, environment = free_port(), private_environment(home)
+    command = [program, "--insecure", "--host", "127.0.0.1", "--port", str(port), *options]
+    with (home / "output.txt").open("w") as output:
+        process = subprocess.Popen(
+            command, env=environment, cwd=home, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        deadline = time.monotonic() + 90
+        while not _is_listening(port):
+            assert process.poll() is None, (home / "output.txt").read_text()
+            assert time.monotonic() < deadline, f"{program} did not start"
+            time.sleep(0.2)
+        yield port
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_example(home, port, run_config, *options):
+    """`flwr run` the example on the SuperLink at `port`, and return what it printed."""
+    environment = private_environment(home)
+    connection = f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+    (home / ".flwr" / "config.toml").write_text(f'[superlink]\ndefault = "test"\n{connection}')
+    command = ["flwr", "run", EXAMPLE, "test", "--stream", "--run-config", run_config, *options]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

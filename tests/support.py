@@ -1,0 +1,72 @@
+"""Small real models, data and training for the tests."""
+
+import copy
+import re
+from collections import OrderedDict
+from pathlib import Path
+
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+ROOT = Path(__file__).parents[1]
+IMAGES, LABELS = (torch.tensor(array) for array in load_digits(return_X_y=True))
+IMAGES = IMAGES.float() / 16
+PUBLIC = IMAGES[:200]
+
+
+def net(batch_norm=False):
+    middle = [nn.BatchNorm1d(24), nn.Dropout(0.1)] if batch_norm else []
+    body = nn.Sequential(nn.Linear(64, 24), *middle, nn.ReLU())
+    return nn.Sequential(OrderedDict(body=body, head=nn.Linear(24, 10)))
+
+
+def shard(client, clients=3):
+    """A few classes for each client."""
+    rows = 200 + LABELS[200:500].argsort(stable=True).chunk(clients)[client]
+    return IMAGES[rows], LABELS[rows]
+
+
+def fit(model, x, y, steps=4, lr=0.2):
+    optimizer = torch.optim.SGD([p for p in model.train().parameters() if p.requires_grad], lr)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    return model
+
+
+def weights(model):
+    return copy.deepcopy(model.state_dict())
+
+
+def mean(states):
+    states = list(states)
+    return {key: sum(state[key] for state in states) / len(states) for key in states[0]}
+
+
+def one_round(model, shape=(64,), clients=3):
+    """The starting, the averaged and the clients' state dicts."""
+    shards = {f"c{i}": shard(i, clients) for i in range(clients)}
+    trained = {
+        name: weights(fit(copy.deepcopy(model), x.reshape(-1, *shape), y))
+        for name, (x, y) in shards.items()
+    }
+    return weights(model), mean(trained.values()), trained
+
+
+def observe(monitor, start, end, clients, number=1, **options):
+    return monitor.observe(number, end, clients, previous_weights=start, **options)
+
+
+def snippet(page, heading):
+    """The first Python block under a heading in the docs."""
+    text = (ROOT / page).read_text().split(f"# {heading}\n")[1]
+    return re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]
+
+
+def recipe(heading, page="docs/recipes.md", **names):
+    """Run a snippet from the docs, and return the names that it defined."""
+    names.setdefault("public_data", PUBLIC)
+    exec(snippet(page, heading), names)
+    return names
