@@ -8,6 +8,7 @@ from itertools import pairwise
 from flwr_nmi.text import metric_key
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
+WITHHELD = "(withheld)"  # stands for any client, with per_client=False
 
 
 class Band(StrEnum):
@@ -35,6 +36,11 @@ class Status(StrEnum):
     FAILED = "failed"
     NOT_MEASURABLE = "not-measurable"
     SKIPPED = "skipped"  # a round that `every` leaves out; never logged
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether something is broken, and not merely out of sight."""
+        return self not in (Status.OK, Status.NOT_MEASURABLE, Status.SKIPPED)
 
 
 class AlertKind(StrEnum):

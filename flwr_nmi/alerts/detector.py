@@ -9,7 +9,7 @@ from flwr_nmi.alerts import sentences
 from flwr_nmi.alerts.episodes import Episodes
 from flwr_nmi.alerts.signals import SIGNALS, Signal, combine
 from flwr_nmi.alerts.tracker import MEMORY, Tracker
-from flwr_nmi.records import Alert, ClientScore, RoundReport, Status
+from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
 
 # The surprise that each kind needs: at once, and twice running.
 _CHANGED, _OUTLIER, _SHIFTED = (9.0, 3.6), (6.0, 4.0), (5.0, 3.0)
@@ -41,13 +41,13 @@ class AlertDetector:
         """The report with its new alerts, and the clients whose alerts are still open."""
         clients = {n: score for n, score in report.clients.items() if score.status is Status.OK}
         alerts = self._find(report.round, clients) if clients else []
-        if not self._name_clients:
-            return replace(
-                report, alerts=tuple(sentences.withheld(a.kind, report.round) for a in alerts)
-            )
         episodes = [*self._outliers.open.items(), *self._changed.open.items()]
-        earliest_last = sorted(episodes, key=lambda item: -item[1].since)
-        return replace(report, alerts=tuple(alerts), ongoing={n: e.since for n, e in earliest_last})
+        ongoing: dict[str, int] = {}
+        for name, episode in sorted(episodes, key=lambda item: item[1].since):
+            ongoing.setdefault(name if self._name_clients else WITHHELD, episode.since)
+        if not self._name_clients:
+            alerts = [sentences.withheld(alert.kind, report.round) for alert in alerts]
+        return replace(report, alerts=tuple(alerts), ongoing=ongoing)
 
     def _find(self, number: int, clients: Clients) -> list[Alert]:
         for tracker in self._trackers:
@@ -74,12 +74,15 @@ class AlertDetector:
 
     def _find_changes(self, number: int, clients: Clients) -> list[Alert]:
         begun = self._changed.update(number, self._surprises(Tracker.changes))
-        return [sentences.changed(name, number, clients[name], self._past[name]) for name in begun]
+        return [
+            sentences.changed(name, self._changed.open[name].since, clients[name], self._past[name])
+            for name in begun
+        ]
 
     def _find_outliers(self, number: int) -> list[Alert]:
         surprises = self._surprises(lambda tracker: tracker.standings(self._log_sizes))
         # A client that changed after a settled past has been reported for this already.
-        told = {name for name, episode in self._changed.open.items() if episode.since > MEMORY}
+        told = {name for name, episode in self._changed.open.items() if episode.since >= MEMORY}
         return [
             sentences.outlier(
                 name,

@@ -1,5 +1,6 @@
 """Alert once for a lasting condition, and notice when it is over."""
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,8 +12,7 @@ _ESCALATION = 2.0
 @dataclass
 class Episode:
     since: int
-    peak: float
-    calm_turns: int = 0
+    surprises: deque[float]  # of the last few turns
 
 
 class Episodes:
@@ -38,15 +38,13 @@ class Episodes:
     def _opens(self, name: str, server_round: int, surprise: float) -> bool:
         episode, doubted_since = self.open.get(name), self._doubted.pop(name, None)
         # A mild episode must not hide a grave fault that comes on top of it.
-        if episode and surprise <= max(self._at_once, _ESCALATION * episode.peak):
-            episode.peak = max(episode.peak, surprise)
-            is_calm = surprise < _CALM * self._if_repeated
-            episode.calm_turns = episode.calm_turns + 1 if is_calm else 0
-            if episode.calm_turns == _CALM_TURNS:
+        if episode and surprise <= max(self._at_once, _ESCALATION * max(episode.surprises)):
+            episode.surprises.append(surprise)
+            if max(episode.surprises) < _CALM * self._if_repeated:
                 del self.open[name]
             return False
         if surprise > (self._at_once if doubted_since is None else self._if_repeated):
-            self.open[name] = Episode(doubted_since or server_round, surprise)
+            self.open[name] = Episode(doubted_since or server_round, deque([surprise], _CALM_TURNS))
             return True
         if surprise > self._if_repeated:
             self._doubted[name] = server_round

@@ -94,7 +94,7 @@ class Yardstick:
         ):
             raise UnscorableError(
                 Status.INCOMPATIBLE,
-                'its weights are so small that they look like a delta; if they are, pass updates="delta"',
+                'its weights are so small that they look like a delta; if so, pass updates="delta"',
             )
 
     def _all_layers(self, client: Snapshot, first: float) -> dict[str, float | None] | None:

@@ -7,6 +7,8 @@ from statistics import fmean
 
 from flwr_nmi.records import Alert, ClientScore, RoundReport, Status
 
+RECENT_ROUNDS = 5
+
 
 @dataclass
 class Story:
@@ -37,12 +39,15 @@ def client_stories(rounds: Sequence[RoundReport]) -> list[Story]:
             stories[name].turns.append((report.round, score))
     latest_alerts = {alert.client: alert for _, alert in all_alerts(rounds)}
     ongoing = next((report.ongoing for report in reversed(rounds) if report.clients), {})
+    recent = {report.round for report in rounds[-RECENT_ROUNDS:]}
     for story in stories.values():
-        if story.last.status not in (Status.OK, Status.NOT_MEASURABLE):
-            story.trouble, story.since = story.last.status, _unbroken_since(story)
-        elif story.name in ongoing and story.name in latest_alerts:
+        # An old error reply is no news, and its node may have gained a name since.
+        is_stale = story.last.status is Status.FAILED and story.turns[-1][0] not in recent
+        if story.name in ongoing and story.name in latest_alerts:
             story.trouble, story.since = latest_alerts[story.name].kind, ongoing[story.name]
-    return sorted(stories.values(), key=lambda s: (not s.trouble, _low_first(s.last), s.name))
+        elif story.last.status.is_fault and not is_stale:
+            story.trouble, story.since = story.last.status, _unbroken_since(story)
+    return sorted(stories.values(), key=_most_urgent_first)
 
 
 def all_alerts(rounds: Sequence[RoundReport]) -> list[tuple[int, Alert]]:
@@ -53,10 +58,15 @@ def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:
     return sorted(report.clients.items(), key=lambda item: (_low_first(item[1]), item[0]))
 
 
+def _most_urgent_first(story: Story) -> tuple[bool, bool, float, str]:
+    only_failed = story.last.status is Status.FAILED
+    return not story.trouble, only_failed, _low_first(story.last), story.name
+
+
 def _low_first(score: ClientScore) -> float:
     if score.nmi is not None:
         return score.nmi
-    return math.inf if score.status is Status.NOT_MEASURABLE else -math.inf
+    return -math.inf if score.status.is_fault else math.inf
 
 
 def _unbroken_since(story: Story) -> int:

@@ -33,9 +33,9 @@ def render(
         story = _find_client(stories, client)
         yield _verdict(_client_verdict(story))
         yield from _turns(story, number)
-        yield from _alerts([only_client(report, story.name) for report in shown], everything)
+        yield from _alerts([_only_client(report, story.name) for report in shown], everything)
     else:
-        yield _verdict(give_verdict(rounds, stories))
+        yield _verdict(give_verdict(replace(log, rounds=rounds), stories))
         yield from _rounds(shown, everything)
         yield from _lowest(stories, everything) if number is None else _round_clients(shown[0])
         yield from _alerts(shown, everything)
@@ -49,11 +49,11 @@ def render_news(report: RoundReport, client: str | None) -> Iterator[Text]:
     elif score := report.clients.get(client):
         outcome = f"{show_nmi(score.nmi)} ({score.band})" if score.band else _why_not(score)
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")
-    alerts = alert_lines(report if client is None else only_client(report, client))
+    alerts = alert_lines(report if client is None else _only_client(report, client))
     yield from (Text(line, _STYLES["bad"]) for line in alerts)
 
 
-def only_client(report: RoundReport, name: str) -> RoundReport:
+def _only_client(report: RoundReport, name: str) -> RoundReport:
     return replace(report, alerts=tuple(a for a in report.alerts if a.client == name))
 
 
@@ -130,7 +130,7 @@ def _lowest(stories: Sequence[Story], everything: bool) -> Iterator[RenderableTy
             show_name(story.name),
             str(story.turns[-1][0]),
             show_nmi(story.last.nmi),
-            story.last.band or "-",
+            story.last.band or story.last.status,
             show_nmi(story.mean),
             f"{story.trouble} since round {story.since}" if story.trouble else "",
         ]

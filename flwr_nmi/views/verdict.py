@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from flwr_nmi.records import AlertKind, Band, RoundReport, Status
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records import WITHHELD, AlertKind, Band, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import Story, all_alerts
+from flwr_nmi.views.clients import RECENT_ROUNDS, Story, all_alerts
 from flwr_nmi.views.console import calibration_text
 
-_RECENT_ROUNDS = 5
 _MOST_NAMED = 3
 
 Tone = Literal["good", "bad", "unknown"]
@@ -22,7 +22,8 @@ class Verdict:
     details: list[str]
 
 
-def give_verdict(rounds: Sequence[RoundReport], stories: Sequence[Story]) -> Verdict:
+def give_verdict(log: Log, stories: Sequence[Story]) -> Verdict:
+    rounds = log.rounds
     if not rounds:
         return Verdict("unknown", "No round has finished yet.", [])
     last = rounds[-1]
@@ -31,19 +32,31 @@ def give_verdict(rounds: Sequence[RoundReport], stories: Sequence[Story]) -> Ver
         return Verdict("bad", f"Needs attention: {'; '.join(findings)}.", details)
     if last.band is None:
         return Verdict("unknown", f"Cannot tell: round {last.round} was not scored.", details)
-    if last.calibrated_band and last.calibrated_band.level >= Band.MODERATE.level:
-        return Verdict("unknown", f"No client stands out; skew is {last.calibrated_band}.", details)
-    if last.band.level >= Band.MODERATE.level:
-        return Verdict("unknown", f"No client stands out; drift is {last.band}.", details)
+    if log.settings.get("sensitivity") == 0:
+        return Verdict("unknown", "Cannot tell: alerts were off (sensitivity=0).", details)
+    if skew := _skew(rounds):
+        return Verdict("unknown", f"No client stands out, but {skew}.", details)
     earlier = len(all_alerts(rounds))
     if earlier:
         return Verdict("good", f"Healthy now, after {plural(earlier, 'earlier alert')}.", details)
     return Verdict("good", f"Healthy: no alerts in {plural(len(rounds), 'round')}.", details)
 
 
+def _skew(rounds: Sequence[RoundReport]) -> str | None:
+    """Uncalibrated, the lowest round says the most: later ones rise whatever the skew."""
+    if calibrated := rounds[-1].calibrated_band:
+        return (
+            f"the data's skew is {calibrated}" if calibrated.level >= Band.MODERATE.level else None
+        )
+    lowest = min((report for report in rounds if report.band), key=lambda report: report.nmi or 0)
+    if lowest.band and lowest.band.level >= Band.MODERATE.level:
+        return f"drift was {lowest.band} in round {lowest.round}"
+    return None
+
+
 def _findings(rounds: Sequence[RoundReport], stories: Sequence[Story]) -> list[str]:
     last, findings = rounds[-1], []
-    if last.status not in (Status.OK, Status.NOT_MEASURABLE):
+    if last.status.is_fault:
         sound = [i for i, report in enumerate(rounds) if report.status is not last.status]
         since = rounds[sound[-1] + 1 if sound else 0].round
         findings.append(f"rounds are {last.status} since round {since}")
@@ -55,14 +68,13 @@ def _findings(rounds: Sequence[RoundReport], stories: Sequence[Story]) -> list[s
     if len(troubled) > _MOST_NAMED:
         findings.append(plural(len(troubled) - _MOST_NAMED, "more client"))
     if not last.clients:  # per_client=False
-        broken = {
-            s: n for s, n in last.counts.items() if s not in (Status.OK, Status.NOT_MEASURABLE)
-        }
-        findings += [f"{plural(n, 'client')} {printable(s)}" for s, n in broken.items()]
-    nameless = {a.kind: n for n, a in all_alerts(rounds[-_RECENT_ROUNDS:]) if a.client is None}
-    for kind, number in nameless.items():
-        what = "most clients shifted" if kind is AlertKind.FEDERATION_SHIFTED else kind
-        findings.append(f"{what} in round {number}")
+        faults = (status for status in Status if status.is_fault and status in last.counts)
+        findings += [f"{plural(last.counts[status], 'client')} {status}" for status in faults]
+        if WITHHELD in last.ongoing:
+            findings.append(f"an unnamed client since round {last.ongoing[WITHHELD]}")
+    recent = all_alerts(rounds[-RECENT_ROUNDS:])
+    shifts = [number for number, alert in recent if alert.kind is AlertKind.FEDERATION_SHIFTED]
+    findings += [f"most clients shifted in round {number}" for number in shifts[-1:]]
     return findings
 
 

@@ -73,6 +73,7 @@ def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: flo
         type="category",
         range=[len(stories) - 0.5, -0.5],
         showticklabels=named,
+        ticks="",
         dtick=1 if named else None,
         title=None if named else f"{len(stories):,} clients",
         automargin=True,

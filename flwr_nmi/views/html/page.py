@@ -35,9 +35,7 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
     runs = dict(zip(run_names(logs), logs, strict=True))
     yield _tag("h2", f"Comparison of {len(runs)} runs")
     yield from (_tag("p", f"Warning: {line}", "warning") for line in differences(logs))
-    verdicts = {
-        name: give_verdict(log.rounds, client_stories(log.rounds)) for name, log in runs.items()
-    }
+    verdicts = {name: give_verdict(log, client_stories(log.rounds)) for name, log in runs.items()}
     rows = ((name, len(runs[name].rounds), v.headline) for name, v in verdicts.items())
     yield _table(("run", "rounds", "verdict"), rows)
     lines = {
@@ -54,7 +52,7 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
 
 def _run(log: Log, heading: str) -> Iterator[str]:
     rounds, stories = log.rounds, client_stories(log.rounds)
-    verdict = give_verdict(rounds, stories)
+    verdict = give_verdict(log, stories)
     said = _tag("strong", verdict.headline) + "".join(_tag("p", d) for d in verdict.details)
     yield f'<div class="verdict {verdict.tone}">{said}</div>'
     if log.warning:
