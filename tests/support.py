@@ -10,6 +10,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 ROOT = Path(__file__).parents[1]
+SAMPLE_LOG = ROOT / "tests" / "samples" / "format-1.jsonl"
 IMAGES, LABELS = (torch.tensor(array) for array in load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
 PUBLIC = IMAGES[:200]

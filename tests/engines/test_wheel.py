@@ -1,0 +1,33 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flwr_nmi import read_log
+from tests.loopback import private_environment
+from tests.support import ROOT
+
+
+@pytest.mark.engine
+def test_the_demo_runs_from_a_built_wheel(tmp_path):
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
+    subprocess.run([*pip, "--target", "site", ROOT], check=True)
+    assert Path("site/flwr_nmi/py.typed").exists()
+    environment = private_environment(tmp_path / "home") | {"PYTHONPATH": str(tmp_path / "site")}
+    output = subprocess.check_output(["site/bin/flwr-nmi", "demo"], env=environment, text=True)
+
+    splits = ["iid", "5-classes", "2-classes", "1-class"]
+    first_round = [read_log(f"runs/demo/{split}")[0].nmi for split in splits]
+    assert first_round == sorted(first_round, reverse=True)
+    assert first_round[0] - first_round[-1] > 0.3
+    assert "partition-3 changed in round 9" in output
+    assert Path(output.split()[-1]).samefile("runs/demo/report.html")

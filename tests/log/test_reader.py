@@ -1,0 +1,92 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from flwr_nmi import Band, DriftMonitor, LogError, Status, read_log
+from flwr_nmi.log.codec import to_line
+from flwr_nmi.log.reader import MAX_LINE, open_log
+from tests.support import PUBLIC, SAMPLE_LOG, net
+
+TEXT = SAMPLE_LOG.read_text()
+LINES = TEXT.splitlines(keepends=True)
+ROUNDS = read_log(SAMPLE_LOG)
+
+
+def saved(text, encoding="utf-8"):
+    Path("run.jsonl").write_bytes(text.encode(encoding))
+    return "run.jsonl"
+
+
+def test_format_version_1_opens_whole():
+    assert [to_line(report).decode() for report in ROUNDS] == LINES[1:]
+    assert ROUNDS[-1].clients["clinic-c"].status is Status.FAILED
+    assert isinstance(ROUNDS[0].calibrated_band, Band)
+    assert ROUNDS[-1].ongoing == {"clinic-b": 5}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TEXT, "utf-8-sig"),
+        (TEXT, "utf-16"),
+        (TEXT.replace("\n", "\r\n"), "utf-8"),
+        ("\n" + TEXT.replace("\n", "\n \n\n"), "utf-8"),
+        (TEXT.rstrip(), "utf-8"),
+        (TEXT.replace('{"round"', '{"later":[1],"round"'), "utf-8"),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "blank lines", "no last newline", "unknown key"],
+)
+def test_how_a_file_was_saved_changes_nothing(text, encoding):
+    assert read_log(saved(text, encoding)) == ROUNDS
+
+
+@pytest.mark.parametrize("kept", [1, 30, 400, -2])
+def test_a_torn_last_line_gives_every_whole_round_and_a_warning(kept):
+    with pytest.warns(UserWarning, match=f"line {len(LINES)} .* unfinished"):
+        assert read_log(saved("".join(LINES[:-1]) + LINES[-1][:kept])) == ROUNDS[:-1]
+
+
+def test_a_live_log_is_read_as_it_grows():
+    with open_log(saved(LINES[0])) as reader, Path("run.jsonl").open("a") as file:
+        for character in "".join(LINES[1:3]):
+            print(character, end="", file=file, flush=True)
+            reader.read_more()
+        assert (reader.log.rounds, reader.log.warning) == (ROUNDS[:2], None)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (LINES[2][:50], "not valid JSON"),
+        ("[1]", "expected dict"),
+        ('{"status":"ok"}', '"round" is missing'),
+        ('{"round":2,"status":"fine"}', '"status"'),
+        ('{"round":2,"status":"ok","nmi":NaN}', '"nmi"'),
+        ('{"round":2,"status":"ok","clients":{"a":{"status":"ok","nmi":"1"}}}', '"nmi"'),
+        ('{"round":' + "9" * 9_999 + "}", "too long"),
+        ("[" * 100_000, "nested deeper"),
+        ("x" * (MAX_LINE + 1), "longer than the limit"),
+    ],
+    ids=range(9),
+)
+def test_damage_in_the_middle_names_the_line(line, cause):
+    with pytest.raises(LogError, match=f"line 3 of .*{cause}"):
+        read_log(saved("".join([*LINES[:2], line + "\n", *LINES[3:]])))
+
+
+def test_brackets_in_a_name_are_not_nesting():
+    name = '\\"' + "[" * 40
+    text = TEXT.replace('"clinic-a"', json.dumps(name))
+    assert name in read_log(saved(text))[0].clients
+
+
+def test_logs_are_never_overwritten_and_a_folder_gives_its_newest():
+    model = net()
+    older, newer = (DriftMonitor(model, PUBLIC, log_dir="logs") for _ in range(2))
+    newer.observe(7, model.state_dict(), {"a": model.state_dict()})
+    os.utime(older.log_path, (0, 0))
+    Path("logs/other-tool.jsonl").write_text("{}")
+    assert read_log(older.log_path) == []
+    assert read_log("logs") == newer.history

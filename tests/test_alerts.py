@@ -1,0 +1,106 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.validation.faults import REPORTED
+from benchmarks.validation.federation import Federation, Setup
+from flwr_nmi import ClientScore, DriftMonitor, RoundReport, Status, read_log
+from flwr_nmi.alerts.detector import AlertDetector
+
+
+def score(rng, drift, size=100):
+    """A plausible client whose update is `drift` times the usual size."""
+    drift *= rng.lognormvariate(0, 0.05)
+    nmi, cka = 1 / (1 + 0.1 * drift), 1 / (1 + 0.02 * drift**2)
+    return ClientScore(Status.OK, nmi=nmi, cka=cka, update_norm=drift, num_examples=size)
+
+
+def run(drift, clients=8, rounds=30, size=lambda client: 100, **options):
+    """`drift(client, round)` is `None` for a client that is absent."""
+    rng, detector, reports = random.Random(0), AlertDetector(**options), []
+    for number in range(1, rounds + 1):
+        present = {c: d for c in range(clients) if (d := drift(c, number)) is not None}
+        scores = {f"c{c}": score(rng, d, size(c)) for c, d in present.items()}
+        reports.append(detector.review(RoundReport(number, Status.OK, clients=scores)))
+    return reports
+
+
+def alerts(*args, **options):
+    return [(r.round, a.kind, a.client) for r in run(*args, **options) for a in r.alerts]
+
+
+def goes_bad(client, number):
+    return 5 if client == 1 and number >= 10 else 1
+
+
+def test_convergence_and_ordinary_differences_raise_nothing():
+    assert alerts(lambda client, number: (1 + client / 10) / number) == []
+
+
+@pytest.mark.parametrize("clients", [2, 3, 8, 300])
+def test_a_lasting_change_alerts_once_and_stays_open(clients):
+    assert alerts(goes_bad, clients) == [(10, "client-changed", "c1")]
+    assert run(goes_bad, clients)[-1].ongoing == {"c1": 10}
+
+
+def test_recovery_closes_the_alert_and_a_relapse_is_news():
+    def drift(client, number):
+        return goes_bad(client, number) if number not in range(14, 22) else 1
+
+    assert run(drift)[19].ongoing == {}
+    assert alerts(drift) == [(10, "client-changed", "c1"), (22, "client-changed", "c1")]
+
+
+def test_a_small_rise_must_repeat_unless_the_sensitivity_is_raised():
+    def rise(*rounds):
+        return lambda client, number: 1.9 if client == 1 and number in rounds else 1
+
+    assert alerts(rise(10)) == alerts(goes_bad, sensitivity=0) == []
+    assert alerts(rise(10, 11)) == [(11, "client-changed", "c1")]
+    assert alerts(rise(10), sensitivity=2) == [(10, "client-changed", "c1")]
+
+
+def test_partial_participation_and_late_joiners():
+    def drift(client, number):
+        is_sampled = random.Random(100 * client + number).random() < 0.3
+        has_joined = client < 15 or number > 12
+        return (
+            goes_bad(client, number) * (1 + client % 3 / 4) if is_sampled and has_joined else None
+        )
+
+    first_bad_turn = next(number for number in range(10, 31) if drift(1, number))
+    assert alerts(drift, 20) == [(first_bad_turn, "client-changed", "c1")]
+
+
+def test_bad_from_the_start_is_an_outlier_but_merely_large_is_not():
+    assert alerts(lambda client, _: 6 if client == 1 else 1) == [(2, "client-outlier", "c1")]
+    sizes = [90, 900, 100, 110, 80, 120, 100, 130]
+    assert alerts(lambda client, _: sizes[client] / 100, size=sizes.__getitem__) == []
+
+
+@pytest.mark.parametrize("clients", [2, 8])
+def test_everyone_moving_is_one_shift_and_nobodys_fault(clients):
+    assert alerts(lambda _, n: 4 if n >= 10 else 1, clients) == [(10, "federation-shifted", None)]
+
+
+def test_without_per_client_an_alert_has_no_name_and_no_figure():
+    report = run(goes_bad, name_clients=False)[9]
+    assert "c1" not in repr(replace(report, clients={}))
+    assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
+
+
+@pytest.mark.parametrize("fault", REPORTED)
+@pytest.mark.parametrize("clients", [2, 6])
+def test_real_faults_reach_the_callback_and_the_log(fault, clients):
+    federation, seen = Federation(Setup("digits", "mlp", None, True, clients, clients, seed=0)), []
+    monitor = DriftMonitor(federation.model, federation.public, log_dir="l", callbacks=seen.append)
+    state = federation.initial
+    for number in range(1, 9):
+        step = federation.play(number, state, {"c1": REPORTED[fault]} if number >= 7 else {})
+        monitor.observe(number, step.end, step.updates, previous_weights=state)
+        state = step.end
+    found = [a for report in seen for a in report.alerts if a.kind == "client-changed"]
+    assert [alert.client for alert in found] == ["c1"]
+    assert found[0].message.startswith("c1 changed in round 7: NMI 0.")
+    assert read_log("l") == seen

@@ -1,0 +1,94 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.views import synthetic_log
+from flwr_nmi.cli import main
+from tests.support import SAMPLE_LOG
+
+COMMAND = [sys.executable, "-m", "flwr_nmi"]
+TEXT = SAMPLE_LOG.read_bytes()
+
+
+@pytest.mark.parametrize("command", ["show", "export", "report"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "does not exist"),
+        (b"", "is empty"),
+        (b"round,nmi\n1,0.5\n", "not a flwr-nmi log"),
+        (bytes(range(255, -1, -1)), "not a flwr-nmi log|not valid text"),
+        (TEXT.replace(b'"version":1', b'"version":2'), "upgrade flwr-nmi"),
+    ],
+    ids=["missing", "empty", "csv", "binary", "newer"],
+)
+def test_a_bad_file_gets_one_sentence(capsys, command, content, message):
+    if content is not None:
+        Path("log").write_bytes(content)
+    assert main([command, "log"]) == 1
+    output = capsys.readouterr()
+    assert (output.out, output.err.count("\n")) == ("", 1)
+    assert any(text in output.err for text in message.split("|"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["show", "log", "--client", "clinic-z"], "closest: clinic-"),
+        (["show", "log", "--round", "99"], "rounds 1 to 6"),
+        (["report", "log", "-o", "log"], "take the place of a log"),
+        (["report", "log", "-o", "log/report.html"], "cannot write"),
+    ],
+)
+def test_a_bad_option_gets_a_remedy_and_costs_no_log(capsys, arguments, message):
+    Path("log").write_bytes(TEXT)
+    assert main(arguments) == 1
+    assert message in capsys.readouterr().err
+    assert Path("log").read_bytes() == TEXT
+
+
+@pytest.mark.parametrize("command", ["show", "export", "report"])
+def test_a_run_killed_in_its_first_round_gets_a_warning(capsys, command):
+    Path("log").write_bytes(TEXT[: TEXT.index(b"\n") + 20])
+    assert main([command, "log"]) == 0
+    assert "line 2 of log is unfinished" in capsys.readouterr().err
+
+
+def test_reading_a_log_imports_nothing_heavy():
+    script = (
+        f"import sys; from flwr_nmi.cli import main; main(['show', {str(SAMPLE_LOG)!r}]); "
+        "sys.exit(' '.join({'torch', 'flwr', 'sklearn', 'numpy'} & sys.modules.keys()) or 0)"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_follow_prints_rounds_as_they_finish():
+    cut = TEXT.index(b'{"round":5') + 40
+    Path("log").write_bytes(TEXT[:cut])
+    # A shell may have started the tests with Ctrl-C ignored, which children would inherit.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(
+        [*COMMAND, "show", "log", "--follow"], stdout=subprocess.PIPE
+    ) as follower:
+        try:
+            assert any(line.startswith(b"Log:") for line in follower.stdout)
+            with Path("log").open("ab") as file:
+                file.write(TEXT[cut:])
+            assert any(b"clinic-b changed" in line for line in follower.stdout)
+        finally:
+            follower.send_signal(signal.SIGINT)
+            signal.signal(signal.SIGINT, before)
+        follower.stdout.read()
+    assert follower.returncode == 0
+
+
+def test_a_closed_pipe_is_no_error():
+    log = synthetic_log(Path("logs"), 200, 10)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*COMMAND, "export", log], **pipes) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+    assert process.returncode == 0

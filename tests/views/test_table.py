@@ -1,0 +1,33 @@
+import csv
+import io
+
+from flwr_nmi import RoundReport, Status, read_log, to_dataframe
+from flwr_nmi.cli import main
+from tests.support import SAMPLE_LOG
+from tests.views.names import NAMES, awkward_log
+
+
+def export(capsys, log):
+    assert main(["export", str(log)]) == 0
+    return list(csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+
+def test_one_row_a_client_and_round_with_blanks_for_the_unmeasured(capsys):
+    rows, frame = export(capsys, SAMPLE_LOG), to_dataframe(SAMPLE_LOG)
+    expected = [(r.round, n, c.nmi) for r in read_log(SAMPLE_LOG) for n, c in r.clients.items()]
+    found = [(int(r["round"]), r["client"], float(r["nmi"]) if r["nmi"] else None) for r in rows]
+    assert found == expected
+    assert list(frame.columns) == list(rows[0])
+    assert frame.nmi.dropna().tolist() == [nmi for _, _, nmi in expected if nmi]
+    assert frame.dropna(subset="alerts").client.tolist() == ["clinic-b"]
+
+
+def test_a_round_without_clients_keeps_its_row():
+    assert to_dataframe([RoundReport(4, Status.OK, nmi=0.5)]).round_nmi.tolist() == [0.5]
+
+
+def test_no_cell_is_a_formula_and_long_names_stay_apart(capsys):
+    names = {row["client"] for row in export(capsys, awkward_log())}
+    assert len(names) == len(NAMES) + 1
+    assert names >= {"'=1+1", "' @SUM(A1);'-2", "病院 مستشفى 🏥"}
+    assert all(len(name) <= 64 and name.isprintable() for name in names)

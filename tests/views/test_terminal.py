@@ -1,0 +1,76 @@
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from rich.cells import cell_len
+
+from benchmarks.views import synthetic_log
+from flwr_nmi import Band, RoundReport, Status, read_log
+from flwr_nmi.cli import main
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records import WITHHELD
+from flwr_nmi.views.clients import client_stories
+from flwr_nmi.views.console import alert_lines, round_lines
+from flwr_nmi.views.verdict import give_verdict
+from tests.support import SAMPLE_LOG
+from tests.views.names import awkward_log
+
+GOOD = RoundReport(1, Status.OK, nmi=0.9, band=Band.IID, counts={"ok": 3})
+
+
+@pytest.fixture
+def show(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def run(*arguments):
+        assert main(["show", *map(str, arguments)]) == 0
+        text = capsys.readouterr().out
+        assert all(cell_len(line) <= 80 and "\x1b" not in line for line in text.split("\n"))
+        return text
+
+    return run
+
+
+def test_the_verdict_comes_first(show):
+    text = show(SAMPLE_LOG)
+    assert text.startswith("Needs attention: clinic-b since round 5 (client-changed)")
+    assert text.index("Rounds") < text.index("Lowest clients") < text.index("Alerts")
+
+
+def test_narrowing(show):
+    assert "clinic-a" not in show(SAMPLE_LOG, "--client", "clinic-b")
+    assert "Alerts" not in show(SAMPLE_LOG, "--client", "clinic-a")
+    text = show(SAMPLE_LOG, "--round", 2)
+    assert "Clients in round 2" in text
+    assert "Needs attention" not in text
+
+
+@pytest.mark.parametrize("options", [["--all"], ["--round", 2], ["--client", "down"]])
+def test_names_stay_text(show, options):
+    text = show(awkward_log(), *options)
+    assert not set(text) & set("\x07\x9b\r\u202e")
+    assert "down" in options or "[bold red]x[/nope] :smile:" in " ".join(text.split())
+
+
+def test_a_large_run_still_takes_few_lines(show):
+    log = synthetic_log(Path("logs"), 1_000, 20)
+    assert len(show(log).splitlines()) < 75
+    assert max(len(round_lines(r) + alert_lines(r)) for r in read_log(log)) <= 7
+
+
+@pytest.mark.parametrize(
+    ("rounds", "settings", "headline"),
+    [
+        ([], {}, "No round has finished"),
+        ([GOOD], {}, "Healthy: no alerts in 1 round"),
+        ([GOOD], {"sensitivity": 0}, "alerts were off"),
+        ([replace(GOOD, nmi=0.3, band=Band.HIGH), GOOD], {}, "drift was high in round 1"),
+        ([replace(GOOD, calibrated_band=Band.EXTREME)], {}, "skew is extreme"),
+        ([replace(GOOD, ongoing={WITHHELD: 1})], {}, "an unnamed client since round 1"),
+        ([RoundReport(1, Status.NOT_MEASURABLE)], {}, "Cannot tell"),
+        ([GOOD, *(RoundReport(n, Status.NON_FINITE) for n in (2, 3))], {}, "since round 2"),
+    ],
+)
+def test_a_verdict_claims_no_more_than_the_log_shows(rounds, settings, headline):
+    log = Log(Path("log"), {"settings": settings}, rounds)
+    assert headline in give_verdict(log, client_stories(rounds)).headline
