@@ -20,7 +20,7 @@ TEXT = SAMPLE_LOG.read_bytes()
         (None, "does not exist"),
         (b"", "is empty"),
         (b"round,nmi\n1,0.5\n", "not a flwr-nmi log"),
-        (bytes(range(255, -1, -1)), "not a flwr-nmi log|not valid text"),
+        (bytes(range(128, 256)), "not a flwr-nmi log"),
         (TEXT.replace(b'"version":1', b'"version":2'), "upgrade flwr-nmi"),
     ],
     ids=["missing", "empty", "csv", "binary", "newer"],
@@ -31,7 +31,7 @@ def test_a_bad_file_gets_one_sentence(capsys, command, content, message):
     assert main([command, "log"]) == 1
     output = capsys.readouterr()
     assert (output.out, output.err.count("\n")) == ("", 1)
-    assert any(text in output.err for text in message.split("|"))
+    assert message in output.err
 
 
 @pytest.mark.parametrize(

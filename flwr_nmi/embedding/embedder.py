@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from flwr_nmi.embedding.batches import Batch, count_rows, fresh, map_tensors
 from flwr_nmi.embedding.calling import Call, attention_mask
-from flwr_nmi.embedding.layers import Tap
+from flwr_nmi.embedding.layers import OUTPUT, Tap
 from flwr_nmi.embedding.pooling import main_tensor
 from flwr_nmi.embedding.state import State, assign, clone_model, tensors_of
 from flwr_nmi.metrics.arrays import Floats
@@ -71,13 +71,15 @@ class Embedder:
         with torch.no_grad():
             pieces = [self._run(batch) for batch in self._plan.batches]
         arrays = [_joined(column) for column in zip(*pieces, strict=True)]
-        for tap, array in zip(self._taps, arrays, strict=True):
+        output = arrays.pop() if self._plan.output else None
+        for tap, array in zip(self._plan.taps, arrays, strict=True):
             if not np.isfinite(array).all():
-                raise UnscorableError(
-                    Status.NON_FINITE,
-                    f'the weights are finite, but the model gives NaN or infinity at "{tap.name}"',
-                )
-        return Embedding(arrays[: len(self._plan.taps)], arrays[-1] if self._plan.output else None)
+                raise _non_finite(tap.name)
+        if output is not None and not np.isfinite(output).all():
+            if not (output < np.inf).all():
+                raise _non_finite(OUTPUT)
+            output = None  # minus infinity is a class that was ruled out: no fault, but no signal
+        return Embedding(arrays, output)
 
     def _run(self, batch: Batch) -> list[Tensor]:
         self._seen, self._rows, self._mask = {}, count_rows(batch), attention_mask(batch)
@@ -103,3 +105,8 @@ class Embedder:
 
 def _joined(pieces: Sequence[Tensor]) -> Floats:
     return (torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]).cpu().numpy()
+
+
+def _non_finite(layer: str) -> UnscorableError:
+    reason = f'the weights are finite, but the model gives NaN or infinity at "{layer}"'
+    return UnscorableError(Status.NON_FINITE, reason)

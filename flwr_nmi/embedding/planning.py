@@ -1,7 +1,6 @@
 """Try the model on a few public rows, to learn how to embed with it or to fail early."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +24,7 @@ from flwr_nmi.text import describe
 _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
+_MAX_CLASSES = 4_096
 _LIVE_EMBEDDINGS = 12  # the reference's, the starting model's, and the workers' own
 
 
@@ -56,13 +56,7 @@ def plan_embedding(
 
     taps = [survey.output_tap("embed_fn")] if embed_fn else _choose_taps(survey, layers)
     stops_early = survey.can_stop_early(taps)
-    output = None
-    if not stops_early and not embed_fn:
-        with suppress(ValueError):  # an output that is not one row a sample goes unused
-            output = survey.output_tap()
-    if batch_size is None:
-        values = _CPU_BATCH_VALUES if device.type == "cpu" else _ACCELERATOR_BATCH_VALUES
-        batch_size = int(np.clip(values // max(survey.peak_values, 1), *_BATCH_SIZES))
+    output = None if stops_early or embed_fn else _class_scores(survey)
     require_memory(
         _LIVE_EMBEDDINGS * 4 * data.samples * sum(tap.width for tap in taps),
         f"embedding {data.samples:,} samples",
@@ -83,7 +77,7 @@ def plan_embedding(
     )
     if device.type == "cpu" and _suits_channels_last(probe, plan, device):
         plan = replace(plan, channels_last=True)
-    return replace(plan, batches=batches.split(blocks, batch_size))
+    return replace(plan, batches=batches.split(blocks, batch_size or _batch_size(survey, device)))
 
 
 def _find_call(model: nn.Module, batch: Batch, embed_fn: Call | None) -> Call:
@@ -104,6 +98,20 @@ def _find_call(model: nn.Module, batch: Batch, embed_fn: Call | None) -> Call:
 
 def _choose_taps(survey: Survey, layers: Sequence[str]) -> list[Tap]:
     return [survey.named_tap(layer) for layer in layers] or [survey.default_tap()]
+
+
+def _class_scores(survey: Survey) -> Tap | None:
+    """The model's output, unless it is not one row a sample or is as wide as a vocabulary."""
+    try:
+        tap = survey.output_tap()
+    except ValueError:
+        return None
+    return tap if tap.width <= _MAX_CLASSES else None
+
+
+def _batch_size(survey: Survey, device: torch.device) -> int:
+    values = _CPU_BATCH_VALUES if device.type == "cpu" else _ACCELERATOR_BATCH_VALUES
+    return int(np.clip(values // max(survey.peak_values, 1), *_BATCH_SIZES))
 
 
 def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> bool:

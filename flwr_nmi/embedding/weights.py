@@ -116,4 +116,5 @@ def _as_tensors(weights: Weights) -> dict[str, Tensor] | list[Tensor]:
 def _as_tensor(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach().cpu()
-    return torch.from_numpy(np.require(value, requirements=["C", "W"]))
+    array = value.numpy() if hasattr(value, "numpy") else value  # as Flower's Array has
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -28,10 +28,10 @@ class Payload(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         data = self.raw[key]
-        if self._decode_other and not data.startswith(np.lib.format.MAGIC_PREFIX):
-            return self._decode_other(data)
         if not data.startswith(np.lib.format.MAGIC_PREFIX):
-            raise ValueError("an array is not in NumPy's format")
+            if self._decode_other is None:
+                raise ValueError("an array is not in NumPy's format")
+            return self._decode_other(data)
         array = np.lib.format.read_array(BytesIO(data), allow_pickle=False)
         return array if self._is_list else torch.from_numpy(array)
 

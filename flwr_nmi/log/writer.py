@@ -30,15 +30,14 @@ class LogWriter:
                 "choose a writable folder, or log_dir=None for no log"
             ) from error
         self._whole_bytes = len(line)
-        self._unwritten: list[RoundReport] = []
+        self._unwritten: list[bytes] = []
 
     def append(self, report: RoundReport) -> None:
         """After a failure such as a full disk, the next call writes over the torn line."""
-        self._unwritten.append(report)
+        self._unwritten.append(to_line(report))
         with self.path.open("r+b") as file:
             file.seek(self._whole_bytes)
-            for waiting in self._unwritten:
-                file.write(to_line(waiting))
+            file.writelines(self._unwritten)
             file.flush()
             self._whole_bytes = file.tell()
         self._unwritten.clear()

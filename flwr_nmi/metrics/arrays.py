@@ -76,8 +76,11 @@ def check_same_length(**named: Sized) -> None:
 
 def standardize(matrix: Floats, name: str, dtype: DTypeLike = np.float32) -> Floats:
     """Centre a finite matrix and scale it to about 1, so that no square overflows."""
-    centred = np.subtract(matrix, matrix[0], dtype=np.promote_types(matrix.dtype, dtype))
+    with np.errstate(over="ignore"):
+        centred = np.subtract(matrix, matrix[0], dtype=np.promote_types(matrix.dtype, dtype))
     spread = max(centred.max(), -centred.min())
+    if np.isinf(spread) and np.isfinite(matrix).all():  # a diverging model, near the largest float
+        return standardize(matrix / 4, name, dtype)
     if spread <= _ROUNDING * np.finfo(matrix.dtype).eps * np.abs(matrix[0]).max():
         raise UnscorableError(Status.COLLAPSED, f"{name} is constant: the same for every sample")
     centred /= spread

@@ -135,7 +135,7 @@ class _Partition:
 
     def _fill_empty_clusters(self) -> None:
         """Give each empty cluster the point farthest from its centre, with its duplicates."""
-        while not self.sizes.all():
+        for _ in range(len(self.sizes) - np.count_nonzero(self.sizes)):
             self.sums[self.sizes == 0] = 0
             errors = np.square(self.points - self.centres()[self.labels]).sum(axis=1)
             farthest = errors.argmax()

@@ -18,6 +18,11 @@ from flwr_nmi.records import ClientScore, Status, UnscorableError
 from flwr_nmi.scoring.yardstick import Snapshot, Yardstick
 from flwr_nmi.settings import Reference, Settings
 
+_MISSING = {
+    "aggregated": "the aggregation gave none",
+    "previous": "it is unknown; pass previous_weights",
+}
+
 
 @dataclass
 class Bench:
@@ -57,7 +62,7 @@ class Round:
         self._reader, self._delta = bench.reader, bench.settings.updates == "delta"
         self._one_payload_at_a_time = threading.Lock()
         self._problems: dict[Reference, UnscorableError] = {}
-        self.reference = reference
+        self._reference = reference
 
         known = bench.latest.state if bench.latest else self._reader.initial
         self.start = self._read_global("previous", previous_weights, known)
@@ -135,12 +140,12 @@ class Round:
         before, bench.latest = start or bench.latest, end or start or bench.latest
 
         yardstick = None
-        if reference := models.get(self.reference):
-            with self._noting(self.reference):
+        if reference := models.get(self._reference):
+            with self._noting(self._reference):
                 yardstick = Yardstick(
                     reference, start, bench.layers, self._reader.parameters, bench.settings
                 )
-        problem = self._problems.get("aggregated") or self._problems.get(self.reference)
+        problem = self._problems.get("aggregated") or self._problems.get(self._reference)
         if self._delta:
             problem = problem or self._problems.get("previous")
         nmi = yardstick.nmi(end, before) if yardstick and end and before else None
@@ -153,9 +158,3 @@ class Round:
         except UnscorableError as error:
             model = "global" if which == "aggregated" else "starting"
             self._problems[which] = UnscorableError(error.status, f"{model} model: {error.reason}")
-
-
-_MISSING = {
-    "aggregated": "the aggregation gave none",
-    "previous": "it is unknown; pass previous_weights",
-}

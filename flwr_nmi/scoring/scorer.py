@@ -14,7 +14,7 @@ from flwr_nmi.embedding.planning import plan_embedding
 from flwr_nmi.embedding.state import clone_model
 from flwr_nmi.embedding.weights import LoadFn, WeightReader, Weights
 from flwr_nmi.embedding.workers import count_head_start, count_workers, worker_pool
-from flwr_nmi.guard import Guard
+from flwr_nmi.guard import Guard, logger
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.scoring.round import Bench, Round
 from flwr_nmi.settings import Reference, Settings, as_layer_names, check_callable
@@ -52,6 +52,9 @@ class Scorer:
             size = sum(tensor.nbytes for tensor in self.reader.initial.values())
             workers = count_workers(size) if device.type == "cpu" and plan.thread_safe else 1
             self._embedders = [Embedder(model, plan, device) for _ in range(workers)]
+        if public.samples < public.total:
+            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
+            logger.info(message, public.samples, public.total)
         self.layers = [tap.name for tap in plan.taps]
         self.data = {name: getattr(public, name) for name in ("samples", "total", "fingerprint")}
         held = size + 4 * public.samples * sum(tap.width for tap in plan.taps)

@@ -14,8 +14,6 @@ _MOST = 3
 def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
     settings, data = header["settings"], header["data"]
     samples = f"{data['samples']:,} public samples"
-    if data["samples"] < data["total"]:
-        samples += f", drawn at random from {data['total']:,} (max_samples)"
     return [
         "NMI monitor:",
         f"  watching: {', '.join(settings['layers'])} in {settings['model']}, on {samples}",

@@ -77,3 +77,9 @@ def test_data_that_cannot_fit_is_refused_before_it_is_copied():
     huge = torch.zeros(1, 64).expand(10**10, 64)
     with pytest.raises(MemoryError, match="max_samples"):
         DriftMonitor(net(), huge, max_samples=None)
+
+
+def test_the_monitor_says_when_it_samples(caplog):
+    with caplog.at_level("INFO", "flwr"):
+        DriftMonitor(net(), PUBLIC, max_samples=99)
+    assert "sample of 99 of the 200 public rows" in caplog.text

@@ -164,3 +164,12 @@ def test_cuda_keeps_model_and_data_on_the_gpu_and_agrees_with_the_cpu():
     assert observe(monitor, *played).nmi == pytest.approx(expected.nmi, abs=0.01)
     assert {device.type for device in devices} == {"cuda"}
     assert torch.equal(torch.cuda.get_rng_state(), generator)
+
+
+def test_a_masked_logit_is_no_fault():
+    model = Custom(
+        lambda m, x: m.inner(x).index_fill(1, torch.tensor([0]), -torch.inf), inner=net()
+    )
+    state = model.state_dict()
+    client = observe(DriftMonitor(model, PUBLIC), state, state, {"c": state}).clients["c"]
+    assert (client.nmi, client.output_shift) == (1, None)

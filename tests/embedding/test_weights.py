@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from flwr.app import ArrayRecord
 from torch import nn
 
 from flwr_nmi import DriftMonitor, Status
@@ -21,6 +22,7 @@ FORMS = {
     "reversed": lambda sent: dict(reversed(sent.items())),
     "list": lambda sent: [tensor.numpy() for tensor in sent.values()],
     "numbered": lambda sent: {str(i): tensor for i, tensor in enumerate(sent.values())},
+    "ArrayRecord": ArrayRecord,
     "float64": lambda sent: {key: tensor.double() for key, tensor in sent.items()},
     "prefixed": lambda sent: {f"module._orig_mod.{key}": tensor for key, tensor in sent.items()},
     "relative": lambda sent: {key.removeprefix("head."): tensor for key, tensor in sent.items()},
@@ -36,7 +38,10 @@ def scores(model, start, end, clients, **options):
 @pytest.mark.parametrize(
     ("part", "form"),
     [(part, form) for part in PARTS for form in ("dict", "list")]
-    + [("everything", form) for form in ("reversed", "numbered", "float64", "prefixed")]
+    + [
+        ("everything", form)
+        for form in ("reversed", "numbered", "ArrayRecord", "float64", "prefixed")
+    ]
     + [("head", "relative")],
 )
 def test_what_was_not_sent_comes_from_the_starting_model(part, form):

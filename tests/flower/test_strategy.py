@@ -46,7 +46,7 @@ def test_scores_reach_the_result_the_console_and_the_log(model, caplog):
 
 
 def test_per_client_false_shows_no_client(model, caplog):
-    strategy = NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC, per_client=False, max_samples=99))
+    strategy = NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC, per_client=False))
     with caplog.at_level(logging.INFO, "flwr"):
         result = start(strategy, message_app(model, [client_name_mod]), model.state_dict())
     assert set(result.train_metrics_clientapp[1]) == {
@@ -56,7 +56,7 @@ def test_per_client_false_shows_no_client(model, caplog):
         "nmi-band",
     }
     assert "partition" not in caplog.text
-    assert "99 public samples, drawn at random from 200" in caplog.text
+    assert "NMI round 2" in caplog.text
 
 
 def test_a_subclass_keeps_its_start_attributes_and_methods(model):

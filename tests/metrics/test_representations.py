@@ -70,3 +70,8 @@ def test_what_cannot_be_clustered_gets_no_score(client, message):
 def test_too_few_samples():
     with pytest.raises(ValueError, match="5 samples are too few"):
         ANCHORED.compute(IMAGES[:5], IMAGES[:5])
+
+
+def test_values_near_the_largest_float():
+    x = 2 * IMAGES[:300] - 1
+    assert ANCHORED.compute(x, x * 2.0**127) == 1

@@ -1,0 +1,54 @@
+"""The docs' snippets run, and their links lead somewhere. Recipes are run beside their topics."""
+
+import inspect
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from flwr.serverapp.strategy import FedAvg
+
+import flwr_nmi
+from flwr_nmi.cli import main
+from tests.flower.apps import message_app, start
+from tests.support import ROOT, SAMPLE_LOG, net, recipe
+
+PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def test_the_two_lines():
+    names = recipe("flwr_nmi", "README.md", Net=net, strategy=FedAvg())
+    start(names["strategy"], message_app(net()), net().state_dict())
+    assert [report.counts for report in flwr_nmi.read_log("runs/nmi")] == [{"ok": 3}] * 2
+
+
+def test_the_metrics_snippet(capsys):
+    recipe("Metrics", "docs/api.md")
+    assert capsys.readouterr().out == "0.82 iid\n"
+
+
+def test_the_viewing_commands():
+    for run in ("bad-client", "iid", "1-class"):
+        Path("runs/demo", run).mkdir(parents=True)
+        shutil.copy(SAMPLE_LOG, Path("runs/demo", run))
+    page = (ROOT / "docs" / "viewing.md").read_text().replace("partition-3", "clinic-b")
+    commands = re.findall(r"^flwr-nmi ([^>\n]*)", page.replace("--round 9", "--round 5"), re.M)
+    assert [main(shlex.split(command)) for command in commands] == [0] * 6
+    assert len(recipe("CSV and pandas", "docs/viewing.md")["frame"]) == 23
+
+
+def test_every_public_name_and_option_is_documented():
+    page = (ROOT / "docs" / "api.md").read_text()
+    names = [*flwr_nmi.__all__, *inspect.signature(flwr_nmi.DriftMonitor).parameters]
+    assert [name for name in names if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
