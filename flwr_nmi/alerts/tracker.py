@@ -29,10 +29,11 @@ class Tracker:
         self._common: deque[float] = deque(maxlen=2 * MEMORY)
         self._residuals: deque[float] = deque(maxlen=_NOISE_SAMPLES)
         self._net: dict[str, float] = {}
+        self._trusted = 0
 
     def begin(self, values: Mapping[str, float], suspects: Container[str]) -> None:
         """Take out what all clients did. Comparing changes makes it moot who was sampled."""
-        self._net = {}
+        self._net, self._trusted = {}, sum(name not in suspects for name in values)
         if not values:
             return
         known = (name for name in values if name in self._usual and name not in suspects)
@@ -68,7 +69,7 @@ class Tracker:
 
     def shift(self) -> float:
         """The round's common level against the last few rounds'."""
-        if len(self._net) < 2 or len(self._common) <= _ROUNDS_BEFORE_SHIFT:
+        if self._trusted < 2 or len(self._common) <= _ROUNDS_BEFORE_SHIFT:
             return 0.0
         *before, now = self._common
         noise = math.hypot(spread(b - a for a, b in pairwise(before)), self.signal.noise)
