@@ -1,6 +1,7 @@
 """The `flwr-nmi` command."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -27,6 +28,7 @@ class CommandError(Exception):
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    gc.set_threshold(100_000)  # a large log is many records and no garbage
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
         encoding = "utf-8" if arguments.run is _export else None
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")

@@ -29,15 +29,15 @@ def encode(record: Any) -> dict[str, Any]:
 
 def decode_round(value: Any) -> RoundReport:
     """Raises `ValueError` for anything but a round."""
-    return RoundReport(**_checked(value, _ROUND))
+    return RoundReport(**_checked(value, _ROUND, "round", "status"))
 
 
 def decode_client(value: Any) -> ClientScore:
     """Raises `ValueError` for anything but a client's score."""
-    return ClientScore(**_checked(value, _CLIENT))
+    return ClientScore(**_checked(value, _CLIENT, "status"))
 
 
-def _checked(value: Any, checks: Mapping[str, Check]) -> dict[str, Any]:
+def _checked(value: Any, checks: Mapping[str, Check], *required: str) -> dict[str, Any]:
     """Unknown keys are passed over, so that a format version can gain optional ones."""
     result = {}
     for key, item in _object(value).items():
@@ -47,8 +47,9 @@ def _checked(value: Any, checks: Mapping[str, Check]) -> dict[str, Any]:
             except (KeyError, TypeError, ValueError) as error:
                 detail = error if isinstance(item, dict | list) else "a value of the wrong kind"
                 raise ValueError(f'"{key}": {detail}') from None
-    if missing := (_REQUIRED & checks.keys()) - result.keys():
-        raise ValueError(f'"{min(missing)}" is missing')
+    for key in required:
+        if key not in result:
+            raise ValueError(f'"{key}" is missing')
     return result
 
 
@@ -79,7 +80,7 @@ def _each(check: Check) -> Check:
 
 
 def _alerts(value: Any) -> tuple[Alert, ...]:
-    alerts = (_checked(alert, _ALERT) for alert in _of_type(list)(value))
+    alerts = (_checked(alert, _ALERT, "kind", "message") for alert in _of_type(list)(value))
     return tuple(Alert(a["kind"], a.get("client"), a["message"]) for a in alerts)
 
 
@@ -87,7 +88,6 @@ _object, _text = _of_type(dict), _of_type(str)
 _share, _size, _count = _between(0, 1), _between(0, 1e300), _between(0, 2**63, (int,))
 _round_number = _between(-(2**53), 2**53, (int,))
 _layers = _each(lambda value: None if value is None else _share(value))
-_REQUIRED = {"round", "status", "kind", "message"}
 
 _ALERT = {"kind": _one_of(AlertKind), "client": _text, "message": _text}
 _SHARED = {
