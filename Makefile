@@ -33,5 +33,5 @@ validation: .venv/demo.done
 .venv-oldest/test.done: PINS := $(OLDEST_FLWR)
 .venv/demo.done .venv/dev.done .venv-oldest/test.done: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH) $(PINS) --editable ".[$(EXTRAS)]"
+	$(@D)/bin/pip install --quiet --no-compile $(TORCH) $(PINS) --editable ".[$(EXTRAS)]"
 	touch $@

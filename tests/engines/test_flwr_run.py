@@ -19,7 +19,8 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert "NMI round 5" in output, output
     reports = read_log(tmp_path / "logs")
     assert [report.counts for report in reports] == [{"ok": 4}] * 5
-    assert reports[-1].ongoing["partition-2"] == 4
+    alerts = [alert.message for report in reports for alert in report.alerts]
+    assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
 
 
 def test_the_example_on_a_superlink_with_two_named_supernodes(tmp_path):

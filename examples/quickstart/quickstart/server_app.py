@@ -1,5 +1,6 @@
 """The ServerApp. Monitoring is the two lines in the middle."""
 
+import torch
 from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
@@ -14,6 +15,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config, public_images = context.run_config, load_public(context)
+    torch.manual_seed(0)
     model = Net(public_images.shape[1], count_classes(context))
 
     monitor = DriftMonitor(model, public_images, log_dir=str(config["log-dir"]))
