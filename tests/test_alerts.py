@@ -52,6 +52,15 @@ def test_recovery_closes_the_alert_and_a_relapse_is_news():
     assert alerts(drift) == [(10, "client-changed", "c1"), (22, "client-changed", "c1")]
 
 
+def test_a_client_that_stops_reinforcing_the_model_is_found_at_its_usual_norm():
+    rng, detector, found = random.Random(0), AlertDetector(), []
+    for number in range(1, 12):
+        reversals = {f"c{c}": -0.2 if c == 1 and number >= 10 else -0.9 for c in range(8)}
+        scores = {name: replace(score(rng, 1), reversal=r) for name, r in reversals.items()}
+        found += detector.review(RoundReport(number, Status.OK, clients=scores)).alerts
+    assert [(alert.kind, alert.client) for alert in found] == [("client-changed", "c1")]
+
+
 def test_a_small_rise_must_repeat_unless_the_sensitivity_is_raised():
     def rise(*rounds):
         return lambda client, number: 1.9 if client == 1 and number in rounds else 1

@@ -10,7 +10,7 @@ from benchmarks.validation.faults import REPORTED, TUNING, Fault
 from benchmarks.validation.federation import Federation, Setup, Step, flat_update
 from flwr_nmi import Calibration, DriftMonitor, RoundReport
 
-TUNING_SEEDS, REPORTED_SEEDS = (100, 101), (1, 2, 3)
+TUNING_SEEDS, REPORTED_SEEDS = (100, 101, 102, 103, 104), (4, 5, 6)
 ROUNDS = 20
 OUTLIER_ROUNDS = 10
 

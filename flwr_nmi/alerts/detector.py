@@ -12,7 +12,7 @@ from flwr_nmi.alerts.tracker import MEMORY, Tracker
 from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
 
 # The surprise that each kind needs: at once, and twice running.
-_CHANGED, _OUTLIER, _SHIFTED = (9.0, 3.6), (6.0, 4.0), (5.0, 3.0)
+_CHANGED, _OUTLIER, _SHIFTED = (10.0, 4.0), (6.0, 4.0), (5.0, 3.0)
 _EVERYONE = ""
 
 Clients = Mapping[str, ClientScore]

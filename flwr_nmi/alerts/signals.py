@@ -34,12 +34,9 @@ SIGNALS = (
     Signal(
         "update_norm", lambda norm: math.log(norm + 1e-12), noise=0.11, weight=1.0, from_start=True
     ),
+    # Fisher's transform stretches both ends: early on, healthy clients crowd together near -1.
     Signal(
-        "reversal",
-        lambda reversal: -math.log(1.01 - reversal),
-        noise=0.2,
-        weight=1.0,
-        from_start=True,
+        "reversal", lambda value: math.atanh(value / 1.01), noise=0.15, weight=1.0, from_start=True
     ),
 )
 
