@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLDEST_FLWR := flwr==1.22.0
 BIN := .venv/bin
+# Packages are installed uncompiled, so without a cache every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test setup test-oldest benchmarks validation
 
