@@ -11,11 +11,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo.done
 	$(BIN)/flwr-nmi demo
 
+# Idle OpenMP threads spin by default, and would starve the other test worker.
 test: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart/quickstart
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 setup: .venv/dev.done
 
