@@ -7,7 +7,7 @@ from flwr_nmi.log.reader import LogError, read_log
 from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, RoundReport, Status, band
 
 if TYPE_CHECKING:
-    from flwr_nmi.calibration.calibrator import Calibration
+    from flwr_nmi.findings.calibration.calibrator import Calibration
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
     from flwr_nmi.flower.mods import client_name_mod, nmi_mod
     from flwr_nmi.flower.strategy import NMIStrategy
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that reading a log loads neither torch nor Flower.
 _HOMES = {
-    "Calibration": "calibration.calibrator",
+    "Calibration": "findings.calibration.calibrator",
     "DriftMonitor": "monitor",
     "LegacyNMIStrategy": "flower.legacy",
     "NMIRepresentations": "metrics.representations",

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from flwr_nmi.alerts.detector import AlertDetector
-from flwr_nmi.calibration.calibrator import Calibration, Calibrator
-from flwr_nmi.embedding.weights import LoadFn, Weights
+from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
+from flwr_nmi.findings.summary import summarize, with_size, without_clients
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.measuring.rotation import Rotation
+from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
 from flwr_nmi.records import THRESHOLDS, ClientScore, RoundReport, Status, check_thresholds
-from flwr_nmi.scoring.rotation import Rotation
-from flwr_nmi.scoring.scorer import Scorer
-from flwr_nmi.scoring.summary import summarize, with_size, without_clients
 from flwr_nmi.settings import Reference, Settings, Updates, as_functions, find_device
+from flwr_nmi.weights.reader import LoadFn, Weights
 
 Callback = Callable[[RoundReport], object]
 

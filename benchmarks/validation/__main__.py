@@ -9,7 +9,7 @@ from benchmarks.validation.band_tables import band_tables
 from benchmarks.validation.noise import noise_table, noise_trial
 from benchmarks.validation.runner import run_all, setups
 from benchmarks.validation.trials import REPORTED_SEEDS, TUNING_SEEDS, alert_trial, band_trial
-from flwr_nmi.calibration.references import SKEWS
+from flwr_nmi.findings.calibration.splits import SKEWS
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ from statistics import fmean
 from benchmarks.tables import share, table
 from benchmarks.validation.trials import Episode, Observed, Trial
 from flwr_nmi import Alert, AlertKind, RoundReport, Status
-from flwr_nmi.alerts.detector import AlertDetector
-from flwr_nmi.alerts.signals import SIGNALS, Signal
+from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.findings.alerts.signals import SIGNALS, Signal
 
 CHANGED, OUTLIER, SHIFTED = AlertKind
 

@@ -7,7 +7,7 @@ from statistics import fmean, median
 from benchmarks.tables import share, table
 from benchmarks.validation.trials import ROUNDS, Trial
 from flwr_nmi import Band
-from flwr_nmi.calibration.references import SKEWS
+from flwr_nmi.findings.calibration.splits import SKEWS
 
 _TRUTH = {alpha: level for level, alpha in SKEWS.items()}
 _KINDS = {"calibrated": "calibrated_band", "fixed": "band"}

@@ -14,9 +14,9 @@ from flwr_nmi.embedding.batches import Batch, count_rows, fresh, map_tensors
 from flwr_nmi.embedding.calling import Call, attention_mask
 from flwr_nmi.embedding.layers import OUTPUT, Tap
 from flwr_nmi.embedding.pooling import main_tensor
-from flwr_nmi.embedding.state import State, assign, clone_model, tensors_of
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import Status, UnscorableError
+from flwr_nmi.weights.tensors import Tensors, assign, clone_model, tensors_of
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Embedder:
                 module = self._model.get_submodule(tap.module)
                 module.register_forward_hook(partial(self._on_forward, tap), with_kwargs=True)
 
-    def embed(self, state: State) -> Embedding:
+    def embed(self, state: Tensors) -> Embedding:
         """Raises `UnscorableError` if the model's activations are not finite."""
         assign(self._tensors, state)
         with torch.no_grad():

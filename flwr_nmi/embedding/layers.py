@@ -14,7 +14,7 @@ from torch import nn
 from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.calling import Call
 from flwr_nmi.embedding.pooling import Pooling, main_tensor
-from flwr_nmi.embedding.state import plain_name
+from flwr_nmi.weights.tensors import plain_name
 
 OUTPUT = "output"
 
@@ -58,7 +58,7 @@ def trace(model: nn.Module, call: Call, batch: Batch) -> list[Step]:
     return steps
 
 
-class Survey:
+class ForwardTrace:
     """Traces of two and of three samples: the axis that differs is the batch axis."""
 
     def __init__(self, two: list[Step], three: list[Step]) -> None:

@@ -12,12 +12,12 @@ from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.calling import Call, possible_calls
 from flwr_nmi.embedding.data import PublicData
 from flwr_nmi.embedding.embedder import Embedder, Plan
-from flwr_nmi.embedding.layers import Survey, Tap, trace
-from flwr_nmi.embedding.state import clone_model
+from flwr_nmi.embedding.layers import ForwardTrace, Tap, trace
 from flwr_nmi.isolation import random_fingerprint
 from flwr_nmi.memory import require_memory
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.text import describe
+from flwr_nmi.weights.tensors import clone_model
 
 # Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
 # enough to pay for laying out the weights, which convolutions do anew for every batch.
@@ -50,13 +50,13 @@ def plan_embedding(
     versions, generators = _versions(three), random_fingerprint()
     with torch.no_grad():
         call = _find_call(probe, two, embed_fn)
-        survey = Survey(
+        traced = ForwardTrace(
             trace(probe, call, batches.fresh(two)), trace(probe, call, batches.fresh(three))
         )
 
-    taps = [survey.output_tap("embed_fn")] if embed_fn else _choose_taps(survey, layers)
-    stops_early = survey.can_stop_early(taps)
-    output = None if stops_early or embed_fn else _class_scores(survey)
+    taps = [traced.output_tap("embed_fn")] if embed_fn else _choose_taps(traced, layers)
+    stops_early = traced.can_stop_early(taps)
+    output = None if stops_early or embed_fn else _class_scores(traced)
     require_memory(
         _LIVE_EMBEDDINGS * 4 * data.samples * sum(tap.width for tap in taps),
         f"embedding {data.samples:,} samples",
@@ -77,7 +77,7 @@ def plan_embedding(
     )
     if device.type == "cpu" and _suits_channels_last(probe, plan, device):
         plan = replace(plan, channels_last=True)
-    return replace(plan, batches=batches.split(blocks, batch_size or _batch_size(survey, device)))
+    return replace(plan, batches=batches.split(blocks, batch_size or _batch_size(traced, device)))
 
 
 def _find_call(model: nn.Module, batch: Batch, embed_fn: Call | None) -> Call:
@@ -96,22 +96,22 @@ def _find_call(model: nn.Module, batch: Batch, embed_fn: Call | None) -> Call:
     ) from errors[0]
 
 
-def _choose_taps(survey: Survey, layers: Sequence[str]) -> list[Tap]:
-    return [survey.named_tap(layer) for layer in layers] or [survey.default_tap()]
+def _choose_taps(traced: ForwardTrace, layers: Sequence[str]) -> list[Tap]:
+    return [traced.named_tap(layer) for layer in layers] or [traced.default_tap()]
 
 
-def _class_scores(survey: Survey) -> Tap | None:
+def _class_scores(traced: ForwardTrace) -> Tap | None:
     """The model's output, unless it is not one row a sample or is as wide as a vocabulary."""
     try:
-        tap = survey.output_tap()
+        tap = traced.output_tap()
     except ValueError:
         return None
     return tap if tap.width <= _MAX_CLASSES else None
 
 
-def _batch_size(survey: Survey, device: torch.device) -> int:
+def _batch_size(traced: ForwardTrace, device: torch.device) -> int:
     values = _CPU_BATCH_VALUES if device.type == "cpu" else _ACCELERATOR_BATCH_VALUES
-    return int(np.clip(values // max(survey.peak_values, 1), *_BATCH_SIZES))
+    return int(np.clip(values // max(traced.peak_values, 1), *_BATCH_SIZES))
 
 
 def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> bool:

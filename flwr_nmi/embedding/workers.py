@@ -14,12 +14,12 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from flwr_nmi.embedding.embedder import Embedder, Embedding
-from flwr_nmi.embedding.state import State
+from flwr_nmi.weights.tensors import Tensors
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
 
-Embed = Callable[[State], Embedding]
+Embed = Callable[[Tensors], Embedding]
 
 
 def count_workers(model_bytes: int) -> int:

@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from flwr_nmi.records import Status, UnscorableError
-
 Floats = NDArray[np.floating[Any]]
 Labels = NDArray[np.intp]
 
 _ROUNDING = 16  # spread, in units of the last place, that is still only rounding error
+
+
+class CollapsedError(ValueError):
+    """An embedding has too little variety to be measured."""
 
 
 def from_tensor(values: Any) -> Any:
@@ -82,7 +84,7 @@ def standardize(matrix: Floats, name: str, dtype: DTypeLike = np.float32) -> Flo
     if np.isinf(spread) and np.isfinite(matrix).all():  # a diverging model, near the largest float
         return standardize(matrix / 4, name, dtype)
     if spread <= _ROUNDING * np.finfo(matrix.dtype).eps * np.abs(matrix[0]).max():
-        raise UnscorableError(Status.COLLAPSED, f"{name} is constant: the same for every sample")
+        raise CollapsedError(f"{name} is constant: the same for every sample")
     centred /= spread
     centred -= np.full(len(centred), 1 / len(centred), centred.dtype) @ centred
     standardized: Floats = centred.astype(dtype, copy=False)

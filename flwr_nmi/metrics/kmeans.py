@@ -5,8 +5,7 @@ At these sizes scikit-learn's set-up for one fit costs more than a client's whol
 
 import numpy as np
 
-from flwr_nmi.metrics.arrays import Floats, Labels
-from flwr_nmi.records import Status, UnscorableError
+from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 
 _STARTS = 5
 _SEARCH_ROWS = 2_000
@@ -81,9 +80,8 @@ class _Partition:
     def complete_labels(self) -> Labels:
         self._fill_empty_clusters()
         if not self.sizes.all():
-            raise UnscorableError(
-                Status.COLLAPSED,
-                f"the embedding has too few distinct points for {len(self.sizes)} clusters",
+            raise CollapsedError(
+                f"the embedding has too few distinct points for {len(self.sizes)} clusters"
             )
         return self.labels
 

@@ -9,6 +9,7 @@ from sklearn.base import clone
 from sklearn.cluster import KMeans
 
 from flwr_nmi.metrics.arrays import (
+    CollapsedError,
     Floats,
     Labels,
     as_labels,
@@ -18,7 +19,6 @@ from flwr_nmi.metrics.arrays import (
 )
 from flwr_nmi.metrics.information import Average, Overlap, check_average
 from flwr_nmi.metrics.kmeans import best_partition, follow_anchor
-from flwr_nmi.records import Status, UnscorableError
 
 
 class Clusterer(Protocol):
@@ -30,7 +30,7 @@ class Clusterer(Protocol):
 ClusteringMethod = Literal["kmeans", "anchored"] | Clusterer
 
 
-class Space:
+class Representation:
     """A finite embedding, as given and standardized."""
 
     def __init__(self, raw: Floats, name: str = "the embedding") -> None:
@@ -91,14 +91,14 @@ class NMIRepresentations:
                 f"{len(left)} samples are too few for n_clusters={self.n_clusters}; "
                 "pass more samples or lower n_clusters"
             )
-        reference = ClusteredSpace(Space(left, "global_reps"), self)
-        return reference.overlap(Space(right, "client_reps")).nmi(self.average)
+        reference = Clustering(Representation(left, "global_reps"), self)
+        return reference.overlap(Representation(right, "client_reps")).nmi(self.average)
 
 
-class ClusteredSpace:
+class Clustering:
     """A space that is clustered once, to be compared with many."""
 
-    def __init__(self, space: Space, options: NMIRepresentations) -> None:
+    def __init__(self, space: Representation, options: NMIRepresentations) -> None:
         self._options = options
         self._anchor: Labels | None = None
         if options.clustering_method == "anchored":
@@ -106,10 +106,10 @@ class ClusteredSpace:
         # The same steps as for a client, so that an identical embedding scores exactly 1.
         self._labels = self._cluster(space)
 
-    def overlap(self, other: Space) -> Overlap:
+    def overlap(self, other: Representation) -> Overlap:
         return Overlap(self._labels, self._cluster(other))
 
-    def _cluster(self, space: Space) -> Labels:
+    def _cluster(self, space: Representation) -> Labels:
         method, k = self._options.clustering_method, self._options.n_clusters
         seed = self._options.random_state
         if self._anchor is not None:
@@ -122,7 +122,5 @@ class ClusteredSpace:
                 clusterer.random_state = seed
             found, needed = clusterer.fit_predict(space.raw.copy()), 2
         if len(set(found)) < needed:
-            raise UnscorableError(
-                Status.COLLAPSED, f"the embedding splits into fewer than {needed} clusters"
-            )
+            raise CollapsedError(f"the embedding splits into fewer than {needed} clusters")
         return as_labels(found, "the clusterer's result")

@@ -1,4 +1,4 @@
-"""Each client's story across the rounds of a log."""
+"""Each client's history across the rounds of a log."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ RECENT_ROUNDS = 5
 
 
 @dataclass
-class Story:
+class ClientHistory:
     """`trouble` is what is wrong with the client now, and `since` the round it began in."""
 
     name: str
@@ -29,25 +29,25 @@ class Story:
         return fmean(values) if values else None
 
 
-def client_stories(rounds: Sequence[RoundReport]) -> list[Story]:
+def client_stories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
     """Clients in trouble first, then the others from the lowest latest score up."""
-    stories: dict[str, Story] = {}
+    histories: dict[str, ClientHistory] = {}
     for report in rounds:
         for name, score in report.clients.items():
-            if name not in stories:
-                stories[name] = Story(name)
-            stories[name].turns.append((report.round, score))
+            if name not in histories:
+                histories[name] = ClientHistory(name)
+            histories[name].turns.append((report.round, score))
     latest_alerts = {alert.client: alert for _, alert in all_alerts(rounds)}
     ongoing = next((report.ongoing for report in reversed(rounds) if report.clients), {})
     recent = {report.round for report in rounds[-RECENT_ROUNDS:]}
-    for story in stories.values():
+    for history in histories.values():
         # An old error reply is no news, and its node may have gained a name since.
-        is_stale = story.last.status is Status.FAILED and story.turns[-1][0] not in recent
-        if story.name in ongoing and story.name in latest_alerts:
-            story.trouble, story.since = latest_alerts[story.name].kind, ongoing[story.name]
-        elif story.last.status.is_fault and not is_stale:
-            story.trouble, story.since = story.last.status, _unbroken_since(story)
-    return sorted(stories.values(), key=_most_urgent_first)
+        is_stale = history.last.status is Status.FAILED and history.turns[-1][0] not in recent
+        if history.name in ongoing and history.name in latest_alerts:
+            history.trouble, history.since = latest_alerts[history.name].kind, ongoing[history.name]
+        elif history.last.status.is_fault and not is_stale:
+            history.trouble, history.since = history.last.status, _unbroken_since(history)
+    return sorted(histories.values(), key=_most_urgent_first)
 
 
 def all_alerts(rounds: Sequence[RoundReport]) -> list[tuple[int, Alert]]:
@@ -58,9 +58,9 @@ def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:
     return sorted(report.clients.items(), key=lambda item: (_low_first(item[1]), item[0]))
 
 
-def _most_urgent_first(story: Story) -> tuple[bool, bool, float, str]:
-    only_failed = story.last.status is Status.FAILED
-    return not story.trouble, only_failed, _low_first(story.last), story.name
+def _most_urgent_first(history: ClientHistory) -> tuple[bool, bool, float, str]:
+    only_failed = history.last.status is Status.FAILED
+    return not history.trouble, only_failed, _low_first(history.last), history.name
 
 
 def _low_first(score: ClientScore) -> float:
@@ -69,10 +69,10 @@ def _low_first(score: ClientScore) -> float:
     return -math.inf if score.status.is_fault else math.inf
 
 
-def _unbroken_since(story: Story) -> int:
-    since = story.turns[-1][0]
-    for number, score in reversed(story.turns):
-        if score.status is not story.last.status:
+def _unbroken_since(history: ClientHistory) -> int:
+    since = history.turns[-1][0]
+    for number, score in reversed(history.turns):
+        if score.status is not history.last.status:
             break
         since = number
     return since

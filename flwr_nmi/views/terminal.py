@@ -12,7 +12,7 @@ from rich.text import Text
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import Story, all_alerts, client_stories, lowest_first
+from flwr_nmi.views.clients import ClientHistory, all_alerts, client_stories, lowest_first
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
@@ -27,17 +27,17 @@ def render(
 ) -> Iterator[RenderableType]:
     """The whole log, or what concerns one client, one round or both."""
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
-    stories = client_stories(rounds)
+    histories = client_stories(rounds)
     shown = rounds if number is None else rounds[-1:]
     if client is not None:
-        story = _find_client(stories, client)
-        yield _verdict(_client_verdict(story))
-        yield from _turns(story, number)
-        yield from _alerts([_only_client(report, story.name) for report in shown], everything)
+        history = _find_client(histories, client)
+        yield _verdict(_client_verdict(history))
+        yield from _turns(history, number)
+        yield from _alerts([_only_client(report, history.name) for report in shown], everything)
     else:
-        yield _verdict(give_verdict(replace(log, rounds=rounds), stories))
+        yield _verdict(give_verdict(replace(log, rounds=rounds), histories))
         yield from _rounds(shown, everything)
-        yield from _lowest(stories, everything) if number is None else _round_clients(shown[0])
+        yield from _lowest(histories, everything) if number is None else _round_clients(shown[0])
         yield from _alerts(shown, everything)
     yield Text(f"\nLog: {printable(str(log.path))}", "dim")
 
@@ -65,8 +65,10 @@ def _up_to(rounds: Sequence[RoundReport], number: int) -> list[RoundReport]:
     return list(rounds[: places[-1] + 1])
 
 
-def _find_client(stories: Sequence[Story], name: str) -> Story:
-    known = {show_name(story.name): story for story in stories} | {s.name: s for s in stories}
+def _find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
+    known = {show_name(history.name): history for history in histories} | {
+        s.name: s for s in histories
+    }
     if name in known:
         return known[name]
     closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
@@ -74,13 +76,13 @@ def _find_client(stories: Sequence[Story], name: str) -> Story:
     raise LogError(f'client "{show_name(name)}" is not in this log; {hint}')
 
 
-def _client_verdict(story: Story) -> Verdict:
-    name = show_name(story.name)
-    if story.trouble:
+def _client_verdict(history: ClientHistory) -> Verdict:
+    name = show_name(history.name)
+    if history.trouble:
         return Verdict(
-            "bad", f"{name} needs attention since round {story.since} ({story.trouble}).", []
+            "bad", f"{name} needs attention since round {history.since} ({history.trouble}).", []
         )
-    if story.last.nmi is None:
+    if history.last.nmi is None:
         return Verdict("unknown", f"Cannot tell: {name} was not scored in its last round.", [])
     return Verdict("good", f"{name} has no open alert.", [])
 
@@ -123,20 +125,20 @@ def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[Rendera
     yield from _table(title, columns, rows)
 
 
-def _lowest(stories: Sequence[Story], everything: bool) -> Iterator[RenderableType]:
-    shown = stories if everything else stories[:_CLIENTS]
+def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[RenderableType]:
+    shown = histories if everything else histories[:_CLIENTS]
     rows = [
         [
-            show_name(story.name),
-            str(story.turns[-1][0]),
-            show_nmi(story.last.nmi),
-            story.last.band or story.last.status,
-            show_nmi(story.mean),
-            f"{story.trouble} since round {story.since}" if story.trouble else "",
+            show_name(history.name),
+            str(history.turns[-1][0]),
+            show_nmi(history.last.nmi),
+            history.last.band or history.last.status,
+            show_nmi(history.mean),
+            f"{history.trouble} since round {history.since}" if history.trouble else "",
         ]
-        for story in shown
+        for history in shown
     ]
-    title = f"Lowest clients, at their latest round ({len(shown):,} of {len(stories):,})"
+    title = f"Lowest clients, at their latest round ({len(shown):,} of {len(histories):,})"
     yield from _table(title, ("client", "round", "NMI", "band", "mean", ""), rows)
     yield from _reasons((show_name(s.name), s.last) for s in shown if s.trouble)
 
@@ -146,8 +148,8 @@ def _round_clients(report: RoundReport) -> Iterator[RenderableType]:
     yield from _scores(f"Clients in round {report.round}", "client", scores)
 
 
-def _turns(story: Story, number: int | None) -> Iterator[RenderableType]:
-    turns = [(str(n), score) for n, score in story.turns if number in (None, n)]
+def _turns(history: ClientHistory, number: int | None) -> Iterator[RenderableType]:
+    turns = [(str(n), score) for n, score in history.turns if number in (None, n)]
     yield from _scores("Rounds", "round", turns)
     if not turns:
         yield Text(f"It was not sampled in round {number}.")

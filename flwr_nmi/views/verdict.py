@@ -7,7 +7,7 @@ from typing import Literal
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records import WITHHELD, AlertKind, Band, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import RECENT_ROUNDS, Story, all_alerts
+from flwr_nmi.views.clients import RECENT_ROUNDS, ClientHistory, all_alerts
 from flwr_nmi.views.console import calibration_text
 
 _MOST_NAMED = 3
@@ -22,13 +22,13 @@ class Verdict:
     details: list[str]
 
 
-def give_verdict(log: Log, stories: Sequence[Story]) -> Verdict:
+def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
     rounds = log.rounds
     if not rounds:
         return Verdict("unknown", "No round has finished yet.", [])
     last = rounds[-1]
     details = _readings(last)
-    if findings := _findings(rounds, stories):
+    if findings := _findings(rounds, histories):
         return Verdict("bad", f"Needs attention: {'; '.join(findings)}.", details)
     if last.band is None:
         return Verdict("unknown", f"Cannot tell: round {last.round} was not scored.", details)
@@ -54,16 +54,16 @@ def _skew(rounds: Sequence[RoundReport]) -> str | None:
     return None
 
 
-def _findings(rounds: Sequence[RoundReport], stories: Sequence[Story]) -> list[str]:
+def _findings(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> list[str]:
     last, findings = rounds[-1], []
     if last.status.is_fault:
         sound = [i for i, report in enumerate(rounds) if report.status is not last.status]
         since = rounds[sound[-1] + 1 if sound else 0].round
         findings.append(f"rounds are {last.status} since round {since}")
-    troubled = [story for story in stories if story.trouble]
+    troubled = [history for history in histories if history.trouble]
     findings += [
-        f"{show_name(story.name)} since round {story.since} ({story.trouble})"
-        for story in troubled[:_MOST_NAMED]
+        f"{show_name(history.name)} since round {history.since} ({history.trouble})"
+        for history in troubled[:_MOST_NAMED]
     ]
     if len(troubled) > _MOST_NAMED:
         findings.append(plural(len(troubled) - _MOST_NAMED, "more client"))

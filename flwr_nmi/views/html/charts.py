@@ -10,7 +10,7 @@ import plotly.graph_objects as go
 
 from flwr_nmi.records import Band, RoundReport
 from flwr_nmi.text import show_name
-from flwr_nmi.views.clients import Story
+from flwr_nmi.views.clients import ClientHistory
 
 BLUE, ORANGE, VERMILION = "#0072B2", "#E69F00", "#D55E00"
 _OTHERS = (VERMILION, "#009E73", "#CC79A7", "#000000", ORANGE, "#56B4E9")
@@ -53,7 +53,7 @@ def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
 
 
 def rounds_chart(
-    rounds: Sequence[RoundReport], stories: Sequence[Story], thresholds: Sequence[float]
+    rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], thresholds: Sequence[float]
 ) -> go.Figure:
     """The mean over shaded bands, with the spread, the clients in trouble and the alerts."""
     numbers = [report.round for report in rounds]
@@ -63,10 +63,10 @@ def rounds_chart(
     if max(len(report.clients) for report in rounds) >= 8:
         _add_range(figure, "middle half", numbers, [s and (s[1], s[2]) for s in spreads], 0.3)
     _add_line(figure, "mean", (numbers, [report.nmi for report in rounds]), BLUE, "solid", 3)
-    troubled = [story for story in stories if story.trouble and story.mean is not None]
-    for story, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
-        series = [n for n, _ in story.turns], [score.nmi for _, score in story.turns]
-        _add_line(figure, label(story.name), series, colour, dash, 2)
+    troubled = [history for history in histories if history.trouble and history.mean is not None]
+    for history, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
+        series = [n for n, _ in history.turns], [score.nmi for _, score in history.turns]
+        _add_line(figure, label(history.name), series, colour, dash, 2)
     if alerted := [report for report in rounds if report.alerts]:
         figure.add_scatter(
             name="alert",

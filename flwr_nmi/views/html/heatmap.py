@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from flwr_nmi.records import RoundReport
 from flwr_nmi.text import printable
-from flwr_nmi.views.clients import Story
+from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure
 
 NAMED_ROWS = 30
@@ -18,16 +18,18 @@ _BLUES = [[0, "#08204f"], [0.45, "#2171b5"], [0.75, "#6baed6"], [1, "#c6dbef"]]
 _MOST_OUTLINED_ROUNDS = 60
 
 
-def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: float) -> go.Figure:
-    """One row a story. `floor` is the score that gets the darkest blue."""
+def heat_map(
+    rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], floor: float
+) -> go.Figure:
+    """One row a history. `floor` is the score that gets the darkest blue."""
     numbers = sorted({report.round for report in rounds})
     column = {number: index for index, number in enumerate(numbers)}
-    named = len(stories) <= NAMED_ROWS
-    shape = len(stories), len(numbers)
+    named = len(histories) <= NAMED_ROWS
+    shape = len(histories), len(numbers)
     scores, unscored = np.full(shape, np.nan, np.float32), np.full(shape, np.nan, np.float32)
     notes = np.full(shape, "", object)
-    for row, story in enumerate(stories):
-        for number, score in story.turns:
+    for row, history in enumerate(histories):
+        for number, score in history.turns:
             cell = row, column[number]
             if score.nmi is not None:
                 scores[cell], notes[cell] = score.nmi, str(score.band)
@@ -35,11 +37,11 @@ def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: flo
                 reason = f"<br>{escape(printable(score.reason or '', 90), quote=False)}"
                 unscored[cell], notes[cell] = 1, f"{score.status}{reason if named else ''}"
 
-    labels = [label(story.name) for story in stories]
+    labels = [label(history.name) for history in histories]
     gap = 1 if named and len(numbers) <= _MOST_OUTLINED_ROUNDS else 0
     grid: dict[str, Any] = {"x": numbers, "y": labels, "xgap": gap, "ygap": int(named)}
     grid |= {"hoverongaps": False, "text": notes.tolist()}
-    figure = new_figure(numbers, max(200, 90 + 22 * len(stories)) if named else 620)
+    figure = new_figure(numbers, max(200, 90 + 22 * len(histories)) if named else 620)
     figure.add_heatmap(
         z=scores,
         zmin=floor,
@@ -57,7 +59,7 @@ def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: flo
             hovertemplate="%{y}<br>round %{x}: %{text}<extra></extra>",
             **grid,
         )
-    shown = {story.name for story in stories}
+    shown = {history.name for history in histories}
     alerts = [(r.round, a.client) for r in rounds for a in r.alerts if a.client in shown]
     if named and alerts:
         figure.add_scatter(
@@ -71,11 +73,11 @@ def heat_map(rounds: Sequence[RoundReport], stories: Sequence[Story], floor: flo
     figure.update_layout(showlegend=False, margin_t=10)
     figure.update_yaxes(
         type="category",
-        range=[len(stories) - 0.5, -0.5],
+        range=[len(histories) - 0.5, -0.5],
         showticklabels=named,
         ticks="",
         dtick=1 if named else None,
-        title=None if named else f"{len(stories):,} clients",
+        title=None if named else f"{len(histories):,} clients",
         automargin=True,
         showgrid=False,
         ticklabelstandoff=6,

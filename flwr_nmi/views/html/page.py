@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.text import plural, printable
-from flwr_nmi.views.clients import Story, all_alerts, client_stories
+from flwr_nmi.views.clients import ClientHistory, all_alerts, client_stories
 from flwr_nmi.views.comparison import differences, run_names
 from flwr_nmi.views.html.charts import lines_chart, rounds_chart
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map
@@ -51,8 +51,8 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
 
 
 def _run(log: Log, heading: str) -> Iterator[str]:
-    rounds, stories = log.rounds, client_stories(log.rounds)
-    verdict = give_verdict(log, stories)
+    rounds, histories = log.rounds, client_stories(log.rounds)
+    verdict = give_verdict(log, histories)
     said = _tag("strong", verdict.headline) + "".join(_tag("p", d) for d in verdict.details)
     yield f'<div class="verdict {verdict.tone}">{said}</div>'
     if log.warning:
@@ -60,9 +60,9 @@ def _run(log: Log, heading: str) -> Iterator[str]:
     yield from _alerts(log, heading)
     if rounds:
         yield _tag(heading, "NMI by round")
-        yield _chart(rounds_chart(rounds, stories, log.thresholds))
-    if stories:
-        yield from _clients(log, stories, heading)
+        yield _chart(rounds_chart(rounds, histories, log.thresholds))
+    if histories:
+        yield from _clients(log, histories, heading)
     if layers := dict.fromkeys(layer for report in rounds for layer in report.layers or ()):
         numbers = [report.round for report in rounds]
         lines = {name: (numbers, [(r.layers or {}).get(name) for r in rounds]) for name in layers}
@@ -90,15 +90,15 @@ def _alerts(log: Log, heading: str) -> Iterator[str]:
         yield f"{_table(columns, earlier[:_MOST_ALERTS])}</details>"
 
 
-def _clients(log: Log, stories: Sequence[Story], heading: str) -> Iterator[str]:
+def _clients(log: Log, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
     floor = min([0.6, *(r.nmi_min for r in log.rounds if r.nmi_min is not None)])
-    for count in sorted({min(len(stories), most) for most in (NAMED_ROWS, _MOST_ROWS)}):
-        everyone = count == len(stories)
+    for count in sorted({min(len(histories), most) for most in (NAMED_ROWS, _MOST_ROWS)}):
+        everyone = count == len(histories)
         yield _tag(
             heading, "All clients, lowest first" if everyone else f"The {count:,} lowest clients"
         )
         yield _KEY
-        yield _chart(heat_map(log.rounds, stories[:count], floor))
+        yield _chart(heat_map(log.rounds, histories[:count], floor))
 
 
 def _chart(figure: go.Figure) -> str:

@@ -24,14 +24,14 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CalibratedBand:
     """A band, or the reason why there is none."""
 
     band: Band | None
     reason: str | None = None
 
 
-def judge(evidence: Sequence[Evidence]) -> Verdict:
+def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
     """Each level's offset from the federation is averaged over rounds; the smallest wins."""
     offsets: dict[Band, list[float]] = {level: [] for level in Band}
     gap_variances = []
@@ -46,17 +46,19 @@ def judge(evidence: Sequence[Evidence]) -> Verdict:
             noise = fmean(variance(map(math.log, drifts)) for drifts in levels.values())
             gap_variances.append(noise / len(levels[Band.IID]) + noise / len(levels[Band.EXTREME]))
     if not gap_variances:
-        return Verdict(None, "too few reference clients could be scored")
+        return CalibratedBand(None, "too few reference clients could be scored")
 
     offset = {level: fmean(values) for level, values in offsets.items()}
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
     if gap < max(_STANDARD_ERRORS * error, _LEAST_GAP):
-        return Verdict(None, "the IID and the extreme references cannot be told apart")
+        return CalibratedBand(None, "the IID and the extreme references cannot be told apart")
     nearest = min(Band, key=lambda level: abs(offset[level]))
     if abs(offset[nearest]) > gap:
-        return Verdict(None, "the clients are unlike every reference; does train_fn match theirs?")
-    return Verdict(nearest)
+        return CalibratedBand(
+            None, "the clients are unlike every reference; does train_fn match theirs?"
+        )
+    return CalibratedBand(nearest)
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:

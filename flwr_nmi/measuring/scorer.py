@@ -11,14 +11,14 @@ from flwr_nmi.embedding.calling import Call
 from flwr_nmi.embedding.data import PublicData, read_public_data
 from flwr_nmi.embedding.embedder import Embedder
 from flwr_nmi.embedding.planning import plan_embedding
-from flwr_nmi.embedding.state import clone_model
-from flwr_nmi.embedding.weights import LoadFn, WeightReader, Weights
 from flwr_nmi.embedding.workers import count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import Guard, logger
 from flwr_nmi.isolation import isolated_random_state
-from flwr_nmi.scoring.round import Bench, Round
+from flwr_nmi.measuring.round import Bench, Round
 from flwr_nmi.settings import Reference, Settings, as_layer_names, check_callable
 from flwr_nmi.text import describe
+from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
+from flwr_nmi.weights.tensors import clone_model
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from flwr_nmi.metrics.arrays import Floats
 
-State = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
+Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
 
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 
@@ -43,24 +43,24 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in state.items() if isinstance(value, Tensor)}
 
 
-def assign(targets: dict[str, Tensor], state: State) -> None:
+def assign(targets: dict[str, Tensor], state: Tensors) -> None:
     """Copy `state` into a model's tensors."""
     if state:
         with torch.no_grad():  # in one call, as each call has to win the GIL back
             torch._foreach_copy_([targets[name] for name in state], list(state.values()))
 
 
-def distance(a: State, b: State, names: Iterable[str]) -> float:
+def distance(a: Tensors, b: Tensors, names: Iterable[str]) -> float:
     """The Euclidean distance over the named tensors."""
     changed = (name for name in names if a[name] is not b[name])
     return math.hypot(*(_norm(_array(a[name]) - _array(b[name])) for name in changed))
 
 
-def norm(state: State, names: Iterable[str]) -> float:
+def norm(state: Tensors, names: Iterable[str]) -> float:
     return math.hypot(*(_norm(_array(state[name])) for name in names))
 
 
-def same(a: State, b: State, tolerance: float = 0.0) -> bool:
+def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
     return all(a[name] is b[name] or close(a[name], b[name], tolerance) for name in a)
 
 
@@ -71,7 +71,7 @@ def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def non_finite(state: State) -> list[str]:
+def non_finite(state: Tensors) -> list[str]:
     """The names of the tensors that hold NaN or infinity."""
     return [name for name, tensor in state.items() if not math.isfinite(_norm(_array(tensor)))]
 

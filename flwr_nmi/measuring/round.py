@@ -9,14 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
-from flwr_nmi.embedding.state import State, distance, norm, same
-from flwr_nmi.embedding.weights import WeightReader, Weights
 from flwr_nmi.embedding.workers import Embed
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import seed_everything
+from flwr_nmi.measuring.yardstick import Snapshot, Yardstick
+from flwr_nmi.metrics.arrays import CollapsedError
 from flwr_nmi.records import ClientScore, Status, UnscorableError
-from flwr_nmi.scoring.yardstick import Snapshot, Yardstick
 from flwr_nmi.settings import Reference, Settings
+from flwr_nmi.weights.reader import WeightReader, Weights
+from flwr_nmi.weights.tensors import Tensors, distance, norm, same
 
 _MISSING = {
     "aggregated": "the aggregation gave none",
@@ -82,10 +83,10 @@ class Round:
         early = (ahead.popleft().result for _ in range(len(ahead)))
         return list(self._pool.map(self._score, chain(early, loads)))
 
-    def score_state(self, state: State) -> ClientScore:
+    def score_state(self, state: Tensors) -> ClientScore:
         return self._pool.submit(self._score, partial(self._snapshot, state)).result()
 
-    def as_sent(self, trained: State) -> State:
+    def as_sent(self, trained: Tensors) -> Tensors:
         """What the server would see of a model: only the tensors that this federation shares."""
         if self.start is None or self.end is None:
             return trained
@@ -106,15 +107,19 @@ class Round:
             return yardstick.score(client)
         except UnscorableError as error:
             return ClientScore(error.status, error.reason)
+        except CollapsedError as error:
+            return ClientScore(Status.COLLAPSED, str(error))
         except Exception as error:
             return ClientScore(Status.FAILED, self._bench.guard.handle("score a model", error))
 
-    def _snapshot(self, state: State) -> Snapshot:
+    def _snapshot(self, state: Tensors) -> Snapshot:
         if self._bench.draws_random:  # the same draws for every model
             seed_everything(self._bench.settings.clustering.random_state)
         return Snapshot(state, self._embed(state))
 
-    def _read_global(self, which: Reference, weights: Weights | None, base: State) -> State | None:
+    def _read_global(
+        self, which: Reference, weights: Weights | None, base: Tensors
+    ) -> Tensors | None:
         with self._noting(which):
             if weights is None:
                 raise UnscorableError(Status.FAILED, _MISSING[which])
@@ -130,7 +135,7 @@ class Round:
 
     def _measure_globals(self) -> Globals:
         bench, models = self._bench, {}
-        states: dict[Reference, State | None] = {"previous": self.start, "aggregated": self.end}
+        states: dict[Reference, Tensors | None] = {"previous": self.start, "aggregated": self.end}
         for which, state in states.items():
             if state is not None:
                 with self._noting(which):
@@ -155,6 +160,7 @@ class Round:
     def _noting(self, which: Reference) -> Iterator[None]:
         try:
             yield
-        except UnscorableError as error:
+        except (UnscorableError, CollapsedError) as error:
             model = "global" if which == "aggregated" else "starting"
-            self._problems[which] = UnscorableError(error.status, f"{model} model: {error.reason}")
+            status = error.status if isinstance(error, UnscorableError) else Status.COLLAPSED
+            self._problems[which] = UnscorableError(status, f"{model} model: {error}")

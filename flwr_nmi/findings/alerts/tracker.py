@@ -6,7 +6,7 @@ from collections.abc import Container, Mapping
 from itertools import combinations, pairwise
 from statistics import median
 
-from flwr_nmi.alerts.signals import Signal, spread
+from flwr_nmi.findings.alerts.signals import Signal, spread
 
 MEMORY = 5
 

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.validation.faults import REPORTED
 from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import ClientScore, DriftMonitor, RoundReport, Status, read_log
-from flwr_nmi.alerts.detector import AlertDetector
+from flwr_nmi.findings.alerts.detector import AlertDetector
 
 
 def score(rng, drift, size=100):

@@ -7,20 +7,20 @@ from dataclasses import dataclass
 import torch
 
 from flwr_nmi.embedding.embedder import Embedding
-from flwr_nmi.embedding.state import State, close, distance, norm, same
 from flwr_nmi.metrics.alignment import Gram
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.predictions import Predictions
-from flwr_nmi.metrics.representations import ClusteredSpace, Space
+from flwr_nmi.metrics.representations import Clustering, Representation
 from flwr_nmi.records import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
+from flwr_nmi.weights.tensors import Tensors, close, distance, norm, same
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """A model's weights and what it made of the public data."""
 
-    state: State
+    state: Tensors
     embedding: Embedding
 
 
@@ -37,19 +37,19 @@ class Yardstick:
     ) -> None:
         self._reference, self._start = reference, start
         self._layers, self._parameters, self._settings = layers, parameters, settings
-        space = Space(reference.embedding.layers[0])
+        space = Representation(reference.embedding.layers[0])
         self._gram = Gram(space.points)
-        self._clustered = {0: ClusteredSpace(space, settings.clustering)}
+        self._clustered = {0: Clustering(space, settings.clustering)}
         for index, layer in enumerate(reference.embedding.layers[1:], start=1):
-            with suppress(UnscorableError):
-                self._clustered[index] = ClusteredSpace(Space(layer), settings.clustering)
+            with suppress(CollapsedError):
+                self._clustered[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = norm(start.state, parameters) if start else 0.0
         output = start.embedding.output if start else None
         self._start_predictions = None if output is None else Predictions(output)
 
     def score(self, client: Snapshot) -> ClientScore:
         """Raises `UnscorableError` where a number would mislead."""
-        space = Space(client.embedding.layers[0])
+        space = Representation(client.embedding.layers[0])
         if self._is_blind(client, 0):
             raise UnscorableError(
                 Status.NOT_MEASURABLE,
@@ -84,7 +84,7 @@ class Yardstick:
             return None
         return self._nmi((other if model is self._reference else model).embedding.layers[0], 0)
 
-    def _check_is_no_delta(self, state: State, moved: float) -> None:
+    def _check_is_no_delta(self, state: Tensors, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""
         # The first test is free, and spares nearly every client the second.
         if (
@@ -108,8 +108,8 @@ class Yardstick:
 
     def _nmi(self, layer: Floats, index: int) -> float | None:
         if index in self._clustered:
-            with suppress(UnscorableError):
-                overlap = self._clustered[index].overlap(Space(layer))
+            with suppress(CollapsedError):
+                overlap = self._clustered[index].overlap(Representation(layer))
                 return overlap.nmi(self._settings.clustering.average)
         return None
 
@@ -125,7 +125,7 @@ def _differs_only_later(a: Snapshot, b: Snapshot, index: int, tolerance: float) 
     return close(x, y, tolerance) and not same(a.state, b.state, tolerance)
 
 
-def _averaging_error(state: State) -> float:
+def _averaging_error(state: Tensors) -> float:
     """Averaging rounds even the weights that nobody trained."""
     dtypes = {tensor.dtype for tensor in state.values() if tensor.is_floating_point()}
     return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])

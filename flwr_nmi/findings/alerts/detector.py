@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from flwr_nmi.alerts import sentences
-from flwr_nmi.alerts.episodes import Episodes
-from flwr_nmi.alerts.signals import SIGNALS, Signal, combine
-from flwr_nmi.alerts.tracker import MEMORY, Tracker
+from flwr_nmi.findings.alerts import sentences
+from flwr_nmi.findings.alerts.episodes import Episodes
+from flwr_nmi.findings.alerts.signals import SIGNALS, Signal, combine
+from flwr_nmi.findings.alerts.tracker import MEMORY, Tracker
 from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
 
 # The surprise that each kind needs: at once, and twice running.

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from flwr_nmi.calibration.references import SKEWS, LabelledPool
-from flwr_nmi.calibration.verdict import Evidence, Verdict, judge
-from flwr_nmi.embedding.state import State, same
-from flwr_nmi.embedding.weights import WeightReader
+from flwr_nmi.findings.calibration.evidence import CalibratedBand, Evidence, judge
+from flwr_nmi.findings.calibration.splits import SKEWS, LabelledPool
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
+from flwr_nmi.measuring.round import Round
 from flwr_nmi.records import Band, RoundReport, Status
-from flwr_nmi.scoring.round import Round
 from flwr_nmi.settings import check_callable, check_count
 from flwr_nmi.text import describe
+from flwr_nmi.weights.reader import WeightReader
+from flwr_nmi.weights.tensors import Tensors, same
 
 _POOLED_ROUNDS = 10
 _TRIAL_ROWS = 128
@@ -63,7 +63,7 @@ class Calibrator:
         self._rng = np.random.default_rng(seed)
         self._rounds = 0
         self._evidence: list[Evidence] = []
-        self._verdict = Verdict(None, "no round has been scored yet")
+        self._calibrated = CalibratedBand(None, "no round has been scored yet")
         with isolated_random_state(seed):
             self._pool = LabelledPool(calibration.data, self._rng)
         self._try_train_fn()
@@ -84,22 +84,24 @@ class Calibrator:
         if self._rounds <= self._options.first_rounds or self._rounds % self._options.every == 0:
             started = time.perf_counter()
             try:
-                self._verdict = self._gather(report, current)
+                self._calibrated = self._gather(report, current)
             except Exception as error:
-                self._verdict = Verdict(None, guard.handle("train reference clients", error))
+                self._calibrated = CalibratedBand(
+                    None, guard.handle("train reference clients", error)
+                )
             seconds = time.perf_counter() - started
         return replace(
             report,
-            calibrated_band=self._verdict.band,
-            calibration_reason=self._verdict.reason,
+            calibrated_band=self._calibrated.band,
+            calibration_reason=self._calibrated.reason,
             calibration_seconds=seconds,
         )
 
-    def _gather(self, report: RoundReport, current: Round) -> Verdict:
+    def _gather(self, report: RoundReport, current: Round) -> CalibratedBand:
         clients = [client for client in report.clients.values() if client.status is Status.OK]
         known_sizes = [client.num_examples for client in clients if client.num_examples]
         if current.start is None or not known_sizes:
-            return Verdict(None, "calibration needs previous_weights and num_examples")
+            return CalibratedBand(None, "calibration needs previous_weights and num_examples")
         count = self._options.references
         sizes = np.quantile(known_sizes, (np.arange(count) + 0.5) / count)
         sizes = np.minimum(sizes, _MAX_REPEATS * self._pool.size)
@@ -113,7 +115,7 @@ class Calibrator:
         self._evidence = [*self._evidence, Evidence(clients, references)][-_POOLED_ROUNDS:]
         return judge(self._evidence)
 
-    def _train(self, start: State, level: Band, size: int) -> State:
+    def _train(self, start: Tensors, level: Band, size: int) -> Tensors:
         seed = int(self._rng.integers(2**32))
         with isolated_random_state(seed), torch.inference_mode(False), torch.enable_grad():
             model = self._reader.build(start).train()

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flwr_nmi.embedding.layouts import Layouts
-from flwr_nmi.embedding.state import State, assign, clone_model, non_finite, tensors_of
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
+from flwr_nmi.weights.layouts import Layouts
+from flwr_nmi.weights.tensors import Tensors, assign, clone_model, non_finite, tensors_of
 
 Weights = Mapping[str, Any] | Sequence[Any]
 LoadFn = Callable[[Any, Any], object]
@@ -28,12 +28,14 @@ class WeightReader:
         tensors = tensors_of(model)
         first_names: dict[int, str] = {}
         self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
-        self.initial: State = {name: tensors[name].detach().cpu() for name in first_names.values()}
+        self.initial: Tensors = {
+            name: tensors[name].detach().cpu() for name in first_names.values()
+        }
         self.parameters = [name for name, _ in model.named_parameters() if name in self.initial]
         # Attention masks and quantization observers are infinite by design.
         self._may_be_infinite = set(non_finite(self.initial)) - set(self.parameters)
 
-    def read(self, weights: Weights, base: State, *, delta: bool = False) -> State:
+    def read(self, weights: Weights, base: Tensors, *, delta: bool = False) -> Tensors:
         """`base` with the payload laid over it, or added to it.
 
         A tensor that was not sent is `base`'s own object. Raises `UnscorableError`.
@@ -49,18 +51,20 @@ class WeightReader:
             raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
         return base | new
 
-    def build(self, state: State) -> nn.Module:
+    def build(self, state: Tensors) -> nn.Module:
         """A new model that holds `state`."""
         model = clone_model(self._model)
         assign(tensors_of(model), state)
         return model
 
-    def state_of(self, model: nn.Module) -> State:
+    def state_of(self, model: nn.Module) -> Tensors:
         """The state of a model that `build` made."""
         tensors = tensors_of(model)
         return {name: tensors[name].detach().cpu() for name in self.initial}
 
-    def _sent_through(self, load_fn: LoadFn, weights: Weights, base: State, delta: bool) -> State:
+    def _sent_through(
+        self, load_fn: LoadFn, weights: Weights, base: Tensors, delta: bool
+    ) -> Tensors:
         zeros = {name: t.new_zeros(()).expand_as(t) for name, t in base.items()}
         onto, other = (zeros, base) if delta else (base, zeros)
         sent = self._load_with(load_fn, weights, onto)
@@ -73,7 +77,7 @@ class WeightReader:
             )
         return sent
 
-    def _load_with(self, load_fn: LoadFn, weights: Weights, base: State) -> dict[str, Tensor]:
+    def _load_with(self, load_fn: LoadFn, weights: Weights, base: Tensors) -> dict[str, Tensor]:
         model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
         try:
             with torch.no_grad():

@@ -7,9 +7,9 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from flwr_nmi.embedding.state import plain_name, tensors_of
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import plural, show_name
+from flwr_nmi.weights.tensors import plain_name, tensors_of
 
 _REMEDY = "pass load_fn(model, weights) if the app sends its own format"
 

@@ -1,0 +1,1 @@
+"""What the scores say across clients and rounds."""

@@ -1,1 +1,0 @@
-"""From weights to scores: the steps of one round."""

@@ -1,0 +1,1 @@
+"""Payloads in, state dicts out. No model is run here."""
