@@ -1,4 +1,8 @@
-"""Leave the process's random state as it was found."""
+"""Leave the process's random state as it was found, around code that is free to draw from it.
+
+This writes to the global generators, so what other threads draw meanwhile is undone too.
+Scoring uses `flwr_nmi.draws`.
+"""
 
 import pickle
 import random
@@ -16,7 +20,7 @@ def isolated_random_state(seed: int | None = None) -> Iterator[None]:
     python, numpy, cpu, cuda = _states()
     try:
         if seed is not None:
-            seed_everything(seed)
+            _seed_everything(seed)
         yield
     finally:
         random.setstate(python)
@@ -26,7 +30,7 @@ def isolated_random_state(seed: int | None = None) -> Iterator[None]:
             torch.cuda.set_rng_state_all(cuda)
 
 
-def seed_everything(seed: int) -> None:
+def _seed_everything(seed: int) -> None:
     random.seed(int(seed))
     np.random.seed(seed)
     # Not torch.manual_seed: it would also queue a seed for a GPU that is not yet started.

@@ -22,6 +22,17 @@ def net(batch_norm=False):
     return nn.Sequential(OrderedDict(body=body, head=nn.Linear(24, 10)))
 
 
+class Custom(nn.Module):
+    def __init__(self, forward, **modules):
+        super().__init__()
+        self._forward = forward
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, x):
+        return self._forward(self, x)
+
+
 def shard(client, clients=3):
     """A few classes for each client."""
     rows = 200 + LABELS[200:500].argsort(stable=True).chunk(clients)[client]

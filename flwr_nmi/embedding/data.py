@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
 
+from flwr_nmi.draws import PrivateGenerator
 from flwr_nmi.embedding import batches
 from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.memory import require_memory
 from flwr_nmi.text import describe
 
@@ -30,8 +32,24 @@ class PublicData:
 
 
 def read_public_data(data: Any, max_samples: int | None, seed: int) -> PublicData:
-    """Freeze `data`, or a seeded sample of its rows. Call it with the random state isolated."""
-    rng = np.random.default_rng(seed)
+    """Freeze `data`, or a seeded sample of its rows."""
+    # A shuffling loader draws from torch alone. A transform may draw from anything.
+    with PrivateGenerator(seed) if _is_stored(data) else isolated_random_state(seed):
+        return _read(data, max_samples, np.random.default_rng(seed))
+
+
+def _is_stored(data: Any) -> bool:
+    """Whether reading it runs none of the user's code."""
+    if type(data) is DataLoader:
+        samplers = (data.sampler, data.batch_sampler)
+        plain = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
+        return plain and data.collate_fn is default_collate and _is_stored(data.dataset)
+    if type(data) is Subset:
+        return _is_stored(data.dataset)
+    return _is_one_batch(data) or type(data) in (list, tuple, TensorDataset)
+
+
+def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> PublicData:
     try:
         if isinstance(data, str | bytes):
             raise TypeError("it is a string")

@@ -1,8 +1,9 @@
 """Run a model over the public data and collect the watched layers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flwr_nmi.draws import PrivateGenerator
 from flwr_nmi.embedding.batches import Batch, count_rows, fresh, map_tensors
 from flwr_nmi.embedding.calling import Call, attention_mask
 from flwr_nmi.embedding.layers import OUTPUT, Tap
 from flwr_nmi.embedding.pooling import main_tensor
+from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.weights.tensors import Tensors, assign, clone_model, tensors_of
@@ -27,6 +30,14 @@ class Embedding:
     output: Floats | None
 
 
+class Randomness(Enum):
+    """What a model draws from in eval mode."""
+
+    NONE = auto()
+    TORCH = auto()
+    SHARED = auto()  # NumPy's or Python's global generator, of which there is no private copy
+
+
 @dataclass(frozen=True)
 class Plan:
     """How to embed with one architecture: settled once, then the same for every model."""
@@ -38,7 +49,8 @@ class Plan:
     stops_early: bool
     channels_last: bool
     copies_input: bool
-    draws_random: bool
+    randomness: Randomness
+    seed: int
     thread_safe: bool
 
 
@@ -68,7 +80,7 @@ class Embedder:
     def embed(self, state: Tensors) -> Embedding:
         """Raises `UnscorableError` if the model's activations are not finite."""
         assign(self._tensors, state)
-        with torch.no_grad():
+        with torch.no_grad(), self._same_draws():
             pieces = [self._run(batch) for batch in self._plan.batches]
         arrays = [_joined(column) for column in zip(*pieces, strict=True)]
         output = arrays.pop() if self._plan.output else None
@@ -80,6 +92,14 @@ class Embedder:
                 raise _non_finite(OUTPUT)
             output = None  # minus infinity is a class that was ruled out: no fault, but no signal
         return Embedding(arrays, output)
+
+    def _same_draws(self) -> AbstractContextManager[object]:
+        """Every model gets the same random numbers."""
+        if self._plan.randomness is Randomness.TORCH:
+            return PrivateGenerator(self._plan.seed)
+        if self._plan.randomness is Randomness.SHARED:
+            return isolated_random_state(self._plan.seed)
+        return nullcontext()
 
     def _run(self, batch: Batch) -> list[Tensor]:
         self._seen, self._rows, self._mask = {}, count_rows(batch), attention_mask(batch)

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
 from flwr_nmi.embedding import batches
 from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.calling import Call, possible_calls
 from flwr_nmi.embedding.data import PublicData
-from flwr_nmi.embedding.embedder import Embedder, Plan
+from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness
 from flwr_nmi.embedding.layers import ForwardTrace, Tap, trace
-from flwr_nmi.isolation import random_fingerprint
+from flwr_nmi.guard import logger
 from flwr_nmi.memory import require_memory
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.text import describe
@@ -26,6 +27,10 @@ _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _MAX_CLASSES = 4_096
 _LIVE_EMBEDDINGS = 12  # the reference's, the starting model's, and the workers' own
+_SHARED_DRAWS = (
+    "NMI: the model draws from NumPy's or Python's global generator in eval mode. Scoring has to "
+    "seed and restore it, so other threads may repeat their numbers; draw with torch instead."
+)
 
 
 def plan_embedding(
@@ -35,8 +40,9 @@ def plan_embedding(
     embed_fn: Call | None,
     batch_size: int | None,
     device: torch.device,
+    seed: int = 0,
 ) -> Plan:
-    """Raises `ValueError` for a wrong set-up. Call it with the random state isolated."""
+    """Raises `ValueError` for a wrong set-up."""
     probe = clone_model(model).to(device).eval()
     dtype = next((p.dtype for p in probe.parameters() if p.is_floating_point()), torch.float32)
 
@@ -47,8 +53,8 @@ def plan_embedding(
     _check_finite(blocks)
     size = batches.count_rows(blocks[0])
     two, three = (batches.take(blocks[0], [i % size for i in range(n)]) for n in (2, 3))
-    versions, generators = _versions(three), random_fingerprint()
-    with torch.no_grad():
+    versions = _versions(three)
+    with torch.no_grad(), PrivateGenerator(seed) as private, undoing_shared_draws() as shared:
         call = _find_call(probe, two, embed_fn)
         traced = ForwardTrace(
             trace(probe, call, batches.fresh(two)), trace(probe, call, batches.fresh(three))
@@ -62,7 +68,10 @@ def plan_embedding(
         f"embedding {data.samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
-    draws_random = random_fingerprint() != generators
+    randomness = Randomness.TORCH if private.was_used else Randomness.NONE
+    if shared.happened:
+        randomness = Randomness.SHARED
+        logger.warning(_SHARED_DRAWS)
     plan = Plan(
         call,
         [three],
@@ -71,9 +80,10 @@ def plan_embedding(
         stops_early,
         channels_last=False,
         copies_input=_versions(three) != versions,
-        draws_random=draws_random,
+        randomness=randomness,
+        seed=seed,
         # embed_fn may share a tokenizer or a hook's output between models.
-        thread_safe=not draws_random and embed_fn is None,
+        thread_safe=randomness is Randomness.NONE and embed_fn is None,
     )
     if device.type == "cpu" and _suits_channels_last(probe, plan, device):
         plan = replace(plan, channels_last=True)
@@ -116,7 +126,9 @@ def _batch_size(traced: ForwardTrace, device: torch.device) -> int:
 
 def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> bool:
     """Convolutions and pooling are faster that way, but a model that calls view() may break."""
-    if plan.draws_random or not any(isinstance(m, nn.Conv2d) for m in model.modules()):
+    if plan.randomness is not Randomness.NONE or not any(
+        isinstance(m, nn.Conv2d) for m in model.modules()
+    ):
         return False
     try:
         plain, tuned = (

@@ -11,7 +11,6 @@ from itertools import chain, islice
 
 from flwr_nmi.embedding.workers import Embed
 from flwr_nmi.guard import Guard
-from flwr_nmi.isolation import seed_everything
 from flwr_nmi.measuring.yardstick import Snapshot, Yardstick
 from flwr_nmi.metrics.arrays import CollapsedError
 from flwr_nmi.records import ClientScore, Status, UnscorableError
@@ -33,7 +32,6 @@ class Bench:
     layers: list[str]
     settings: Settings
     guard: Guard
-    draws_random: bool
     head_start: int
     latest: Snapshot | None = None
 
@@ -113,8 +111,6 @@ class Round:
             return ClientScore(Status.FAILED, self._bench.guard.handle("score a model", error))
 
     def _snapshot(self, state: Tensors) -> Snapshot:
-        if self._bench.draws_random:  # the same draws for every model
-            seed_everything(self._bench.settings.clustering.random_state)
         return Snapshot(state, self._embed(state))
 
     def _read_global(

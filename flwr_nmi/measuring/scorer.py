@@ -13,7 +13,6 @@ from flwr_nmi.embedding.embedder import Embedder
 from flwr_nmi.embedding.planning import plan_embedding
 from flwr_nmi.embedding.workers import count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import Guard, logger
-from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.measuring.round import Bench, Round
 from flwr_nmi.settings import Reference, Settings, as_layer_names, check_callable
 from flwr_nmi.text import describe
@@ -42,12 +41,14 @@ class Scorer:
         if embed_fn and layer is not None:
             raise ValueError("pass layer or embed_fn, not both: each says what to embed")
         self._seed, device = settings.clustering.random_state, settings.device
-        with isolated_random_state(self._seed), torch.inference_mode(False):
+        with torch.inference_mode(False):
             model = _private_copy(model)
             public = read_public_data(data, settings.max_samples, self._seed)
             _check_enough(public, settings)
             layers = as_layer_names(layer)
-            plan = plan_embedding(model, public, layers, embed_fn, settings.batch_size, device)
+            plan = plan_embedding(
+                model, public, layers, embed_fn, settings.batch_size, device, self._seed
+            )
             self.reader = WeightReader(model, load_fn, allow_extras=settings.updates == "delta")
             size = sum(tensor.nbytes for tensor in self.reader.initial.values())
             workers = count_workers(size) if device.type == "cpu" and plan.thread_safe else 1
@@ -63,7 +64,6 @@ class Scorer:
             self.layers,
             settings,
             guard,
-            plan.draws_random,
             count_head_start(held, workers),
         )
 
@@ -71,7 +71,7 @@ class Scorer:
     def round(
         self, global_weights: Weights | None, previous_weights: Weights | None, reference: Reference
     ) -> Iterator[Round]:
-        with isolated_random_state(self._seed), worker_pool(self._embedders) as (pool, embed):
+        with worker_pool(self._embedders) as (pool, embed):
             yield Round(self._bench, pool, embed, global_weights, previous_weights, reference)
 
 

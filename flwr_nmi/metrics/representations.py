@@ -117,10 +117,17 @@ class Clustering:
         if isinstance(method, str):
             found, needed = KMeans(k, n_init=10, random_state=seed).fit_predict(space.points), k
         else:
-            clusterer = clone(method, safe=False)
-            if getattr(clusterer, "random_state", seed) is None:
-                clusterer.random_state = seed
-            found, needed = clusterer.fit_predict(space.raw.copy()), 2
+            found, needed = _seeded(method, seed).fit_predict(space.raw.copy()), 2
         if len(set(found)) < needed:
             raise CollapsedError(f"the embedding splits into fewer than {needed} clusters")
         return as_labels(found, "the clusterer's result")
+
+
+def _seeded(clusterer: Clusterer, seed: int) -> Any:
+    """A copy that leaves NumPy's global generator alone, in every step of a pipeline too."""
+    seeded = clone(clusterer, safe=False)
+    nested = seeded.get_params().values() if hasattr(seeded, "get_params") else ()
+    for step in (seeded, *nested):
+        if getattr(step, "random_state", seed) is None:
+            step.random_state = seed
+    return seeded

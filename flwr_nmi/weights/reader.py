@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
 from flwr_nmi.weights.layouts import Layouts
@@ -80,7 +81,7 @@ class WeightReader:
     def _load_with(self, load_fn: LoadFn, weights: Weights, base: Tensors) -> dict[str, Tensor]:
         model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
         try:
-            with torch.no_grad():
+            with torch.no_grad(), PrivateGenerator(seed=0), undoing_shared_draws():
                 load_fn(model, copy.deepcopy(_unpacked(weights)))
         except (MemoryError, torch.cuda.OutOfMemoryError):
             raise

@@ -11,7 +11,7 @@ from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder
 from flwr_nmi.embedding.planning import plan_embedding
-from tests.support import PUBLIC, net, observe, one_round
+from tests.support import PUBLIC, Custom, net, observe, one_round
 
 CPU = torch.device("cpu")
 PICTURES = PUBLIC.reshape(-1, 1, 8, 8)
@@ -24,17 +24,6 @@ def embed(model, data, *layers, batch_size=None):
 
 def assert_same(found, expected):
     np.testing.assert_allclose(found, expected.detach().float().numpy(), atol=1e-5)
-
-
-class Custom(nn.Module):
-    def __init__(self, forward, **modules):
-        super().__init__()
-        self._forward = forward
-        for name, module in modules.items():
-            self.add_module(name, module)
-
-    def forward(self, x):
-        return self._forward(self, x)
 
 
 def cnn():

@@ -1,0 +1,148 @@
+"""Run a user's code without touching the random generators that the app's threads share."""
+
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+# A mode acts on one thread, but torch notes in a global flag that one is active.
+_ONE_MODE_AT_A_TIME = threading.RLock()
+
+# Operators that take no generator, with the overload that does.
+_WITH_GENERATOR = {
+    aten.rand.default: aten.rand.generator,
+    aten.randn.default: aten.randn.generator,
+    aten.randint.default: aten.randint.generator,
+    aten.randint.low: aten.randint.low_generator,
+    aten.randperm.default: aten.randperm.generator,
+}
+# Older torch has no such overload for these, so a new tensor is filled in place.
+_FILLED_WITH = {
+    aten.rand_like: aten.uniform_,
+    aten.randn_like: aten.normal_,
+    aten.randint_like: aten.random_,
+}
+
+
+class PrivateGenerator(TorchDispatchMode):
+    """While it is entered, torch draws on this thread come from a generator of its own."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = int(seed)
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    @property
+    def was_used(self) -> bool:
+        return bool(self._generators)
+
+    def __enter__(self) -> "PrivateGenerator":
+        _ONE_MODE_AT_A_TIME.acquire()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        _ONE_MODE_AT_A_TIME.release()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import torch's compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+            return func(*args, **kwargs)
+        return self._draw(func, args, kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten.native_dropout.default and args[2] is not False:  # dropout on a GPU
+            values, share_kept = args[0], 1 - args[1]
+            kept = self._draw(aten.bernoulli_.float, (torch.empty_like(values), share_kept), {})
+            return values * kept / (share_kept or 1), kept.bool()
+        if fill := _FILLED_WITH.get(func.overloadpacket):
+            kwargs.pop("generator", None)
+            empty = torch.empty_like(args[0], **kwargs)
+            return fill(empty, *args[1:], generator=self._generator(empty.device))
+        func = _WITH_GENERATOR.get(func, func)
+        if _takes_generator(func, len(args)):  # attention is marked random, but is not in eval
+            tensors = (value for value in args if isinstance(value, torch.Tensor))
+            device = next((tensor.device for tensor in tensors), kwargs.get("device") or "cpu")
+            kwargs["generator"] = self._generator(torch.device(device))
+        return func(*args, **kwargs)
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+def _takes_generator(func: Any, given: int) -> bool:
+    return any(argument.name == "generator" for argument in func._schema.arguments[given:])
+
+
+@dataclass
+class SharedDraws:
+    """Whether a block drew from NumPy's or Python's global generator. Set when it ends."""
+
+    happened: bool = False
+
+
+@contextmanager
+def undoing_shared_draws() -> Iterator[SharedDraws]:
+    """Put back what the block draws from NumPy or `random`, which have no per-thread mode.
+
+    A generator that moved may have been another thread's doing, so it is only put back if code
+    that ran on this thread refers to one.
+    """
+    ran: dict[CodeType, dict[str, Any]] = {}
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        ran[frame.f_code] = frame.f_globals
+
+    draws, is_profiled = SharedDraws(), sys.getprofile() is not None
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    if not is_profiled:
+        sys.setprofile(note)
+    try:
+        yield draws
+    finally:
+        if not is_profiled:
+            sys.setprofile(None)
+        moved = random.getstate() != python or _has_moved(numpy)
+        if moved and (is_profiled or any(_refers_to_generator(*item) for item in ran.items())):
+            draws.happened = True
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def _has_moved(numpy_state: object) -> bool:
+    return pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy_state)
+
+
+def _refers_to_generator(code: CodeType, names: dict[str, Any]) -> bool:
+    if names is globals():
+        return False
+    used = [names.get(name) for name in code.co_names]
+    return (
+        "random" in code.co_names
+        or any(value is random or value is np.random for value in used)
+        or any(_is_generator_method(value) for value in used)
+    )
+
+
+def _is_generator_method(value: object) -> bool:
+    """As `from random import gauss` gives."""
+    owner = getattr(value, "__self__", None) if callable(value) else None
+    return isinstance(owner, random.Random | np.random.RandomState)
