@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from flwr_nmi.log.reader import LogError, read_log
-from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, RoundReport, Status, band
+from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status, band
 
 if TYPE_CHECKING:
     from flwr_nmi.findings.calibration.calibrator import Calibration
@@ -41,6 +41,7 @@ __all__ = [
     "Calibration",
     "ClientScore",
     "DriftMonitor",
+    "Health",
     "LegacyNMIStrategy",
     "LogError",
     "NMIRepresentations",

@@ -4,26 +4,35 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
-from flwr_nmi.findings.summary import summarize, with_size, without_clients
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.measuring.rotation import Rotation
+from flwr_nmi.measuring.global_models import read_aggregate, read_start
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
+from flwr_nmi.names import name_nodes
 from flwr_nmi.records import THRESHOLDS, ClientScore, RoundReport, Status, check_thresholds
-from flwr_nmi.settings import Reference, Settings, Updates, as_functions, find_device
-from flwr_nmi.weights.reader import LoadFn, Weights
+from flwr_nmi.rounds import Replies, assess, commit, conclude
+from flwr_nmi.settings import (
+    ReferenceOption,
+    Settings,
+    Updates,
+    as_functions,
+    check_optional_functions,
+    find_device,
+)
+from flwr_nmi.state import MonitorState, load_state, save_state
+from flwr_nmi.weights.models import architecture_of, private_copy
+from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
 
 Callback = Callable[[RoundReport], object]
 
@@ -32,7 +41,6 @@ class DriftMonitor:
     """Scores how far each client's model has drifted from the global one.
 
     It works on its own copy of `model`, and checks the whole set-up at construction.
-    docs/api.md describes every option.
 
     Parameters
     ----------
@@ -40,6 +48,49 @@ class DriftMonitor:
         The architecture that the federation trains.
     data : tensor, array, Dataset or DataLoader
         Public samples, prepared as for training. Read once; labels are not needed.
+    layer : str or list of str, optional
+        A module's name, "output", or a list whose first entry gives the band. By default, the
+        input of the last `nn.Linear`, or the output if no hidden layer comes before one.
+    embed_fn : function (model, batch), optional
+        Returns the embedding, in place of `layer`.
+    load_fn : function (model, weights), optional
+        Loads a payload in the app's own format into `model`.
+    updates : {"weights", "delta"}
+        "delta" if clients send their local weights minus the starting ones.
+    reference : {"aggregated", "previous"}
+        Compare each client with the round's aggregate, or with its starting model.
+    n_clusters : int
+        Clusters in each embedding, from 2 up.
+    clustering_method : {"anchored", "kmeans"} or a scikit-learn clusterer
+        As in `NMIRepresentations`.
+    random_state : int
+        Seeds sampling, clustering and calibration.
+    average : {"geometric", "arithmetic", "min", "max"}
+        The mean of the two entropies that normalises NMI.
+    thresholds : four falling numbers in [0, 1]
+        The lowest NMI that reads as iid, low, moderate and high.
+    max_samples : int or None
+        Beyond this, a seeded random sample of `data` is taken. `None` keeps all.
+    batch_size : int, optional
+        By default it is fitted to the model's largest activation.
+    device : str or torch.device
+        Where the model's copy and the data stay.
+    every : int
+        Score round 1, round 1 + `every`, and so on.
+    max_clients : int, optional
+        Score at most this many a round: those who have waited longest.
+    log_dir : path, optional
+        The folder for the log. Without it, none is written.
+    per_client : bool
+        If false, no report holds a client's name or values.
+    callbacks : function or list of functions, optional
+        Each gets every `RoundReport`.
+    calibration : Calibration, optional
+        Train simulated clients of known skew on the server, for `calibrated_band`.
+    sensitivity : float from 0 to 10
+        Divides every alert threshold: above 1 for more alerts, 0 for none.
+    strict : bool
+        Raise the monitor's own mid-run failures, in place of logging each once.
 
     Examples
     --------
@@ -58,7 +109,7 @@ class DriftMonitor:
         embed_fn: Callable[[Any, Any], Any] | None = None,
         load_fn: LoadFn | None = None,
         updates: Updates = "weights",
-        reference: Reference = "aggregated",
+        reference: ReferenceOption = "aggregated",
         n_clusters: int = 10,
         clustering_method: ClusteringMethod = "anchored",
         random_state: int = 42,
@@ -92,12 +143,15 @@ class DriftMonitor:
         self.history: list[RoundReport] = []
         self.guard = Guard(strict)
         self._callbacks = as_functions("callbacks", callbacks)
-        self._scorer = Scorer(model, data, layer, embed_fn, load_fn, self.settings, self.guard)
-        self._rotation = Rotation(max_clients)
-        self._alerts = AlertDetector(sensitivity, name_clients=per_client)
-        self._calibrator = None
-        if calibration is not None:
-            self._calibrator = Calibrator(calibration, self._scorer.reader, random_state)
+        check_optional_functions(embed_fn=embed_fn, load_fn=load_fn)
+        with torch.inference_mode(False):
+            model = private_copy(model)
+            runner = ModelRunner(model, data, layer, embed_fn, self.settings)
+            reader = WeightReader(model, load_fn, reads_deltas=updates == "delta")
+        self._model_name, self._architecture = type(model).__name__, architecture_of(model)
+        self._scorer = Scorer(reader, runner, self.settings, self.guard)
+        self._calibrator = None if calibration is None else Calibrator(calibration, self._scorer)
+        self._state = MonitorState()
         self._log = None if log_dir is None else LogWriter(log_dir, self.describe())
 
     @property
@@ -107,10 +161,30 @@ class DriftMonitor:
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
-        scorer, calibration = self._scorer, self._calibrator and self._calibrator.schedule
-        watched = {"model": scorer.reader.model_name, "layers": scorer.layers}
+        runner, calibration = self._scorer.runner, self._calibrator and self._calibrator.schedule
+        watched = {"model": self._model_name, "layers": list(runner.layers)}
         settings = watched | self.settings.for_log() | {"calibration": calibration}
-        return {"settings": settings, "data": scorer.data}
+        return {"settings": settings, "data": dict(runner.data), "architecture": self._architecture}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that the next round needs, as JSON-ready data with no weights.
+
+        It holds clients' names and recent scores, whatever `per_client` says.
+        """
+        return save_state(self._state, self.describe())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`, as if this monitor had seen the rounds behind it.
+
+        Raises `ValueError` if it is from another model, other public data or other options.
+        """
+        self._state = load_state(state, self.describe())
+
+    def name_nodes(self, claims: Mapping[str, object]) -> dict[str, str]:
+        """A lasting, distinct name for each node id, given the name that it claims, if any."""
+        roster, names = name_nodes(self._state.roster, claims)
+        self._state = replace(self._state, roster=roster)
+        return names
 
     def is_due(self, server_round: int) -> bool:
         """Whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
@@ -146,54 +220,26 @@ class DriftMonitor:
         server_round, started = int(server_round), time.perf_counter()
         if not self.is_due(server_round):
             return RoundReport(server_round, Status.SKIPPED, f"every={self.settings.every}")
+        replies = Replies(server_round, client_weights, reported or {}, num_examples or {})
+        scorer, state = self._scorer, self._state
         try:
-            report = self._measure(
-                server_round,
-                global_weights,
-                client_weights,
-                previous_weights,
-                num_examples or {},
-                reported or {},
-            )
+            start = read_start(scorer.reader, previous_weights, state.last_global)
+            aggregate = read_aggregate(scorer.reader, global_weights, start, state.last_global)
+            assessment = assess(scorer, state, start, replies, aggregate)
+            self._state, report = commit(scorer, state, assessment, aggregate, self._calibrator)
         except Exception as error:
             reason = self.guard.handle("score a model", error)
-            report = RoundReport(server_round, Status.FAILED, reason)
+            failed = RoundReport(server_round, Status.FAILED, reason)
+            self._state, report = conclude(scorer, state, failed)
         report = replace(report, seconds=time.perf_counter() - started)
         self._record(report)
         return report
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
-        """Score one model against the one that it was trained from. Nothing is recorded."""
-        with self._scorer.round(None, previous_weights, "previous") as current:
-            return current.score_payloads([lambda: weights])[0]
-
-    def _measure(
-        self,
-        server_round: int,
-        global_weights: Weights | None,
-        client_weights: Mapping[str, Weights],
-        previous_weights: Weights | None,
-        sizes: Mapping[str, float | None],
-        reported: Mapping[str, ClientScore],
-    ) -> RoundReport:
-        # A client can only compare with the model it received, so then everyone does.
-        self_scored = any(score.nmi is not None for score in reported.values())
-        reference: Reference = "previous" if self_scored else self.settings.reference
-        names = self._rotation.pick(client_weights)
-        with self._scorer.round(global_weights, previous_weights, reference) as current:
-            scores = current.score_payloads([partial(client_weights.__getitem__, n) for n in names])
-            found = {**reported, **dict(zip(names, scores, strict=True))}
-            clients = {str(n): with_size(found[n], sizes.get(n)) for n in sorted(found, key=str)}
-            problem = current.globals.problem
-            report = summarize(server_round, clients, problem, self.settings.thresholds)
-            report = replace(
-                report, reference=reference, global_nmi=current.globals.nmi_to_previous
-            )
-            if self._calibrator:
-                report = self._calibrator.calibrate(report, current, self.guard)
-        with self.guard("check for alerts"):
-            report = self._alerts.review(report)
-        return report if self.settings.per_client else without_clients(report, problem is not None)
+        """Score one model against the one that it was trained from. It leaves no trace."""
+        start = read_start(self._scorer.reader, previous_weights, self._state.last_global)
+        (score,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
+        return score
 
     def _record(self, report: RoundReport) -> None:
         self.history.append(report)

@@ -51,6 +51,14 @@ class AlertKind(StrEnum):
     FEDERATION_SHIFTED = "federation-shifted"
 
 
+class Health(StrEnum):
+    """The verdict on a run, as of one round."""
+
+    HEALTHY = "healthy"
+    NEEDS_ATTENTION = "needs-attention"
+    CANNOT_TELL = "cannot-tell"
+
+
 def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
     """Return the lower bounds of iid, low, moderate and high, or raise `ValueError`."""
     try:
@@ -132,6 +140,8 @@ class RoundReport:
     alerts: tuple[Alert, ...] = ()
     ongoing: Mapping[str, int] = field(default_factory=dict)
     clients: Mapping[str, ClientScore] = field(default_factory=dict)
+    health: Health | None = None
+    health_reason: str | None = None
 
     def metrics(self) -> dict[str, float]:
         """The few numbers that join Flower's own metrics."""

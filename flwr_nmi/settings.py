@@ -1,5 +1,6 @@
 """The monitor's plain options, checked once."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
@@ -10,7 +11,9 @@ import torch
 from flwr_nmi.metrics.representations import NMIRepresentations
 
 Updates = Literal["weights", "delta"]
-Reference = Literal["aggregated", "previous"]
+ReferenceOption = Literal["aggregated", "previous"]
+
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in a default repr; it differs from run to run
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Settings:
 
     clustering: NMIRepresentations
     updates: Updates
-    reference: Reference
+    reference: ReferenceOption
     thresholds: Sequence[float]
     max_samples: int | None
     batch_size: int | None
@@ -58,6 +61,12 @@ def check_callable(name: str, value: object) -> None:
         raise TypeError(f"{name} must be a function; got {value!r}")
 
 
+def check_optional_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None:
+            check_callable(name, function)
+
+
 def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
     """None, one function or several, as a list."""
     functions = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
@@ -93,4 +102,4 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    return list(value) if isinstance(value, tuple) else str(value)
+    return list(value) if isinstance(value, tuple) else _ADDRESS.sub("", str(value))

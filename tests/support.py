@@ -3,6 +3,7 @@
 import copy
 import re
 from collections import OrderedDict
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -69,6 +70,10 @@ def one_round(model, shape=(64,), clients=3):
 
 def observe(monitor, start, end, clients, number=1, **options):
     return monitor.observe(number, end, clients, previous_weights=start, **options)
+
+
+def untimed(report):
+    return replace(report, seconds=0.0, calibration_seconds=None)
 
 
 def snippet(page, heading):

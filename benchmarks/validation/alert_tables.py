@@ -8,11 +8,17 @@ from benchmarks.tables import share, table
 from benchmarks.validation.trials import Episode, Observed, Trial
 from flwr_nmi import Alert, AlertKind, RoundReport, Status
 from flwr_nmi.findings.alerts.detector import AlertDetector
-from flwr_nmi.findings.alerts.signals import SIGNALS, Signal
+from flwr_nmi.measuring.signals import SIGNALS, AlertScale, Signal
 
 CHANGED, OUTLIER, SHIFTED = AlertKind
 
-_BY_FIELD = {signal.field: signal for signal in SIGNALS}
+_BY_NAME = {signal.name: signal for signal in SIGNALS}
+
+
+def _alone(name: str, scale: AlertScale | None = None) -> list[Signal]:
+    signal = _BY_NAME[name]
+    assert signal.scale
+    return [replace(signal, scale=scale or replace(signal.scale, weight=1.0))]
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,11 @@ class Detector:
 
 MONITOR = Detector("the monitor")
 BASELINES = (
-    Detector("update norm", [_BY_FIELD["update_norm"]]),
-    Detector("cosine of updates", [Signal("reversal", float, 0.1, 1.0)], uses_cosine=True),
-    Detector("NMI alone", [replace(_BY_FIELD["nmi"], weight=1.0)]),
+    Detector("update norm", _alone("update_norm")),
+    Detector(
+        "cosine of updates", _alone("reversal", AlertScale(float, 0.1, 1.0)), uses_cosine=True
+    ),
+    Detector("NMI alone", _alone("nmi")),
 )
 
 

@@ -19,7 +19,9 @@ from flwr_nmi.embedding.pooling import main_tensor
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import Status, UnscorableError
-from flwr_nmi.weights.tensors import Tensors, assign, clone_model, tensors_of
+from flwr_nmi.weights.models import clone_model
+from flwr_nmi.weights.reader import ModelWeights
+from flwr_nmi.weights.tensors import Tensors, assign, tensors_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,14 @@ class Embedding:
 
     layers: Sequence[Floats]
     output: Floats | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model's weights and what it made of the public data."""
+
+    weights: ModelWeights
+    embedding: Embedding
 
 
 class Randomness(Enum):
@@ -77,9 +87,9 @@ class Embedder:
                 module = self._model.get_submodule(tap.module)
                 module.register_forward_hook(partial(self._on_forward, tap), with_kwargs=True)
 
-    def embed(self, state: Tensors) -> Embedding:
+    def embed(self, tensors: Tensors) -> Embedding:
         """Raises `UnscorableError` if the model's activations are not finite."""
-        assign(self._tensors, state)
+        assign(self._tensors, tensors)
         with torch.no_grad(), self._same_draws():
             pieces = [self._run(batch) for batch in self._plan.batches]
         arrays = [_joined(column) for column in zip(*pieces, strict=True)]

@@ -18,7 +18,7 @@ from flwr_nmi.guard import logger
 from flwr_nmi.memory import require_memory
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.text import describe
-from flwr_nmi.weights.tensors import clone_model
+from flwr_nmi.weights.models import clone_model
 
 # Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
 # enough to pay for laying out the weights, which convolutions do anew for every batch.

@@ -13,13 +13,13 @@ from functools import cache
 import torch
 from threadpoolctl import ThreadpoolController
 
-from flwr_nmi.embedding.embedder import Embedder, Embedding
-from flwr_nmi.weights.tensors import Tensors
+from flwr_nmi.embedding.embedder import Embedder, Snapshot
+from flwr_nmi.weights.reader import ModelWeights
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
 
-Embed = Callable[[Tensors], Embedding]
+Embed = Callable[[ModelWeights], Snapshot]
 
 
 def count_workers(model_bytes: int) -> int:
@@ -45,10 +45,13 @@ def worker_pool(embedders: list[Embedder]) -> Iterator[tuple[ThreadPoolExecutor,
         _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
         torch.set_num_threads(share)
 
+    def embed(weights: ModelWeights) -> Snapshot:
+        return Snapshot(weights, own.embedder.embed(weights.tensors))
+
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
     with _libraries().select(user_api="blas").limit(limits=1):
         try:
-            yield pool, lambda state: own.embedder.embed(state)
+            yield pool, embed
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)

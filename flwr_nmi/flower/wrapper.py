@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.envelope import NAME_KEY, read_score
-from flwr_nmi.flower.names import Roster
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
@@ -41,7 +40,6 @@ class Wrapper(Generic[Inner]):
             raise TypeError(f"monitor must be a DriftMonitor(model, data); got {monitor!r:.60}")
         if isinstance(strategy, Wrapper):
             raise TypeError("strategy is monitored already; wrap it once, outermost")
-        self._roster = Roster()
         self._sent: Payload | None = None
         self._announced = False
         self.monitor = monitor
@@ -79,7 +77,9 @@ class Wrapper(Generic[Inner]):
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
-        names = self._roster.name({reply.node: reply.scalars.get(NAME_KEY) for reply in replies})
+        names = self.monitor.name_nodes(
+            {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
+        )
         if not self.monitor.is_due(server_round):
             return {}
         thresholds = self.monitor.settings.thresholds

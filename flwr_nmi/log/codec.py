@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, RoundReport, Status
+from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status
 
 FORMAT = "flwr-nmi-log"
 VERSION = 1
@@ -97,14 +98,8 @@ _SHARED = {
     "band": _one_of(Band),
     "layers": _layers,
 }
-_CLIENT = _SHARED | {
-    "ami": _between(-1e300, 1),
-    "cka": _share,
-    "update_norm": _size,
-    "num_examples": _count,
-    "output_shift": _share,
-    "reversal": _between(-1, 1),
-}
+_SIGNALS = {signal.name: _between(*signal.bounds) for signal in SIGNALS}
+_CLIENT = _SHARED | _SIGNALS | {"num_examples": _count}
 _ROUND = _SHARED | {
     "round": _round_number,
     "calibrated_band": _one_of(Band),
@@ -121,4 +116,6 @@ _ROUND = _SHARED | {
     "alerts": _alerts,
     "ongoing": _each(_round_number),
     "clients": _each(decode_client),
+    "health": _one_of(Health),
+    "health_reason": _text,
 }

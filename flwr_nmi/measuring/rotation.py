@@ -1,25 +1,19 @@
 """Choose whom to score when there are more clients than `max_clients`."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+Turns = Mapping[str, int]  # each client's latest turn, counted over all clients
 
 
-class Rotation:
-    """Takes those who have waited longest. A hash breaks ties, so names carry no bias."""
+def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple[Turns, list[str]]:
+    """Those who have waited longest. A hash breaks ties, so names carry no bias."""
+    if limit is None:
+        return turns, list(names)
 
-    def __init__(self, limit: int | None) -> None:
-        self._limit = limit
-        self._turns = 0
-        self._last_turn: dict[str, int] = {}
+    def place_in_queue(name: str) -> tuple[int, bytes]:
+        return turns.get(str(name), 0), hashlib.sha256(ascii(name).encode()).digest()
 
-    def pick(self, names: Iterable[str]) -> list[str]:
-        if self._limit is None:
-            return list(names)
-        chosen = sorted(names, key=self._place_in_queue)[: self._limit]
-        for name in chosen:
-            self._turns += 1
-            self._last_turn[name] = self._turns
-        return chosen
-
-    def _place_in_queue(self, name: str) -> tuple[int, bytes]:
-        return self._last_turn.get(name, 0), hashlib.sha256(ascii(name).encode()).digest()
+    chosen = sorted(names, key=place_in_queue)[:limit]
+    numbered = enumerate(chosen, start=max(turns.values(), default=0) + 1)
+    return {**turns, **{str(name): turn for turn, name in numbered}}, chosen

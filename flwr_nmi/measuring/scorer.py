@@ -1,99 +1,109 @@
-"""Check the model and the data once, then open a round whenever asked."""
+"""Load, run and score the models of one round, in parallel."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 
-import torch
-from torch import nn
+from flwr_nmi.embedding.embedder import Snapshot
+from flwr_nmi.embedding.runner import ModelRunner
+from flwr_nmi.embedding.workers import Embed
+from flwr_nmi.guard import Guard
+from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
+from flwr_nmi.measuring.reference import Reference
+from flwr_nmi.metrics.arrays import CollapsedError
+from flwr_nmi.records import ClientScore, Status, UnscorableError
+from flwr_nmi.settings import Settings
+from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
 
-from flwr_nmi.embedding.calling import Call
-from flwr_nmi.embedding.data import PublicData, read_public_data
-from flwr_nmi.embedding.embedder import Embedder
-from flwr_nmi.embedding.planning import plan_embedding
-from flwr_nmi.embedding.workers import count_head_start, count_workers, worker_pool
-from flwr_nmi.guard import Guard, logger
-from flwr_nmi.measuring.round import Bench, Round
-from flwr_nmi.settings import Reference, Settings, as_layer_names, check_callable
-from flwr_nmi.text import describe
-from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
-from flwr_nmi.weights.tensors import clone_model
-
-_SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
+Load = Callable[[], ModelWeights]
 
 
+@dataclass(frozen=True)
 class Scorer:
-    """Owns the model's copies and the frozen public data."""
+    """It holds nothing that changes from round to round."""
 
-    def __init__(
+    reader: WeightReader
+    runner: ModelRunner
+    settings: Settings
+    guard: Guard
+
+    def score_payloads(
+        self, fetches: Sequence[Callable[[], Weights]], start: GlobalModel, against: GlobalModel
+    ) -> tuple[list[ClientScore], Reference | None]:
+        """Score payloads against a global model, each fetched only when a worker is free."""
+        one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
+        base = start.weights or against.weights or self.reader.template
+
+        def load(fetch: Callable[[], Weights]) -> ModelWeights:
+            if self.reader.reads_deltas and start.weights is None:
+                raise UnscorableError(Status.NOT_MEASURABLE, "a delta needs the starting model")
+            with one_at_a_time:
+                return self.reader.read(fetch(), base, delta=self.reader.reads_deltas)
+
+        with self.runner.workers() as (pool, embed):
+            reference = pool.submit(self._prepare_reference, embed, start, against)
+            runs = (partial(_run, embed, partial(load, fetch)) for fetch in fetches)
+            # While one worker clusters the reference, the others run a few clients ahead.
+            ahead = deque(pool.submit(run) for run in islice(runs, self.runner.head_start))
+            early = (ahead.popleft().result for _ in range(len(ahead)))
+            scores = list(pool.map(partial(self._score, reference), chain(early, runs)))
+            return scores, reference.result()
+
+    def score_weights(self, weights: ModelWeights, reference: Reference) -> ClientScore:
+        """Score one more model in a round whose reference is prepared."""
+        prepared: Future[Reference | None] = Future()
+        prepared.set_result(reference)
+        with self.runner.workers() as (pool, embed):
+            return pool.submit(self._score, prepared, partial(embed, weights)).result()
+
+    def global_nmi(
         self,
-        model: nn.Module,
-        data: Any,
-        layer: str | Sequence[str] | None,
-        embed_fn: Call | None,
-        load_fn: LoadFn | None,
-        settings: Settings,
-        guard: Guard,
-    ) -> None:
-        for name, function in (("embed_fn", embed_fn), ("load_fn", load_fn)):
-            if function is not None:
-                check_callable(name, function)
-        if embed_fn and layer is not None:
-            raise ValueError("pass layer or embed_fn, not both: each says what to embed")
-        self._seed, device = settings.clustering.random_state, settings.device
-        with torch.inference_mode(False):
-            model = _private_copy(model)
-            public = read_public_data(data, settings.max_samples, self._seed)
-            _check_enough(public, settings)
-            layers = as_layer_names(layer)
-            plan = plan_embedding(
-                model, public, layers, embed_fn, settings.batch_size, device, self._seed
-            )
-            self.reader = WeightReader(model, load_fn, allow_extras=settings.updates == "delta")
-            size = sum(tensor.nbytes for tensor in self.reader.initial.values())
-            workers = count_workers(size) if device.type == "cpu" and plan.thread_safe else 1
-            self._embedders = [Embedder(model, plan, device) for _ in range(workers)]
-        if public.samples < public.total:
-            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
-            logger.info(message, public.samples, public.total)
-        self.layers = [tap.name for tap in plan.taps]
-        self.data = {name: getattr(public, name) for name in ("samples", "total", "fingerprint")}
-        held = size + 4 * public.samples * sum(tap.width for tap in plan.taps)
-        self._bench = Bench(
-            self.reader,
-            self.layers,
-            settings,
-            guard,
-            count_head_start(held, workers),
-        )
+        start: GlobalModel,
+        aggregate: GlobalModel,
+        reference: Reference | None,
+        last: LastGlobalModel,
+    ) -> float | None:
+        """The aggregate against the model before it. This runs the aggregate, if nothing has."""
 
-    @contextmanager
-    def round(
-        self, global_weights: Weights | None, previous_weights: Weights | None, reference: Reference
-    ) -> Iterator[Round]:
-        with worker_pool(self._embedders) as (pool, embed):
-            yield Round(self._bench, pool, embed, global_weights, previous_weights, reference)
+        def measure(embed: Embed) -> float | None:
+            after, before = aggregate.run(embed), start.snapshot
+            if reference is None or after is None:
+                return None
+            if before is None:
+                return reference.nmi_to_clustering(last.clustering) if last.clustering else None
+            return reference.nmi_to_model(before if reference.model is after else after)
+
+        with self.runner.workers() as (pool, embed):
+            return pool.submit(measure, embed).result()
+
+    def _prepare_reference(
+        self, embed: Embed, start: GlobalModel, against: GlobalModel
+    ) -> Reference | None:
+        start.run(embed)
+        if model := against.run(embed):
+            with against.noting_problems():
+                return Reference(model, start.snapshot, self.runner.layers, self.settings)
+        return None
+
+    def _score(
+        self, prepared: Future[Reference | None], run: Callable[[], Snapshot]
+    ) -> ClientScore:
+        try:
+            client = run()
+            if prepared.exception() or (reference := prepared.result()) is None:
+                return ClientScore(Status.NOT_MEASURABLE, "there is no sound model to compare with")
+            return reference.score(client)
+        except UnscorableError as error:
+            return ClientScore(error.status, error.reason)
+        except CollapsedError as error:
+            return ClientScore(Status.COLLAPSED, str(error))
+        except Exception as error:
+            return ClientScore(Status.FAILED, self.guard.handle("score a model", error))
 
 
-def _private_copy(model: nn.Module) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module instance, like Net(); got {model!r:.60}")
-    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-        raise ValueError("model has lazy layers with no shape yet; run one batch through it first")
-    try:
-        return clone_model(model)
-    except Exception as error:
-        raise ValueError(
-            f"{type(model).__name__} cannot be copied ({describe(error)}); "
-            "pass a new instance that holds no open files, locks or connections"
-        ) from error
-
-
-def _check_enough(public: PublicData, settings: Settings) -> None:
-    clusters = settings.clustering.n_clusters
-    if public.samples < _SAMPLES_A_CLUSTER * clusters:
-        more = "raise max_samples" if public.samples < public.total else "pass more data"
-        raise ValueError(
-            f"{public.samples} samples are too few for n_clusters={clusters}, which needs "
-            f"{_SAMPLES_A_CLUSTER * clusters}; {more} or lower n_clusters"
-        )
+def _run(embed: Embed, load: Load) -> Snapshot:
+    return embed(load())

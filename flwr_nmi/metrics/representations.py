@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal, Protocol
 
+import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import clone
 from sklearn.cluster import KMeans
@@ -95,29 +96,47 @@ class NMIRepresentations:
         return reference.overlap(Representation(right, "client_reps")).nmi(self.average)
 
 
-class Clustering:
-    """A space that is clustered once, to be compared with many."""
+@dataclass(frozen=True)
+class SavedClustering:
+    """A cluster for each sample, and the partition that anchored clustering started from."""
 
-    def __init__(self, space: Representation, options: NMIRepresentations) -> None:
+    labels: tuple[int, ...]
+    anchor: tuple[int, ...] | None
+
+
+class Clustering:
+    """A representation that is clustered once, to be compared with many."""
+
+    def __init__(
+        self, source: Representation | SavedClustering, options: NMIRepresentations
+    ) -> None:
         self._options = options
         self._anchor: Labels | None = None
+        if isinstance(source, SavedClustering):
+            self._anchor = None if source.anchor is None else np.array(source.anchor)
+            self._labels = np.array(source.labels)
+            return
         if options.clustering_method == "anchored":
-            self._anchor = best_partition(space.points, options.n_clusters, options.random_state)
+            self._anchor = best_partition(source.points, options.n_clusters, options.random_state)
         # The same steps as for a client, so that an identical embedding scores exactly 1.
-        self._labels = self._cluster(space)
+        self._labels = self._cluster(source)
+
+    def saved(self) -> SavedClustering:
+        anchor = None if self._anchor is None else tuple(self._anchor.tolist())
+        return SavedClustering(tuple(self._labels.tolist()), anchor)
 
     def overlap(self, other: Representation) -> Overlap:
         return Overlap(self._labels, self._cluster(other))
 
-    def _cluster(self, space: Representation) -> Labels:
+    def _cluster(self, other: Representation) -> Labels:
         method, k = self._options.clustering_method, self._options.n_clusters
         seed = self._options.random_state
         if self._anchor is not None:
-            return follow_anchor(space.points, self._anchor, k)
+            return follow_anchor(other.points, self._anchor, k)
         if isinstance(method, str):
-            found, needed = KMeans(k, n_init=10, random_state=seed).fit_predict(space.points), k
+            found, needed = KMeans(k, n_init=10, random_state=seed).fit_predict(other.points), k
         else:
-            found, needed = _seeded(method, seed).fit_predict(space.raw.copy()), 2
+            found, needed = _seeded(method, seed).fit_predict(other.raw.copy()), 2
         if len(set(found)) < needed:
             raise CollapsedError(f"the embedding splits into fewer than {needed} clusters")
         return as_labels(found, "the clusterer's result")

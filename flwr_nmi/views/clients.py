@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from flwr_nmi.findings.health import replay_health
 from flwr_nmi.records import Alert, ClientScore, RoundReport, Status
-
-RECENT_ROUNDS = 5
 
 
 @dataclass
@@ -29,7 +28,7 @@ class ClientHistory:
         return fmean(values) if values else None
 
 
-def client_stories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
+def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
     """Clients in trouble first, then the others from the lowest latest score up."""
     histories: dict[str, ClientHistory] = {}
     for report in rounds:
@@ -37,16 +36,9 @@ def client_stories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
             if name not in histories:
                 histories[name] = ClientHistory(name)
             histories[name].turns.append((report.round, score))
-    latest_alerts = {alert.client: alert for _, alert in all_alerts(rounds)}
-    ongoing = next((report.ongoing for report in reversed(rounds) if report.clients), {})
-    recent = {report.round for report in rounds[-RECENT_ROUNDS:]}
-    for history in histories.values():
-        # An old error reply is no news, and its node may have gained a name since.
-        is_stale = history.last.status is Status.FAILED and history.turns[-1][0] not in recent
-        if history.name in ongoing and history.name in latest_alerts:
-            history.trouble, history.since = latest_alerts[history.name].kind, ongoing[history.name]
-        elif history.last.status.is_fault and not is_stale:
-            history.trouble, history.since = history.last.status, _unbroken_since(history)
+    for name, trouble in replay_health(rounds).troubles.items():
+        if name in histories:
+            histories[name].trouble, histories[name].since = trouble.kind, trouble.since
     return sorted(histories.values(), key=_most_urgent_first)
 
 
@@ -67,12 +59,3 @@ def _low_first(score: ClientScore) -> float:
     if score.nmi is not None:
         return score.nmi
     return -math.inf if score.status.is_fault else math.inf
-
-
-def _unbroken_since(history: ClientHistory) -> int:
-    since = history.turns[-1][0]
-    for number, score in reversed(history.turns):
-        if score.status is not history.last.status:
-            break
-        since = number
-    return since

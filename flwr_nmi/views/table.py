@@ -8,16 +8,15 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TextIO
 
 from flwr_nmi.log.reader import read_log
+from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import RoundReport
 from flwr_nmi.text import printable, show_name
 
 if TYPE_CHECKING:
     import pandas
 
-_CLIENT_FIELDS = (
-    *("status", "nmi", "band", "ami", "cka", "update_norm", "output_shift", "reversal"),
-    *("num_examples", "reason"),
-)
+_NMI, *_OTHER_SIGNALS = (signal.name for signal in SIGNALS)
+_CLIENT_FIELDS = ("status", _NMI, "band", *_OTHER_SIGNALS, "num_examples", "reason")
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.

@@ -12,7 +12,7 @@ from rich.text import Text
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import ClientHistory, all_alerts, client_stories, lowest_first
+from flwr_nmi.views.clients import ClientHistory, all_alerts, client_histories, lowest_first
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
@@ -27,7 +27,7 @@ def render(
 ) -> Iterator[RenderableType]:
     """The whole log, or what concerns one client, one round or both."""
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
-    histories = client_stories(rounds)
+    histories = client_histories(rounds)
     shown = rounds if number is None else rounds[-1:]
     if client is not None:
         history = _find_client(histories, client)

@@ -1,18 +1,25 @@
-"""Is the federation healthy, which client is not, and since when?"""
+"""The lines at the top of every view: the run's health, and its latest readings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import WITHHELD, AlertKind, Band, RoundReport, Status
+from flwr_nmi.records import Health, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import RECENT_ROUNDS, ClientHistory, all_alerts
+from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.console import calibration_text
 
-_MOST_NAMED = 3
+_MOST_EXPLAINED = 3
 
 Tone = Literal["good", "bad", "unknown"]
+
+_SHOWN_AS: dict[Health, tuple[Tone, str]] = {
+    Health.HEALTHY: ("good", "Healthy"),
+    Health.NEEDS_ATTENTION: ("bad", "Needs attention"),
+    Health.CANNOT_TELL: ("unknown", "Cannot tell"),
+}
 
 
 @dataclass(frozen=True)
@@ -23,59 +30,23 @@ class Verdict:
 
 
 def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
-    rounds = log.rounds
-    if not rounds:
-        return Verdict("unknown", "No round has finished yet.", [])
-    last = rounds[-1]
-    details = _readings(last)
-    if findings := _findings(rounds, histories):
-        return Verdict("bad", f"Needs attention: {'; '.join(findings)}.", details)
-    if last.band is None:
-        return Verdict("unknown", f"Cannot tell: round {last.round} was not scored.", details)
-    if log.settings.get("sensitivity") == 0:
-        return Verdict("unknown", "Cannot tell: alerts were off (sensitivity=0).", details)
-    if skew := _skew(rounds):
-        return Verdict("unknown", f"No client stands out, but {skew}.", details)
-    earlier = len(all_alerts(rounds))
-    if earlier:
-        return Verdict("good", f"Healthy now, after {plural(earlier, 'earlier alert')}.", details)
-    return Verdict("good", f"Healthy: no alerts in {plural(len(rounds), 'round')}.", details)
+    if not log.rounds:
+        return Verdict("unknown", "Cannot tell. No round has finished yet.", [])
+    *earlier, last = log.rounds
+    if last.health is None:  # the log is older than that field
+        alerts_on = log.settings.get("sensitivity") != 0
+        _, last = judge_health(replay_health(earlier), last, alerts_on)
+    tone, title = _SHOWN_AS[last.health or Health.CANNOT_TELL]
+    headline = f"{title}: {printable(last.health_reason or 'the log gives no reason', 1_000)}."
+    return Verdict(tone, headline, _client_faults(histories) + _readings(last))
 
 
-def _skew(rounds: Sequence[RoundReport]) -> str | None:
-    """Uncalibrated, the lowest round says the most: later ones rise whatever the skew."""
-    if calibrated := rounds[-1].calibrated_band:
-        return (
-            f"the data's skew is {calibrated}" if calibrated.level >= Band.MODERATE.level else None
-        )
-    lowest = min((report for report in rounds if report.band), key=lambda report: report.nmi or 0)
-    if lowest.band and lowest.band.level >= Band.MODERATE.level:
-        return f"drift was {lowest.band} in round {lowest.round}"
-    return None
-
-
-def _findings(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> list[str]:
-    last, findings = rounds[-1], []
-    if last.status.is_fault:
-        sound = [i for i, report in enumerate(rounds) if report.status is not last.status]
-        since = rounds[sound[-1] + 1 if sound else 0].round
-        findings.append(f"rounds are {last.status} since round {since}")
-    troubled = [history for history in histories if history.trouble]
-    findings += [
-        f"{show_name(history.name)} since round {history.since} ({history.trouble})"
-        for history in troubled[:_MOST_NAMED]
+def _client_faults(histories: Sequence[ClientHistory]) -> list[str]:
+    return [
+        f"{show_name(history.name)}: {printable(history.last.reason)}"
+        for history in histories[:_MOST_EXPLAINED]
+        if history.trouble and history.last.reason
     ]
-    if len(troubled) > _MOST_NAMED:
-        findings.append(plural(len(troubled) - _MOST_NAMED, "more client"))
-    if not last.clients:  # per_client=False
-        faults = (status for status in Status if status.is_fault and status in last.counts)
-        findings += [f"{plural(last.counts[status], 'client')} {status}" for status in faults]
-        if WITHHELD in last.ongoing:
-            findings.append(f"an unnamed client since round {last.ongoing[WITHHELD]}")
-    recent = all_alerts(rounds[-RECENT_ROUNDS:])
-    shifts = [number for number, alert in recent if alert.kind is AlertKind.FEDERATION_SHIFTED]
-    findings += [f"most clients shifted in round {number}" for number in shifts[-1:]]
-    return findings
 
 
 def _readings(last: RoundReport) -> list[str]:

@@ -1,8 +1,9 @@
-"""Turn a payload into the full state of a model."""
+"""Turn a payload into the full weights of a model."""
 
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,34 +14,56 @@ from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
 from flwr_nmi.weights.layouts import Layouts
-from flwr_nmi.weights.tensors import Tensors, assign, clone_model, non_finite, tensors_of
+from flwr_nmi.weights.models import clone_model
+from flwr_nmi.weights.tensors import Tensors, assign, distance, non_finite, norm, tensors_of
 
 Weights = Mapping[str, Any] | Sequence[Any]
 LoadFn = Callable[[Any, Any], object]
 
 
+@dataclass(frozen=True)
+class ModelWeights:
+    """Every tensor of a model. Those in `sent` came with its payload, the rest from an earlier one.
+
+    `parameters` names the tensors that training changes by gradient, as against buffers.
+    """
+
+    tensors: Tensors
+    sent: frozenset[str]
+    parameters: tuple[str, ...]
+
+    def distance(self, other: "ModelWeights") -> float:
+        return distance(self.tensors, other.tensors, self.parameters)
+
+    def norm(self) -> float:
+        return norm(self.tensors, self.parameters)
+
+    def overlaid(self, sent: Tensors) -> "ModelWeights":
+        return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
+
+    def copy(self) -> "ModelWeights":
+        """Safe to keep: a payload may share its memory with a model that trains on in place."""
+        return self.overlaid({name: self.tensors[name].clone() for name in self.sent})
+
+
 class WeightReader:
     """Reads payloads for one model. It changes neither the model nor the payloads."""
 
-    def __init__(self, model: nn.Module, load_fn: LoadFn | None, allow_extras: bool) -> None:
-        self._model, self._load_fn = model, load_fn
-        self.model_name = type(model).__name__
-        self._layouts = Layouts(model, allow_extras)
+    def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
+        self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
+        self._layouts = Layouts(model, allow_extras=reads_deltas)
         tensors = tensors_of(model)
         first_names: dict[int, str] = {}
         self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
-        self.initial: Tensors = {
-            name: tensors[name].detach().cpu() for name in first_names.values()
-        }
-        self.parameters = [name for name, _ in model.named_parameters() if name in self.initial]
+        initial = {name: tensors[name].detach().cpu() for name in first_names.values()}
+        parameters = tuple(name for name, _ in model.named_parameters() if name in initial)
+        self.template = ModelWeights(initial, frozenset(), parameters)
         # Attention masks and quantization observers are infinite by design.
-        self._may_be_infinite = set(non_finite(self.initial)) - set(self.parameters)
+        self._may_be_infinite = set(non_finite(initial)) - set(parameters)
 
-    def read(self, weights: Weights, base: Tensors, *, delta: bool = False) -> Tensors:
-        """`base` with the payload laid over it, or added to it.
-
-        A tensor that was not sent is `base`'s own object. Raises `UnscorableError`.
-        """
+    def read(self, weights: Weights, onto: ModelWeights, *, delta: bool = False) -> ModelWeights:
+        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
+        base = onto.tensors
         if self._load_fn is None:
             sent = self._layouts.name(_as_tensors(weights))
         else:
@@ -50,18 +73,18 @@ class WeightReader:
             new[name] = (base[name] + value if delta else value).to(base[name].dtype)
         if broken := [name for name in non_finite(new) if name not in self._may_be_infinite]:
             raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
-        return base | new
+        return onto.overlaid(new)
 
-    def build(self, state: Tensors) -> nn.Module:
-        """A new model that holds `state`."""
+    def build(self, tensors: Tensors) -> nn.Module:
+        """A new model that holds `tensors`."""
         model = clone_model(self._model)
-        assign(tensors_of(model), state)
+        assign(tensors_of(model), tensors)
         return model
 
-    def state_of(self, model: nn.Module) -> Tensors:
-        """The state of a model that `build` made."""
+    def tensors_from(self, model: nn.Module) -> Tensors:
+        """The tensors of a model that `build` made."""
         tensors = tensors_of(model)
-        return {name: tensors[name].detach().cpu() for name in self.initial}
+        return {name: tensors[name].detach().cpu() for name in self.template.tensors}
 
     def _sent_through(
         self, load_fn: LoadFn, weights: Weights, base: Tensors, delta: bool

@@ -1,6 +1,6 @@
 """A model's tensors by name, and arithmetic on them."""
 
-import copy
+import hashlib
 import math
 import re
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from flwr_nmi.metrics.arrays import Floats
 
 Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
 
+_CHECKSUM_VALUES = 64
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
 
 
@@ -21,33 +22,17 @@ def plain_name(name: str) -> str:
     return _WRAPPER_PREFIXES.sub("", name)
 
 
-def clone_model(model: nn.Module) -> nn.Module:
-    """A private copy, without a DataParallel or torch.compile shell."""
-    parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
-    while isinstance(model, parallel) or "_orig_mod" in model._modules:
-        model = model.get_submodule("module" if isinstance(model, parallel) else "_orig_mod")
-    # deepcopy refuses computed attributes, such as the weight that weight_norm leaves behind.
-    computed = {
-        id(value): value.detach().clone()
-        for module in model.modules()
-        for value in vars(module).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    with torch.no_grad():  # or a TorchScript copy would send gradients to the original
-        return copy.deepcopy(model, computed)
-
-
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     """The model's own parameters and buffers, in state-dict order."""
-    state = model.state_dict(keep_vars=True)
-    return {name: value for name, value in state.items() if isinstance(value, Tensor)}
+    tensors = model.state_dict(keep_vars=True)
+    return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
 
 
-def assign(targets: dict[str, Tensor], state: Tensors) -> None:
-    """Copy `state` into a model's tensors."""
-    if state:
+def assign(targets: dict[str, Tensor], tensors: Tensors) -> None:
+    """Copy `tensors` into a model's tensors."""
+    if tensors:
         with torch.no_grad():  # in one call, as each call has to win the GIL back
-            torch._foreach_copy_([targets[name] for name in state], list(state.values()))
+            torch._foreach_copy_([targets[name] for name in tensors], list(tensors.values()))
 
 
 def distance(a: Tensors, b: Tensors, names: Iterable[str]) -> float:
@@ -56,8 +41,8 @@ def distance(a: Tensors, b: Tensors, names: Iterable[str]) -> float:
     return math.hypot(*(_norm(_array(a[name]) - _array(b[name])) for name in changed))
 
 
-def norm(state: Tensors, names: Iterable[str]) -> float:
-    return math.hypot(*(_norm(_array(state[name])) for name in names))
+def norm(tensors: Tensors, names: Iterable[str]) -> float:
+    return math.hypot(*(_norm(_array(tensors[name])) for name in names))
 
 
 def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
@@ -71,9 +56,22 @@ def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
     return bool((a - b).abs().max() <= tolerance * b.abs().max())
 
 
-def non_finite(state: Tensors) -> list[str]:
+def averaging_error(tensors: Tensors) -> float:
+    """The tolerance for `close` after averaging, which rounds even weights that nobody trained."""
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
+    return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+
+
+def checksum(tensor: Tensor) -> str:
+    """Of a few values spread over the tensor: enough to tell it from another one."""
+    flat = tensor.flatten()
+    values = flat[:: len(flat) // _CHECKSUM_VALUES + 1].tolist()
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def non_finite(tensors: Tensors) -> list[str]:
     """The names of the tensors that hold NaN or infinity."""
-    return [name for name, tensor in state.items() if not math.isfinite(_norm(_array(tensor)))]
+    return [name for name, tensor in tensors.items() if not math.isfinite(_norm(_array(tensor)))]
 
 
 def _array(tensor: Tensor) -> Floats:

@@ -1,51 +1,59 @@
 """Alert once for a lasting condition, and notice when it is over."""
 
-from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 _CALM = 0.7  # of the lower threshold: the gap keeps a borderline case from flickering
 _CALM_TURNS = 3
 _ESCALATION = 2.0
 
 
-@dataclass
+@dataclass(frozen=True)
+class Thresholds:
+    """The surprise that opens an episode. One unlucky round of SGD is common, and two are not."""
+
+    at_once: float
+    if_repeated: float
+
+
+@dataclass(frozen=True)
 class Episode:
     since: int
-    surprises: deque[float]  # of the last few turns
+    surprises: tuple[float, ...]  # of the last few turns
 
 
+@dataclass(frozen=True)
 class Episodes:
-    """The open episodes of one kind of alert.
+    """One kind of alert: whose is open, and who came close last time, in which round."""
 
-    One opens on a surprise above `at_once`, or above `if_repeated` twice running: a single
-    unlucky round of SGD is common, and two are not.
-    """
-
-    def __init__(self, at_once: float, if_repeated: float) -> None:
-        self._at_once, self._if_repeated = at_once, if_repeated
-        self._doubted: dict[str, int] = {}
-        self.open: dict[str, Episode] = {}
+    open: Mapping[str, Episode] = field(default_factory=dict)
+    doubted: Mapping[str, int] = field(default_factory=dict)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.open or name in self._doubted
+        return name in self.open or name in self.doubted
 
-    def update(self, server_round: int, surprises: Mapping[str, float]) -> list[str]:
-        """Whose episode opens in this round, the most surprising first."""
-        opened = [n for n, surprise in surprises.items() if self._opens(n, server_round, surprise)]
-        return sorted(opened, key=surprises.__getitem__, reverse=True)
 
-    def _opens(self, name: str, server_round: int, surprise: float) -> bool:
-        episode, doubted_since = self.open.get(name), self._doubted.pop(name, None)
-        # A mild episode must not hide a grave fault that comes on top of it.
-        if episode and surprise <= max(self._at_once, _ESCALATION * max(episode.surprises)):
-            episode.surprises.append(surprise)
-            if max(episode.surprises) < _CALM * self._if_repeated:
-                del self.open[name]
-            return False
-        if surprise > (self._at_once if doubted_since is None else self._if_repeated):
-            self.open[name] = Episode(doubted_since or server_round, deque([surprise], _CALM_TURNS))
-            return True
-        if surprise > self._if_repeated:
-            self._doubted[name] = server_round
-        return False
+def update_episodes(
+    before: Episodes, number: int, surprises: Mapping[str, float], needed: Thresholds
+) -> tuple[Episodes, list[str]]:
+    """The episodes after round `number`, and whose opened in it, the most surprising first."""
+    episodes, doubted, opened = dict(before.open), dict(before.doubted), []
+    for name, surprise in surprises.items():
+        episode, doubted_since = episodes.get(name), doubted.pop(name, None)
+        threshold = needed.at_once if doubted_since is None else needed.if_repeated
+        if episode and not _escalates(episode, surprise, needed):
+            latest = (*episode.surprises, surprise)[-_CALM_TURNS:]
+            episodes[name] = replace(episode, surprises=latest)
+            if max(latest) < _CALM * needed.if_repeated:
+                del episodes[name]
+        elif surprise > threshold:
+            episodes[name] = Episode(doubted_since or number, (surprise,))
+            opened.append(name)
+        elif surprise > needed.if_repeated:
+            doubted[name] = number
+    return Episodes(episodes, doubted), sorted(opened, key=surprises.__getitem__, reverse=True)
+
+
+def _escalates(episode: Episode, surprise: float, needed: Thresholds) -> bool:
+    """A mild episode must not hide a grave fault that comes on top of it."""
+    return surprise > max(needed.at_once, _ESCALATION * max(episode.surprises))

@@ -1,33 +1,34 @@
 """Each alert as one sentence with its figures."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from statistics import median
 
+from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import Alert, AlertKind, ClientScore
-from flwr_nmi.text import plural, show_name, show_nmi
+from flwr_nmi.text import plural, show_name
 
-Scores = Collection[ClientScore]
-
-_FIGURES: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-    ("nmi", "NMI", show_nmi),
-    ("update_norm", "update norm", "{:.3g}".format),
-    ("reversal", "reversal", "{:.2f}".format),
-)
+Figures = Mapping[str, float]  # the signals that sentences quote, for one client and round
+Turns = Collection[Figures]
 
 
-def changed(name: str, server_round: int, now: ClientScore, usual: Scores) -> Alert:
+def figures_of(score: ClientScore) -> Figures:
+    quoted = ((signal.name, getattr(score, signal.name)) for signal in SIGNALS if signal.quote)
+    return {name: value for name, value in quoted if value is not None}
+
+
+def changed(name: str, server_round: int, now: Figures, usual: Turns) -> Alert:
     figures = _compare([now], usual, "usually")
     message = f"{show_name(name)} changed in round {server_round}: {figures}."
     return Alert(AlertKind.CLIENT_CHANGED, name, message)
 
 
-def outlier(name: str, recent: Scores, peers: Scores) -> Alert:
+def outlier(name: str, recent: Turns, peers: Turns) -> Alert:
     figures = _compare(recent, peers, "peers")
     message = f"{show_name(name)} stands apart from its {plural(len(peers), 'peer')}: {figures}."
     return Alert(AlertKind.CLIENT_OUTLIER, name, message)
 
 
-def shifted(server_round: int, now: Scores, before: Scores) -> Alert:
+def shifted(server_round: int, now: Turns, before: Turns) -> Alert:
     figures = _compare(now, before, "before")
     message = (
         f"Most of {len(now):,} clients moved at once in round {server_round}: median {figures}."
@@ -47,12 +48,11 @@ def withheld(kind: AlertKind, server_round: int) -> Alert:
     )
 
 
-def _compare(these: Scores, those: Scores, label: str) -> str:
+def _compare(these: Turns, those: Turns, label: str) -> str:
     parts = []
-    for field, title, show in _FIGURES:
-        a, b = (
-            [v for s in scores if (v := getattr(s, field)) is not None] for scores in (these, those)
-        )
-        if a and b:
-            parts.append(f"{title} {show(median(a))} ({label} {show(median(b))})")
+    for signal in SIGNALS:
+        a, b = ([t[signal.name] for t in turns if signal.name in t] for turns in (these, those))
+        if signal.quote and a and b:
+            now, usual = signal.quote(median(a)), signal.quote(median(b))
+            parts.append(f"{signal.title} {now} ({label} {usual})")
     return ", ".join(parts)

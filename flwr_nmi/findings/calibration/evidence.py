@@ -1,4 +1,4 @@
-"""Say which level's reference clients the real ones resemble, over all the evidence so far.
+"""Say which level's simulated clients the real ones resemble, over all the evidence so far.
 
 The constants were chosen on the validation study's tuning seeds.
 """
@@ -20,7 +20,7 @@ class Evidence:
     """One calibration round."""
 
     clients: Sequence[ClientScore]
-    references: Mapping[Band, Sequence[ClientScore]]
+    simulated: Mapping[Band, Sequence[ClientScore]]
 
 
 @dataclass(frozen=True)
@@ -36,27 +36,29 @@ def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
     offsets: dict[Band, list[float]] = {level: [] for level in Band}
     gap_variances = []
     for one in evidence:
-        everyone = [*one.clients, *(s for scores in one.references.values() for s in scores)]
+        everyone = [*one.clients, *(s for scores in one.simulated.values() for s in scores)]
         use_outputs = all(s.output_shift is not None for s in everyone if s.nmi is not None)
         real = _drifts(one.clients, use_outputs)
-        levels = {level: _drifts(one.references[level], use_outputs) for level in Band}
+        levels = {level: _drifts(one.simulated[level], use_outputs) for level in Band}
         if real and all(len(drifts) >= 2 for drifts in levels.values()):
             for level, drifts in levels.items():
                 offsets[level].append(math.log(fmean(drifts) / fmean(real)))
             noise = fmean(variance(map(math.log, drifts)) for drifts in levels.values())
             gap_variances.append(noise / len(levels[Band.IID]) + noise / len(levels[Band.EXTREME]))
     if not gap_variances:
-        return CalibratedBand(None, "too few reference clients could be scored")
+        return CalibratedBand(None, "too few simulated clients could be scored")
 
     offset = {level: fmean(values) for level, values in offsets.items()}
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
     if gap < max(_STANDARD_ERRORS * error, _LEAST_GAP):
-        return CalibratedBand(None, "the IID and the extreme references cannot be told apart")
+        return CalibratedBand(
+            None, "the IID and the extreme simulated clients cannot be told apart"
+        )
     nearest = min(Band, key=lambda level: abs(offset[level]))
     if abs(offset[nearest]) > gap:
         return CalibratedBand(
-            None, "the clients are unlike every reference; does train_fn match theirs?"
+            None, "the clients are unlike every simulated one; does train_fn match theirs?"
         )
     return CalibratedBand(nearest)
 

@@ -1,4 +1,4 @@
-"""Draw labelled public data at known skews, as the reference clients' training sets."""
+"""Draw labelled public data at known skews, as the simulated clients' training sets."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,15 +37,16 @@ class LabelledPool:
         self._classes = [np.array(by_label[label]) for label in sorted(by_label)]
         self.size = sum(map(len, self._classes))
 
-    def draw(self, level: Band, size: int) -> Subset[Any]:
+    def draw(self, level: Band, size: int, rng: np.random.Generator | None = None) -> Subset[Any]:
         """`size` rows with the label mix of one client. A class that runs out repeats."""
+        rng = rng or self._rng
         shares = np.array([len(rows) for rows in self._classes], float)
         if (alpha := SKEWS[level]) is not None:
-            shares *= self._rng.dirichlet([alpha] * len(shares))
-        counts = self._rng.multinomial(size, shares / shares.sum())
+            shares *= rng.dirichlet([alpha] * len(shares))
+        counts = rng.multinomial(size, shares / shares.sum())
         pairs = zip(self._classes, counts, strict=True)
-        chosen = np.concatenate([np.resize(self._rng.permutation(rows), n) for rows, n in pairs])
-        return Subset(self._data, self._rng.permutation(chosen).tolist())
+        chosen = np.concatenate([np.resize(rng.permutation(rows), n) for rows, n in pairs])
+        return Subset(self._data, rng.permutation(chosen).tolist())
 
 
 def _label(sample: Any) -> int:

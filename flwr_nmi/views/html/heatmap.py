@@ -21,7 +21,7 @@ _MOST_OUTLINED_ROUNDS = 60
 def heat_map(
     rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], floor: float
 ) -> go.Figure:
-    """One row a history. `floor` is the score that gets the darkest blue."""
+    """One row a client. `floor` is the score that gets the darkest blue."""
     numbers = sorted({report.round for report in rounds})
     column = {number: index for index, number in enumerate(numbers)}
     named = len(histories) <= NAMED_ROWS

@@ -11,7 +11,7 @@ from plotly.offline import get_plotlyjs
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.text import plural, printable
-from flwr_nmi.views.clients import ClientHistory, all_alerts, client_stories
+from flwr_nmi.views.clients import ClientHistory, all_alerts, client_histories
 from flwr_nmi.views.comparison import differences, run_names
 from flwr_nmi.views.html.charts import lines_chart, rounds_chart
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map
@@ -35,7 +35,7 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
     runs = dict(zip(run_names(logs), logs, strict=True))
     yield _tag("h2", f"Comparison of {len(runs)} runs")
     yield from (_tag("p", f"Warning: {line}", "warning") for line in differences(logs))
-    verdicts = {name: give_verdict(log, client_stories(log.rounds)) for name, log in runs.items()}
+    verdicts = {name: give_verdict(log, client_histories(log.rounds)) for name, log in runs.items()}
     rows = ((name, len(runs[name].rounds), v.headline) for name, v in verdicts.items())
     yield _table(("run", "rounds", "verdict"), rows)
     lines = {
@@ -51,7 +51,7 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
 
 
 def _run(log: Log, heading: str) -> Iterator[str]:
-    rounds, histories = log.rounds, client_stories(log.rounds)
+    rounds, histories = log.rounds, client_histories(log.rounds)
     verdict = give_verdict(log, histories)
     said = _tag("strong", verdict.headline) + "".join(_tag("p", d) for d in verdict.details)
     yield f'<div class="verdict {verdict.tone}">{said}</div>'

@@ -1,0 +1,159 @@
+"""The one verdict on a run: is it healthy and, if not, who needs attention since when?
+
+It is judged from reports alone, so a log that holds no verdict gets the same one by replay.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from flwr_nmi.records import WITHHELD, AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.text import plural, show_name
+
+_RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation is news
+_MOST_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """An alert's kind or a status, the round it began in, and the rounds since it was last seen."""
+
+    kind: str
+    since: int
+    age: int = 0
+
+
+@dataclass(frozen=True)
+class LowestRound:
+    round: int
+    nmi: float
+    band: Band
+
+
+@dataclass(frozen=True)
+class HealthMemory:
+    """What the rounds so far have left unresolved."""
+
+    rounds: int = 0
+    alerts: int = 0
+    alerted: Mapping[str, Trouble] = field(default_factory=dict)
+    broken: Mapping[str, Trouble] = field(default_factory=dict)
+    broken_rounds: Trouble | None = None
+    shift: Trouble | None = None
+    lowest: LowestRound | None = None
+
+    @property
+    def troubles(self) -> dict[str, Trouble]:
+        """The clients that need attention: the earliest first, and error replies last."""
+        found = {**self.broken, **self.alerted}
+        order = sorted(found, key=lambda n: (found[n].kind == Status.FAILED, found[n].since, n))
+        return {name: found[name] for name in order}
+
+
+def judge_health(
+    memory: HealthMemory, report: RoundReport, alerts_on: bool
+) -> tuple[HealthMemory, RoundReport]:
+    """The memory after this round, and the report with `health` and `health_reason`."""
+    memory = _remember(memory, report)
+    health, reason = _judge(memory, report, alerts_on)
+    return memory, replace(report, health=health, health_reason=reason)
+
+
+def replay_health(rounds: Iterable[RoundReport]) -> HealthMemory:
+    memory = HealthMemory()
+    for report in rounds:
+        memory = _remember(memory, report)
+    return memory
+
+
+def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[Health, str]:
+    if concerns := _concerns(memory, report):
+        return Health.NEEDS_ATTENTION, "; ".join(concerns)
+    if report.band is None:
+        return Health.CANNOT_TELL, f"round {report.round} was not scored"
+    if not alerts_on:
+        return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
+    if skew := _notable_skew(memory, report):
+        return Health.HEALTHY, f"no client stands out, but {skew}"
+    if memory.alerts:
+        return Health.HEALTHY, f"nothing is open, after {plural(memory.alerts, 'earlier alert')}"
+    return Health.HEALTHY, f"no alerts in {plural(memory.rounds, 'round')}"
+
+
+def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
+    concerns, troubles = [], list(memory.troubles.items())
+    if broken := memory.broken_rounds:
+        concerns.append(f"rounds are {broken.kind} since round {broken.since}")
+    for name, trouble in troubles[:_MOST_NAMED]:
+        concerns.append(f"{show_name(name)} since round {trouble.since} ({trouble.kind})")
+    if len(troubles) > _MOST_NAMED:
+        concerns.append(plural(len(troubles) - _MOST_NAMED, "more client"))
+    if not report.clients:  # per_client=False
+        faults = (status for status in Status if status.is_fault and status in report.counts)
+        concerns += [f"{plural(report.counts[status], 'client')} {status}" for status in faults]
+        if WITHHELD in report.ongoing:
+            concerns.append(f"an unnamed client since round {report.ongoing[WITHHELD]}")
+    if memory.shift:
+        concerns.append(f"most clients shifted in round {memory.shift.since}")
+    return concerns
+
+
+def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
+    """Uncalibrated, the lowest round says the most: later ones rise whatever the skew."""
+    if report.calibrated_band:
+        is_notable = report.calibrated_band.level >= Band.MODERATE.level
+        return f"the data's skew is {report.calibrated_band}" if is_notable else None
+    if memory.lowest and memory.lowest.band.level >= Band.MODERATE.level:
+        return f"drift was {memory.lowest.band} in round {memory.lowest.round}"
+    return None
+
+
+def _remember(memory: HealthMemory, report: RoundReport) -> HealthMemory:
+    shift = _while_recent(memory.shift)
+    if any(alert.kind is AlertKind.FEDERATION_SHIFTED for alert in report.alerts):
+        shift = Trouble(AlertKind.FEDERATION_SHIFTED, report.round)
+    lowest = memory.lowest
+    if report.nmi is not None and report.band and (lowest is None or report.nmi < lowest.nmi):
+        lowest = LowestRound(report.round, report.nmi, report.band)
+    return HealthMemory(
+        rounds=memory.rounds + 1,
+        alerts=memory.alerts + len(report.alerts),
+        alerted=_still_alerted(memory.alerted, report),
+        broken=_still_broken(memory.broken, report),
+        broken_rounds=_fault(memory.broken_rounds, report.status, report.round),
+        shift=shift,
+        lowest=lowest,
+    )
+
+
+def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mapping[str, Trouble]:
+    if not report.clients:
+        return before
+    kinds: dict[str | None, str] = {name: trouble.kind for name, trouble in before.items()}
+    kinds |= {alert.client: alert.kind for alert in report.alerts}
+    ongoing = report.ongoing.items()
+    return {name: Trouble(kinds[name], since) for name, since in ongoing if name in kinds}
+
+
+def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[str, Trouble]:
+    broken = {}
+    for name, trouble in before.items():
+        # An old error reply is no news, and its node may have gained a name since.
+        kept = _while_recent(trouble) if trouble.kind == Status.FAILED else trouble
+        if kept and name not in report.clients:
+            broken[name] = kept
+    for name, score in report.clients.items():
+        if fault := _fault(before.get(name), score.status, report.round):
+            broken[name] = fault
+    return broken
+
+
+def _fault(before: Trouble | None, status: Status, number: int) -> Trouble | None:
+    if status is Status.OK or not status.is_fault:
+        return None
+    return Trouble(status, before.since if before and before.kind == status else number)
+
+
+def _while_recent(trouble: Trouble | None) -> Trouble | None:
+    if trouble is None or trouble.age + 1 >= _RECENT_ROUNDS:
+        return None
+    return replace(trouble, age=trouble.age + 1)

@@ -1,0 +1,132 @@
+"""A round's two global models: the one that it starts from, and the aggregate."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Literal
+
+from flwr_nmi.embedding.embedder import Snapshot
+from flwr_nmi.embedding.workers import Embed
+from flwr_nmi.jsonable import UNSAVED
+from flwr_nmi.metrics.arrays import CollapsedError
+from flwr_nmi.metrics.representations import SavedClustering
+from flwr_nmi.records import Status, UnscorableError
+from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
+from flwr_nmi.weights.tensors import checksum, distance, norm, same
+
+
+@dataclass(frozen=True)
+class LastGlobalModel:
+    """What is remembered of the last sound global model.
+
+    Parameters
+    ----------
+    clustering : SavedClustering, optional
+        For `global_nmi` in a round that has no `previous_weights`.
+    inherited : mapping of tensor name to checksum
+        Tensors that arrived in an earlier round only, such as a frozen body that was sent once.
+    snapshot : Snapshot, optional
+        Holds those tensors, and spares a forward pass. It is weights, so it is never saved.
+    """
+
+    clustering: SavedClustering | None = None
+    inherited: Mapping[str, str] = field(default_factory=dict)
+    snapshot: Snapshot | None = field(default=None, compare=False, metadata=UNSAVED)
+
+
+class GlobalModel:
+    """It is run when first needed, and only once. `problem` says what is wrong with it."""
+
+    def __init__(self, role: Literal["starting", "global"], last: LastGlobalModel) -> None:
+        self._role, self._last = role, last
+        self.weights: ModelWeights | None = None
+        self.snapshot: Snapshot | None = None
+        self.problem: UnscorableError | None = None
+
+    def run(self, embed: Embed) -> Snapshot | None:
+        if self.weights and not self.snapshot and not self.problem:
+            known = self._last.snapshot
+            with self.noting_problems():
+                if known and same(self.weights.tensors, known.weights.tensors):
+                    self.snapshot = Snapshot(self.weights, known.embedding)
+                else:
+                    self.snapshot = embed(self.weights)
+        return self.snapshot
+
+    @contextmanager
+    def noting_problems(self) -> Iterator[None]:
+        try:
+            yield
+        except UnscorableError as error:
+            self.problem = UnscorableError(error.status, f"{self._role} model: {error}")
+        except CollapsedError as error:
+            self.problem = UnscorableError(Status.COLLAPSED, f"{self._role} model: {error}")
+
+
+def read_start(reader: WeightReader, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:
+    model = GlobalModel("starting", last)
+    with model.noting_problems():
+        if payload is None:
+            raise UnscorableError(Status.FAILED, "it is unknown; pass previous_weights")
+        weights = reader.read(payload, latest_weights(reader, last))
+        _check_nothing_is_lost(weights, last)
+        model.weights = weights.copy()
+    return model
+
+
+def read_aggregate(
+    reader: WeightReader, payload: Weights | None, start: GlobalModel, last: LastGlobalModel
+) -> GlobalModel:
+    model = GlobalModel("global", last)
+    with model.noting_problems():
+        if payload is None:
+            raise UnscorableError(Status.FAILED, "the aggregation gave none")
+        weights = reader.read(payload, start.weights or latest_weights(reader, last))
+        if start.weights is None:
+            _check_nothing_is_lost(weights, last)
+        elif reader.reads_deltas and _is_mean_delta(weights, start.weights):
+            weights = reader.read(payload, start.weights, delta=True)
+        model.weights = weights.copy()
+    return model
+
+
+def latest_weights(reader: WeightReader, last: LastGlobalModel) -> ModelWeights:
+    """What stands in for the tensors that a global payload leaves out."""
+    return last.snapshot.weights if last.snapshot else reader.template
+
+
+def remember(
+    last: LastGlobalModel,
+    start: GlobalModel,
+    aggregate: GlobalModel,
+    clustering: SavedClustering | None,
+) -> LastGlobalModel:
+    """`last`, brought up to date with a finished round. `clustering` is the aggregate's."""
+    latest = aggregate.snapshot or start.snapshot
+    if latest is None:
+        return last
+    received = set(last.inherited)
+    for earlier in (last.snapshot, start.snapshot):
+        received |= earlier.weights.sent if earlier else set()
+    names = sorted(received - latest.weights.sent)
+    inherited = {name: checksum(latest.weights.tensors[name]) for name in names}
+    return LastGlobalModel(clustering, inherited, latest)
+
+
+def _is_mean_delta(aggregate: ModelWeights, start: ModelWeights) -> bool:
+    """Some strategies return the mean delta, and leave the adding to the server."""
+    sent = [name for name in aggregate.parameters if name in aggregate.sent]
+    return norm(aggregate.tensors, sent) < distance(aggregate.tensors, start.tensors, sent)
+
+
+def _check_nothing_is_lost(weights: ModelWeights, last: LastGlobalModel) -> None:
+    """A restored monitor has only its template in place of what was sent before the restart."""
+    if last.snapshot is not None:
+        return
+    for name, expected in last.inherited.items():
+        if name not in weights.sent and checksum(weights.tensors[name]) != expected:
+            raise UnscorableError(
+                Status.NOT_MEASURABLE,
+                f'"{name}" was last sent before the monitor was restored; '
+                "give DriftMonitor a model that holds it",
+            )

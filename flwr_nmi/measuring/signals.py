@@ -1,0 +1,130 @@
+"""Every number that is measured for a client, each defined once.
+
+The scorer, the alerts, the client mod, the log and the CSV all follow from `SIGNALS`. To add one,
+append it here and give `ClientScore` a field of the same name. Reading a log imports this
+module, so it imports neither NumPy nor torch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from flwr_nmi.text import show_nmi
+
+_UNBOUNDED = 1e300  # JSON has no infinity
+
+
+@dataclass(frozen=True)
+class AlertScale:
+    """How alerts watch a signal. The values were chosen on the validation study's tuning seeds.
+
+    Parameters
+    ----------
+    to_drift : function
+        Puts the signal on a log scale that rises with drift.
+    noise : float
+        How far a healthy client moves on that scale between two rounds, as a rule.
+    weight : float
+        Its say when the signals are combined.
+    """
+
+    to_drift: Callable[[float], float]
+    noise: float
+    weight: float
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One number about a client in a round.
+
+    Parameters
+    ----------
+    name, title, meaning : str
+        Its field of `ClientScore`, its name in a sentence, and what it tells.
+    reads : {"embeddings", "weights", "outputs"}
+        The part of a `Comparison` that `measure` is given. Embeddings are set against the
+        reference model's, weights and outputs against the starting model's.
+    measure : function
+        Computes it, or gives `None` where it is undefined.
+    bounds : (float, float)
+        What a log or a client may claim.
+    scale : AlertScale, optional
+        Without one, alerts do not watch it.
+    quote : function, optional
+        Formats it for an alert's sentence. Without one, it is not quoted.
+    """
+
+    name: str
+    title: str
+    meaning: str
+    reads: Literal["embeddings", "weights", "outputs"]
+    measure: Callable[[Any], float | None]
+    bounds: tuple[float, float]
+    scale: AlertScale | None = None
+    quote: Callable[[float], str] | None = None
+
+    @property
+    def from_start(self) -> bool:
+        """Whether it is the same whatever the other clients did to the aggregate."""
+        return self.reads != "embeddings"
+
+
+SIGNALS = (
+    Signal(
+        "nmi",
+        title="NMI",
+        meaning="how alike the client's model and the reference model group the public data",
+        reads="embeddings",
+        measure=lambda pair: pair.overlap.nmi(pair.average),
+        bounds=(0, 1),
+        scale=AlertScale(lambda nmi: math.log(1.01 - nmi), noise=0.2, weight=0.5),
+        quote=show_nmi,
+    ),
+    Signal(
+        "ami",
+        title="AMI",
+        meaning="NMI less what chance alone would give",
+        reads="embeddings",
+        measure=lambda pair: pair.overlap.ami("max"),
+        bounds=(-_UNBOUNDED, 1),
+    ),
+    Signal(
+        "cka",
+        title="CKA",
+        meaning="how alike the two embeddings are, with no clustering",
+        reads="embeddings",
+        measure=lambda pair: pair.reference_gram.cka(pair.client_gram),
+        bounds=(0, 1),
+        scale=AlertScale(lambda cka: math.log(1.001 - cka), noise=0.3, weight=0.5),
+    ),
+    Signal(
+        "update_norm",
+        title="update norm",
+        meaning="how far local training moved the parameters",
+        reads="weights",
+        measure=lambda pair: pair.client.distance(pair.start),
+        bounds=(0, _UNBOUNDED),
+        scale=AlertScale(lambda norm: math.log(norm + 1e-12), noise=0.11, weight=1.0),
+        quote="{:.3g}".format,
+    ),
+    Signal(
+        "output_shift",
+        title="output shift",
+        meaning="how much local training changed the predictions",
+        reads="outputs",
+        measure=lambda pair: pair.client.shift(pair.start),
+        bounds=(0, 1),
+    ),
+    Signal(
+        "reversal",
+        title="reversal",
+        meaning="whether local training undid what the model knew (1) or reinforced it (-1)",
+        reads="outputs",
+        measure=lambda pair: pair.client.reversal(pair.start),
+        bounds=(-1, 1),
+        # Fisher's transform stretches both ends: early on, healthy clients crowd near -1.
+        scale=AlertScale(lambda value: math.atanh(value / 1.01), noise=0.15, weight=1.0),
+        quote="{:.2f}".format,
+    ),
+)

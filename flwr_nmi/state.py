@@ -1,0 +1,76 @@
+"""All that one round hands to the next, and how it is saved and checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from flwr_nmi.findings.alerts.detector import AlertMemory
+from flwr_nmi.findings.calibration.calibrator import CalibrationMemory
+from flwr_nmi.findings.health import HealthMemory
+from flwr_nmi.jsonable import from_data, to_data
+from flwr_nmi.measuring.global_models import LastGlobalModel
+from flwr_nmi.measuring.rotation import Turns
+from flwr_nmi.names import Roster
+from flwr_nmi.text import printable
+
+_FORMAT, _VERSION = "flwr-nmi-state", 1
+
+# Options that change when and where models are scored, or how loudly, but not what a score means.
+_FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
+
+Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
+
+
+@dataclass(frozen=True)
+class MonitorState:
+    """Never changed in place: `commit` makes the next one."""
+
+    roster: Roster = field(default_factory=dict)
+    turns: Turns = field(default_factory=dict)
+    last_global: LastGlobalModel = field(default_factory=LastGlobalModel)
+    alerts: AlertMemory = field(default_factory=AlertMemory)
+    calibration: CalibrationMemory = field(default_factory=CalibrationMemory)
+    health: HealthMemory = field(default_factory=HealthMemory)
+
+
+def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
+    return {"format": _FORMAT, "version": _VERSION, **to_data(header), "state": to_data(state)}
+
+
+def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
+    """Raises `ValueError` unless a monitor like the one with `header` saved it."""
+    if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
+        raise ValueError("this is not a monitor's state; pass what state_dict() returned")
+    if saved.get("version") != _VERSION:
+        raise ValueError(
+            f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads version "
+            f"{_VERSION}; load it with the release that saved it"
+        )
+    try:
+        cause = find_mismatch(saved, header)
+        if cause is None:
+            return from_data(MonitorState, saved["state"])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"the state is damaged ({error}); load an earlier one") from error
+    raise ValueError(
+        f"the state does not fit this monitor: {cause}; "
+        "build the monitor as it was built then, or go on without the state"
+    )
+
+
+def find_mismatch(theirs: Header, ours: Header) -> str | None:
+    """Why scores made under one header cannot be continued under the other, if they cannot."""
+    then, now = theirs["settings"], ours["settings"]
+    if then.get("model") != now["model"]:
+        return printable(f"it is from another model ({then.get('model')}, not {now['model']})")
+    if theirs.get("architecture", ours["architecture"]) != ours["architecture"]:
+        return f"it is from another model (a {now['model']} with other layers or shapes)"
+    if theirs["data"].get("fingerprint") != ours["data"]["fingerprint"]:
+        counts = f"{theirs['data'].get('samples')} samples then, {ours['data']['samples']} now"
+        return printable(f"it is from other public data ({counts})")
+    changed = [
+        f"{name} was {then[name]!r} and is {value!r}"
+        for name, value in now.items()
+        if name in then and then[name] != value and name not in _FREE_OPTIONS
+    ]
+    return printable(f"it is from other options ({', '.join(changed)})") if changed else None

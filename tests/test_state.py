@@ -1,0 +1,141 @@
+"""A monitor that was saved and restored goes on as one that never stopped."""
+
+import json
+import pickle
+from dataclasses import asdict, replace
+
+import pytest
+from torch import nn
+
+from benchmarks.validation.faults import REPORTED
+from benchmarks.validation.federation import Federation, Setup
+from flwr_nmi import Calibration, DriftMonitor, Status
+from tests.support import IMAGES, PUBLIC, net, observe, one_round, untimed
+
+
+@pytest.fixture(scope="module")
+def run():
+    federation, steps = Federation(Setup("digits", "mlp", 1.0, True, 6, 5, seed=0)), []
+    for number in range(1, 12):
+        start = steps[-1].end if steps else federation.initial
+        faults = {"c1": REPORTED["label flip"]} if 6 <= number <= 8 else {}
+        steps.append(federation.play(number, start, faults))
+    return federation, steps
+
+
+@pytest.mark.parametrize(
+    "case", ["plain", "calibrated", "rotating", "previous", "withheld", "no start", "kmeans"]
+)
+def test_restored_before_every_round(run, case):
+    federation, steps = run
+    calibration = Calibration(federation.train_fn, federation.calibration_data, 2, 2, 4)
+    options = {
+        "calibrated": {"calibration": calibration},
+        "rotating": {"max_clients": 3},
+        "previous": {"reference": "previous"},
+        "withheld": {"per_client": False},
+        "kmeans": {"clustering_method": "kmeans", "n_clusters": 3},
+    }.get(case, {})
+
+    def new_monitor():
+        return DriftMonitor(federation.model, federation.public, strict=True, **options)
+
+    def play(monitor, step):
+        start = None if case in ("no start", "kmeans") else step.start
+        sizes = federation.sizes
+        return observe(monitor, start, step.end, step.updates, step.number, num_examples=sizes)
+
+    unbroken, saved = new_monitor(), json.dumps(new_monitor().state_dict())
+    for step in steps:
+        restored = new_monitor()
+        restored.load_state_dict(json.loads(saved))
+        assert untimed(play(restored, step)) == untimed(play(unbroken, step))
+        saved = json.dumps(restored.state_dict(), allow_nan=False)
+    assert restored.state_dict() == unbroken.state_dict() == json.loads(saved)
+    assert all(report.global_nmi is not None for report in unbroken.history[1:])
+    assert case != "plain" or any(report.alerts for report in unbroken.history)
+
+
+def test_the_state_holds_no_weights_and_shares_nothing_with_the_monitor():
+    model = nn.Sequential(nn.Linear(64, 2_000), nn.ReLU(), nn.Linear(2_000, 10))
+    monitor = DriftMonitor(model, PUBLIC)
+    observe(monitor, *one_round(model))
+    text = json.dumps(monitor.state_dict())
+    monitor.state_dict()["state"]["alerts"]["levels"].clear()
+    assert json.dumps(monitor.state_dict()) == text
+    assert len(text) < 20_000
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model": nn.Linear(64, 10)}, r"another model \(Sequential, not Linear\)"),
+        ({"model": net(batch_norm=True)}, "other layers or shapes"),
+        ({"data": IMAGES[200:400]}, "other public data"),
+        ({"n_clusters": 5}, "n_clusters was 10 and is 5"),
+        ({"layer": "output"}, "layers was"),
+        ({"reference": "previous"}, "reference was 'aggregated'"),
+    ],
+)
+def test_another_set_up_is_refused_with_the_cause(change, cause):
+    saved = DriftMonitor(net(), PUBLIC).state_dict()
+    with pytest.raises(ValueError, match=cause):
+        DriftMonitor(**{"model": net(), "data": PUBLIC} | change).load_state_dict(saved)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda saved: net().state_dict(), "not a monitor's state"),
+        (lambda saved: saved | {"version": 99}, "version 99"),
+        (lambda saved: saved | {"settings": 1}, "damaged"),
+        (lambda saved: saved | {"state": {}}, "state.roster is missing"),
+        (lambda s: s | {"state": s["state"] | {"turns": {"a": "x"}}}, r"turns\['a'\] must be int"),
+    ],
+)
+def test_a_damaged_state_is_refused_and_costs_nothing(spoil, cause):
+    monitor = DriftMonitor(net(), PUBLIC, every=2, sensitivity=2)
+    monitor.load_state_dict(DriftMonitor(net(), PUBLIC).state_dict())
+    observe(monitor, *one_round(net()))
+    saved = monitor.state_dict()
+    with pytest.raises(ValueError, match=cause):
+        monitor.load_state_dict(spoil(saved))
+    assert monitor.state_dict() == saved
+
+
+def test_a_body_that_was_sent_only_before_the_restart_is_not_made_up():
+    trained = net()
+    start, end, clients = one_round(trained)
+    head = lambda state: {k: v for k, v in state.items() if "head" in k}  # noqa: E731
+    later = head(start), head(end), {name: head(state) for name, state in clients.items()}
+    first = DriftMonitor(net(), PUBLIC, layer="output")
+    observe(first, start, *later[1:])
+    holding, lacking = (DriftMonitor(m, PUBLIC, layer="output") for m in (trained, net()))
+    for monitor in (holding, lacking):
+        monitor.load_state_dict(first.state_dict())
+    assert observe(holding, *later, 2).clients == observe(first, *later, 2).clients
+    report = observe(lacking, *later, 2)
+    assert (report.status, report.nmi) == (Status.NOT_MEASURABLE, None)
+    assert "before the monitor was restored" in report.reason
+
+
+def test_score_leaves_no_trace():
+    model = net()
+    start, end, clients = one_round(model)
+    reports = []
+    for scores_in_between in (False, True):
+        monitor = DriftMonitor(model, PUBLIC)
+        monitor.observe(1, start, clients)
+        saved = monitor.state_dict()
+        if scores_in_between:
+            assert monitor.score(clients["c0"], clients["c1"]).nmi < 1
+        assert monitor.state_dict() == saved
+        reports.append(untimed(monitor.observe(2, end, clients)))
+    assert reports[0] == reports[1]
+    assert 0 < reports[0].global_nmi < monitor.observe(3, end, clients).global_nmi == 1
+
+
+def test_records_pickle_and_pass_through_asdict_to_json():
+    report = observe(DriftMonitor(net(), PUBLIC, layer=["body", "output"]), *one_round(net()))
+    assert pickle.loads(pickle.dumps(report)) == replace(report)
+    assert json.loads(json.dumps(asdict(report)))["clients"]["c0"]["status"] == "ok"
