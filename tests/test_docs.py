@@ -14,7 +14,7 @@ from flwr_nmi.cli import main
 from tests.flower.apps import message_app, start
 from tests.support import ROOT, SAMPLE_LOG, net, recipe
 
-PAGES = [ROOT / "README.md", ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")]
+PAGES = [*ROOT.glob("*.md"), ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
 def test_the_two_lines():
@@ -42,6 +42,12 @@ def test_every_public_name_and_option_is_documented():
     page = (ROOT / "docs" / "api.md").read_text()
     names = [*flwr_nmi.__all__, *inspect.signature(flwr_nmi.DriftMonitor).parameters]
     assert [name for name in names if f"`{name}" not in page] == []
+
+
+def test_help_explains_every_option():
+    options = inspect.signature(flwr_nmi.DriftMonitor).parameters
+    explained = re.findall(r"^(\w+) : .*\n    \S", inspect.getdoc(flwr_nmi.DriftMonitor), re.M)
+    assert explained == list(options)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

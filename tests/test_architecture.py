@@ -1,0 +1,48 @@
+"""Imports point down the list in docs/architecture.md."""
+
+import ast
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PACKAGE = ROOT / "flwr_nmi"
+MODULES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
+ROWS = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
+ORDER = [name for row in ROWS for name in re.findall(r"`(\w+)(?:/|\.py)`", row)]
+
+
+def part_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def test_every_part_is_in_the_list():
+    assert {part_of(path) for path in MODULES} == set(ORDER)
+
+
+def test_imports_point_down():
+    upward = [
+        (str(path.relative_to(PACKAGE)), name[1])
+        for path in MODULES
+        for name in imports_of(path)
+        if name[0] == "flwr_nmi" and ORDER.index(name[1]) < ORDER.index(part_of(path))
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("library", "allowed"), [("flwr", {"flower", "demo"}), ("plotly", {"views"})]
+)
+def test_a_library_stays_in_its_place(library, allowed):
+    users = {part_of(path) for path in MODULES for name in imports_of(path) if name[0] == library}
+    assert users == allowed
