@@ -1,5 +1,7 @@
 """The input checks and array types that the metrics share."""
 
+import math
+import warnings
 from collections.abc import Sized
 from typing import Any
 
@@ -10,6 +12,7 @@ Floats = NDArray[np.floating[Any]]
 Labels = NDArray[np.intp]
 
 _ROUNDING = 16  # spread, in units of the last place, that is still only rounding error
+_FEW_LABELS = 10
 
 
 class CollapsedError(ValueError):
@@ -41,6 +44,7 @@ def as_labels(values: Any, name: str) -> Labels:
             return values.astype(np.intp, copy=False)
         distinct, labels = np.unique(values, return_inverse=True)
         has_nan = bool(np.isnan(distinct[-1]))
+        fractions = int((distinct != distinct.round()).sum()) if values.dtype.kind == "f" else 0
     else:  # a dict keeps 1 and "1" apart, which an array would not
         codes: dict[Any, int] = {}
         try:
@@ -48,8 +52,15 @@ def as_labels(values: Any, name: str) -> Labels:
         except TypeError as error:
             raise ValueError(f"{name} must hold one hashable label a sample; {error}") from None
         has_nan = any(label != label for label in codes)
+        fractions = sum(isinstance(c, float | np.floating) and not c.is_integer() for c in codes)
     if has_nan:
         raise ValueError(f"{name} contains NaN; drop those samples or give them a label")
+    if fractions > min(len(values) / 2, max(_FEW_LABELS, math.sqrt(len(values)))):
+        warnings.warn(
+            f"{name} looks like measurements and not labels: it has {fractions:,} distinct "
+            "fractions, each counted as a cluster; bin or cluster them, or use cka",
+            stacklevel=4,
+        )
     return labels
 
 

@@ -105,3 +105,13 @@ def test_bad_input(measure, u, v, message):
 def test_unknown_average():
     with pytest.raises(ValueError, match=r"geometric.*'mean'"):
         nmi([0, 1], [0, 1], average="mean")
+
+
+@pytest.mark.parametrize("measure", [nmi, ami])
+@pytest.mark.parametrize("form", [np.asarray, list, lambda values: values.round(2)])
+def test_measurements_in_place_of_labels_are_questioned(measure, form, recwarn):
+    values = np.random.default_rng(0).random(400)
+    measure((5 * values).round() + 0.5, np.arange(400.0))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="u looks like measurements"):
+        measure(form(values), values > 0.5)
