@@ -1,0 +1,1 @@
+"""What each kind of output means, and how two models' outputs are compared."""

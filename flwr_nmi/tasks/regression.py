@@ -1,0 +1,35 @@
+"""Real values, compared in units of their own spread."""
+
+from typing import Self
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.predictions import Outputs
+from flwr_nmi.tasks.task import Scale, Task
+
+_TINY = 1e-30
+
+
+class Estimates(Outputs):
+    """Values of shape (n_samples, n_outputs). Each output may have its own unit."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values = np.array(values.T, np.float64, order="C")
+
+    def shift(self, start: Self) -> float:
+        """d / (1 + d), for a mean change of d standard deviations of the start's outputs."""
+        return _bounded(self.values - start.values, start.values)
+
+
+def _bounded(change: Floats, start: Floats) -> float:
+    """Bounded output by output, so that one which was constant cannot drown the others."""
+    moved = np.abs(change).mean(axis=1)
+    return float((moved / (moved + start.std(axis=1) + _TINY)).mean())
+
+
+def read_estimates(values: Floats, scale: Scale) -> Estimates:
+    return Estimates(values)
+
+
+REGRESSION = Task("regression", "sample", read_estimates)
