@@ -2,6 +2,8 @@
 
 import copy
 import hashlib
+import inspect
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ def private_copy(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise ValueError(
             f"{type(model).__name__} cannot be copied ({describe(error)}); "
-            "pass a new instance that holds no open files, locks or connections"
+            "pass a new, plain instance that holds no open files, locks or connections"
         ) from error
 
 
@@ -38,7 +40,25 @@ def clone_model(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     with torch.no_grad():  # or a TorchScript copy would send gradients to the original
-        return copy.deepcopy(model, computed)
+        clone = copy.deepcopy(model, computed)
+    _cut_ties(clone, model)
+    return clone
+
+
+def _cut_ties(clone: nn.Module, model: nn.Module) -> None:
+    """deepcopy shares functions, so a replaced `forward` would still run the caller's model."""
+    copies = {id(old): new for old, new in zip(model.modules(), clone.modules(), strict=False)}
+    for module in clone.modules():
+        if (forward := vars(module).get("forward")) is None:
+            continue
+        inner = inspect.unwrap(forward)  # as torch.compile and autocast wrap it
+        if inspect.ismethod(inner) and id(inner.__self__) in copies:
+            vars(module)["forward"] = MethodType(inner.__func__, copies[id(inner.__self__)])
+        elif inspect.isfunction(inner):
+            used = inspect.getclosurevars(inner)
+            values = (*used.nonlocals.values(), *used.globals.values())
+            if any(id(getattr(value, "__self__", value)) in copies for value in values):
+                raise ValueError("its forward was replaced by a function that holds the original")
 
 
 def architecture_of(model: nn.Module) -> str:
