@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,21 +33,38 @@ _FILLED_WITH = {
     aten.randn_like: aten.normal_,
     aten.randint_like: aten.random_,
 }
+# The mean of an operator's draws, from its positional arguments.
+_MEANS: dict[Any, Any] = {
+    aten.randn: lambda *_: 0.0,
+    aten.randn_like: lambda *_: 0.0,
+    aten.normal: lambda mean, *_: mean,
+    aten.normal_: lambda _, mean=0.0, std=1.0: mean,
+    aten.rand: lambda *_: 0.5,
+    aten.rand_like: lambda *_: 0.5,
+    aten.uniform_: lambda _, low=0.0, high=1.0: (low + high) / 2,
+    aten.exponential_: lambda _, rate=1.0: 1 / rate,
+    aten.bernoulli: lambda *args: args[-1],
+    aten.bernoulli_: lambda _, chance=0.5: chance,
+    aten.poisson: lambda rate, *_: rate,
+}
 
 
 class PrivateGenerator(TorchDispatchMode):
-    """While it is entered, torch draws on this thread come from a generator of its own."""
+    """While it is entered, torch draws on this thread come from a generator of its own.
 
-    def __init__(self, seed: int) -> None:
+    With `noiseless`, a draw that has a plain mean is replaced by it.
+    """
+
+    def __init__(self, seed: int, noiseless: bool = False) -> None:
         super().__init__()
-        self._seed = int(seed)
+        self._seed, self._noiseless = int(seed), noiseless
         self._generators: dict[torch.device, torch.Generator] = {}
 
     @property
     def was_used(self) -> bool:
         return bool(self._generators)
 
-    def __enter__(self) -> "PrivateGenerator":
+    def __enter__(self) -> Self:
         _ONE_MODE_AT_A_TIME.acquire()
         super().__enter__()
         return self
@@ -62,9 +79,15 @@ class PrivateGenerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+        if torch.Tag.nondeterministic_seeded not in func.tags or _has_generator(args, kwargs):
             return func(*args, **kwargs)
-        return self._draw(func, args, kwargs)
+        drawn = self._draw(func, args, kwargs)
+        mean = _MEANS.get(func.overloadpacket) if self._noiseless else None
+        if mean and drawn.is_floating_point():
+            drawn.copy_(torch.as_tensor(mean(*args)))
+        elif self._noiseless and func is aten.native_dropout.default:
+            drawn[0].copy_(args[0])
+        return drawn
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.native_dropout.default and args[2] is not False:  # dropout on a GPU
@@ -86,6 +109,10 @@ class PrivateGenerator(TorchDispatchMode):
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
+
+
+def _has_generator(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
 
 
 def _takes_generator(func: Any, given: int) -> bool:

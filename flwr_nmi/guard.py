@@ -15,7 +15,7 @@ class Guard:
 
     def __init__(self, strict: bool) -> None:
         self.strict = strict
-        self._reported: set[tuple[str, type]] = set()
+        self._reported: set[object] = set()
 
     @contextmanager
     def __call__(self, task: str) -> Iterator[None]:
@@ -23,6 +23,11 @@ class Guard:
             yield
         except Exception as error:
             self.handle(task, error)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            logger.warning("NMI: %s.", message)
 
     def handle(self, task: str, error: Exception) -> str:
         """Deal with `error`, and return the reason to record in place of a score."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from flwr_nmi.embedding.planning import Wishes
 from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
 from flwr_nmi.guard import Guard
@@ -27,6 +28,7 @@ from flwr_nmi.settings import (
     Settings,
     Updates,
     as_functions,
+    as_layer_names,
     check_optional_functions,
     find_device,
 )
@@ -46,13 +48,18 @@ class DriftMonitor:
     ----------
     model : torch.nn.Module
         The architecture that the federation trains.
-    data : tensor, array, Dataset or DataLoader
+    data : tensor, array, DataFrame, Dataset or DataLoader
         Public samples, prepared as for training. Read once; labels are not needed.
     layer : str or list of str, optional
         A module's name, "output", or a list whose first entry gives the band. By default, the
-        input of the last `nn.Linear`, or the output if no hidden layer comes before one.
+        input of the layer that makes the predictions, or the output if that is the first.
     embed_fn : function (model, batch), optional
         Returns the embedding, in place of `layer`.
+    output_fn : function (model, batch), optional
+        Returns the predictions, where they cannot be found or the model needs its own call.
+    task : str, optional
+        "classification", "multilabel", "regression", "segmentation", "language", or "embedding"
+        for a model with no predictions. By default it is inferred, and logged.
     load_fn : function (model, weights), optional
         Loads a payload in the app's own format into `model`.
     updates : {"weights", "delta"}
@@ -107,6 +114,8 @@ class DriftMonitor:
         *,
         layer: str | Sequence[str] | None = None,
         embed_fn: Callable[[Any, Any], Any] | None = None,
+        output_fn: Callable[[Any, Any], Any] | None = None,
+        task: str | None = None,
         load_fn: LoadFn | None = None,
         updates: Updates = "weights",
         reference: ReferenceOption = "aggregated",
@@ -143,10 +152,11 @@ class DriftMonitor:
         self.history: list[RoundReport] = []
         self.guard = Guard(strict)
         self._callbacks = as_functions("callbacks", callbacks)
-        check_optional_functions(embed_fn=embed_fn, load_fn=load_fn)
+        check_optional_functions(load_fn=load_fn)
+        wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size)
         with torch.inference_mode(False):
             model = private_copy(model)
-            runner = ModelRunner(model, data, layer, embed_fn, self.settings)
+            runner = ModelRunner(model, data, wishes, self.settings)
             reader = WeightReader(model, load_fn, reads_deltas=updates == "delta")
         self._model_name, self._architecture = type(model).__name__, architecture_of(model)
         self._scorer = Scorer(reader, runner, self.settings, self.guard)
@@ -162,7 +172,7 @@ class DriftMonitor:
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
         runner, calibration = self._scorer.runner, self._calibrator and self._calibrator.schedule
-        watched = {"model": self._model_name, "layers": list(runner.layers)}
+        watched = {"model": self._model_name} | runner.describe()
         settings = watched | self.settings.for_log() | {"calibration": calibration}
         return {"settings": settings, "data": dict(runner.data), "architecture": self._architecture}
 

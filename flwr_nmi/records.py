@@ -115,6 +115,11 @@ class ClientScore:
     reversal: float | None = None
     layers: Mapping[str, float | None] | None = None
 
+    @property
+    def is_measured(self) -> bool:
+        """Whether alerts have anything to go on. Head-only training has outputs, but no NMI."""
+        return self.status is Status.OK or self.output_shift is not None
+
 
 @dataclass(frozen=True)
 class RoundReport:
@@ -142,6 +147,11 @@ class RoundReport:
     clients: Mapping[str, ClientScore] = field(default_factory=dict)
     health: Health | None = None
     health_reason: str | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether any client was."""
+        return self.nmi is not None or any(c.is_measured for c in self.clients.values())
 
     def metrics(self) -> dict[str, float]:
         """The few numbers that join Flower's own metrics."""

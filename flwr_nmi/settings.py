@@ -33,8 +33,8 @@ class Settings:
     sensitivity: float
 
     def __post_init__(self) -> None:
-        _check_choice("updates", self.updates, ("weights", "delta"))
-        _check_choice("reference", self.reference, ("aggregated", "previous"))
+        check_choice("updates", self.updates, ("weights", "delta"))
+        check_choice("reference", self.reference, ("aggregated", "previous"))
         check_count("every", self.every)
         for name in ("max_samples", "batch_size", "max_clients"):
             if getattr(self, name) is not None:
@@ -92,7 +92,7 @@ def find_device(device: str | torch.device) -> torch.device:
         raise ValueError(f'device "{device}" is not available here; use device="cpu"') from error
 
 
-def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}")
 

@@ -17,6 +17,7 @@ _FORMAT, _VERSION = "flwr-nmi-state", 1
 
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
+_FREE_OPTIONS |= {"call", "task_is_assumed"}
 
 Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
 

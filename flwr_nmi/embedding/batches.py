@@ -1,5 +1,6 @@
 """Row operations on a batch: a tensor, or dicts and tuples of tensors and lists of text."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -9,12 +10,17 @@ import torch
 from torch import Tensor
 
 Batch = Any
+Path = tuple[Any, ...]  # the keys and indices that lead to one part of a batch or an output
+
+LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
 
 
 def freeze(batch: Any) -> Batch:
     """A private copy on the CPU, made of plain containers and tensors."""
-    if isinstance(batch, Tensor):
-        return batch.detach().to("cpu", copy=True)
+    if isinstance(batch, Tensor):  # a subclass, such as MONAI's, would follow every operation
+        return batch.as_subclass(Tensor).detach().to("cpu", copy=True)
+    if is_table(batch):
+        return freeze(from_table(batch))
     if isinstance(batch, Mapping):
         return {key: freeze(value) for key, value in batch.items()}
     if isinstance(batch, np.ndarray):
@@ -26,6 +32,62 @@ def freeze(batch: Any) -> Batch:
     if all(isinstance(item, Number) for item in batch):
         return torch.tensor(batch)
     return _like(batch, [freeze(item) for item in batch])
+
+
+def is_table(data: Any) -> bool:
+    """Whether it is a pandas DataFrame or Series."""
+    return hasattr(data, "iloc")
+
+
+def from_table(table: Any) -> Any:
+    """A DataFrame or Series as an array, or as (x, y) if a column is named as labels are."""
+    if table.ndim == 1:
+        return table.to_numpy()
+    if label := next((key for key in LABEL_KEYS if key in table.columns), None):
+        return from_table(table.drop(columns=label)), from_table(table[label])
+    if others := [str(name) for name, kind in table.dtypes.items() if kind.kind not in "biuf"]:
+        raise ValueError(f"these columns are not numbers: {', '.join(others[:5])}; encode them")
+    values = table.to_numpy()
+    return table.astype(float).to_numpy() if values.dtype == object else values
+
+
+def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
+    """The tensors in any nest of dicts, lists, tuples and dataclasses."""
+    if isinstance(value, Tensor):
+        return {path: value}
+    parts: Any = ()
+    if isinstance(value, Mapping):
+        parts = value.items()
+    elif hasattr(value, "__dataclass_fields__"):
+        parts = ((name, getattr(value, name)) for name in value.__dataclass_fields__)
+    elif isinstance(value, list | tuple):
+        parts = enumerate(value)
+    return {p: t for key, part in parts for p, t in tensors_in(part, (*path, key)).items()}
+
+
+def at(value: Any, path: Path) -> Any:
+    for key in path:
+        is_field = isinstance(key, str) and not isinstance(value, Mapping)
+        value = getattr(value, key) if is_field else value[key]
+    return value
+
+
+def show_path(root: str, path: Path) -> str:
+    return root + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
+
+
+def duplicate(batch: Any, on_tensor: Callable[[Tensor], Tensor] = torch.clone) -> Any:
+    """A copy of a batch of any kind, with its structure and types as they are."""
+    if isinstance(batch, Tensor):
+        return on_tensor(batch)
+    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
+        return on_tensor(freeze(batch))
+    if type(batch) is dict:
+        return {key: duplicate(value, on_tensor) for key, value in batch.items()}
+    if type(batch) is list or isinstance(batch, tuple):
+        items = [duplicate(item, on_tensor) for item in batch]
+        return items if isinstance(batch, list) else _like(batch, items)
+    return copy.deepcopy(batch)
 
 
 def columns(batch: Batch) -> Iterator[Any]:
@@ -82,10 +144,6 @@ def split(batches: Sequence[Batch], size: int) -> list[Batch]:
         for batch in batches
         for start in range(0, count_rows(batch), size)
     ]
-
-
-def map_tensors(function: Callable[[Tensor], Tensor], batch: Batch) -> Batch:
-    return map_columns(lambda c: function(c) if isinstance(c, Tensor) else c, batch)
 
 
 def fresh(batch: Batch) -> Batch:

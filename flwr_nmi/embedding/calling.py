@@ -1,57 +1,163 @@
-"""The ways in which a model may take a batch."""
+"""The ways in which a model may take a batch, by its signature and the batch's parts."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, permutations
 from typing import Any
 
 from torch import Tensor, nn
 
-from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.embedding.batches import LABEL_KEYS, Batch, Path, at, show_path
+from flwr_nmi.embedding.padding import find_padding, is_binary
 
 Call = Callable[[nn.Module, Batch], Any]
 
-LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
+_MOST_ORDERS = 6
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def possible_calls(model: nn.Module, batch: Batch) -> Iterator[Call]:
-    """Calls that might fit, the likeliest first."""
-    if isinstance(batch, dict):
-        yield from _calls_with_dict(model, batch)
-    elif isinstance(batch, tuple):
-        for call in possible_calls(model, batch[0]):
-            yield _on_first(call)
-        if len(batch) > 2:
-            yield lambda model, batch: model(*batch[:-1])
-        yield lambda model, batch: model(*batch)
-    yield lambda model, batch: model(batch)
+@dataclass(frozen=True)
+class BoundCall:
+    """`arguments` maps parts of a batch to parameters. The first `positional` go by position."""
+
+    arguments: Mapping[Path, str]
+    positional: int
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Any:
+        values = [(name, at(batch, path)) for path, name in self.arguments.items()]
+        leading = (value for _, value in values[: self.positional])
+        return model(*leading, **dict(values[self.positional :]))
+
+    def __str__(self) -> str:
+        shown = (
+            ("" if index < self.positional else f"{name}=") + show_path("batch", path)
+            for index, (path, name) in enumerate(self.arguments.items())
+        )
+        return f"model({', '.join(shown)})"
 
 
-def attention_mask(batch: Batch) -> Tensor | None:
-    """The batch's mask of real tokens, if it has one."""
-    inputs = batch[0] if isinstance(batch, tuple) else batch
-    return inputs.get("attention_mask") if isinstance(inputs, dict) else None
+class Signature:
+    """A model's parameters. One that takes `*args`, or is TorchScript, shows none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        inner: Any = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
+        try:
+            parameters = list(inspect.signature(inner.forward).parameters.values())
+        except ValueError:
+            parameters = []
+        self.names = [p.name for p in parameters if p.kind in _NAMED]
+        self.required = [p.name for p in parameters if p.kind in _NAMED and p.default is p.empty]
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        masks = [name for name in self.names if "mask" in name]
+        self.mask = min(masks, key=_mask_rank, default=None)
+        # A wrapper may order its parameters otherwise than the model inside it.
+        in_order = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        self._leading = in_order if inner is model else in_order[:1]
+
+    @property
+    def decodes_labels(self) -> bool:
+        """An encoder-decoder model makes its decoder's input from the labels."""
+        return {"decoder_input_ids", "labels"} <= set(self.names)
+
+    def bind(self, arguments: Mapping[Path, str]) -> BoundCall:
+        """Unnamed arguments, and those that lead the signature, go by position."""
+        place = {name: index for index, name in enumerate(["", *self.names])}
+        ordered = sorted(arguments.items(), key=lambda item: place.get(item[1], len(place)))
+        names = [name for _, name in ordered]
+        leading = (n for n in range(len(names), -1, -1) if names[:n] == self._leading[:n])
+        return BoundCall(dict(ordered), names.count("") or next(leading))
 
 
-def _calls_with_dict(model: nn.Module, batch: dict[str, Any]) -> Iterator[Call]:
-    inputs = [k for k, v in batch.items() if isinstance(v, Tensor) and k not in LABEL_KEYS]
-    try:
-        parameters = list(inspect.signature(model.forward).parameters)
-    except ValueError:  # TorchScript
-        parameters = []
-    if named := [key for key in inputs if key in parameters]:
-        if "kwargs" in parameters:  # wrappers such as PEFT name only some of the inputs
-            yield _by_keyword([key for key in inputs if key in named or batch[key].ndim > 1])
-        yield _by_keyword(named)
-    features = [key for key in inputs if batch[key].ndim > 1 and key != "attention_mask"] or inputs
-    if "attention_mask" in inputs:
-        yield _by_keyword(inputs)
-        yield lambda model, batch: model(*(batch[key] for key in (*features, "attention_mask")))
-    yield lambda model, batch: model(*(batch[key] for key in features))
+def possible_calls(signature: Signature, batch: Batch, path: Path = ()) -> Iterator[BoundCall]:
+    """Calls that spread the batch over the parameters, those that pass the most first."""
+    part = at(batch, path)
+    if isinstance(part, Mapping):
+        yield from map(signature.bind, _by_key(signature, part, path))
+    elif isinstance(part, tuple | list) and part and not isinstance(part[0], str | bytes):
+        if isinstance(part[0], Mapping | tuple | list):
+            yield from possible_calls(signature, batch, (*path, 0))
+        yield from map(signature.bind, _by_position(signature, part, path))
+    yield signature.bind({path: next(iter(signature.names), "")})
 
 
-def _by_keyword(keys: list[str]) -> Call:
-    return lambda model, batch: model(**{key: batch[key] for key in keys})
+def _by_position(signature: Signature, parts: Any, root: Path) -> Iterator[dict[Path, str]]:
+    paths = [(*root, index) for index in range(len(parts))]
+    known: dict[Path, str] = {}
+    if signature.mask and (mask := _find_mask(parts)) is not None:
+        known[(*root, mask)] = signature.mask
+    if signature.decodes_labels and len(parts) > 1 and paths[-1] not in known:
+        known[paths[-1]] = "labels"
+    others = [path for path in paths if path not in known]
+    free = [name for name in signature.names if name not in known.values()]
+    free = free if signature.names else [""] * len(others)
+    for count in range(min(len(others), len(free)), 0, -1):
+        yield dict(zip(others[:count], free, strict=False)) | known
 
 
-def _on_first(call: Call) -> Call:
-    return lambda model, batch: call(model, batch[0])
+def _by_key(
+    signature: Signature, parts: Mapping[Any, Any], root: Path
+) -> Iterator[dict[Path, str]]:
+    tensors = [key for key, value in parts.items() if isinstance(value, Tensor)]
+    labels = [key for key in tensors if key in LABEL_KEYS and key not in signature.required]
+    known = {key: key for key in parts if key in signature.names and key not in labels}
+    if signature.mask and signature.mask not in known:
+        mask = _find_mask({key: parts[key] for key in tensors if key not in labels})
+        if mask is not None and mask not in known and ("pad" in mask) >= ("pad" in signature.mask):
+            known[mask] = signature.mask
+    if signature.decodes_labels and labels and "decoder_input_ids" not in known:
+        known[labels.pop()] = "labels"
+    others = [key for key in tensors if key not in known and key not in labels]
+    for found in _for_the_rest(signature, parts, known, others, labels):
+        yield {(*root, key): name for key, name in (known | found).items()}
+
+
+def _for_the_rest(
+    signature: Signature,
+    parts: Mapping[Any, Any],
+    known: Mapping[Any, str],
+    others: list[Any],
+    labels: list[Any],
+) -> Iterator[dict[Any, str]]:
+    """Parameters for the keys that the signature does not name. Flat ones may be mere ids."""
+    wide = [key for key in others if parts[key].ndim > 1]
+    if not signature.names:
+        features = sorted(wide or others, key=lambda key: "mask" in str(key))
+        yield {key: key for key in features}
+        yield from (dict.fromkeys(features[:n], "") for n in range(len(features), 0, -1))
+        return
+    free = [name for name in signature.names if name not in known.values()]
+    needed = [name for name in free if name in signature.required or name == signature.names[0]]
+    optional = [name for name in free if name not in needed and name not in LABEL_KEYS]
+    offered = [*sorted(wide, key=lambda key: "mask" in str(key))]
+    offered += [key for key in (*others, *labels) if key not in wide]
+    orders = sorted(
+        islice(permutations(offered, len(needed)), _MOST_ORDERS),
+        key=lambda keys: -sum(map(_are_alike, keys, needed)),
+    )
+    for keys in orders:
+        found = dict(zip(keys, needed, strict=True))
+        spare = [key for key in wide if key not in found]
+        if spare and len(spare) == len(optional):
+            yield found | dict(zip(spare, optional, strict=True))
+            continue  # the model has a place for each, so leaving them out would be a guess
+        if spare and signature.takes_any_keyword:
+            yield found | {key: key for key in spare}
+        yield found
+
+
+def _find_mask(parts: Any) -> Any:
+    """The key or index of the part that masks the first."""
+    padding = find_padding(parts, {})
+    if padding and padding.kind == "mask":
+        return padding.path[0]
+    named = (key for key in parts if "mask" in str(key)) if isinstance(parts, Mapping) else ()
+    return next((key for key in named if is_binary(parts[key])), None)
+
+
+def _mask_rank(name: str) -> int:
+    return 0 if name == "attention_mask" else 1 if "pad" in name else 2
+
+
+def _are_alike(key: Any, name: str) -> bool:
+    return len(name) > 1 and (str(key) in name or name in str(key))

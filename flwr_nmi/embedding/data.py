@@ -14,28 +14,52 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from flwr_nmi.draws import PrivateGenerator
 from flwr_nmi.embedding import batches
 from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.embedding.whole import contents, sample_batches
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.memory import require_memory
 from flwr_nmi.text import describe
 
 _READ_ROWS = 256
+_EMPTY = "data is empty; pass a few hundred public samples or more"
 
 
 @dataclass(frozen=True)
 class PublicData:
-    """`samples` rows, out of the `total` that were offered."""
+    """`samples` rows, out of the `total` that were offered.
+
+    With `is_whole`, the blocks are a loader's own batches, and both counts are estimates.
+    """
 
     blocks: list[Batch]
     samples: int
     total: int
     fingerprint: str
+    is_whole: bool = False
 
 
-def read_public_data(data: Any, max_samples: int | None, seed: int) -> PublicData:
-    """Freeze `data`, or a seeded sample of its rows."""
+def read_public_data(
+    data: Any, max_samples: int | None, seed: int, keep_batches: bool = False
+) -> PublicData:
+    """Freeze `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches."""
     # A shuffling loader draws from torch alone. A transform may draw from anything.
     with PrivateGenerator(seed) if _is_stored(data) else isolated_random_state(seed):
-        return _read(data, max_samples, np.random.default_rng(seed))
+        rng = np.random.default_rng(seed)
+        if keep_batches and _is_loader(data):
+            return _read_whole(data, max_samples, rng)
+        return _read(data, max_samples, rng)
+
+
+def _is_loader(data: Any) -> bool:
+    is_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
+    return isinstance(data, Iterable) and not is_samples
+
+
+def _read_whole(loader: Any, max_samples: int | None, rng: np.random.Generator) -> PublicData:
+    with _rewinding(loader):
+        blocks, samples, total = sample_batches(loader, max_samples, rng)
+    if not blocks:
+        raise ValueError(_EMPTY)
+    return PublicData(blocks, samples, total, _fingerprint(map(contents, blocks)), is_whole=True)
 
 
 def _is_stored(data: Any) -> bool:
@@ -64,17 +88,19 @@ def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> Publi
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"cannot read data of type {type(data).__name__} ({describe(error)}); pass a tensor, "
-            "a NumPy array, or a Dataset or DataLoader of tensors, (x, y) pairs or dicts"
+            "a NumPy array, a DataFrame, or a Dataset or DataLoader of tensors, (x, y) pairs or "
+            "dicts. Batches of any other kind need a DataLoader, and output_fn or embed_fn"
         ) from error
     if total == 0:
-        raise ValueError("data is empty; pass a few hundred public samples or more")
+        raise ValueError(_EMPTY)
     blocks = batches.join(blocks)
-    return PublicData(blocks, sum(map(batches.count_rows, blocks)), total, _fingerprint(blocks))
+    samples = sum(map(batches.count_rows, blocks))
+    return PublicData(blocks, samples, total, _fingerprint(map(batches.columns, blocks)))
 
 
 def _is_one_batch(data: Any) -> bool:
     is_pair = isinstance(data, tuple) and len(data) <= 3
-    return is_pair or isinstance(data, Tensor | np.ndarray | Mapping)
+    return is_pair or batches.is_table(data) or isinstance(data, Tensor | np.ndarray | Mapping)
 
 
 def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -> list[Batch]:
@@ -138,7 +164,7 @@ def _as_batch(sample: Any) -> Batch:
         sample = {k: np.asarray(v) if _holds_numbers(v) else v for k, v in sample.items()}
     elif isinstance(sample, list) and _holds_numbers(sample):
         sample = np.asarray(sample)
-    return batches.freeze(default_collate([sample]))
+    return batches.freeze(default_collate([batches.duplicate(sample, batches.freeze)]))
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -162,10 +188,10 @@ def _rewinding(loader: Any) -> Iterator[None]:
             generator.set_state(state)
 
 
-def _fingerprint(blocks: list[Batch]) -> str:
+def _fingerprint(blocks: Iterable[Iterable[Any]]) -> str:
     digest = hashlib.sha256()
     for block in blocks:
-        for column in batches.columns(block):
+        for column in block:
             if isinstance(column, Tensor):
                 digest.update(f"{column.dtype}{tuple(column.shape)}".encode())
                 digest.update(column.contiguous().flatten().view(torch.uint8).numpy().data)

@@ -1,7 +1,7 @@
 """Run a model over the public data and collect the watched layers."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.draws import PrivateGenerator
-from flwr_nmi.embedding.batches import Batch, count_rows, fresh, map_tensors
-from flwr_nmi.embedding.calling import Call, attention_mask
+from flwr_nmi.embedding.batches import duplicate, fresh
+from flwr_nmi.embedding.calling import Call
+from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.layers import OUTPUT, Tap
-from flwr_nmi.embedding.pooling import main_tensor
+from flwr_nmi.embedding.pooling import UnknownPaddingError
+from flwr_nmi.embedding.readout import Readout
+from flwr_nmi.embedding.tracing import listening
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import Status, UnscorableError
@@ -26,7 +29,7 @@ from flwr_nmi.weights.tensors import Tensors, assign, tensors_of
 
 @dataclass(frozen=True)
 class Embedding:
-    """One (n_samples, n_features) array a watched layer, and the model's output if it ran."""
+    """One (n_samples, n_features) array a watched layer, and the predictions if any are read."""
 
     layers: Sequence[Floats]
     output: Floats | None
@@ -53,15 +56,14 @@ class Plan:
     """How to embed with one architecture: settled once, then the same for every model."""
 
     call: Call
-    batches: list[Batch]
+    feeds: list[Feed]
     taps: list[Tap]
-    output: Tap | None
+    readout: Readout | None
     stops_early: bool
-    channels_last: bool
     copies_input: bool
     randomness: Randomness
     seed: int
-    thread_safe: bool
+    channels_last: bool = False
 
 
 class _SeenEnough(BaseException):
@@ -79,22 +81,14 @@ class Embedder:
                 if isinstance(module, nn.Conv2d):
                     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._tensors = tensors_of(self._model)
-        self._taps = [*plan.taps, *([plan.output] if plan.output else [])]
-        self._seen: dict[Tap, Tensor] = {}
-        self._rows, self._mask = 0, attention_mask(None)
-        for tap in plan.taps:
-            if tap.module is not None:
-                module = self._model.get_submodule(tap.module)
-                module.register_forward_hook(partial(self._on_forward, tap), with_kwargs=True)
 
     def embed(self, tensors: Tensors) -> Embedding:
         """Raises `UnscorableError` if the model's activations are not finite."""
         assign(self._tensors, tensors)
-        with torch.no_grad(), self._same_draws():
-            pieces = [self._run(batch) for batch in self._plan.batches]
-        arrays = [_joined(column) for column in zip(*pieces, strict=True)]
-        output = arrays.pop() if self._plan.output else None
-        for tap, array in zip(self._plan.taps, arrays, strict=True):
+        plan = self._plan
+        arrays = [_joined(column) for column in zip(*run_plan(self._model, plan), strict=True)]
+        output = arrays.pop() if plan.readout else None
+        for tap, array in zip(plan.taps, arrays, strict=True):
             if not np.isfinite(array).all():
                 raise _non_finite(tap.name)
         if output is not None and not np.isfinite(output).all():
@@ -103,34 +97,61 @@ class Embedder:
             output = None  # minus infinity is a class that was ruled out: no fault, but no signal
         return Embedding(arrays, output)
 
-    def _same_draws(self) -> AbstractContextManager[object]:
-        """Every model gets the same random numbers."""
-        if self._plan.randomness is Randomness.TORCH:
-            return PrivateGenerator(self._plan.seed)
-        if self._plan.randomness is Randomness.SHARED:
-            return isolated_random_state(self._plan.seed)
-        return nullcontext()
 
-    def _run(self, batch: Batch) -> list[Tensor]:
-        self._seen, self._rows, self._mask = {}, count_rows(batch), attention_mask(batch)
-        batch = map_tensors(torch.clone, batch) if self._plan.copies_input else fresh(batch)
+def run_plan(model: nn.Module, plan: Plan) -> list[list[Tensor]]:
+    """For each feed: each tap's vectors, and then the predictions."""
+    passes = _Passes(model, plan)
+    with torch.no_grad(), _shared_draws(plan), _torch_draws(plan), ExitStack() as stack:
+        for tap in plan.taps:
+            if tap.module is not None:
+                listener = partial(passes.hear, tap)
+                stack.enter_context(listening(model.get_submodule(tap.module), listener))
+        return [passes.run(feed) for feed in plan.feeds]
+
+
+class _Passes:
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._model, self._plan, self._feed = model, plan, plan.feeds[0]
+        self._seen: dict[Tap, Tensor] = {}
+
+    def run(self, feed: Feed) -> list[Tensor]:
+        plan, self._feed, self._seen = self._plan, feed, {}
+        batch = duplicate(feed.batch) if plan.copies_input else fresh(feed.batch)
+        predictions = []
         with suppress(_SeenEnough):
-            output = self._plan.call(self._model, batch)
-            for tap in self._taps:
+            result = plan.call(self._model, batch)
+            for tap in plan.taps:
                 if tap.module is None:
-                    self._keep(tap, output)
-        return [self._seen[tap] for tap in self._taps]
+                    self._keep(tap, result)
+            predictions = [plan.readout(result, feed)] if plan.readout else []
+        return [*(self._seen[tap] for tap in plan.taps), *predictions]
 
-    def _on_forward(self, tap: Tap, _: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        self._keep(tap, (args, kwargs) if tap.takes_input else output)
-        if self._plan.stops_early and len(self._seen) == len(self._taps):
+    def hear(self, tap: Tap, given: Any, output: Any) -> None:
+        self._keep(tap, given if tap.takes_input else output)
+        if self._plan.stops_early and len(self._seen) == len(self._plan.taps):
             raise _SeenEnough
 
     def _keep(self, tap: Tap, value: Any) -> None:
-        tensor = main_tensor(value)
-        if tensor is None:
-            raise TypeError(f'"{tap.name}" gave {type(value).__name__}, which holds no tensor')
-        self._seen[tap] = tap.pooling(tensor.detach(), self._rows, self._mask)
+        feed = self._feed
+        mask = feed.real if "encoder" in (tap.module or "") else feed.real_outputs
+        try:
+            self._seen[tap] = tap.pooling(tap.tensor(value), feed.rows, mask)[: feed.kept]
+        except UnknownPaddingError as error:
+            raise UnknownPaddingError(
+                f'"{tap.name}" {error}, so its padding cannot be left out; choose another '
+                "layer, or pool it yourself in embed_fn(model, batch)"
+            ) from None
+
+
+def _torch_draws(plan: Plan) -> AbstractContextManager[object]:
+    """Two models that drew the same noise would agree on it, so it is replaced by its mean."""
+    is_random = plan.randomness is not Randomness.NONE
+    return PrivateGenerator(plan.seed, noiseless=True) if is_random else nullcontext()
+
+
+def _shared_draws(plan: Plan) -> AbstractContextManager[object]:
+    is_shared = plan.randomness is Randomness.SHARED
+    return isolated_random_state(plan.seed) if is_shared else nullcontext()
 
 
 def _joined(pieces: Sequence[Tensor]) -> Floats:

@@ -1,141 +1,143 @@
-"""Trace a model's forward pass, and decide where to watch it."""
+"""Decide where to watch a model."""
 
 import difflib
-from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from flwr_nmi.embedding.batches import Batch
-from flwr_nmi.embedding.calling import Call
+from flwr_nmi.embedding.batches import Batch, Path, at
 from flwr_nmi.embedding.pooling import Pooling, main_tensor
+from flwr_nmi.embedding.tracing import ForwardTrace, Shape, Step, listening
 from flwr_nmi.weights.tensors import plain_name
 
 OUTPUT = "output"
 
-Shape = tuple[int, ...]
+CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True)
 class Tap:
-    """A watched place: a module's input or output, or with no module the model's output."""
+    """A watched place: a module's input or output or, with no module, a part of the result."""
 
     name: str
     module: str | None
     takes_input: bool
+    path: Path
     pooling: Pooling
     width: int
 
-
-@dataclass(frozen=True)
-class Step:
-    """One finished call of a module. The model itself has the name "" and comes last."""
-
-    name: str
-    module: nn.Module
-    input: Shape | None
-    output: Shape | None
+    def tensor(self, value: Any) -> Tensor:
+        tensor = main_tensor(at(value, self.path))
+        if tensor is None:
+            raise TypeError(f'"{self.name}" gave {type(value).__name__}, which holds no tensor')
+        return tensor.detach()
 
 
-def trace(model: nn.Module, call: Call, batch: Batch) -> list[Step]:
-    """Run one batch and list the modules that ran."""
-    steps: list[Step] = []
-
-    def record(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        steps.append(Step(name, module, _shape((args, kwargs)), _shape(output)))
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name and not isinstance(module, torch.jit.ScriptModule):
-                hook = partial(record, name)
-                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-        record("", model, (), {}, call(model, batch))
-    return steps
+def heads(trace: ForwardTrace, output: Tensor | None) -> Iterator[Step]:
+    """The layers with a weight matrix whose values reach `output`, the last first."""
+    carried = 0 if output is None else trace.flow.origin(output).carries
+    for step in reversed(trace.steps):
+        reaches = step.parameters & carried if carried else step.parameters
+        if reaches and _is_projection(step.module) and "lora_" not in step.name:
+            yield step
 
 
-class ForwardTrace:
-    """Traces of two and of three samples: the axis that differs is the batch axis."""
+def default_taps(trace: ForwardTrace, path: Path) -> Iterator[Tap]:
+    """The input of the layer that makes the predictions, then those of earlier layers.
 
-    def __init__(self, two: list[Step], three: list[Step]) -> None:
-        self._two = {step.name: step for step in two}
-        self._steps = three
-        self._runs = Counter(step.name for step in three)
-        self._model = three[-1].module
-
-    @property
-    def peak_values(self) -> int:
-        """The size of the largest activation, for one sample."""
-        made = (step.output for step in self._steps if not isinstance(step.module, nn.Flatten))
-        return max(torch.Size(shape or ()).numel() for shape in made) // 3
-
-    def default_tap(self) -> Tap:
-        """The input of the last Linear, or the output if nothing is learned before one."""
-        learned = [step for step in self._steps if _has_weights(step) and "lora_" not in step.name]
-        for step in reversed(learned[1:]):
-            if isinstance(step.module, nn.Linear):
-                return self._tap(f"input of {step.name}", step.name, takes_input=True)
-        return self.output_tap()
-
-    def output_tap(self, name: str = OUTPUT) -> Tap:
-        return self._tap(name, "")
-
-    def named_tap(self, layer: str) -> Tap:
-        modules = {plain_name(name): name for name, _ in self._model.named_modules() if name}
-        module = modules.get(plain_name(layer))
-        model = type(self._model).__name__
-        if layer == OUTPUT:
-            return self.output_tap()
-        if module is None:
-            closest = sorted(difflib.get_close_matches(layer, modules, n=3, cutoff=0) or [OUTPUT])
-            raise ValueError(
-                f'layer "{layer}" is not a module of {model}; closest: {", ".join(closest)}'
-            )
-        if module not in self._runs:
-            raise ValueError(
-                f'layer "{layer}" does not run when {model} is called in eval mode; '
-                'name a module that does, or "output"'
-            )
-        return self._tap(layer, module)
-
-    def can_stop_early(self, taps: Sequence[Tap]) -> bool:
-        """Whether nothing after the named layers is needed, and each of them runs just once."""
-        return all(t.module and not t.takes_input and self._runs[t.module] == 1 for t in taps)
-
-    def _tap(self, name: str, module: str, takes_input: bool = False) -> Tap:
-        last = max(i for i, step in enumerate(self._steps) if step.name == module)
-        steps = self._two[module], self._steps[last]
-        two, three = (step.input if takes_input else step.output for step in steps)
-        sizes = enumerate(zip(two or (), three or (), strict=False))
-        axis = next((axis for axis, (a, b) in sizes if a and 3 * a == 2 * b), None)
-        if three is None or axis is None:
-            raise ValueError(
-                f'"{name}" does not give one row a sample; choose another layer, '
-                "or pass embed_fn(model, batch) returning shape (n_samples, n_features)"
-            )
-        channels_first = not takes_input and _channels_first(self._steps[: last + 1], three)
-        width = three[1 if channels_first else -1] if len(three) > 1 else 1
-        return Tap(name, module or None, takes_input, Pooling(axis, channels_first), width)
+    The output comes last, and first if nothing is learned before that layer.
+    """
+    for step in heads(trace, main_tensor(at(trace.result, path))):
+        if step.source.uses:
+            yield _module_tap(trace, f"input of {step.name}", step.name, takes_input=True)
+    yield result_tap(trace, OUTPUT, path)
 
 
-def _shape(value: Any) -> Shape | None:
-    tensor = main_tensor(value)
-    return None if tensor is None else tuple(tensor.shape)
+def named_tap(trace: ForwardTrace, layer: str, path: Path) -> Tap:
+    """`path` leads to the predictions, which the name "output" stands for."""
+    if layer == OUTPUT:
+        return result_tap(trace, OUTPUT, path)
+    modules = {plain_name(name): name for name, _ in trace.model.named_modules() if name}
+    module, model = modules.get(plain_name(layer)), type(trace.model).__name__
+    if module is None:
+        closest = sorted(difflib.get_close_matches(layer, modules, n=3, cutoff=0) or [OUTPUT])
+        raise ValueError(
+            f'layer "{layer}" is not a module of {model}; closest: {", ".join(closest)}'
+        )
+    if not any(step.name == module for step in trace.steps):
+        raise ValueError(
+            f'layer "{layer}" does not run when {model} is called in eval mode; '
+            'name a module that does, or "output"'
+        )
+    return _module_tap(trace, layer, module, takes_input=False)
 
 
-def _has_weights(step: Step) -> bool:
-    own = next(step.module.parameters(recurse=False), None)
-    return own is not None or hasattr(step.module, "parametrizations")
+def result_tap(trace: ForwardTrace, name: str, path: Path) -> Tap:
+    def capture(batch: Batch) -> Any:
+        return main_tensor(at(trace.run(batch), path))
+
+    tensor = main_tensor(at(trace.result, path))
+    shape = () if tensor is None else tuple(tensor.shape)
+    pooling = Pooling(_axis(trace, name, shape, capture), _channels_first(trace.steps, shape))
+    return Tap(name, None, False, path, pooling, pooling.width(shape))
+
+
+def can_stop_early(trace: ForwardTrace, taps: Sequence[Tap]) -> bool:
+    """Whether nothing after the watched modules is needed, and each of them runs just once."""
+    ran = [step.name for step in trace.steps]
+    return all(tap.module and ran.count(tap.module) == 1 for tap in taps)
+
+
+def _module_tap(trace: ForwardTrace, name: str, module: str, takes_input: bool) -> Tap:
+    step = trace.last_step(module)
+    shape = (step.input if takes_input else step.output) or ()
+    axis = _axis(trace, name, shape, partial(_capture, trace, step.module, takes_input))
+    if takes_input:
+        channels_first = isinstance(step.module, CONVOLUTIONS)
+    else:
+        channels_first = _channels_first(trace.steps[: trace.steps.index(step) + 1], shape)
+    pooling = Pooling(axis, channels_first)
+    return Tap(name, module, takes_input, (), pooling, pooling.width(shape))
+
+
+def _capture(trace: ForwardTrace, module: nn.Module, takes_input: bool, batch: Batch) -> Any:
+    heard = []
+
+    def keep(given: Any, output: Any) -> None:
+        heard.append(torch.clone(main_tensor(given if takes_input else output)))  # type: ignore[arg-type]
+
+    with listening(module, keep):
+        trace.run(batch)
+    return heard[-1]
+
+
+def _axis(trace: ForwardTrace, name: str, shape: Shape, capture: Any) -> int:
+    axis = trace.batch_axis(shape, capture)
+    if axis is None:
+        raise ValueError(
+            f'"{name}" does not give one row a sample; choose another layer, '
+            "or pass embed_fn(model, batch) returning shape (n_samples, n_features)"
+        )
+    return axis
+
+
+def _is_projection(module: nn.Module) -> bool:
+    """A Linear or a convolution, or a layer of the user's own that is one matrix."""
+    if isinstance(module, nn.Linear | CONVOLUTIONS):
+        return True
+    is_own = not type(module).__module__.startswith("torch.") and not any(module.children())
+    is_lookup = isinstance(module, nn.Embedding)
+    return is_own and not is_lookup and any(p.ndim == 2 for p in module.parameters())
 
 
 def _channels_first(steps: list[Step], shape: Shape) -> bool:
     """Tell a feature map from a token sequence, by the layer that last set the width."""
     for step in reversed(steps):
-        if len(shape) > 2 and isinstance(step.module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
+        if len(shape) > 2 and isinstance(step.module, CONVOLUTIONS):
             return len(shape) > 3 or shape[1] == step.module.out_channels
         if isinstance(step.module, nn.Linear | nn.LayerNorm | nn.Embedding | nn.RNNBase):
             return len(shape) > 3 and (step.output or ())[1:] != shape[1:]

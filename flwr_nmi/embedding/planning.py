@@ -1,127 +1,233 @@
 """Try the model on a few public rows, to learn how to embed with it or to fail early."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
-from flwr_nmi.embedding import batches
-from flwr_nmi.embedding.batches import Batch
-from flwr_nmi.embedding.calling import Call, possible_calls
+from flwr_nmi.embedding import checks
+from flwr_nmi.embedding.batches import Path, at, tensors_in
+from flwr_nmi.embedding.calling import BoundCall, Call
+from flwr_nmi.embedding.choosing import NoCallError, choose_call, try_call
 from flwr_nmi.embedding.data import PublicData
 from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness
-from flwr_nmi.embedding.layers import ForwardTrace, Tap, trace
+from flwr_nmi.embedding.feeds import Feed, find_masking
+from flwr_nmi.embedding.functions import (
+    EMBEDDED,
+    PREDICTED,
+    EmbedAndPredict,
+    UserOutput,
+    with_predictions,
+)
+from flwr_nmi.embedding.layers import (
+    OUTPUT,
+    Tap,
+    can_stop_early,
+    default_taps,
+    named_tap,
+    result_tap,
+)
+from flwr_nmi.embedding.outputs import AmbiguousOutputError, find_predictions
+from flwr_nmi.embedding.pooling import main_tensor
+from flwr_nmi.embedding.readout import Readout, choose_units, plan_readout
+from flwr_nmi.embedding.tracing import ForwardTrace
+from flwr_nmi.embedding.trials import Batching
 from flwr_nmi.guard import logger
+from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.memory import require_memory
 from flwr_nmi.records import UnscorableError
-from flwr_nmi.text import describe
+from flwr_nmi.settings import check_choice, check_optional_functions
+from flwr_nmi.tasks.inference import EMBEDDING, TASKS
 from flwr_nmi.weights.models import clone_model
 
-# Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
-# enough to pay for laying out the weights, which convolutions do anew for every batch.
-_CPU_BATCH_VALUES = 1 << 21
-_ACCELERATOR_BATCH_VALUES = 1 << 25
-_BATCH_SIZES = (8, 2_048)
-_MAX_CLASSES = 4_096
 _LIVE_EMBEDDINGS = 12  # the reference's, the starting model's, and the workers' own
 _SHARED_DRAWS = (
     "NMI: the model draws from NumPy's or Python's global generator in eval mode. Scoring has to "
     "seed and restore it, so other threads may repeat their numbers; draw with torch instead."
 )
+_IGNORES_WEIGHTS = "does not change with the model's weights, so every client would score 1"
+_MIXES = "depends on the other samples in its batch"
+_NO_PREDICTIONS = (
+    "the model's predictions could not be found, so there are no output signals; pass "
+    'output_fn(model, batch), or task="embedding" if it makes none'
+)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options that say what to run and what to watch."""
+
+    layers: Sequence[str] = ()
+    embed_fn: Call | None = None
+    output_fn: Call | None = None
+    task: str | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_optional_functions(embed_fn=self.embed_fn, output_fn=self.output_fn)
+        check_choice("task", self.task, (*TASKS, EMBEDDING, None))
+        if self.embed_fn and self.layers:
+            raise ValueError("pass layer or embed_fn, not both: each says what to embed")
 
 
 def plan_embedding(
-    model: nn.Module,
-    data: PublicData,
-    layers: Sequence[str],
-    embed_fn: Call | None,
-    batch_size: int | None,
-    device: torch.device,
-    seed: int = 0,
+    model: nn.Module, data: PublicData, wishes: Wishes, device: torch.device, seed: int = 0
 ) -> Plan:
     """Raises `ValueError` for a wrong set-up."""
     probe = clone_model(model).to(device).eval()
     dtype = next((p.dtype for p in probe.parameters() if p.is_floating_point()), torch.float32)
-
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(device, dtype if tensor.is_floating_point() else None)
-
-    blocks = [batches.map_tensors(place, block) for block in data.blocks]
-    _check_finite(blocks)
-    size = batches.count_rows(blocks[0])
-    two, three = (batches.take(blocks[0], [i % size for i in range(n)]) for n in (2, 3))
-    versions = _versions(three)
-    with torch.no_grad(), PrivateGenerator(seed) as private, undoing_shared_draws() as shared:
-        call = _find_call(probe, two, embed_fn)
-        traced = ForwardTrace(
-            trace(probe, call, batches.fresh(two)), trace(probe, call, batches.fresh(three))
-        )
-
-    taps = [traced.output_tap("embed_fn")] if embed_fn else _choose_taps(traced, layers)
-    stops_early = traced.can_stop_early(taps)
-    output = None if stops_early or embed_fn else _class_scores(traced)
+    planner = _Planner(probe, Batching(data, wishes.batch_size, device, dtype), wishes, seed)
+    with torch.no_grad():
+        with PrivateGenerator(seed, noiseless=True) as private, undoing_shared_draws() as shared:
+            call = planner.find_call()
+        randomness = Randomness.TORCH if private.was_used else Randomness.NONE
+        if shared.happened:
+            randomness = Randomness.SHARED
+            logger.warning(_SHARED_DRAWS)
+        undone = isolated_random_state(seed) if shared.happened else nullcontext()
+        with PrivateGenerator(seed, noiseless=True), undone:
+            plan, trial = planner.plan(call, randomness)
+    samples = sum(feed.kept for feed in plan.feeds)
     require_memory(
-        _LIVE_EMBEDDINGS * 4 * data.samples * sum(tap.width for tap in taps),
-        f"embedding {data.samples:,} samples",
+        _LIVE_EMBEDDINGS * 4 * samples * sum(tap.width for tap in plan.taps),
+        f"embedding {samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
-    randomness = Randomness.TORCH if private.was_used else Randomness.NONE
-    if shared.happened:
-        randomness = Randomness.SHARED
-        logger.warning(_SHARED_DRAWS)
-    plan = Plan(
-        call,
-        [three],
-        taps,
-        output,
-        stops_early,
-        channels_last=False,
-        copies_input=_versions(three) != versions,
-        randomness=randomness,
-        seed=seed,
-        # embed_fn may share a tokenizer or a hook's output between models.
-        thread_safe=randomness is Randomness.NONE and embed_fn is None,
-    )
-    if device.type == "cpu" and _suits_channels_last(probe, plan, device):
+    on_trial = replace(plan, feeds=[trial], readout=None)
+    if device.type == "cpu" and _suits_channels_last(model, on_trial, device):
         plan = replace(plan, channels_last=True)
-    return replace(plan, batches=batches.split(blocks, batch_size or _batch_size(traced, device)))
+    return plan
 
 
-def _find_call(model: nn.Module, batch: Batch, embed_fn: Call | None) -> Call:
-    errors = []
-    for call in [embed_fn] if embed_fn else possible_calls(model, batch):
+class _Planner:
+    def __init__(self, probe: nn.Module, batching: Batching, wishes: Wishes, seed: int) -> None:
+        self._probe, self._batching, self._wishes, self._seed = probe, batching, wishes, seed
+        self._units: dict[tuple[torch.Size, ...], int] = {}
+
+    def find_call(self) -> Call:
         try:
-            call(model, batches.map_tensors(torch.clone, batch))
-        except Exception as error:
-            errors.append(error)
+            return self._find_call()
+        except NoCallError:
+            if not self._batching.fill_trials():
+                raise
+            return self._find_call()
+
+    def plan(self, call: Call, randomness: Randomness) -> tuple[Plan, Feed]:
+        """The plan, and the batch that it was checked on."""
+        trace, batching = self._trace(call), self._batching
+        bound = call.predict if isinstance(call, EmbedAndPredict) else call
+        inputs = bound.arguments if isinstance(bound, BoundCall) else {}
+        masking = find_masking(batching.blocks, inputs)
+        trial = masking.feed(trace.batch, trace.rows)
+        readout = self._find_readout(trace, inputs)
+        feeds = batching.feeds(self._probe, call, masking, trace.peak_values)
+        if readout:
+            units = [self._count_units(trace, readout, feed) for feed in feeds]
+            feeds = choose_units(feeds, units, readout.width, self._seed)
+
+        copies_input = trace.changes_input or batching.is_whole
+        for taps in self._possible_taps(trace, readout):
+            stops_early = readout is None and can_stop_early(trace, taps)
+            plan = Plan(
+                call, feeds, taps, readout, stops_early, copies_input, randomness, self._seed
+            )
+            noisy = checks.is_noise(self._probe, plan, trial)
+            if not any(noisy):
+                break
+        _refuse(taps, noisy, "is mostly random in eval mode, and two models would share its noise")
+        if trace.rows > 2 and not batching.is_whole:
+            self._check_company(plan, trial, masking.feed(batching.other_company(), trace.rows))
+        _refuse(taps, checks.ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
+        return plan, trial
+
+    def _find_call(self) -> Call:
+        probe, wishes, trials = self._probe, self._wishes, self._batching.trials
+        for name, function in (("embed_fn", wishes.embed_fn), ("output_fn", wishes.output_fn)):
+            for batch in trials if function else ():
+                try_call(function, probe, batch, name)  # type: ignore[arg-type]
+        predict = UserOutput(wishes.output_fn) if wishes.output_fn else None
+        if wishes.embed_fn is None:
+            return predict or choose_call(probe, trials)
+        if predict or wishes.task == EMBEDDING:
+            return EmbedAndPredict(wishes.embed_fn, predict)
+        return with_predictions(self._trace(EmbedAndPredict(wishes.embed_fn)), wishes.embed_fn)
+
+    def _trace(self, call: Call) -> ForwardTrace:
+        batch = self._batching.trials[-1]
+        rows = self._batching.count_rows(batch, self._probe, call)
+        return ForwardTrace(self._probe, call, batch, rows, not self._batching.is_whole)
+
+    def _find_readout(self, trace: ForwardTrace, inputs: Mapping[Path, str]) -> Readout | None:
+        wishes, readout = self._wishes, None
+        if wishes.task == EMBEDDING:
+            return None
+        try:
+            path = find_predictions(trace, PREDICTED if wishes.embed_fn else (), inputs)
+        except AmbiguousOutputError as error:
+            if wishes.task or not (wishes.embed_fn or set(wishes.layers) - {OUTPUT}):
+                raise
+            logger.warning("NMI: there are no output signals, as %s.", error)
+            return None
+        if path is not None:
+            task = TASKS.get(wishes.task or "")
+            readout = plan_readout(trace, path, task, inputs, self._batching.blocks[0])
+        if readout is None:
+            if wishes.task or wishes.output_fn:
+                raise ValueError(
+                    "the model's predictions could not be found; pass output_fn(model, batch) "
+                    "returning them as floats, with one row a sample"
+                )
+            logger.warning("NMI: %s.", _NO_PREDICTIONS)
+        return readout
+
+    def _count_units(self, trace: ForwardTrace, readout: Readout, feed: Feed) -> int:
+        """Images and texts may differ in size from batch to batch."""
+        if readout.units == 1:
+            return 1
+        shapes = tuple(column.shape[1:] for column in tensors_in(feed.batch).values())
+        if not shapes or shapes not in self._units:
+            output = at(trace.run(feed.batch), readout.path)
+            self._units[shapes] = readout.layout(output, feed.rows).shape[1]
+        return self._units[shapes]
+
+    def _possible_taps(self, trace: ForwardTrace, readout: Readout | None) -> Iterable[list[Tap]]:
+        wishes, path = self._wishes, readout.path if readout else ()
+        if wishes.embed_fn:
+            return [[result_tap(trace, "embed_fn", EMBEDDED)]]
+        if wishes.layers:
+            return [[named_tap(trace, layer, path) for layer in wishes.layers]]
+        if readout is None and _is_features(trace):
+            return [[result_tap(trace, OUTPUT, path)]]
+        return ([tap] for tap in default_taps(trace, path))
+
+    def _check_company(self, plan: Plan, trial: Feed, other_company: Feed) -> None:
+        mixes = checks.mixes_samples(self._probe, plan, trial, other_company)
+        norms = (module for module in self._probe.modules() if isinstance(module, _BatchNorm))
+        is_meant = self._wishes.embed_fn or any(norm.running_mean is None for norm in norms)
+        if is_meant and any(mixes):
+            logger.warning("NMI: a sample's vector %s; scores depend on batch_size.", _MIXES)
         else:
-            return call
-    raise ValueError(
-        f"{'embed_fn' if embed_fn else type(model).__name__} cannot take a batch of the data, "
-        f"{_outline(batch)} ({describe(errors[0])}); prepare the data as for training, "
-        "or call the model your way in embed_fn(model, batch)"
-    ) from errors[0]
+            _refuse(plan.taps, mixes, f"{_MIXES}, as when batch_first is not set", "batch_size=1, ")
 
 
-def _choose_taps(traced: ForwardTrace, layers: Sequence[str]) -> list[Tap]:
-    return [traced.named_tap(layer) for layer in layers] or [traced.default_tap()]
+def _is_features(trace: ForwardTrace) -> bool:
+    """Whether a model that makes no predictions returns what it has learned."""
+    output = main_tensor(trace.result)
+    return output is not None and output.is_floating_point() and output.numel() > trace.rows
 
 
-def _class_scores(traced: ForwardTrace) -> Tap | None:
-    """The model's output, unless it is not one row a sample or is as wide as a vocabulary."""
-    try:
-        tap = traced.output_tap()
-    except ValueError:
-        return None
-    return tap if tap.width <= _MAX_CLASSES else None
-
-
-def _batch_size(traced: ForwardTrace, device: torch.device) -> int:
-    values = _CPU_BATCH_VALUES if device.type == "cpu" else _ACCELERATOR_BATCH_VALUES
-    return int(np.clip(values // max(traced.peak_values, 1), *_BATCH_SIZES))
+def _refuse(taps: Sequence[Tap], faults: Sequence[bool], cause: str, remedy: str = "") -> None:
+    for tap, is_faulty in zip(taps, faults, strict=True):
+        if is_faulty:
+            raise ValueError(
+                f'"{tap.name}" {cause}; pass {remedy}another layer, or an embed_fn(model, batch) '
+                "that uses the model which it is given"
+            )
 
 
 def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> bool:
@@ -139,23 +245,3 @@ def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> 
         return False
     pairs = zip(plain, tuned, strict=True)
     return all(np.abs(a - b).max() <= 1e-4 * np.abs(a).max() for a, b in pairs)
-
-
-def _check_finite(blocks: list[Batch]) -> None:
-    for block in blocks:
-        if any(isinstance(c, Tensor) and c.isnan().any() for c in batches.columns(block)):
-            raise ValueError("data contains NaN; drop or fill those samples")
-
-
-def _versions(batch: Batch) -> list[int]:
-    """Counters that torch raises whenever a tensor is changed in place."""
-    return [column._version for column in batches.columns(batch) if isinstance(column, Tensor)]
-
-
-def _outline(batch: Batch) -> str:
-    def outline(column: object) -> str:
-        if not isinstance(column, Tensor):
-            return "text"
-        return f"{str(column.dtype).removeprefix('torch.')}{list(column.shape)}"
-
-    return str(batches.map_columns(outline, batch)).replace("'", "")

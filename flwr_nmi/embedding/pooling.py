@@ -10,6 +10,10 @@ from torch import Tensor
 _PREFERRED_KEYS = ("logits", "last_hidden_state", "out")
 
 
+class UnknownPaddingError(ValueError):
+    """A layer's positions are not the input's, so its padding cannot be left out."""
+
+
 def main_tensor(output: Any) -> Tensor | None:
     """The tensor that matters in a tuple, dict, dataclass or Hugging Face output."""
     if isinstance(output, Tensor):
@@ -33,6 +37,10 @@ class Pooling:
     batch_axis: int
     channels_first: bool
 
+    def width(self, shape: tuple[int, ...]) -> int:
+        features = [size for axis, size in enumerate(shape) if axis != self.batch_axis]
+        return features[0 if self.channels_first else -1] if features else 1
+
     def __call__(self, tensor: Tensor, rows: int, mask: Tensor | None) -> Tensor:
         """A new float32 tensor of shape (rows, features), safe from later in-place steps."""
         if self.batch_axis:
@@ -42,7 +50,13 @@ class Pooling:
         if self.channels_first:
             tensor = tensor.movedim(1, -1)
         tokens = tensor.reshape(rows, -1, tensor.shape[-1]).float()
-        if mask is None or mask.shape != tokens.shape[:2]:
+        if mask is None or tokens.shape[1] == 1:
             return tokens.mean(dim=1)
-        real = mask.bool().unsqueeze(-1)
+        if mask.shape != tokens.shape[:2]:
+            if tensor.ndim > 3 or mask.all():
+                return tokens.mean(dim=1)
+            raise UnknownPaddingError(
+                f"has {tokens.shape[1]} positions where the padded input has {mask.shape[1]}"
+            )
+        real = mask.unsqueeze(-1)
         return tokens.masked_fill(~real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)

@@ -68,7 +68,7 @@ def replay_health(rounds: Iterable[RoundReport]) -> HealthMemory:
 def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[Health, str]:
     if concerns := _concerns(memory, report):
         return Health.NEEDS_ATTENTION, "; ".join(concerns)
-    if report.band is None:
+    if not report.is_measured:
         return Health.CANNOT_TELL, f"round {report.round} was not scored"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"

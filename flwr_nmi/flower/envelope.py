@@ -45,6 +45,8 @@ def read_score(scalars: Mapping[str, Any], thresholds: Sequence[float]) -> Clien
     }
     try:
         score = decode_client(fields | {"layers": layers or None})
+        if score.status is Status.NOT_MEASURABLE and score.is_measured:
+            return replace(score, reason=printable(score.reason or ""), nmi=None, band=None)
         if score.status is not Status.OK:
             return ClientScore(score.status, printable(score.reason or "the client gave no reason"))
         if score.nmi is None:

@@ -92,8 +92,9 @@ class Wrapper(Generic[Inner]):
             num_examples={names[reply.node]: reply.num_examples for reply in replies},
             reported={name: o for name, o in outcomes.items() if isinstance(o, ClientScore)},
         )
+        is_fine = report.is_measured and not report.status.is_fault
         for line in round_lines(report):
-            logger.log(logging.INFO if report.status is Status.OK else logging.WARNING, "%s", line)
+            logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
         for line in alert_lines(report):
             logger.warning("%s", line)
         return report.metrics()

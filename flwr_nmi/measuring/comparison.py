@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.information import Average, Overlap
-from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.predictions import Outputs
 from flwr_nmi.weights.reader import ModelWeights
 
 Part = TypeVar("Part")
@@ -37,7 +37,7 @@ class Comparison:
 
     embeddings: EmbeddingPair | None
     weights: Change[ModelWeights] | None
-    outputs: Change[Predictions] | None
+    outputs: Change[Outputs] | None
 
     def signals(self) -> dict[str, float]:
         """Every signal that can be measured, by name."""

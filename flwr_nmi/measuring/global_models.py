@@ -43,6 +43,12 @@ class GlobalModel:
         self.snapshot: Snapshot | None = None
         self.problem: UnscorableError | None = None
 
+    @property
+    def received(self) -> frozenset[str]:
+        """The tensors that came with a global model in an earlier round."""
+        last = self._last
+        return frozenset(last.inherited) | (last.snapshot.weights.sent if last.snapshot else set())
+
     def run(self, embed: Embed) -> Snapshot | None:
         if self.weights and not self.snapshot and not self.problem:
             known = self._last.snapshot
@@ -105,9 +111,7 @@ def remember(
     latest = aggregate.snapshot or start.snapshot
     if latest is None:
         return last
-    received = set(last.inherited)
-    for earlier in (last.snapshot, start.snapshot):
-        received |= earlier.weights.sent if earlier else set()
+    received = start.received | (start.snapshot.weights.sent if start.snapshot else set())
     names = sorted(received - latest.weights.sent)
     inherited = {name: checksum(latest.weights.tensors[name]) for name in names}
     return LastGlobalModel(clustering, inherited, latest)

@@ -1,30 +1,32 @@
 """What every client of a round is measured against."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from flwr_nmi.embedding.embedder import Snapshot
+from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.measuring.comparison import Change, Comparison, EmbeddingPair
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError
-from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.predictions import Outputs
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.records import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
 from flwr_nmi.weights.tensors import averaging_error, close, same
+
+_PART_TOLERANCE = 0.2
 
 
 class Reference:
     """The reference model, clustered once, and the model that the round started from."""
 
     def __init__(
-        self, model: Snapshot, start: Snapshot | None, layers: Sequence[str], settings: Settings
+        self, model: Snapshot, start: Snapshot | None, runner: ModelRunner, settings: Settings
     ) -> None:
         self.model, self._start = model, start
-        self._layers, self._settings = layers, settings
+        self._runner, self._layers, self._settings = runner, runner.layers, settings
         first = Representation(model.embedding.layers[0])
         self._gram = Gram(first.points)
         self._clusterings = {0: Clustering(first, settings.clustering)}
@@ -32,8 +34,7 @@ class Reference:
             with suppress(CollapsedError):
                 self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = start.weights.norm() if start else 0.0
-        output = start.embedding.output if start else None
-        self._start_predictions = None if output is None else Predictions(output)
+        self._start_outputs = runner.read(start.embedding.output) if start else None
 
     @property
     def clustering(self) -> SavedClustering:
@@ -49,7 +50,13 @@ class Reference:
         signals = comparison.signals()
         self._check_is_no_delta(client, signals.get("update_norm", 0.0))
         score = replace(ClientScore(Status.OK), **signals)  # type: ignore[arg-type]
-        nmi = signals["nmi"]
+        if score.nmi is None:
+            reason = (
+                f'its weights differ only after the watched layer ("{self._layers[0]}"), so it '
+                'has no NMI; for one, watch a later layer, such as layer="output"'
+            )
+            return replace(score, status=Status.NOT_MEASURABLE, reason=reason)
+        nmi = score.nmi
         return replace(
             score, band=band(nmi, self._settings.thresholds), layers=self._all_layers(client, nmi)
         )
@@ -71,31 +78,28 @@ class Reference:
             )
         return None
 
-    def _embeddings(self, client: Snapshot) -> EmbeddingPair:
+    def _embeddings(self, client: Snapshot) -> EmbeddingPair | None:
         representation = Representation(client.embedding.layers[0])
         if self._is_blind(client, 0):
-            raise UnscorableError(
-                Status.NOT_MEASURABLE,
-                f'its weights differ only after the watched layer ("{self._layers[0]}"); '
-                'watch a later one, such as layer="output"',
-            )
+            return None
         overlap = self._clusterings[0].overlap(representation)
         average = self._settings.clustering.average
         return EmbeddingPair(overlap, average, Gram(representation.points), self._gram)
 
-    def _outputs(self, client: Snapshot) -> Change[Predictions] | None:
-        if self._start_predictions is None or client.embedding.output is None:
-            return None
-        return Change(Predictions(client.embedding.output), self._start_predictions)
+    def _outputs(self, client: Snapshot) -> Change[Outputs] | None:
+        if self._start_outputs and (outputs := self._runner.read(client.embedding.output)):
+            return Change(outputs, self._start_outputs)
+        return None
 
     def _check_is_no_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""
-        # The first test is free, and spares nearly every client the second.
-        if (
-            self._settings.updates == "weights"
-            and moved > self._start_norm / 2
-            and client.weights.norm() < moved / 4
-        ):
+        if self._settings.updates != "weights" or moved <= self._start_norm / 2:
+            return  # this test is free, and spares nearly every client the next
+        size = client.weights.norm()
+        # A narrow sub-model is small too, but what it holds is a part of the start.
+        overlap = (size**2 + self._start_norm**2 - moved**2) / 2
+        is_part_of_start = abs(overlap - size**2) < _PART_TOLERANCE * size**2
+        if size < moved / 4 and not is_part_of_start:
             raise UnscorableError(
                 Status.INCOMPATIBLE,
                 'its weights are so small that they look like a delta; if so, pass updates="delta"',

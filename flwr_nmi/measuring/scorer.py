@@ -17,6 +17,7 @@ from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.metrics.arrays import CollapsedError
 from flwr_nmi.records import ClientScore, Status, UnscorableError
 from flwr_nmi.settings import Settings
+from flwr_nmi.weights.norms import NEVER_SENT
 from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
 
 Load = Callable[[], ModelWeights]
@@ -37,12 +38,16 @@ class Scorer:
         """Score payloads against a global model, each fetched only when a worker is free."""
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
         base = start.weights or against.weights or self.reader.template
+        lacks_statistics = self.reader.batch_norms.lack_statistics(start.received | base.sent)
 
         def load(fetch: Callable[[], Weights]) -> ModelWeights:
             if self.reader.reads_deltas and start.weights is None:
                 raise UnscorableError(Status.NOT_MEASURABLE, "a delta needs the starting model")
             with one_at_a_time:
-                return self.reader.read(fetch(), base, delta=self.reader.reads_deltas)
+                weights = self.reader.read(fetch(), base, delta=self.reader.reads_deltas)
+                if lacks_statistics and self.reader.batch_norms.lack_statistics(weights.sent):
+                    self.guard.warn_once(NEVER_SENT)
+                return weights
 
         with self.runner.workers() as (pool, embed):
             reference = pool.submit(self._prepare_reference, embed, start, against)
@@ -86,7 +91,7 @@ class Scorer:
         start.run(embed)
         if model := against.run(embed):
             with against.noting_problems():
-                return Reference(model, start.snapshot, self.runner.layers, self.settings)
+                return Reference(model, start.snapshot, self.runner, self.settings)
         return None
 
     def _score(

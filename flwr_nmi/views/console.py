@@ -14,9 +14,13 @@ _MOST = 3
 def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
     settings, data = header["settings"], header["data"]
     samples = f"{data['samples']:,} public samples"
+    assumed = ", to judge by the shape alone; if not, pass task" * settings["task_is_assumed"]
     return [
         "NMI monitor:",
         f"  watching: {', '.join(settings['layers'])} in {settings['model']}, on {samples}",
+        f"  call: {printable(settings['call'])}",
+        f"  predictions: {printable(settings['output'] or 'none are read')}",
+        f"  task: {settings['task']}{assumed}",
         f"  clusters: {settings['n_clusters']}, {settings['clustering_method']}, "
         f"against the {settings['reference']} model",
         *([f"  calibration: {settings['calibration']}"] if settings["calibration"] else []),

@@ -50,7 +50,10 @@ class Layouts:
                     f"{self._shapes[name]}"
                 )
         unknown = next(key for key in payload if key not in self._by_plain_name)
-        raise _incompatible(f'the model has no tensor "{show_name(unknown)}"')
+        cause = f'the model has no tensor "{show_name(unknown)}"'
+        if unknown.endswith(".running_mean"):
+            cause += ": the client has a BatchNorm where the model has a GroupNorm, or the like"
+        raise _incompatible(cause)
 
     def _name_list(self, payload: Sequence[Tensor]) -> dict[str, Tensor]:
         def fitting(layouts: list[list[str]], extras: bool = False) -> list[dict[str, Tensor]]:

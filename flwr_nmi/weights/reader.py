@@ -15,6 +15,7 @@ from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
 from flwr_nmi.weights.layouts import Layouts
 from flwr_nmi.weights.models import clone_model
+from flwr_nmi.weights.norms import BatchNorms
 from flwr_nmi.weights.tensors import Tensors, assign, distance, non_finite, norm, tensors_of
 
 Weights = Mapping[str, Any] | Sequence[Any]
@@ -52,6 +53,7 @@ class WeightReader:
     def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
         self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
         self._layouts = Layouts(model, allow_extras=reads_deltas)
+        self.batch_norms = BatchNorms(model)
         tensors = tensors_of(model)
         first_names: dict[int, str] = {}
         self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
@@ -65,11 +67,13 @@ class WeightReader:
         """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
         base = onto.tensors
         if self._load_fn is None:
+            self.batch_norms.check_none_was_swapped(weights)
             sent = self._layouts.name(_as_tensors(weights))
         else:
             sent = self._sent_through(self._load_fn, weights, base, delta)
         new = {self._untied[key]: value for key, value in sent.items()}
         for name, value in new.items():
+            _check_is_no_code(name, value, base[name])
             new[name] = (base[name] + value if delta else value).to(base[name].dtype)
         if broken := [name for name in non_finite(new) if name not in self._may_be_infinite]:
             raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
@@ -118,6 +122,15 @@ class WeightReader:
 def is_numbered(keys: Iterable[Any]) -> bool:
     """Flower gives a list the keys "0", "1" and so on."""
     return all(key == str(index) for index, key in enumerate(keys))
+
+
+def _check_is_no_code(name: str, value: Tensor, expected: Tensor) -> None:
+    if expected.is_floating_point() and not value.is_floating_point():
+        raise UnscorableError(
+            Status.INCOMPATIBLE,
+            f'"{name}" holds {str(value.dtype).removeprefix("torch.")} where floats belong, as '
+            "quantized or masked weights do; pass a load_fn(model, weights) that decodes them",
+        )
 
 
 def _unpacked(weights: Weights) -> Weights:

@@ -10,7 +10,7 @@ from torch import nn
 from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder
-from flwr_nmi.embedding.planning import plan_embedding
+from flwr_nmi.embedding.planning import Wishes, plan_embedding
 from tests.support import PUBLIC, Custom, net, observe, one_round
 
 CPU = torch.device("cpu")
@@ -18,7 +18,8 @@ PICTURES = PUBLIC.reshape(-1, 1, 8, 8)
 
 
 def embed(model, data, *layers, batch_size=None):
-    plan = plan_embedding(model, read_public_data(data, None, 0), layers, None, batch_size, CPU)
+    wishes = Wishes(layers, batch_size=batch_size)
+    plan = plan_embedding(model, read_public_data(data, None, 0), wishes, CPU)
     return Embedder(model, plan, CPU).embed({}).layers
 
 
@@ -58,10 +59,10 @@ def test_several_layers_feature_maps_and_an_in_place_relu_after_them():
     assert maps.min() < 0
 
 
-def test_the_pass_stops_at_the_last_watched_layer():
+def test_with_no_outputs_to_read_the_pass_stops_at_the_last_watched_layer():
     model, calls = net(), []
     model.head.register_forward_hook(lambda *_: calls.append(1))
-    monitor, played = DriftMonitor(model, PUBLIC, layer="body"), one_round(model)
+    monitor, played = DriftMonitor(model, PUBLIC, layer="body", task="embedding"), one_round(model)
     calls.clear()
     assert observe(monitor, *played).status is Status.OK
     assert not calls
@@ -162,3 +163,21 @@ def test_a_masked_logit_is_no_fault():
     state = model.state_dict()
     client = observe(DriftMonitor(model, PUBLIC), state, state, {"c": state}).clients["c"]
     assert (client.nmi, client.output_shift) == (1, None)
+
+
+@pytest.mark.parametrize("part", ["", "body"])
+def test_a_compiled_forward_runs_the_copy(part):
+    model = net(batch_norm=True)
+    played = one_round(model)
+    expected = observe(DriftMonitor(model, PUBLIC), *played).clients
+    module = model.get_submodule(part)
+    module.forward = torch.compile(module.forward, backend="eager")
+    assert observe(DriftMonitor(model, PUBLIC), *played).clients == expected
+    assert model.body[1].num_batches_tracked == 0
+
+
+def test_a_forward_that_holds_the_callers_model_is_refused():
+    model = net()
+    model.forward = lambda x: model.head(model.body(x))
+    with pytest.raises(ValueError, match="function that holds the original"):
+        DriftMonitor(model, PUBLIC)

@@ -142,3 +142,34 @@ def test_an_ambiguous_payload_is_not_guessed_at():
         1, model.state_dict(), {"c": model[2].state_dict()}
     )
     assert 'both "1.weight" and "2.weight"' in report.clients["c"].reason
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32, torch.bool])
+@pytest.mark.parametrize("updates", ["weights", "delta"])
+def test_integer_codes_are_not_weights(dtype, updates):
+    model = net()
+    codes = {key: (99 * tensor).to(dtype) for key, tensor in model.state_dict().items()}
+    score = DriftMonitor(model, PUBLIC, updates=updates).score(codes, model.state_dict())
+    assert score.status is Status.INCOMPATIBLE
+    assert "load_fn(model, weights) that decodes" in score.reason
+
+
+@pytest.mark.parametrize(("part", "warnings"), [("parameters", 1), ("everything", 0)])
+def test_statistics_that_are_never_sent_are_mentioned_once(part, warnings, caplog):
+    model = net(batch_norm=True)
+    start, end, clients = one_round(model)
+    monitor, keep = DriftMonitor(model, PUBLIC), lambda state: [state[k] for k in PARTS[part]]
+    for number in (1, 2):
+        observe(monitor, keep(start), keep(end), {"c": keep(clients["c0"])}, number)
+    assert caplog.text.count("statistics are never sent") == warnings
+
+
+def test_a_batch_norm_swapped_for_a_group_norm_is_named():
+    model, private = net(batch_norm=True), net(batch_norm=True)
+    private.body[1] = nn.GroupNorm(4, 24)
+    as_opacus_sends = {f"_module.{key}": value for key, value in private.state_dict().items()}
+    monitor = DriftMonitor(model, PUBLIC)
+    for payload in (private.state_dict(), as_opacus_sends):
+        assert "swapped it for a GroupNorm" in monitor.score(payload, model.state_dict()).reason
+    other_way = DriftMonitor(private, PUBLIC).score(model.state_dict(), private.state_dict())
+    assert "GroupNorm" in other_way.reason

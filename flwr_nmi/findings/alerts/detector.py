@@ -10,7 +10,7 @@ from flwr_nmi.findings.alerts.episodes import Episodes, Thresholds, update_episo
 from flwr_nmi.findings.alerts.levels import USUAL_TURNS, LevelMemory, Levels
 from flwr_nmi.findings.alerts.sentences import Figures, figures_of
 from flwr_nmi.measuring.signals import SIGNALS, Signal
-from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
+from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport
 
 # Chosen on the validation study's tuning seeds and faults.
 _CHANGED = Thresholds(at_once=10.0, if_repeated=4.0)
@@ -59,7 +59,7 @@ class AlertDetector:
 
     def review(self, report: RoundReport) -> RoundReport:
         """The report with its new alerts, and the clients whose alerts are still open."""
-        clients = {n: score for n, score in report.clients.items() if score.status is Status.OK}
+        clients = {n: score for n, score in report.clients.items() if score.is_measured}
         alerts: list[Alert] = []
         if clients:
             self.memory, alerts = self._find(self.memory, report.round, clients)

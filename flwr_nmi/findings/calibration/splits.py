@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from flwr_nmi.embedding.calling import LABEL_KEYS
+from flwr_nmi.embedding.batches import LABEL_KEYS
 from flwr_nmi.records import Band
 from flwr_nmi.text import describe
 
