@@ -4,6 +4,7 @@ import gzip
 import os
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import torch
@@ -28,6 +29,11 @@ def fashion_mnist(part: str) -> Samples:
         return torch.tensor(np.frombuffer(raw, np.uint8, offset=header))
 
     return read("images-idx3", 16).reshape(-1, 1, 28, 28) / 255, read("labels-idx1", 8).long()
+
+
+def prose() -> str:
+    """English text that every Python has: its reference manual's topics."""
+    return " ".join(topics.values())
 
 
 @cache
