@@ -15,7 +15,7 @@ Check = Callable[[Any], Any]
 
 
 def to_line(value: Any) -> bytes:
-    """Strict JSON in ASCII. Fields that are `None` are left out."""
+    """Strict JSON in ASCII. Fields that say nothing are left out."""
     return (
         json.dumps(value, allow_nan=False, separators=(",", ":"), default=encode).encode() + b"\n"
     )
@@ -25,7 +25,11 @@ def encode(record: Any) -> dict[str, Any]:
     if not is_dataclass(record):
         raise TypeError(f"{type(record).__name__} cannot be written to the log")
     values = ((field.name, getattr(record, field.name)) for field in fields(record))
-    return {name: value for name, value in values if value is not None}
+    return {
+        name: value
+        for name, value in values
+        if not (value is None or value is False or (value == () and name != "alerts"))
+    }
 
 
 def decode_round(value: Any) -> RoundReport:
@@ -80,6 +84,10 @@ def _each(check: Check) -> Check:
     return lambda value: {key: check(item) for key, item in _object(value).items()}
 
 
+def _tuple_of(check: Check) -> Check:
+    return lambda value: tuple(map(check, _of_type(list)(value)))
+
+
 def _alerts(value: Any) -> tuple[Alert, ...]:
     alerts = (_checked(alert, _ALERT, "kind", "message") for alert in _of_type(list)(value))
     return tuple(Alert(a["kind"], a.get("client"), a["message"]) for a in alerts)
@@ -88,6 +96,7 @@ def _alerts(value: Any) -> tuple[Alert, ...]:
 _object, _text = _of_type(dict), _of_type(str)
 _share, _size, _count = _between(0, 1), _between(0, 1e300), _between(0, 2**63, (int,))
 _round_number = _between(-(2**53), 2**53, (int,))
+_names = _tuple_of(_text)
 _layers = _each(lambda value: None if value is None else _share(value))
 
 _ALERT = {"kind": _one_of(AlertKind), "client": _text, "message": _text}
@@ -118,4 +127,6 @@ _ROUND = _SHARED | {
     "clients": _each(decode_client),
     "health": _one_of(Health),
     "health_reason": _text,
+    "self_scored": _names,
+    "restarted": _of_type(bool),
 }

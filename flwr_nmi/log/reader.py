@@ -70,13 +70,18 @@ def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     return log.rounds
 
 
+def read_header(path: Path) -> dict[str, Any]:
+    with open_log(path, read_rounds=False) as reader:
+        return reader.log.header
+
+
 def load_log(path: str | os.PathLike[str]) -> Log:
     with open_log(path) as reader:
         return reader.log
 
 
 @contextmanager
-def open_log(path: str | os.PathLike[str]) -> Iterator["LogReader"]:
+def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator["LogReader"]:
     """A reader that has read all there is, and can be asked for more."""
     found = _find(Path(path).expanduser())
     try:
@@ -86,7 +91,10 @@ def open_log(path: str | os.PathLike[str]) -> Iterator["LogReader"]:
     except OSError as error:
         raise LogError(f"cannot open {found}: {error.strerror}") from error
     with file:
-        yield LogReader(found, file)
+        reader = LogReader(found, file)
+        if read_rounds:
+            reader.read_more()
+        yield reader
 
 
 class LogReader:
@@ -94,7 +102,6 @@ class LogReader:
         self._path, self._file = path, file
         self._number, self._partial = 1, ""
         self.log = Log(path, self._read_header())
-        self.read_more()
 
     def read_more(self) -> list[RoundReport]:
         """The rounds that have been finished since the last call."""

@@ -1,43 +1,148 @@
-"""Write a run's log so that every finished round survives a crash."""
+"""Write a run's log so that every finished round survives a crash, and housekeeping too."""
 
+import codecs
+import json
 import os
 import secrets
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from flwr_nmi.log.codec import FORMAT, VERSION, to_line
-from flwr_nmi.records import RoundReport
+from flwr_nmi.guard import logger
+from flwr_nmi.log.codec import FORMAT, VERSION, decode_round, to_line
+from flwr_nmi.log.ownership import Claim, InUseError
+from flwr_nmi.log.reader import MAX_LINE
+from flwr_nmi.records import RoundReport, Status
+from flwr_nmi.text import describe
+
+MAX_WAITING_BYTES = 16 << 20
 
 
 class LogWriter:
-    """Creates a new file under `folder`, with its header."""
+    """Creates a new file under `folder` with its header, or goes on with the log `existing`."""
 
-    def __init__(self, folder: str | os.PathLike[str], header: Mapping[str, Any]) -> None:
-        now = datetime.now(UTC)
-        name = f"nmi-{now:%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
-        self.path = Path(folder).expanduser().resolve() / name
-        created = now.isoformat(timespec="seconds")
-        line = to_line({"format": FORMAT, "version": VERSION, "created": created, **header})
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        header: Mapping[str, Any],
+        existing: Path | None = None,
+    ) -> None:
+        self._folder, self._header = Path(folder).expanduser().resolve(), dict(header)
+        self._waiting: deque[bytes] = deque()
+        self._claim: Claim | None = None
+        self._size = -1  # of the file as this writer left it
+        if existing:
+            self.path = existing
+            self._attach()
+            return
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self.path.open("xb") as file:
-                file.write(line)
+            self._start_anew()
         except OSError as error:
             raise type(error)(
-                f'cannot write a log in log_dir "{self.path.parent}" ({error.strerror}); '
+                f'cannot write a log in log_dir "{self._folder}" ({error.strerror}); '
                 "choose a writable folder, or log_dir=None for no log"
             ) from error
-        self._whole_bytes = len(line)
-        self._unwritten: list[bytes] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy claims the log when it first writes, which a client's never does."""
+        return vars(self) | {"_claim": None, "_size": -1, "_waiting": deque(self._waiting)}
 
     def append(self, report: RoundReport) -> None:
-        """After a failure such as a full disk, the next call writes over the torn line."""
-        self._unwritten.append(to_line(report))
-        with self.path.open("r+b") as file:
-            file.seek(self._whole_bytes)
-            file.writelines(self._unwritten)
-            file.flush()
-            self._whole_bytes = file.tell()
-        self._unwritten.clear()
+        """After a failure such as a full disk, the latest rounds wait for the next call."""
+        self._waiting.append(_readable_line(report))
+        while len(self._waiting) > 1 and sum(map(len, self._waiting)) > MAX_WAITING_BYTES:
+            self._waiting.popleft()
+        if not self._is_as_left():
+            self._recover()
+        with self.path.open("ab", buffering=0) as file:
+            while self._waiting:
+                self._write(file, self._waiting[0])
+                self._waiting.popleft()
+
+    def _write(self, file: BinaryIO, line: bytes) -> None:
+        try:
+            written = 0
+            while written < len(line):
+                written += file.write(line[written:])
+        except OSError:
+            file.truncate(self._size)
+            raise
+        self._size += len(line)
+
+    def _is_as_left(self) -> bool:
+        is_ours = self._claim and self._claim.is_held and self._claim.is_visible
+        return bool(is_ours) and self.path.exists() and self.path.stat().st_size == self._size
+
+    def _recover(self) -> None:
+        lost = self.path
+        try:
+            if self._claim and not self._claim.is_held:
+                raise InUseError("a newer monitor has taken it over")
+            if not (lost.exists() and lost.stat().st_size):
+                logger.warning("NMI: %s was removed or emptied; later rounds start it anew.", lost)
+            self._attach()
+        except (InUseError, UnicodeError) as error:
+            self._start_anew()
+            logger.warning("NMI: the log goes on in %s and not in %s: %s.", self.path, lost, error)
+
+    def _start_anew(self) -> None:
+        name = f"nmi-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}-{secrets.token_hex(2)}.jsonl"
+        self.path = self._folder / name
+        self._attach()
+
+    def _attach(self) -> None:
+        """Claim the file, and see that it has a header and ends with a whole line."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._claim, self._size = Claim(self.path), -1
+        with self.path.open("a+b") as file:
+            if file.tell() == 0:
+                created = datetime.now(UTC).isoformat(timespec="seconds")
+                marks = {"format": FORMAT, "version": VERSION, "created": created}
+                file.write(to_line(marks | self._header))
+            else:
+                _mend_end(file)
+        self._size = self.path.stat().st_size
+
+
+def _mend_end(file: BinaryIO) -> None:
+    """Drop a torn last line, or end one that lacks only its newline."""
+    file.seek(0)
+    if FORMAT.encode() not in file.read(200):
+        raise UnicodeError("it has been saved as something other than a log in UTF-8")
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - MAX_LINE - 1))
+    tail = file.read()
+    whole, _, last = tail.rstrip().rpartition(b"\n")
+    try:
+        json.loads(last.removeprefix(codecs.BOM_UTF8))
+    except ValueError:
+        if not whole:
+            raise UnicodeError("its header is torn") from None
+        file.truncate(size - len(tail) + len(whole) + 1)
+    else:
+        file.write(b"" if tail.endswith(b"\n") else b"\n")
+
+
+def _readable_line(report: RoundReport) -> bytes:
+    """The report or, if the reader would refuse that, as much of it as it accepts."""
+    try:
+        return _checked_line(report)
+    except ValueError as error:
+        cause = describe(error)
+    try:
+        reason = f"the clients' scores could not be logged ({cause})"
+        return _checked_line(replace(report, reason=report.reason or reason, clients={}))
+    except ValueError:
+        reason = f"the round could not be logged ({cause})"
+        return _checked_line(RoundReport(report.round, Status.FAILED, reason))
+
+
+def _checked_line(report: RoundReport) -> bytes:
+    line = to_line(report)
+    if len(line) > MAX_LINE:
+        raise ValueError(f"a line may have {MAX_LINE >> 20} MiB")
+    decode_round(json.loads(line))
+    return line
