@@ -13,16 +13,24 @@ from torch import nn
 from flwr_nmi.embedding.planning import Wishes
 from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
+from flwr_nmi.findings.summary import summarize
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
-from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.journal import open_journal, save_beside
 from flwr_nmi.measuring.global_models import read_aggregate, read_start
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
-from flwr_nmi.names import name_nodes
-from flwr_nmi.records import THRESHOLDS, ClientScore, RoundReport, Status, check_thresholds
-from flwr_nmi.rounds import Replies, assess, commit, conclude
+from flwr_nmi.names import Presence, name_nodes, pseudonym
+from flwr_nmi.records import (
+    THRESHOLDS,
+    ClientScore,
+    RoundReport,
+    Status,
+    UnscorableError,
+    check_thresholds,
+)
+from flwr_nmi.rounds import assess, commit, gather, miss, replay
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
@@ -88,6 +96,8 @@ class DriftMonitor:
         Score at most this many a round: those who have waited longest.
     log_dir : path, optional
         The folder for the log. Without it, none is written.
+    resume : bool
+        Continue the newest matching log in `log_dir`, with its state, or start one.
     per_client : bool
         If false, no report holds a client's name or values.
     callbacks : function or list of functions, optional
@@ -130,6 +140,7 @@ class DriftMonitor:
         every: int = 1,
         max_clients: int | None = None,
         log_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
         per_client: bool = True,
         callbacks: Callback | Iterable[Callback] | None = None,
         calibration: Calibration | None = None,
@@ -149,6 +160,8 @@ class DriftMonitor:
             per_client=per_client,
             sensitivity=sensitivity,
         )
+        if resume and log_dir is None:
+            raise ValueError("resume=True continues a log, so it needs log_dir")
         self.history: list[RoundReport] = []
         self.guard = Guard(strict)
         self._callbacks = as_functions("callbacks", callbacks)
@@ -162,7 +175,13 @@ class DriftMonitor:
         self._scorer = Scorer(reader, runner, self.settings, self.guard)
         self._calibrator = None if calibration is None else Calibrator(calibration, self._scorer)
         self._state = MonitorState()
-        self._log = None if log_dir is None else LogWriter(log_dir, self.describe())
+        self._log, self._resumes = None, resume
+        if log_dir is not None:
+            self._log, past = open_journal(log_dir, self.describe(), resume)
+            if past and past.rounds:
+                state = replay(self._scorer, past.state, past.rounds[past.covered :])
+                self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
+                self.history += past.rounds
 
     @property
     def log_path(self) -> Path | None:
@@ -179,7 +198,7 @@ class DriftMonitor:
     def state_dict(self) -> dict[str, Any]:
         """All that the next round needs, as JSON-ready data with no weights.
 
-        It holds clients' names and recent scores, whatever `per_client` says.
+        It holds each client's recent measurements; with `per_client=False`, under a hash.
         """
         return save_state(self._state, self.describe())
 
@@ -190,9 +209,13 @@ class DriftMonitor:
         """
         self._state = load_state(state, self.describe())
 
-    def name_nodes(self, claims: Mapping[str, object]) -> dict[str, str]:
+    def name_nodes(
+        self, claims: Mapping[str, object], presence: Presence | None = None
+    ) -> dict[str, str]:
         """A lasting, distinct name for each node id, given the name that it claims, if any."""
-        roster, names = name_nodes(self._state.roster, claims)
+        if not self.settings.per_client:
+            claims = {node: claim and pseudonym(claim) for node, claim in claims.items()}
+        roster, names = name_nodes(self._state.roster, claims, presence or Presence())
         self._state = replace(self._state, roster=roster)
         return names
 
@@ -224,13 +247,11 @@ class DriftMonitor:
         reported : mapping of name to ClientScore, optional
             Clients whose outcome is settled: by an error reply, or by `score` on the client.
         """
-        if not isinstance(client_weights, Mapping):
-            kind = type(client_weights).__name__
-            raise TypeError(f"client_weights must map names to weights; got {kind}")
-        server_round, started = int(server_round), time.perf_counter()
+        started, number = time.perf_counter(), self._number(server_round)
+        key = str if self.settings.per_client else pseudonym
+        replies = gather(number, client_weights, reported or {}, num_examples or {}, key)
         if not self.is_due(server_round):
-            return RoundReport(server_round, Status.SKIPPED, f"every={self.settings.every}")
-        replies = Replies(server_round, client_weights, reported or {}, num_examples or {})
+            return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
         scorer, state = self._scorer, self._state
         try:
             start = read_start(scorer.reader, previous_weights, state.last_global)
@@ -238,12 +259,19 @@ class DriftMonitor:
             assessment = assess(scorer, state, start, replies, aggregate)
             self._state, report = commit(scorer, state, assessment, aggregate, self._calibrator)
         except Exception as error:
-            reason = self.guard.handle("score a model", error)
-            failed = RoundReport(server_round, Status.FAILED, reason)
-            self._state, report = conclude(scorer, state, failed)
-        report = replace(report, seconds=time.perf_counter() - started)
-        self._record(report)
-        return report
+            failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
+            self._state, report = miss(scorer, state, failed)
+        return self._record(replace(report, seconds=time.perf_counter() - started))
+
+    def record_missed(
+        self, server_round: int, status: Status, reason: str, sampled: Iterable[str] = ()
+    ) -> RoundReport:
+        """Record a round that was started, but whose replies never reached the monitor."""
+        clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
+        problem, number = UnscorableError(status, reason), self._number(server_round)
+        report = summarize(number, clients, problem, self.settings.thresholds)
+        self._state, report = miss(self._scorer, self._state, report)
+        return self._record(report)
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
@@ -251,12 +279,23 @@ class DriftMonitor:
         (score,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
         return score
 
-    def _record(self, report: RoundReport) -> None:
+    def _number(self, server_round: int) -> int:
+        """The round's number in the log."""
+        if self._resumes:
+            self._state = replace(
+                self._state, numbering=self._state.numbering.at(int(server_round))
+            )
+        return int(server_round) + self._state.numbering.offset
+
+    def _record(self, report: RoundReport) -> RoundReport:
         self.history.append(report)
         if self._log:
             with self.guard(f"write to {self._log.path}"):
                 self._log.append(report)
+                if self.settings.per_client or self._resumes:
+                    save_beside(self._log.path, self.state_dict(), report)
         for number, callback in enumerate(self._callbacks, start=1):
             name = getattr(callback, "__name__", type(callback).__name__)
             with self.guard(f"run callback {number}, {name}"), isolated_random_state():
                 callback(report)
+        return report

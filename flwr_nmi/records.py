@@ -147,6 +147,13 @@ class RoundReport:
     clients: Mapping[str, ClientScore] = field(default_factory=dict)
     health: Health | None = None
     health_reason: str | None = None
+    self_scored: tuple[str, ...] = ()
+    restarted: bool = False
+
+    @property
+    def scored_apart(self) -> frozenset[str]:
+        """The clients whose NMI and CKA are against another model than the round's reference."""
+        return frozenset(self.self_scored if self.reference == "aggregated" else ())
 
     @property
     def is_measured(self) -> bool:

@@ -4,14 +4,14 @@
 and the report. Neither changes the state that it is given, and no model is run twice.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
 from flwr_nmi.findings.calibration.calibrator import Calibrator
 from flwr_nmi.findings.health import judge_health
-from flwr_nmi.findings.summary import summarize, with_size, without_clients
+from flwr_nmi.findings.summary import checked, summarize, with_size, without_clients
 from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.rotation import Turns, pick_clients
@@ -26,9 +26,27 @@ class Replies:
     """What came back in one round: weights to score, and outcomes that are already settled."""
 
     round: int
-    weights: Mapping[str, Weights]
+    weights: Mapping[str, Callable[[], Weights]]
     reported: Mapping[str, ClientScore]
     num_examples: Mapping[str, float | None]
+
+
+def gather(
+    number: int,
+    weights: Mapping[str, Weights],
+    reported: Mapping[str, ClientScore],
+    num_examples: Mapping[str, float | None],
+    key: Callable[[str], str] = str,
+) -> Replies:
+    """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
+    return Replies(
+        number,
+        {key(name): partial(weights.__getitem__, name) for name in weights},
+        {key(name): checked(score) for name, score in reported.items()},
+        {key(name): num_examples.get(name) for name in (*weights, *reported)},
+    )
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,7 @@ class Assessment:
     report: RoundReport
     start: GlobalModel
     reference: Reference | None
+    is_stand_in: bool  # the starting model took the place of a broken aggregate
     turns: Turns
     alerts: AlertMemory
 
@@ -54,27 +73,29 @@ def assess(
     Before aggregation there is no `aggregate`, and they are compared with the starting model.
     """
     settings = scorer.settings
-    # A client can only compare with the model it received, so then everyone does.
-    self_scored = any(score.nmi is not None for score in replies.reported.values())
-    against = start
-    if aggregate and settings.reference == "aggregated" and not self_scored:
-        against = aggregate
+    against = aggregate if aggregate and settings.reference == "aggregated" else start
+    self_scored = sorted(name for name, score in replies.reported.items() if score.is_measured)
+    if self_scored and not replies.weights:  # a client can only compare with what it received
+        against = start
 
     turns, names = pick_clients(state.turns, replies.weights, settings.max_clients)
-    fetches = [partial(replies.weights.__getitem__, name) for name in names]
+    fetches = [replies.weights[name] for name in names]
     scores, reference = scorer.score_payloads(fetches, start, against)
     found = {**replies.reported, **dict(zip(names, scores, strict=True))}
-    clients = {
-        str(name): with_size(found[name], replies.num_examples.get(name))
-        for name in sorted(found, key=str)
-    }
+    clients = {name: with_size(found[name], replies.num_examples[name]) for name in sorted(found)}
 
-    compared_with = "previous" if against is start else "aggregated"
-    report = RoundReport(replies.round, Status.OK, reference=compared_with, clients=clients)
+    is_stand_in = reference is not None and against is not start and against.problem is not None
+    report = RoundReport(
+        replies.round,
+        Status.OK,
+        reference="previous" if against is start or is_stand_in else "aggregated",
+        clients=clients,
+        self_scored=tuple(self_scored),
+    )
     detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
     with scorer.guard("check for alerts"):
         report = detector.review(report)
-    return Assessment(report, start, reference, turns, detector.memory)
+    return Assessment(report, start, reference, is_stand_in, turns, detector.memory)
 
 
 def commit(
@@ -89,9 +110,12 @@ def commit(
     start, reference = assessment.start, assessment.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
     problem = _find_problem(assessment, aggregate, scorer.reader.reads_deltas)
+    # Scores against another model than usual would make the round's mean jump.
+    apart = assessed.clients if assessment.is_stand_in else assessed.scored_apart
     report = replace(
-        summarize(assessed.round, assessed.clients, problem, settings.thresholds),
+        summarize(assessed.round, assessed.clients, problem, settings.thresholds, apart),
         reference=assessed.reference,
+        self_scored=assessed.self_scored,
         global_nmi=global_nmi,
         alerts=assessed.alerts,
         ongoing=assessed.ongoing,
@@ -122,7 +146,29 @@ def conclude(
 ) -> tuple[MonitorState, RoundReport]:
     """Give the verdict. A round that could not be measured at all gets one too."""
     health, report = judge_health(state.health, report, alerts_on=scorer.settings.sensitivity > 0)
-    return replace(state, health=health), report
+    report = replace(report, restarted=state.numbering.is_restart)
+    return replace(state, health=health, numbering=state.numbering.after(report.round)), report
+
+
+def miss(
+    scorer: Scorer, state: MonitorState, report: RoundReport
+) -> tuple[MonitorState, RoundReport]:
+    """Finish a round in which nothing was measured. Open alerts stay open."""
+    settings = scorer.settings
+    detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
+    report = detector.review(report)
+    if not settings.per_client:
+        report = without_clients(report, global_is_broken=True)
+    return conclude(scorer, state, report)
+
+
+def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
+    """The state after logged rounds, as far as a log tells it."""
+    detector = AlertDetector(scorer.settings.sensitivity, memory=state.alerts)
+    for report in rounds:
+        detector.recall(report)
+        state, _ = conclude(scorer, state, report)
+    return replace(state, alerts=detector.memory)
 
 
 def _find_problem(

@@ -1,5 +1,6 @@
 """All that one round hands to the next, and how it is saved and checked."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from flwr_nmi.jsonable import from_data, to_data
 from flwr_nmi.measuring.global_models import LastGlobalModel
 from flwr_nmi.measuring.rotation import Turns
 from flwr_nmi.names import Roster
+from flwr_nmi.numbering import Numbering
 from flwr_nmi.text import printable
 
 _FORMAT, _VERSION = "flwr-nmi-state", 1
@@ -18,6 +20,8 @@ _FORMAT, _VERSION = "flwr-nmi-state", 1
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
 _FREE_OPTIONS |= {"call", "task_is_assumed"}
+
+_SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
 
 Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
 
@@ -32,6 +36,7 @@ class MonitorState:
     alerts: AlertMemory = field(default_factory=AlertMemory)
     calibration: CalibrationMemory = field(default_factory=CalibrationMemory)
     health: HealthMemory = field(default_factory=HealthMemory)
+    numbering: Numbering = field(default_factory=Numbering)
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
@@ -57,6 +62,12 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
         f"the state does not fit this monitor: {cause}; "
         "build the monitor as it was built then, or go on without the state"
     )
+
+
+def scoring_fingerprint(header: Header) -> str:
+    """Equal for a client and a server whose scores mean the same."""
+    shared = [header["data"]["fingerprint"], *(header["settings"][name] for name in _SCORING)]
+    return hashlib.sha256(ascii(shared).encode()).hexdigest()[:16]
 
 
 def find_mismatch(theirs: Header, ours: Header) -> str | None:

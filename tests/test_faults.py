@@ -60,7 +60,8 @@ def test_a_broken_global_model_marks_the_round_and_not_the_next(model, spoil, st
     assert (report.status, report.nmi, report.band) == (status or "failed", None, None)
     assert report.reason.startswith("global model")
     assert (reason or "gave none") in report.reason
-    assert report.counts == {"not-measurable": 3, "non-finite": 1}
+    assert (report.counts, report.reference) == ({"ok": 3, "non-finite": 1}, "previous")
+    assert report.clients["c1"] == monitor.score(clients["c1"], start)
     assert observe(monitor, spoil(end), end, clients, number=2).counts == {"ok": 3}
 
 

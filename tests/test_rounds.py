@@ -1,7 +1,7 @@
 from flwr_nmi import DriftMonitor
 from flwr_nmi.jsonable import to_data
 from flwr_nmi.measuring.global_models import read_aggregate, read_start
-from flwr_nmi.rounds import Replies, assess, commit
+from flwr_nmi.rounds import assess, commit, gather
 from tests.support import PUBLIC, net, observe, one_round, untimed
 
 
@@ -18,7 +18,7 @@ def test_assessing_before_aggregation_changes_nothing_and_runs_no_model_twice():
     passes.clear()
 
     starting = read_start(scorer.reader, start, state.last_global)
-    assessment = assess(scorer, state, starting, Replies(2, clients, {}, {}))
+    assessment = assess(scorer, state, starting, gather(2, clients, {}, {}))
     assert len(passes) == 3  # the starting model and two clients
     aggregate = read_aggregate(scorer.reader, end, starting, state.last_global)
     after, report = commit(scorer, state, assessment, aggregate)

@@ -1,15 +1,19 @@
 """Sum a round's client scores up as its report."""
 
+import json
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from statistics import fmean
 
+from flwr_nmi.log.codec import decode_client, to_line
 from flwr_nmi.records import ClientScore, RoundReport, Status, UnscorableError, band
+from flwr_nmi.text import MAX_REASON, describe, printable
 
 _ENOUGH_TO_HIDE_IN = 3
+_MOST_LAYERS = 1_000
 
 
 def summarize(
@@ -17,9 +21,11 @@ def summarize(
     clients: Mapping[str, ClientScore],
     problem: UnscorableError | None,
     thresholds: Sequence[float],
+    apart: Container[str] = (),
 ) -> RoundReport:
-    """`problem` is what was wrong with the global model, if anything."""
-    scored = [(c.nmi, c.num_examples) for c in clients.values() if c.nmi is not None]
+    """`problem` is what was wrong with the global model, if anything. Means leave out `apart`."""
+    comparable = {name: score for name, score in clients.items() if name not in apart}
+    scored = [(c.nmi, c.num_examples) for c in comparable.values() if c.nmi is not None]
     counts = Counter(sorted(client.status for client in clients.values()))
     status, reason = Status.OK, None
     if problem:
@@ -47,7 +53,7 @@ def summarize(
         nmi_weighted=fmean(values, weights)
         if len(weights) == len(values) and any(weights)
         else None,
-        layers=_layer_means(clients),
+        layers=_layer_means(comparable),
     )
 
 
@@ -60,14 +66,14 @@ def with_size(score: ClientScore, size: object) -> ClientScore:
 
 def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:
     """Drop every name, and every figure from which one client's score could be read."""
-    report = replace(report, clients={}, nmi_min=None, nmi_max=None)
+    scored = report.counts.get(Status.OK, 0) - len(report.scored_apart)
+    report = replace(report, clients={}, nmi_min=None, nmi_max=None, self_scored=())
     reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
     if report.reason and not reason_is_ours:
         report = replace(report, reason="no client could be scored; per_client=True says why")
-    scored = report.counts.get(Status.OK, 0)
     if scored < _ENOUGH_TO_HIDE_IN:
         report = replace(report, nmi_std=None, nmi_weighted=None)
-    if scored == 1:
+    if scored == 1 and report.nmi is not None:
         reason = "only one client was scored, and per_client=False withholds its score"
         status = Status.NOT_MEASURABLE
         report = replace(report, status=status, reason=reason, nmi=None, band=None, layers=None)
@@ -80,3 +86,15 @@ def _layer_means(clients: Mapping[str, ClientScore]) -> dict[str, float | None] 
         for layer, value in (client.layers or {}).items():
             by_layer.setdefault(layer, []).extend([] if value is None else [value])
     return {layer: fmean(values) if values else None for layer, values in by_layer.items()} or None
+
+
+def checked(score: ClientScore) -> ClientScore:
+    """A score from outside the monitor, within the limits of the log."""
+    try:
+        if len(score.layers or ()) > _MOST_LAYERS:
+            raise ValueError(f"it has more than {_MOST_LAYERS} layers")
+        score = decode_client(json.loads(to_line(score)))
+    except (TypeError, ValueError) as error:
+        return ClientScore(Status.INCOMPATIBLE, f"its score is not valid ({describe(error)})")
+    is_long = score.reason and len(score.reason) > MAX_REASON
+    return replace(score, reason=printable(score.reason or "")) if is_long else score

@@ -41,21 +41,25 @@ class Reference:
         return self._clusterings[0].saved()
 
     def score(self, client: Snapshot) -> ClientScore:
-        """Raises `UnscorableError` or `CollapsedError` where a number would mislead."""
-        comparison = Comparison(
-            self._embeddings(client),
-            Change(client.weights, self._start.weights) if self._start else None,
-            self._outputs(client),
-        )
-        signals = comparison.signals()
-        self._check_is_no_delta(client, signals.get("update_norm", 0.0))
-        score = replace(ClientScore(Status.OK), **signals)  # type: ignore[arg-type]
-        if score.nmi is None:
+        """A client with no NMI keeps the signals that are measured from the starting model."""
+        embeddings, status, reason = None, Status.OK, None
+        try:
+            embeddings = self._embeddings(client)
+        except CollapsedError as error:
+            status, reason = Status.COLLAPSED, str(error)
+        weights = Change(client.weights, self._start.weights) if self._start else None
+        signals = Comparison(embeddings, weights, self._outputs(client)).signals()
+        if status is Status.OK:
+            self._check_is_no_delta(client, signals.get("update_norm", 0.0))
+        if status is Status.OK and embeddings is None:
+            status = Status.NOT_MEASURABLE
             reason = (
                 f'its weights differ only after the watched layer ("{self._layers[0]}"), so it '
                 'has no NMI; for one, watch a later layer, such as layer="output"'
             )
-            return replace(score, status=Status.NOT_MEASURABLE, reason=reason)
+        score = replace(ClientScore(status, reason), **signals)  # type: ignore[arg-type]
+        if score.nmi is None:
+            return score
         nmi = score.nmi
         return replace(
             score, band=band(nmi, self._settings.thresholds), layers=self._all_layers(client, nmi)

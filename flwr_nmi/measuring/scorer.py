@@ -76,7 +76,7 @@ class Scorer:
 
         def measure(embed: Embed) -> float | None:
             after, before = aggregate.run(embed), start.snapshot
-            if reference is None or after is None:
+            if reference is None or after is None or aggregate.problem:
                 return None
             if before is None:
                 return reference.nmi_to_clustering(last.clustering) if last.clustering else None
@@ -88,10 +88,12 @@ class Scorer:
     def _prepare_reference(
         self, embed: Embed, start: GlobalModel, against: GlobalModel
     ) -> Reference | None:
+        """If the aggregate is broken, the starting model stands in: somebody broke it."""
         start.run(embed)
-        if model := against.run(embed):
-            with against.noting_problems():
-                return Reference(model, start.snapshot, self.runner, self.settings)
+        for candidate in (against, start):
+            if (model := candidate.run(embed)) and not candidate.problem:
+                with candidate.noting_problems():
+                    return Reference(model, start.snapshot, self.runner, self.settings)
         return None
 
     def _score(

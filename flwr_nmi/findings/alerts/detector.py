@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from flwr_nmi.findings.alerts import sentences
-from flwr_nmi.findings.alerts.episodes import Episodes, Thresholds, update_episodes
+from flwr_nmi.findings.alerts.episodes import Episode, Episodes, Thresholds, update_episodes
 from flwr_nmi.findings.alerts.levels import USUAL_TURNS, LevelMemory, Levels
 from flwr_nmi.findings.alerts.sentences import Figures, figures_of
 from flwr_nmi.measuring.signals import SIGNALS, Signal
-from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport
+from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
 
 # Chosen on the validation study's tuning seeds and faults.
 _CHANGED = Thresholds(at_once=10.0, if_repeated=4.0)
@@ -34,6 +35,7 @@ class AlertMemory:
     figures: Mapping[str, tuple[Figures, ...]] = field(default_factory=dict)
     last_round: tuple[str, ...] = ()
     log_sizes: Mapping[str, float] = field(default_factory=dict)
+    reference: str | None = None
 
 
 @dataclass
@@ -59,10 +61,12 @@ class AlertDetector:
 
     def review(self, report: RoundReport) -> RoundReport:
         """The report with its new alerts, and the clients whose alerts are still open."""
-        clients = {n: score for n, score in report.clients.items() if score.is_measured}
+        clients = _comparable(report, self.memory.reference)
         alerts: list[Alert] = []
         if clients:
             self.memory, alerts = self._find(self.memory, report.round, clients)
+            if report.status is Status.OK:
+                self.memory = replace(self.memory, reference=report.reference)
         episodes = [*self.memory.outliers.open.items(), *self.memory.changed.open.items()]
         ongoing: dict[str, int] = {}
         for name, episode in sorted(episodes, key=lambda item: item[1].since):
@@ -70,6 +74,17 @@ class AlertDetector:
         if not self.name_clients:
             alerts = [sentences.withheld(alert.kind, report.round) for alert in alerts]
         return replace(report, alerts=tuple(alerts), ongoing=ongoing)
+
+    def recall(self, report: RoundReport) -> None:
+        """Learn from a logged round. What the log says is open, is open."""
+        self.review(report)
+        found, apart = self.memory.changed.open, self.memory.outliers.open
+        changed = {
+            name: found.get(name) or Episode(since, (1e6,))
+            for name, since in report.ongoing.items()
+            if name != WITHHELD and (name in found or name not in apart)
+        }
+        self.memory = replace(self.memory, changed=replace(self.memory.changed, open=changed))
 
     def _find(
         self, past: AlertMemory, number: int, clients: Clients
@@ -143,6 +158,18 @@ class AlertDetector:
             return Episodes(), []
         needed = Thresholds(usual.at_once / self.sensitivity, usual.if_repeated / self.sensitivity)
         return update_episodes(episodes, number, surprises, needed)
+
+
+def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
+    """The measured clients, less any signal against another reference than the usual one."""
+    is_usual = usual_reference in (None, report.reference)
+    apart = report.scored_apart if is_usual else report.clients
+    unknown: dict[str, Any] = {signal.name: None for signal in SIGNALS if not signal.from_start}
+    return {
+        name: replace(score, **unknown) if name in apart else score
+        for name, score in report.clients.items()
+        if score.is_measured
+    }
 
 
 def _with_clients(past: AlertMemory, clients: Clients) -> AlertMemory:

@@ -1,0 +1,82 @@
+"""A run's files: the log, and beside it the state from which the run can be resumed."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr_nmi.guard import logger
+from flwr_nmi.log.ownership import beside
+from flwr_nmi.log.reader import LogError, load_log, read_header
+from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.records import RoundReport
+from flwr_nmi.state import Header, MonitorState, find_mismatch, load_state
+from flwr_nmi.text import plural
+
+
+@dataclass(frozen=True)
+class Past:
+    """A resumed log's rounds. `state` is as of the first `covered` of them."""
+
+    rounds: list[RoundReport]
+    state: MonitorState
+    covered: int
+
+
+def open_journal(
+    folder: str | os.PathLike[str], header: Header, resume: bool
+) -> tuple[LogWriter, Past | None]:
+    """A new log or, with `resume`, the newest one that matches `header`."""
+    if resume:
+        try:
+            path = _newest_match(Path(folder).expanduser().resolve(), header)
+            writer = LogWriter(folder, header, existing=path)  # first, so that nobody else writes
+            past = _read_past(path, header)
+        except (LogError, OSError, UnicodeError) as error:
+            logger.warning("NMI: starting a new log, as none can be resumed: %s.", error)
+        else:
+            logger.info("NMI: resuming %s after %s.", path, plural(len(past.rounds), "round"))
+            return writer, past
+    return LogWriter(folder, header), None
+
+
+def save_beside(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
+    """Replace the state file in one step, so that a kill leaves the old one or the new one."""
+    unfinished = beside(log, "part")
+    unfinished.touch(mode=0o600)  # it tells more about the clients than the log does
+    unfinished.write_text(json.dumps({"after": _mark(last), **saved}, separators=(",", ":")))
+    unfinished.replace(beside(log, "state"))
+
+
+def _newest_match(folder: Path, header: Header) -> Path:
+    logs = sorted(folder.glob("nmi-*.jsonl"), key=lambda p: (p.stat().st_mtime_ns, p.name))
+    logs = sorted(set(folder.glob("*.jsonl")) - set(logs)) + logs
+    causes = []
+    for path in reversed(logs):
+        try:
+            cause = find_mismatch(read_header(path), header)
+        except LogError as error:
+            causes.append(str(error))
+            continue
+        if cause is None:
+            return path
+        causes.append(f"{path.name} does not match, as {cause}")
+    raise LogError(causes[0] if causes else f"{folder} holds no log yet")
+
+
+def _read_past(log: Path, header: Header) -> Past:
+    """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
+    rounds = load_log(log).rounds
+    try:
+        saved = json.loads(beside(log, "state").read_text())
+        covered = [_mark(report) for report in rounds].index(saved["after"]) + 1
+        return Past(rounds, load_state(saved, header), covered)
+    except (OSError, KeyError, TypeError, ValueError):
+        return Past(rounds, MonitorState(), covered=0)
+
+
+def _mark(report: RoundReport) -> list[float]:
+    """Tells a round from a repeat of it."""
+    return [report.round, report.seconds]
