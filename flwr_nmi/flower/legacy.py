@@ -1,5 +1,6 @@
 """The wrapper for Flower's legacy strategy API."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
@@ -9,8 +10,10 @@ from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from flwr_nmi.flower.envelope import without_ours
+from flwr_nmi.flower.failures import failure
 from flwr_nmi.flower.payloads import Payload, from_parameters
-from flwr_nmi.flower.wrapper import Reply, Wrapper, failure
+from flwr_nmi.flower.wrapper import Reply, Wrapper
+from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records import ClientScore, Status
 
@@ -22,6 +25,9 @@ _BLIND = ClientScore(
     "the server sees one model for all clients, as under secure aggregation; "
     "score on the clients, with mods=[secaggplus_mod, nmi_mod(monitor)]",
 )
+_LATE_OR_RAISED = failure("no reply in time, or an error; Flower does not say whose an error is")
+_RAISED = failure("an error reply, whose words are in the server's log")
+_MOST_SHOWN = 3
 
 
 class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
@@ -40,7 +46,6 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             raise TypeError(
                 f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
             )
-        self._sampled: set[str] = set()
         super().__init__(strategy, monitor)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
@@ -51,20 +56,25 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self._sent = None
+        sent = None
         with self.monitor.guard("keep the starting model"):
-            self._sent = self._payload(parameters)
+            sent = self._payload(parameters)
+            self._close_missed_round(sent, retried=server_round)
+        self._sent = sent
         instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
         with self.monitor.guard("note the sampled clients"):
-            self._sampled = {str(proxy.cid) for proxy, _ in instructions or ()}
+            sampled = (proxy.cid for proxy, _ in instructions or ())
+            self._open_round(server_round, sampled, client_manager.all())
         return instructions
 
     def aggregate_fit(
         self, server_round: int, results: Results, failures: Failures
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        kept = None
+        kept, opened = None, self._open
+        self._open = None
         with self.monitor.guard("read the replies"):  # before the strategy clips them
-            kept = self._keep_results(results) + self._keep_failures(results, failures)
+            failed = self._keep_failures(results, failures, opened.sampled if opened else set())
+            kept = self._name(self._keep_results(results) + failed, opened)
             results = [(proxy, _as_without_mods(result)) for proxy, result in results]
         aggregate = self.strategy.aggregate_fit(server_round, results, failures)
         with self.monitor.guard("report a round"):
@@ -77,6 +87,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
+        self._move_on(parameters)
         return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(
@@ -90,7 +101,13 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
+        self._move_on(parameters)
         return self.strategy.evaluate(server_round, parameters)
+
+    def _move_on(self, parameters: Parameters) -> None:
+        if self._open:
+            with self.monitor.guard("close a round"):
+                self._close_missed_round(self._payload(parameters))
 
     def _payload(self, parameters: Parameters) -> Payload:
         return from_parameters(parameters, self._inner_option("bytes_to_ndarray", None))
@@ -114,20 +131,28 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         nobody_trained = self._sent is not None and [*self._sent.raw.values()] == sent[0].tensors
         return sent[0] is sent[1] or not nobody_trained
 
-    def _keep_failures(self, results: Results, failures: Failures) -> list[Reply]:
+    def _keep_failures(
+        self, results: Results, failures: Failures, sampled: Set[str]
+    ) -> list[Reply]:
         named = [item for item in failures if isinstance(item, tuple)]
         replies = [
             Reply(str(proxy.cid), failure(result.status.message), None, dict(result.metrics))
             for proxy, result in named
         ]
-        # An exception does not say whose it is: it belongs to a client that is missing.
-        causes = list(dict.fromkeys(_cause(e) for e in failures if isinstance(e, BaseException)))
-        missing = self._sampled - {str(proxy.cid) for proxy, _ in (*results, *named)}
-        if causes:
-            unknown = (f"unknown-{i + 1}" for i in range(len(failures) - len(named)))
-            score = causes[0] if len(causes) == 1 else failure("an error reply; see Flower's log")
-            replies += [Reply(node, score) for node in missing or unknown]
-        return replies
+        # An exception does not say whose it is: only that it belongs to a client that is missing.
+        errors = [item for item in failures if isinstance(item, BaseException)]
+        if not errors:
+            return replies
+        missing = sorted(sampled - {str(proxy.cid) for proxy, _ in (*results, *named)})
+        causes = list(dict.fromkeys(map(_cause, errors)))
+        score = _LATE_OR_RAISED if len(missing) > len(errors) else _RAISED
+        if len(causes) == 1 and score is _RAISED:
+            score = causes[0]
+        elif self.monitor.settings.per_client:
+            for cause in causes[:_MOST_SHOWN]:
+                logger.warning("NMI: one of the missing clients raised: %s", cause.reason)
+        nodes = missing or [f"unknown-{number + 1}" for number in range(len(errors))]
+        return replies + [Reply(node, score, is_silence=True) for node in nodes]
 
 
 def _cause(error: BaseException) -> ClientScore:

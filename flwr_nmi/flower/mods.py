@@ -47,7 +47,7 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
             with monitor.guard("score the local model"):
                 sent = from_content(reply.content)
                 score = monitor.score(sent, received) if sent else _NOTHING_TO_SCORE
-            add_score(reply.content, score)
+            add_score(reply.content, score, monitor.describe())
         return reply
 
     return score_locally

@@ -1,20 +1,23 @@
 """The wrapper for Flower's Message API."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, Message, Metadata, MetricRecord
+from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.server.strategy import Strategy as LegacyStrategy
-from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.envelope import scalars_of
+from flwr_nmi.flower.failures import failure
 from flwr_nmi.flower.payloads import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted
-from flwr_nmi.flower.wrapper import Reply, Wrapper, failure
+from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
+
+_MONITORED = ("summary", "configure_train", "aggregate_train", "configure_evaluate")
 
 
 class NMIStrategy(Wrapper[Strategy], Strategy):
@@ -33,12 +36,20 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             raise TypeError(
                 f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
             )
+        self._addressed: list[Metadata] = []
+        self._rounds_seen = 0
         super().__init__(strategy, monitor)
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
-        with rerouted(self.strategy, self, ("summary", "configure_train", "aggregate_train")):
-            return self.strategy.start(*args, **kwargs)
+        self._rounds_seen = 0
+        with rerouted(self.strategy, self, _MONITORED):
+            result = self.strategy.start(*args, **kwargs)
+        with self.monitor.guard("close the last round"):
+            self._close_missed_round(None)
+            if not self._rounds_seen:
+                self.monitor.guard.warn_once(f"no round was seen. If there were any, {BYPASSED}")
+        return result
 
     def summary(self) -> None:
         own_method(self.strategy, "summary")()
@@ -48,18 +59,29 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        self._sent = None
+        sent = None
         with self.monitor.guard("keep the starting model"):
-            self._sent = from_record(arrays)
-        configure: Callable[..., Iterable[Message]] = own_method(self.strategy, "configure_train")
-        return configure(server_round, arrays, *args, **kwargs)
+            sent = from_record(arrays)
+            self._close_missed_round(sent, retried=server_round)
+        self._sent, self._rounds_seen = sent, self._rounds_seen + 1
+        configure = own_method(self.strategy, "configure_train")
+        messages = list(configure(server_round, arrays, *args, **kwargs))
+        with self.monitor.guard("note the sampled clients"):
+            self._addressed = [message.metadata for message in messages]
+            grid = next((a for a in (*args, *kwargs.values()) if hasattr(a, "get_node_ids")), None)
+            sampled = (metadata.dst_node_id for metadata in self._addressed)
+            self._open_round(server_round, sampled, grid.get_node_ids() if grid else None)
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> Aggregate:
-        messages, kept = list(replies), None
+        messages, kept, opened = list(replies), None, self._open
+        self._open, self._rounds_seen = None, self._rounds_seen + 1
         with self.monitor.guard("read the replies"):  # before the strategy empties or clips them
-            kept = [self._keep(message) for message in messages]
+            addressees = {m.message_id: m.dst_node_id for m in self._addressed if m.message_id}
+            found = (self._keep(message, addressees) for message in messages)
+            kept = self._name([reply for reply in found if reply], opened)
         aggregate = own_method(self.strategy, "aggregate_train")
         result: Aggregate = aggregate(server_round, messages, *args, **kwargs)
         with self.monitor.guard("report a round"):
@@ -70,19 +92,30 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         return result
 
     def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+        self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        return self.strategy.configure_evaluate(server_round, arrays, config, grid)
+        if self._open:
+            with self.monitor.guard("close a round"):
+                self._close_missed_round(from_record(arrays))
+        configure: Callable[..., Iterable[Message]] = own_method(
+            self.strategy, "configure_evaluate"
+        )
+        return configure(server_round, arrays, *args, **kwargs)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         return self.strategy.aggregate_evaluate(server_round, replies)
 
-    def _keep(self, message: Message) -> Reply:
+    def _keep(self, message: Message, addressees: Mapping[str, int]) -> Reply | None:
         node = str(message.metadata.src_node_id)
         if message.has_error():
-            return Reply(node, failure(message.error.reason or ""))
+            outcome = failure(message.error.reason or "")
+            if message.metadata.src_node_id != SUPERLINK_NODE_ID:
+                return Reply(node, outcome)
+            # The SuperLink answers for a node that is offline, or whose message expired.
+            addressee = addressees.get(message.metadata.reply_to_message_id)
+            return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
         content, key = message.content, self._inner_option("weighted_by_key", "num-examples")
         size = next((r[key] for r in content.metric_records.values() if key in r), None)
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))

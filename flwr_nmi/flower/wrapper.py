@@ -1,19 +1,27 @@
 """What the two strategy wrappers share."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.envelope import NAME_KEY, read_score
+from flwr_nmi.flower.failures import NO_REPLY
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.records import ClientScore, Status
-from flwr_nmi.text import printable
+from flwr_nmi.names import Presence
+from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.views.console import alert_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")
+
+BYPASSED = (
+    "rounds are aggregated without the monitor, so nothing is measured. The server must call "
+    "aggregate_fit or aggregate_train on the wrapper, and a strategy's own start() must call "
+    "them on self; or call monitor.observe where the app aggregates"
+)
+_HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack of clients"
 
 
 @dataclass(frozen=True)
@@ -24,12 +32,16 @@ class Reply:
     outcome: Payload | ClientScore
     num_examples: Any = None
     scalars: Mapping[str, Any] = field(default_factory=dict)
+    is_silence: bool = False  # the node itself said nothing
 
 
-def failure(reason: object) -> ClientScore:
-    # Simulated clients send a whole traceback, whose last line says the most.
-    lines = str(reason).strip().splitlines() or ["an error reply with no reason"]
-    return ClientScore(Status.FAILED, printable(lines[-1]))
+@dataclass(frozen=True)
+class OpenRound:
+    """A round that is configured, and not yet aggregated."""
+
+    number: int
+    sampled: frozenset[str]
+    connected: frozenset[str] | None
 
 
 class Wrapper(Generic[Inner]):
@@ -41,6 +53,7 @@ class Wrapper(Generic[Inner]):
         if isinstance(strategy, Wrapper):
             raise TypeError("strategy is monitored already; wrap it once, outermost")
         self._sent: Payload | None = None
+        self._open: OpenRound | None = None
         self._announced = False
         self.monitor = monitor
         self.strategy = strategy  # last: from here on, new attributes go to the strategy
@@ -71,30 +84,64 @@ class Wrapper(Generic[Inner]):
         for line in settings_lines(self.monitor.describe(), self.monitor.log_path):
             logger.info("%s", line)
 
+    def _open_round(
+        self, number: int, sampled: Iterable[object], connected: Iterable[object] | None
+    ) -> None:
+        if nodes := frozenset(map(str, sampled)):
+            known = None if connected is None else frozenset(map(str, connected))
+            self._open = OpenRound(number, nodes, known)
+
+    def _close_missed_round(self, current: Payload | None, retried: int | None = None) -> None:
+        """Log a round that is still open when the run moves on, with the model as it now is."""
+        missed, self._open = self._open, None
+        if missed is None or missed.number == retried:
+            return
+        is_halted = current is not None and self._sent is not None and current.raw == self._sent.raw
+        self.monitor.guard.warn_once(f"if no round halted, {BYPASSED}" if is_halted else BYPASSED)
+        if self.monitor.is_due(missed.number):
+            names = self.monitor.name_nodes(dict.fromkeys(missed.sampled)).values()
+            status, reason = Status.NOT_MEASURABLE, "the round was aggregated without the monitor"
+            if is_halted:
+                status, reason = Status.FAILED, _HALTED
+            self._show(self.monitor.record_missed(missed.number, status, reason, sorted(names)))
+
+    def _name(self, replies: Sequence[Reply], opened: OpenRound | None) -> dict[str, Reply]:
+        """Every sampled client's reply or silence, by name."""
+        missing = opened.sampled - {reply.node for reply in replies} if opened else ()
+        replies = [*replies, *(Reply(node, NO_REPLY, is_silence=True) for node in sorted(missing))]
+        silent = {reply.node for reply in replies if reply.is_silence}
+        claims = {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
+        presence = Presence(opened.connected if opened else None, silent)
+        names = self.monitor.name_nodes(claims, presence)
+        return {names[reply.node]: reply for reply in replies if reply.node in names}
+
     def _observe(
-        self, server_round: int, replies: Sequence[Reply], aggregate: Payload | None
+        self, server_round: int, replies: Mapping[str, Reply], aggregate: Payload | None
     ) -> dict[str, float]:
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
-        names = self.monitor.name_nodes(
-            {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
-        )
         if not self.monitor.is_due(server_round):
             return {}
-        thresholds = self.monitor.settings.thresholds
-        outcomes = {names[r.node]: read_score(r.scalars, thresholds) or r.outcome for r in replies}
+        thresholds, header = self.monitor.settings.thresholds, self.monitor.describe()
+        outcomes = {
+            name: read_score(reply.scalars, thresholds, header) or reply.outcome
+            for name, reply in replies.items()
+        }
         report = self.monitor.observe(
             server_round,
             aggregate,
             {name: o for name, o in outcomes.items() if isinstance(o, Payload)},
             previous_weights=self._sent,
-            num_examples={names[reply.node]: reply.num_examples for reply in replies},
+            num_examples={name: reply.num_examples for name, reply in replies.items()},
             reported={name: o for name, o in outcomes.items() if isinstance(o, ClientScore)},
         )
+        self._show(report)
+        return report.metrics()
+
+    def _show(self, report: RoundReport) -> None:
         is_fine = report.is_measured and not report.status.is_fault
         for line in round_lines(report):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
         for line in alert_lines(report):
             logger.warning("%s", line)
-        return report.metrics()

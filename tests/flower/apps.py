@@ -80,9 +80,9 @@ def start(strategy, app, arrays, rounds=2, clients=3):
     return strategy.start(grid_for(app, clients), ArrayRecord(arrays), num_rounds=rounds)
 
 
-def run_workflow(strategy, app, rounds=2, clients=3, fit_workflow=None):
+def run_workflow(strategy, app, rounds=2, clients=3, fit_workflow=None, grid=None):
     """Flower's legacy loop. Returns its History and the final weights as bytes."""
-    grid = grid_for(app, clients)
+    grid = grid or grid_for(app, clients)
     base = next(iter(grid._contexts.values()))
     context = LegacyContext(copy.deepcopy(base), ServerConfig(num_rounds=rounds), strategy)
     DefaultWorkflow(fit_workflow)(grid, context)

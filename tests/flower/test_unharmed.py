@@ -115,7 +115,7 @@ def test_calibration_callbacks_and_the_client_mod_draw_nothing():
         if monitored:
             options = {"calibration": Calibration(train_fn, LABELLED), "strict": True}
             monitor = DriftMonitor(model, PUBLIC, callbacks=lambda _: torch.rand(1), **options)
-            strategy, mods = NMIStrategy(strategy, monitor), [nmi_mod(monitor_for(model))]
+            strategy, mods = NMIStrategy(strategy, monitor), [nmi_mod(DriftMonitor(model, PUBLIC))]
         result = start(strategy, message_app(model, mods), model.state_dict())
         outcomes.append(([array.data for array in result.arrays.values()], random_fingerprint()))
     assert outcomes[0] == outcomes[1]

@@ -1,0 +1,25 @@
+"""Why a sampled client has no weights to score, in words."""
+
+import re
+
+from flwr_nmi.records import ClientScore, Status
+from flwr_nmi.text import printable
+
+NO_REPLY = ClientScore(Status.FAILED, "no reply came before the round's timeout")
+
+_WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
+_RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
+_READ_CHARACTERS = 20_000
+
+
+def failure(reason: object) -> ClientScore:
+    """An error's own words on one line, without Flower's wrapping or a traceback."""
+    text, kind = str(reason).strip(), ""
+    if wrapped := _WRAPPED.fullmatch(text):
+        kind, text = f"{wrapped[1]}: ", wrapped[2]
+    if "Traceback (most recent call last)" in text:
+        text = text[-_READ_CHARACTERS:].strip()
+        starts = [match.start() for match in _RAISED.finditer(text)]
+        kind, text = "", text[starts[-1] :] if starts else text.rpartition("\n")[2]
+    words = " ".join(f"{kind}{text[:_READ_CHARACTERS]}".split()).removesuffix(":")
+    return ClientScore(Status.FAILED, printable(words or "an error reply with no reason"))

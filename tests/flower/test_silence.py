@@ -1,0 +1,208 @@
+"""Clients that do not answer, nodes that come back, and rounds that never arrive."""
+
+import pickle
+
+import pytest
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
+from flwr.server.strategy import FedAvg as LegacyFedAvg
+from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
+from flwr.server.workflow import SecAggPlusWorkflow
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, client_name_mod, nmi_mod
+from flwr_nmi.demo.grid import LocalGrid
+from flwr_nmi.flower.failures import failure
+from flwr_nmi.names import Presence, name_nodes
+from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
+from tests.support import IMAGES, PUBLIC, net
+
+
+class Unreliable(LocalGrid):
+    """`fates` maps nodes to "late", "offline" or an error's text."""
+
+    def __init__(self, app, partitions):
+        nodes = {node: {"partition-id": part, "clients": 4} for node, part in partitions.items()}
+        super().__init__(app, nodes)
+        self.fates = {}
+
+    def send_and_receive(self, messages, *, timeout=None):
+        replies = []
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = f"to {message.metadata.dst_node_id}"
+            fate = self.fates.get(message.metadata.dst_node_id)
+            if fate == "offline":
+                replies += [create_message_error_unavailable_res_message(message.metadata, "node")]
+            elif fate is None:
+                replies += super().send_and_receive([message])
+            elif fate != "late":
+                replies += [Message(Error(2, fate), reply_to=message)]
+        return replies
+
+
+def wrapped(api, model, **options):
+    monitor = DriftMonitor(model, PUBLIC, strict=True, **options)
+    if api == "legacy":
+        strategy = LegacyNMIStrategy(LegacyFedAvg(fraction_evaluate=0), monitor)
+        return strategy, ClientApp(legacy_client_fn(model), [client_name_mod])
+    return NMIStrategy(FedAvg(fraction_evaluate=0), monitor), message_app(model, [client_name_mod])
+
+
+def play(strategy, grid, model):
+    if isinstance(strategy, NMIStrategy):
+        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=1)
+    else:
+        arrays = [tensor.numpy() for tensor in model.state_dict().values()]
+        strategy.initial_parameters = ndarrays_to_parameters(arrays)
+        run_workflow(strategy, None, rounds=1, grid=grid)
+    return strategy.monitor.history[-1]
+
+
+FOUR = {10: 0, 11: 1, 12: 2, 13: 3}
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+@pytest.mark.parametrize(("fate", "words"), [("late", "timeout"), ("offline", "navailable")])
+def test_a_silent_client_is_failed_under_its_own_name(api, fate, words):
+    model = net()
+    strategy, app = wrapped(api, model)
+    grid = Unreliable(app, FOUR)
+    play(strategy, grid, model)
+    grid.fates = {10: fate, 12: fate}
+    report = play(strategy, grid, model)
+    assert (report.counts, report.health) == ({"ok": 2, "failed": 2}, Health.NEEDS_ATTENTION)
+    assert all(words in report.clients[f"partition-{part}"].reason for part in (0, 2))
+
+
+def test_a_legacy_exception_is_not_blamed_on_a_client_that_may_be_late(caplog):
+    model = net()
+    strategy, app = wrapped("legacy", model)
+    grid = Unreliable(app, FOUR)
+    grid.fates = {10: "late", 11: "the disk is on fire"}
+    clients = play(strategy, grid, model).clients
+    assert clients["10"] == clients["11"]
+    assert "fire" not in clients["10"].reason
+    assert "raised: the disk is on fire" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("<class 'OSError'>:<'No space left\n'>", "OSError: No space left"),
+        ("<class 'a.b.Oops'>:<'Out of memory.\nTry less.\n\n'>", "Oops: Out of memory. Try less."),
+        ("<class 'KeyError'>:<''>", "KeyError"),
+        (
+            "<class 'R'>:<'Traceback (most recent call last):\n  f()\nOSError: a\nb\n'>",
+            "OSError: a b",
+        ),
+        (" \n", "an error reply with no reason"),
+    ],
+)
+def test_an_errors_own_words_survive(text, words):
+    assert failure(text).reason == words
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+@pytest.mark.parametrize("old_node", ["gone", "offline", "late"])
+def test_a_restarted_node_is_the_same_client(api, old_node):
+    model = net()
+    strategy, app = wrapped(api, model)
+    before = play(strategy, Unreliable(app, FOUR), model)
+    nodes = {node: part for node, part in FOUR.items() if node != 10 or old_node != "gone"}
+    grid = Unreliable(app, nodes | {99: 0})
+    grid.fates = {10: old_node}
+    for _ in range(2):
+        report = play(strategy, grid, model)
+        assert (list(report.clients), report.counts) == (list(before.clients), {"ok": 4})
+
+
+def test_a_name_waits_for_a_holder_that_was_not_sampled_but_not_for_one_that_answers():
+    roster, _ = name_nodes({}, {"1": "a"}, Presence())
+    waiting, names = name_nodes(roster, {"2": "a"}, Presence({"1", "2"}))
+    assert names == {"2": "a (2)"}
+    assert name_nodes(waiting, {"2": "a"}, Presence({"2"}))[1] == {"2": "a"}
+    apart, _ = name_nodes(waiting, {"1": "a"}, Presence({"1", "2"}))
+    assert name_nodes(apart, {"2": "a"}, Presence({"2"}))[1] == {"2": "a (2)"}
+
+
+def test_a_secagg_round_that_halts_is_logged():
+    model = net()
+    strategy, _ = wrapped("legacy", model)
+    app = ClientApp(legacy_client_fn(model, fails={0, 1}), [secaggplus_mod])
+    run_workflow(strategy, app, rounds=2, fit_workflow=SecAggPlusWorkflow(3, 2, max_weight=200))
+    reports = strategy.monitor.history
+    assert [(r.round, r.status, len(r.clients)) for r in reports] == [
+        (1, "failed", 3),
+        (2, "failed", 3),
+    ]
+    assert "never reached aggregation" in reports[0].reason
+
+
+def test_a_server_that_aggregates_by_itself_is_told_in_the_first_round(caplog):
+    class Own(FedAvg):
+        def start(self, grid, arrays, config):
+            replies = grid.send_and_receive(self.configure_train(1, arrays, config, grid))
+            arrays, _ = FedAvg.aggregate_train(self, 1, replies)
+            self.configure_evaluate(1, arrays, config, grid)
+            return caplog.text
+
+    model = net()
+    strategy = NMIStrategy(Own(), DriftMonitor(model, PUBLIC))
+    said = strategy.start(
+        Unreliable(message_app(model), FOUR), ArrayRecord(model.state_dict()), ConfigRecord()
+    )
+    assert "call monitor.observe where the app aggregates" in said
+    assert strategy.monitor.history[0].health is Health.CANNOT_TELL
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_a_wrapped_strategy_survives_pickling(api):
+    model = net()
+    strategy, app = wrapped(api, model, log_dir="logs")
+    play(strategy, Unreliable(app, FOUR), model)
+    copy = pickle.loads(pickle.dumps(strategy))
+    expected = play(strategy, Unreliable(app, FOUR), model)
+    assert play(copy, Unreliable(app, FOUR), model).nmi == pytest.approx(expected.nmi, abs=0.02)
+    assert copy.monitor.log_path == strategy.monitor.log_path
+    assert len(copy.monitor.log_path.read_text().splitlines()) == 4
+
+
+def run_with_one_self_scorer(model, its_monitor):
+    scoring = nmi_mod(its_monitor)
+
+    def on_one(message, context, call_next):
+        is_it = context.node_config["partition-id"] == 0
+        return scoring(message, context, call_next) if is_it else call_next(message, context)
+
+    strategy, _ = wrapped("message", model)
+    start(strategy, message_app(model, [client_name_mod, on_one]), model.state_dict(), 1)
+    return strategy.monitor.history[0]
+
+
+def test_one_self_scored_client_is_kept_apart():
+    model = net()
+    report = run_with_one_self_scorer(model, DriftMonitor(model, PUBLIC))
+    assert (report.reference, report.self_scored) == ("aggregated", ("partition-0",))
+    others = [report.clients[f"partition-{part}"].nmi for part in (1, 2)]
+    assert report.nmi == pytest.approx(sum(others) / 2)
+
+
+@pytest.mark.parametrize(
+    "change", [{"data": IMAGES[200:400]}, {"n_clusters": 4}, {"layer": "body"}]
+)
+def test_a_score_from_another_set_up_is_incompatible(change):
+    model = net()
+    report = run_with_one_self_scorer(model, DriftMonitor(model, **{"data": PUBLIC} | change))
+    assert report.clients["partition-0"].status == "incompatible"
+
+
+def test_a_flood_of_layer_names_does_not_reach_the_log():
+    model = net()
+    config = {f"flwr-nmi.layer.{index}": 0.5 for index in range(5_000)}
+    app = message_app(model, config=config | {"flwr-nmi.status": "ok", "flwr-nmi.nmi": 0.5})
+    strategy, _ = wrapped("message", model, log_dir="logs")
+    start(strategy, app, model.state_dict(), 1)
+    assert strategy.monitor.history[0].counts == {"incompatible": 3}
+    assert strategy.monitor.log_path.stat().st_size < 5_000
