@@ -39,7 +39,7 @@ def free_port():
 
 
 @contextmanager
-def server(home, program, *options):
+def server(home, program, *options, gently=True):
     """Yields the port of a Flower server that listens on loopback."""
     port, environment = free_port(), private_environment(home)
     command = [program, "--insecure", "--host", "127.0.0.1", "--port", str(port), *options]
@@ -55,9 +55,10 @@ def server(home, program, *options):
             time.sleep(0.2)
         yield port
     finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(10)
+        if gently:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()

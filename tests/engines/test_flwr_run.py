@@ -1,5 +1,3 @@
-from contextlib import ExitStack
-
 import pytest
 
 from flwr_nmi import read_log
@@ -23,19 +21,19 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
 
 
-def test_the_example_on_a_superlink_with_two_named_supernodes(tmp_path):
-    with ExitStack() as servers:
-        port = servers.enter_context(server(tmp_path / "link", "flower-superlink"))
-        for index, name in enumerate(["clinic-a", "clinic-b"]):
-            config = f"partition-id={index} num-partitions=2 client-name='{name}'"
-            options = "--superlink", f"127.0.0.1:{port}", "--node-config", config
-            servers.enter_context(server(tmp_path / name, "flower-supernode", *options))
-        output = run_example(
-            tmp_path / "user", port, f"log-dir='{tmp_path}/logs' num-server-rounds=1"
-        )
-    assert "NMI round 1" in output, output
-    (report,) = read_log(tmp_path / "logs")
-    assert {name: c.status for name, c in report.clients.items()} == {
-        "clinic-a": "ok",
-        "clinic-b": "ok",
-    }
+def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_path):
+    def node(index, name, home):
+        config = f"partition-id={index} num-partitions=2 client-name='{name}'"
+        options = "--superlink", f"127.0.0.1:{port}", "--node-config", config
+        return server(tmp_path / home, "flower-supernode", *options, gently=False)
+
+    config = f"log-dir='{tmp_path}/logs' num-server-rounds=1 resume=true"
+    with server(tmp_path / "link", "flower-superlink") as port, node(0, "clinic-a", "a"):
+        with node(1, "clinic-b", "b"):
+            run_example(tmp_path / "user", port, config)
+        with node(1, "clinic-b", "b-again"):
+            output = run_example(tmp_path / "user", port, config)
+    assert "NMI round 2" in output, output
+    (log,) = (tmp_path / "logs").glob("*.jsonl")
+    statuses = [(r.round, {name: c.status for name, c in r.clients.items()}) for r in read_log(log)]
+    assert statuses == [(number, {"clinic-a": "ok", "clinic-b": "ok"}) for number in (1, 2)]

@@ -27,6 +27,8 @@ def track(heading):
     model = net()
     names = recipe(heading, "docs/trackers.md", model=model)
     for number in (1, 2):
+        if heading == "Weights & Biases":
+            names["run"].log({"the app's own": number}, step=100 * number)
         start, end, clients = one_round(net())
         observe(names["monitor"], start, end, clients | {NAME: clients["c0"]}, number)
     history = names["monitor"].history
@@ -61,7 +63,9 @@ def test_weights_and_biases():
     names["run"].finish()
     wandb.teardown()
     rows = list(wandb_history(next(Path("wandb").glob("offline-run-*/*.wandb"))))
-    assert {key: {row["_step"]: row[key] for row in rows} for key in KEYS} == expected
+    assert {
+        key: {row["nmi-round"]: row[key] for row in rows if key in row} for key in KEYS
+    } == expected
 
 
 def wandb_history(path):

@@ -17,8 +17,9 @@ def main(grid: Grid, context: Context) -> None:
     config, public_images = context.run_config, load_public(context)
     torch.manual_seed(0)
     model = Net(public_images.shape[1], count_classes(context))
+    log_dir, resume = str(config["log-dir"]), bool(config["resume"])
 
-    monitor = DriftMonitor(model, public_images, log_dir=str(config["log-dir"]))
+    monitor = DriftMonitor(model, public_images, log_dir=log_dir, resume=resume)
     strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor)
 
     rounds = int(config["num-server-rounds"])
