@@ -276,8 +276,8 @@ class DriftMonitor:
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
         start = read_start(self._scorer.reader, previous_weights, self._state.last_global)
-        (score,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
-        return score
+        (measured,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
+        return measured.score
 
     def _number(self, server_round: int) -> int:
         """The round's number in the log."""

@@ -114,6 +114,9 @@ class ClientScore:
     output_shift: float | None = None
     reversal: float | None = None
     layers: Mapping[str, float | None] | None = None
+    unexplained_shift: float | None = None
+    entropy_change: float | None = None
+    first_layer_share: float | None = None
 
     @property
     def is_measured(self) -> bool:

@@ -80,8 +80,9 @@ def assess(
 
     turns, names = pick_clients(state.turns, replies.weights, settings.max_clients)
     fetches = [replies.weights[name] for name in names]
-    scores, reference = scorer.score_payloads(fetches, start, against)
-    found = {**replies.reported, **dict(zip(names, scores, strict=True))}
+    measurements, reference = scorer.score_payloads(fetches, start, against)
+    measured = dict(zip(names, measurements, strict=True))
+    found = {**replies.reported, **{name: each.score for name, each in measured.items()}}
     clients = {name: with_size(found[name], replies.num_examples[name]) for name in sorted(found)}
 
     is_stand_in = reference is not None and against is not start and against.problem is not None

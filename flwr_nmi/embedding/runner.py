@@ -13,7 +13,9 @@ from flwr_nmi.embedding.workers import Embed, count_head_start, count_workers, w
 from flwr_nmi.guard import logger
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.predictions import Outputs
+from flwr_nmi.metrics.profile import MOST_CLASSES
 from flwr_nmi.settings import Settings
+from flwr_nmi.tasks.classification import CLASSIFICATION
 from flwr_nmi.tasks.inference import EMBEDDING
 from flwr_nmi.weights.tensors import tensors_of
 
@@ -59,6 +61,22 @@ class ModelRunner:
             "task": readout.task.name if readout else EMBEDDING,
             "task_is_assumed": bool(readout and readout.is_assumed),
         }
+
+    @property
+    def classes(self) -> int | None:
+        """How many a classifier has. One logit stands for two."""
+        readout = self.readout
+        return max(readout.width, 2) if readout and readout.task is CLASSIFICATION else None
+
+    @property
+    def why_no_profile(self) -> str | None:
+        """Why the outputs cannot be read class by class, if they cannot."""
+        if self.classes is None:
+            task = self.describe()["task"]
+            return f"it is read from a classifier's outputs, and the task is {task}"
+        if self.classes > MOST_CLASSES:
+            return f"it is read for up to {MOST_CLASSES} classes, and there are {self.classes:,}"
+        return None
 
     def read(self, output: Floats | None) -> Outputs | None:
         """An embedding's predictions, as its task compares them."""

@@ -2,15 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, TypeVar
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.information import Average, Overlap
 from flwr_nmi.metrics.predictions import Outputs
-from flwr_nmi.weights.reader import ModelWeights
-
-Part = TypeVar("Part")
+from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.records import ClientScore
+from flwr_nmi.weights.reader import Update
 
 
 @dataclass(frozen=True)
@@ -24,27 +23,36 @@ class EmbeddingPair:
 
 
 @dataclass(frozen=True)
-class Change(Generic[Part]):
-    """A part of the client's model, and the same part of the starting model."""
+class OutputPair:
+    """The client's outputs and the starting model's."""
 
-    client: Part
-    start: Part
+    client: Outputs
+    start: Outputs
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """A part is `None` where either side of it is unknown."""
+    """A part is `None` where either side of it is unknown. Only a classifier has a profile."""
 
     embeddings: EmbeddingPair | None
-    weights: Change[ModelWeights] | None
-    outputs: Change[Outputs] | None
+    update: Update | None
+    outputs: OutputPair | None
+    profile: Profile | None
 
     def signals(self) -> dict[str, float]:
         """Every signal that can be measured, by name."""
         values = {}
         for signal in SIGNALS:
-            pair = getattr(self, signal.reads)
-            value = None if pair is None else signal.measure(pair)
+            part = getattr(self, signal.reads)
+            value = None if part is None else signal.measure(part)
             if value is not None and math.isfinite(value):
                 values[signal.name] = value
         return values
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What is reported of a client, and what only the findings get to see."""
+
+    score: ClientScore
+    profile: Profile | None = None

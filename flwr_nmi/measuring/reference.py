@@ -7,10 +7,11 @@ import torch
 
 from flwr_nmi.embedding.embedder import Snapshot
 from flwr_nmi.embedding.runner import ModelRunner
-from flwr_nmi.measuring.comparison import Change, Comparison, EmbeddingPair
+from flwr_nmi.measuring.comparison import Comparison, EmbeddingPair, Measurement, OutputPair
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError
-from flwr_nmi.metrics.predictions import Outputs
+from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.profile import Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.records import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
@@ -35,20 +36,26 @@ class Reference:
                 self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = start.weights.norm() if start else 0.0
         self._start_outputs = runner.read(start.embedding.output) if start else None
+        self.profiler = None
+        if isinstance(self._start_outputs, Predictions) and runner.why_no_profile is None:
+            self.profiler = Profiler(self._start_outputs)
 
     @property
     def clustering(self) -> SavedClustering:
         return self._clusterings[0].saved()
 
-    def score(self, client: Snapshot) -> ClientScore:
+    def measure(self, client: Snapshot) -> Measurement:
         """A client with no NMI keeps the signals that are measured from the starting model."""
         embeddings, status, reason = None, Status.OK, None
         try:
             embeddings = self._embeddings(client)
         except CollapsedError as error:
             status, reason = Status.COLLAPSED, str(error)
-        weights = Change(client.weights, self._start.weights) if self._start else None
-        signals = Comparison(embeddings, weights, self._outputs(client)).signals()
+        update = client.weights.update_from(self._start.weights) if self._start else None
+        outputs, profile = self._outputs(client), None
+        if self.profiler and outputs and isinstance(outputs.client, Predictions):
+            profile = self.profiler(outputs.client)
+        signals = Comparison(embeddings, update, outputs, profile).signals()
         if status is Status.OK:
             self._check_is_no_delta(client, signals.get("update_norm", 0.0))
         if status is Status.OK and embeddings is None:
@@ -58,12 +65,10 @@ class Reference:
                 'has no NMI; for one, watch a later layer, such as layer="output"'
             )
         score = replace(ClientScore(status, reason), **signals)  # type: ignore[arg-type]
-        if score.nmi is None:
-            return score
-        nmi = score.nmi
-        return replace(
-            score, band=band(nmi, self._settings.thresholds), layers=self._all_layers(client, nmi)
-        )
+        if score.nmi is not None:
+            layers = self._all_layers(client, score.nmi)
+            score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
+        return Measurement(score, profile)
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""
@@ -90,9 +95,9 @@ class Reference:
         average = self._settings.clustering.average
         return EmbeddingPair(overlap, average, Gram(representation.points), self._gram)
 
-    def _outputs(self, client: Snapshot) -> Change[Outputs] | None:
+    def _outputs(self, client: Snapshot) -> OutputPair | None:
         if self._start_outputs and (outputs := self._runner.read(client.embedding.output)):
-            return Change(outputs, self._start_outputs)
+            return OutputPair(outputs, self._start_outputs)
         return None
 
     def _check_is_no_delta(self, client: Snapshot, moved: float) -> None:

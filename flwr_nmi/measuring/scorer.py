@@ -12,6 +12,7 @@ from flwr_nmi.embedding.embedder import Snapshot
 from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.embedding.workers import Embed
 from flwr_nmi.guard import Guard
+from flwr_nmi.measuring.comparison import Measurement
 from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.metrics.arrays import CollapsedError
@@ -21,6 +22,8 @@ from flwr_nmi.weights.norms import NEVER_SENT
 from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
 
 Load = Callable[[], ModelWeights]
+
+_NO_REFERENCE = "there is no sound model to compare with"
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Scorer:
 
     def score_payloads(
         self, fetches: Sequence[Callable[[], Weights]], start: GlobalModel, against: GlobalModel
-    ) -> tuple[list[ClientScore], Reference | None]:
+    ) -> tuple[list[Measurement], Reference | None]:
         """Score payloads against a global model, each fetched only when a worker is free."""
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
         base = start.weights or against.weights or self.reader.template
@@ -58,7 +61,7 @@ class Scorer:
             scores = list(pool.map(partial(self._score, reference), chain(early, runs)))
             return scores, reference.result()
 
-    def score_weights(self, weights: ModelWeights, reference: Reference) -> ClientScore:
+    def score_weights(self, weights: ModelWeights, reference: Reference) -> Measurement:
         """Score one more model in a round whose reference is prepared."""
         prepared: Future[Reference | None] = Future()
         prepared.set_result(reference)
@@ -98,18 +101,19 @@ class Scorer:
 
     def _score(
         self, prepared: Future[Reference | None], run: Callable[[], Snapshot]
-    ) -> ClientScore:
+    ) -> Measurement:
         try:
             client = run()
             if prepared.exception() or (reference := prepared.result()) is None:
-                return ClientScore(Status.NOT_MEASURABLE, "there is no sound model to compare with")
-            return reference.score(client)
+                raise UnscorableError(Status.NOT_MEASURABLE, _NO_REFERENCE)
+            return reference.measure(client)
         except UnscorableError as error:
-            return ClientScore(error.status, error.reason)
+            score = ClientScore(error.status, error.reason)
         except CollapsedError as error:
-            return ClientScore(Status.COLLAPSED, str(error))
+            score = ClientScore(Status.COLLAPSED, str(error))
         except Exception as error:
-            return ClientScore(Status.FAILED, self.guard.handle("score a model", error))
+            score = ClientScore(Status.FAILED, self.guard.handle("score a model", error))
+        return Measurement(score)
 
 
 def _run(embed: Embed, load: Load) -> Snapshot:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from flwr_nmi.text import show_nmi
 
 _UNBOUNDED = 1e300  # JSON has no infinity
+_DECIMALS = 5  # more would only lengthen the log
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Signal:
     ----------
     name, title, meaning : str
         Its field of `ClientScore`, its name in a sentence, and what it tells.
-    reads : {"embeddings", "weights", "outputs"}
+    reads : {"embeddings", "update", "outputs", "profile"}
         The part of a `Comparison` that `measure` is given. Embeddings are set against the
-        reference model's, weights and outputs against the starting model's.
+        reference model's, and all else against the starting model.
     measure : function
         Computes it, or gives `None` where it is undefined.
     bounds : (float, float)
@@ -58,7 +59,7 @@ class Signal:
     name: str
     title: str
     meaning: str
-    reads: Literal["embeddings", "weights", "outputs"]
+    reads: Literal["embeddings", "update", "outputs", "profile"]
     measure: Callable[[Any], float | None]
     bounds: tuple[float, float]
     scale: AlertScale | None = None
@@ -102,8 +103,8 @@ SIGNALS = (
         "update_norm",
         title="update norm",
         meaning="how far local training moved the parameters",
-        reads="weights",
-        measure=lambda pair: pair.client.distance(pair.start),
+        reads="update",
+        measure=lambda update: update.norm,
         bounds=(0, _UNBOUNDED),
         scale=AlertScale(lambda norm: math.log(norm + 1e-12), noise=0.11, weight=1.0),
         quote="{:.3g}".format,
@@ -126,5 +127,29 @@ SIGNALS = (
         # Fisher's transform stretches both ends: early on, healthy clients crowd near -1.
         scale=AlertScale(lambda value: math.atanh(value / 1.01), noise=0.15, weight=1.0),
         quote="{:.2f}".format,
+    ),
+    Signal(
+        "unexplained_shift",
+        title="unexplained shift",
+        meaning="how much the predictions changed, beyond what the client's label mix explains",
+        reads="profile",
+        measure=lambda profile: round(profile.unexplained, _DECIMALS),
+        bounds=(0, 1),
+    ),
+    Signal(
+        "entropy_change",
+        title="entropy change",
+        meaning="whether local training left the model less sure (above 0) or more (below)",
+        reads="profile",
+        measure=lambda profile: round(profile.entropy_change, _DECIMALS),
+        bounds=(-1, 1),
+    ),
+    Signal(
+        "first_layer_share",
+        title="first layer's share",
+        meaning="how much of the change in the first and last layers lies in the first",
+        reads="update",
+        measure=lambda update: (share := update.first_layer_share) and round(share, _DECIMALS),
+        bounds=(0, 1),
     ),
 )

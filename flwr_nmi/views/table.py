@@ -15,8 +15,10 @@ from flwr_nmi.text import printable, show_name
 if TYPE_CHECKING:
     import pandas
 
-_NMI, *_OTHER_SIGNALS = (signal.name for signal in SIGNALS)
-_CLIENT_FIELDS = ("status", _NMI, "band", *_OTHER_SIGNALS, "num_examples", "reason")
+# The first release's columns keep their places, and later ones follow them.
+_FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
+_FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reason")
+_LATER_FIELDS = tuple(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS)
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
@@ -44,18 +46,19 @@ def write_csv(rounds: Sequence[RoundReport], file: TextIO) -> None:
 def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
     """The header, then the rows. A round that names no client gets one row without one."""
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
-    per_client = ["client", *_CLIENT_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
-    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS]
+    per_client = ["client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
+    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS, *_LATER_FIELDS]
     for report in rounds:
         shared = (report.status, report.nmi, report.band, report.calibrated_band)
         for name in report.clients or [None]:
             cells: list[Any] = [None] * len(per_client)
             if name is not None:
                 score = report.clients[name]
-                cells = [name, *(getattr(score, field) for field in _CLIENT_FIELDS)]
+                cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
                 cells += [(score.layers or {}).get(layer) for layer in layers]
             alerts = " ".join(a.kind for a in report.alerts if a.client in (name, None)) or None
-            row = (report.round, *cells, alerts, *shared)
+            later = (name and getattr(report.clients[name], field) for field in _LATER_FIELDS)
+            row = (report.round, *cells, alerts, *shared, *later)
             yield [str(cell) if isinstance(cell, str) else cell for cell in row]
 
 

@@ -1,6 +1,7 @@
 """Turn a payload into the full weights of a model."""
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,19 @@ LoadFn = Callable[[Any, Any], object]
 
 
 @dataclass(frozen=True)
+class Update:
+    """How far the parameters moved: in all, and for each weight matrix that did, in order."""
+
+    norm: float
+    by_layer: Sequence[float]
+
+    @property
+    def first_layer_share(self) -> float | None:
+        layers = self.by_layer
+        return layers[0] / (layers[0] + layers[-1]) if len(layers) > 1 else None
+
+
+@dataclass(frozen=True)
 class ModelWeights:
     """Every tensor of a model. Those in `sent` came with its payload, the rest from an earlier one.
 
@@ -33,8 +47,10 @@ class ModelWeights:
     sent: frozenset[str]
     parameters: tuple[str, ...]
 
-    def distance(self, other: "ModelWeights") -> float:
-        return distance(self.tensors, other.tensors, self.parameters)
+    def update_from(self, start: "ModelWeights") -> Update:
+        moved = {name: distance(self.tensors, start.tensors, [name]) for name in self.parameters}
+        by_layer = [size for name, size in moved.items() if size and self.tensors[name].ndim > 1]
+        return Update(math.hypot(*moved.values()), by_layer)
 
     def norm(self) -> float:
         return norm(self.tensors, self.parameters)

@@ -134,7 +134,7 @@ class Calibrator:
         def simulate(level: Band, size: int) -> ClientScore:
             trained = self._train(weights.tensors, level, size, rng)
             sent = weights.overlaid({name: trained[name] for name in shared})
-            return self._scorer.score_weights(sent, reference)
+            return self._scorer.score_weights(sent, reference).score
 
         sizes = self._sizes(known_sizes)
         simulated = {level: tuple(simulate(level, size) for size in sizes) for level in SKEWS}

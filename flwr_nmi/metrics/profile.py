@@ -1,0 +1,114 @@
+"""What local training did to a classifier, class by class.
+
+Most of a healthy client's change is a shift of the prior toward its own label mix. That shift
+shows the skew, and what is left without it shows the faults.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.predictions import Predictions
+
+MOST_CLASSES = 256  # a client's class flow grows with their square
+
+_ROWS, _ROWS_A_CLASS = 512, 20  # enough for a mean over a class to settle
+_FITTING_STEPS = 12
+_LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
+_SKETCH_SIZE = 256
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Profile:
+    """One client against the starting model. It shows the label mix, so it is never logged.
+
+    Parameters
+    ----------
+    offsets : array of shape (n_classes,)
+        The change of logits that explains the client's mean predictions. They sum to 0.
+    share_change, logit_change : arrays of shape (n_classes,)
+        The change in each class's mean probability, and in its mean logit.
+    flow : array of shape (n_classes, n_classes)
+        At [a, b], the change in the probability of b where the starting model saw a.
+    sketch : array of shape (256,)
+        A random projection of the change in logits, less what a label mix explains.
+    unexplained : float in [0, 1]
+        The share of probability that moved, once the offsets are taken out.
+    entropy_change : float in [-1, 1]
+        How much less sure the model has become without the offsets, as a share of the most.
+    """
+
+    offsets: Floats
+    share_change: Floats
+    logit_change: Floats
+    flow: Floats
+    sketch: Floats
+    unexplained: float
+    entropy_change: float
+
+
+class Profiler:
+    """Holds what is the same for every client of a round."""
+
+    def __init__(self, start: Predictions) -> None:
+        self._rows, self._signs, self._buckets = _draw(*start.values.shape)
+        self._shares, logits = start.shares[:, self._rows], start.values[:, self._rows]
+        self._logits, self.prior = logits, self._shares.mean(axis=1)
+        self._entropy = _mean_entropy(self._shares)
+        self._seen_as = self._shares / (self._shares.sum(axis=1, keepdims=True) + _TINY)
+        contrast = logits - logits.mean(axis=1, keepdims=True)
+        self._directions = contrast / (np.linalg.norm(contrast, axis=1, keepdims=True) + _TINY)
+
+    def __call__(self, client: Predictions) -> Profile:
+        shares = client.shares[:, self._rows]
+        rebalanced, weights = rebalance(shares, self.prior)
+        offsets, change = -np.log(weights), shares - self._shares
+        moved = client.values[:, self._rows] - self._logits
+        logit_change = moved.mean(axis=1)
+        return Profile(
+            offsets=offsets - offsets.mean(),
+            share_change=change.mean(axis=1),
+            logit_change=logit_change,
+            flow=(self._seen_as @ change.T).astype(np.float16),
+            sketch=self._sketch(moved - logit_change[:, None]),
+            unexplained=min(float(np.abs(rebalanced - self._shares).sum(axis=0).mean()) / 2, 1.0),
+            entropy_change=min(max(_mean_entropy(rebalanced) - self._entropy, -1.0), 1.0),
+        )
+
+    def _sketch(self, moved: Floats) -> Floats:
+        """A label mix also stretches the logits of its own classes, so that is taken out too."""
+        stretch = np.einsum("kn,kn->k", moved, self._directions)
+        rest = (moved - stretch[:, None] * self._directions) * self._signs
+        return np.bincount(self._buckets, rest.ravel(), _SKETCH_SIZE).astype(np.float32)
+
+
+def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
+    """Weigh each class so that the mean of `shares`, of shape (n_classes, n), nears `prior`.
+
+    Returns the new shares and the weights. It is iterative proportional fitting, stopped early.
+    """
+    floor = _LEAST_SHARE * shares.shape[1]
+    wanted = prior * shares.shape[1] + floor
+    shares, weights = shares.astype(np.float64), np.ones(len(prior))  # they span a wide range
+    for _ in range(_FITTING_STEPS):
+        weights *= wanted / (weights * (shares @ (1 / (weights @ shares))) + floor)
+    weighted = weights[:, None] * shares
+    return weighted / weighted.sum(axis=0), weights
+
+
+def _mean_entropy(shares: Floats) -> float:
+    total = -float(np.vdot(shares, np.log(shares + _TINY)))
+    return total / shares.shape[1] / math.log(len(shares))
+
+
+@lru_cache(maxsize=8)
+def _draw(classes: int, samples: int) -> tuple[Labels, Floats, Labels]:
+    """The rows that are used, and each value's sign and place in the sketch: fixed for a run."""
+    rng = np.random.default_rng(0)
+    rows = np.sort(rng.permutation(samples)[: max(_ROWS, _ROWS_A_CLASS * classes)])
+    signs = rng.choice(np.array([-1, 1], np.float32), (classes, len(rows)))
+    return rows, signs, rng.integers(_SKETCH_SIZE, size=signs.size)
