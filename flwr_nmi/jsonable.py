@@ -1,5 +1,7 @@
 """Frozen dataclasses to JSON-ready data, and back under the guidance of their type hints."""
 
+import base64
+import io
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, fields, is_dataclass
@@ -7,6 +9,8 @@ from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
 
 UNSAVED = {"saved": False}  # the metadata of a field that is left out, and returns as its default
 
@@ -19,6 +23,8 @@ def to_data(value: Any) -> Any:
         return value.value
     if isinstance(value, float | int | str | NoneType):
         return value
+    if isinstance(value, np.ndarray):
+        return _write_array(value)
     if is_dataclass(value):
         kind: Any = type(value)
         return {field.name: to_data(getattr(value, field.name)) for field in _saved(kind)}
@@ -37,6 +43,8 @@ def _read(kind: Any, data: Any, place: str) -> Any:
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:  # X | None
         return None if data is None else _read(arguments[0], data, place)
+    if origin is np.ndarray:
+        return _read_array(_expect(str, data, place), place)
     if origin is Mapping:
         return {
             _read(arguments[0], key, place): _read(arguments[1], item, f"{place}[{key!r}]")
@@ -60,6 +68,20 @@ def _read_dataclass(kind: Any, data: dict[str, Any], place: str) -> Any:
             raise ValueError(f"{place}.{field.name} is missing")
         values[field.name] = _read(hints[field.name], data[field.name], f"{place}.{field.name}")
     return kind(**values)
+
+
+def _write_array(array: Any) -> str:
+    """A .npy file in Base64: exact, and far shorter and quicker than a list of numbers."""
+    file = io.BytesIO()
+    np.lib.format.write_array(file, array, allow_pickle=False)
+    return base64.b64encode(file.getbuffer()).decode()
+
+
+def _read_array(text: str, place: str) -> Any:
+    array = np.lib.format.read_array(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+    if not np.isfinite(array).all():
+        raise ValueError(f"{place} must hold finite numbers")
+    return array
 
 
 def _expect(kind: type, data: Any, place: str) -> Any:
