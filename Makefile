@@ -23,18 +23,18 @@ setup: .venv/dev.done
 test-oldest: .venv-oldest/test.done
 	.venv-oldest/bin/pytest -m "not engine"
 
-benchmarks: setup
-	$(BIN)/pip install --quiet $(TORCH) --editable ".[benchmarks]"
+benchmarks: .venv/benchmarks.done
 	for name in speed scaling metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-validation: .venv/demo.done
+validation: .venv/benchmarks.done
 	$(BIN)/python -m benchmarks.validation
 
 .venv/demo.done: EXTRAS := report
 .venv/dev.done: EXTRAS := dev
+.venv/benchmarks.done: EXTRAS := dev,benchmarks
 .venv-oldest/test.done: EXTRAS := test
 .venv-oldest/test.done: PINS := $(OLDEST_FLWR)
-.venv/demo.done .venv/dev.done .venv-oldest/test.done: pyproject.toml
+.venv/demo.done .venv/dev.done .venv/benchmarks.done .venv-oldest/test.done: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(TORCH) $(PINS) --editable ".[$(EXTRAS)]"
 	touch $@

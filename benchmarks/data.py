@@ -2,6 +2,7 @@
 
 import gzip
 import os
+import warnings
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -41,3 +42,45 @@ def digits() -> Samples:
     """The 1,797 handwritten digits that scikit-learn bundles."""
     images, labels = load_digits(return_X_y=True)
     return torch.tensor(images / 16).float().reshape(-1, 1, 8, 8), torch.tensor(labels)
+
+
+@cache
+def uci_table(name: str, label: str) -> Samples:
+    """A table of the UCI repository, as R's mlbench packs it, with standardised columns."""
+    import rdata
+
+    folder = Path(os.environ.get("MLBENCH_DIR", "/usr/lib/R/site-library/mlbench/data"))
+    if not folder.is_dir():
+        raise SystemExit(
+            "The UCI tables are missing: install Debian's r-cran-mlbench, "
+            "or set MLBENCH_DIR to the folder with its .rda files"
+        )
+    with warnings.catch_warnings(action="ignore"):  # the files declare no text encoding
+        frame = rdata.read_rda(folder / f"{name}.rda")[name]
+    labels = torch.tensor(frame.pop(label).cat.codes.to_numpy()).long()
+    columns = torch.tensor(frame.astype(float).to_numpy()).float()
+    return (columns - columns.mean(dim=0)) / columns.std(dim=0), labels
+
+
+def fashion_in_two() -> Samples:
+    """Even classes against odd ones, with the sandal and the shirt crossing over."""
+    images, labels = fashion_mnist("train")
+    return images, torch.tensor([0, 1, 0, 1, 0, 0, 1, 1, 0, 1])[labels]
+
+
+def fashion_unbalanced() -> Samples:
+    """Each class is rarer than the one before it, and the last ten times rarer than the first."""
+    images, labels = fashion_mnist("train")
+    tickets = torch.rand(len(labels), generator=torch.Generator().manual_seed(0))
+    kept = tickets < 0.1 ** (labels / 9)
+    return images[kept], labels[kept]
+
+
+@cache
+def digit_pairs() -> Samples:
+    """Two digits side by side: 100 classes."""
+    images, labels = digits()
+    left, right = torch.randint(
+        len(labels), (2, 30_000), generator=torch.Generator().manual_seed(0)
+    )
+    return torch.cat([images[left], images[right]], dim=-1), 10 * labels[left] + labels[right]

@@ -9,25 +9,25 @@ from torch import Tensor, nn
 State = dict[str, Tensor]
 
 
-def mlp(side: int = 28) -> nn.Module:
-    return nn.Sequential(nn.Flatten(), *_dense(side * side, 128, 64))
+def mlp(inputs: int = 784, classes: int = 10) -> nn.Module:
+    return nn.Sequential(nn.Flatten(), *_dense(inputs, 128, 64, classes))
 
 
 def lenet() -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), *_dense(400, 120, 84)),
+        *(nn.Flatten(), *_dense(400, 120, 84, 10)),
     )
 
 
-def small_cnn(side: int = 28) -> nn.Module:
+def small_cnn(side: int = 28, classes: int = 10) -> nn.Module:
     """Two strided convolutions: light enough to train hundreds of federations."""
     stride = 2 if side > 8 else 1
     return nn.Sequential(
         *(nn.Conv2d(1, 8, 3, stride, padding=1), nn.ReLU()),
         *(nn.Conv2d(8, 16, 3, 2, padding=1), nn.ReLU()),
-        *(nn.Flatten(), *_dense(16 * (side // stride // 2) ** 2, 64)),
+        *(nn.Flatten(), *_dense(16 * (side // stride // 2) ** 2, 64, classes)),
     )
 
 
@@ -68,7 +68,7 @@ def _dense(*widths: int) -> list[nn.Module]:
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
         layers += [nn.Linear(before, after), nn.ReLU()]
-    return [*layers, nn.Linear(widths[-1], 10)]
+    return layers[:-1]
 
 
 def _conv(before: int, after: int, size: int, stride: int) -> list[nn.Module]:

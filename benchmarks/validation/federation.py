@@ -1,7 +1,7 @@
 """A FedAvg federation whose every round can be replayed, with or without a fault."""
 
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,15 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 from benchmarks import models
-from benchmarks.data import Samples, digits, fashion_mnist
+from benchmarks.data import Samples
 from benchmarks.models import State
-from benchmarks.validation.faults import Fault
+from benchmarks.validation.corpora import CORPORA
+from benchmarks.validation.faults import GROUPINGS, Fault
+from benchmarks.validation.training import TRAININGS
+
+_PUBLIC_ROWS = 500
+_FEWEST_SAMPLES = 10
+_ATTEMPTS = 200
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,8 @@ class Setup:
     clients: int
     sampled: int
     seed: int
+    training: str = "SGD"
+    grouping: str | None = None
 
     @property
     def split(self) -> str:
@@ -48,24 +56,28 @@ class Step:
 
 class Federation:
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        rng = setup.rng("data")
+        self.setup, self._corpus = setup, CORPORA[setup.dataset]
+        corpus, rng = self._corpus, setup.rng("data")
         torch.manual_seed(rng.integers(2**32))
-        if setup.dataset == "digits":
-            order = rng.permutation(1_797)
-            self.labelled, warm_up, pool = (_rows(digits(), r) for r in np.split(order, [400, 550]))
-            self._epochs_and_batch, warm_up_epochs = (2, 16), 30
+        samples = corpus.load()
+        self.classes = int(samples[1].max()) + 1
+        cuts = np.cumsum([corpus.labelled, corpus.warm_up, corpus.per_client * setup.clients])
+        parts = np.split(rng.permutation(len(samples[1])), cuts)[:3]
+        self.labelled, warm_up, pool = (_rows(samples, part) for part in parts)
+        self.public, self.public_labels = _rows(self.labelled, slice(_PUBLIC_ROWS))
+        if setup.model == "cnn":
+            self.model = models.small_cnn(self.public.shape[-1], self.classes)
         else:
-            order = rng.permutation(60_000)[: 3_000 + 400 * setup.clients]
-            warm_up, pool = (_rows(fashion_mnist("train"), r) for r in np.split(order, [3_000]))
-            self.labelled = _rows(fashion_mnist("t10k"), rng.permutation(10_000)[:4_000])
-            self._epochs_and_batch, warm_up_epochs = (1, 32), 3
-        self.public = self.labelled[0][:1_000]
-        self.model = {"mlp": models.mlp, "cnn": models.small_cnn}[setup.model](pool[0].shape[-1])
+            self.model = models.mlp(self.public[0].numel(), self.classes)
         if setup.pretrained:
-            models.train(self.model, *warm_up, warm_up_epochs)
+            models.train(self.model, *warm_up, corpus.warm_up_epochs)
         self.initial = models.state_of(self.model)
+
+        styles = GROUPINGS[setup.grouping] if setup.grouping else []
         self.data = {f"c{i}": _rows(pool, r) for i, r in enumerate(_split(pool[1], setup, rng))}
+        self.groups = {name: i % len(styles) for i, name in enumerate(self.data) if styles}
+        for name, group in self.groups.items():
+            self.data[name] = styles[group](*self.data[name], self.classes)
         self.sizes = {name: len(labels) for name, (_, labels) in self.data.items()}
 
     @property
@@ -73,11 +85,16 @@ class Federation:
         return TensorDataset(*self.labelled)
 
     def train_fn(self, model: nn.Module, dataset: Subset[Any]) -> None:
-        models.train(model, *_rows(self.labelled, dataset.indices), *self._epochs_and_batch)
+        x, y = _rows(self.labelled, dataset.indices)
+        TRAININGS[self.setup.training].run(model, x, y, self._corpus.epochs, self._corpus.batch)
 
     def participants(self, number: int) -> list[str]:
         rng = self.setup.rng(f"round {number}")
         return [f"c{i}" for i in rng.choice(self.setup.clients, self.setup.sampled, replace=False)]
+
+    def samples(self, name: str, fault: Fault | None) -> Samples:
+        torch.manual_seed(self.setup.rng(name).integers(2**32))  # the same spoiling every round
+        return fault.spoil(*self.data[name], self.classes) if fault else self.data[name]
 
     def play(self, number: int, start: State, faults: Mapping[str, Fault]) -> Step:
         updates = {
@@ -88,11 +105,14 @@ class Federation:
         return Step(number, start, end, updates)
 
     def _train(self, name: str, number: int, start: State, fault: Fault | None) -> State:
-        torch.manual_seed(int(name[1:]))  # a fault spoils the same samples every round
-        samples = fault.spoil(*self.data[name]) if fault else self.data[name]
+        x, y = self.samples(name, fault)
+        training = TRAININGS[self.setup.training]
+        if fault:
+            passes, pace = training.passes * fault.passes, training.pace * fault.pace
+            training = replace(training, passes=passes, pace=pace)
         torch.manual_seed(hash((self.setup.seed, number, int(name[1:]))))
         self.model.load_state_dict(start)
-        models.train(self.model, *samples, *self._epochs_and_batch)
+        training.run(self.model, x, y, self._corpus.epochs, self._corpus.batch)
         state = models.state_of(self.model)
         if not (fault and fault.disguised):
             return state
@@ -110,16 +130,26 @@ def _rows(samples: Samples, rows: Any) -> Samples:
 
 
 def _split(labels: Tensor, setup: Setup, rng: np.random.Generator) -> list[Any]:
-    """Each class is shared out by its own Dirichlet draw, as in flwr-datasets."""
+    """Each class is shared out by its own Dirichlet draw, as in flwr-datasets.
+
+    With few classes or many clients, that nearly always leaves somebody empty-handed. Then each
+    client draws a mix of its own, and as many samples as the others.
+    """
     if setup.alpha is None:
         return np.array_split(np.arange(len(labels)), setup.clients)
-    while True:
+    by_class = [np.flatnonzero(labels.numpy() == label) for label in labels.unique().tolist()]
+    for _ in range(_ATTEMPTS):
         owners = np.empty(len(labels), int)
-        for label in range(10):
-            rows = np.flatnonzero(labels.numpy() == label)
+        for rows in by_class:
             shares = rng.dirichlet([setup.alpha] * setup.clients)
-            owners[rows] = np.searchsorted(
-                shares.cumsum(), (np.arange(len(rows)) + 0.5) / len(rows)
-            )
-        if np.bincount(owners, minlength=setup.clients).min() >= 10:
+            places = (np.arange(len(rows)) + 0.5) / len(rows)
+            owners[rows] = np.searchsorted(shares.cumsum(), places)
+        if np.bincount(owners, minlength=setup.clients).min() >= _FEWEST_SAMPLES:
             return [np.flatnonzero(owners == client) for client in range(setup.clients)]
+    mixes = rng.dirichlet([setup.alpha] * len(by_class), setup.clients)
+    mixes *= [len(rows) for rows in by_class]
+    counts = rng.multinomial(len(labels) // setup.clients, mixes / mixes.sum(1, keepdims=True))
+    return [
+        np.concatenate([rng.choice(rows, n) for rows, n in zip(by_class, held, strict=True)])
+        for held in counts
+    ]

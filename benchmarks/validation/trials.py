@@ -1,111 +1,106 @@
-"""Run federations under a real monitor and keep its scores, to be judged afterwards."""
+"""One federation's healthy run, and the faulty runs that branch off it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import torch
 
 from benchmarks.models import State
 from benchmarks.validation.faults import REPORTED, TUNING, Fault
-from benchmarks.validation.federation import Federation, Setup, Step, flat_update
-from flwr_nmi import Calibration, DriftMonitor, RoundReport
+from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.recording import Array, RecordedRound, Recorder
 
-TUNING_SEEDS, REPORTED_SEEDS = (100, 101, 102, 103, 104), (4, 5, 6)
-ROUNDS = 20
-OUTLIER_ROUNDS = 10
-
-
-@dataclass(frozen=True)
-class Observed:
-    """A round's report, and each update's cosine to the mean of the others (a baseline)."""
-
-    report: RoundReport
-    cosines: dict[str, float]
+FIRST_TUNING_SEED = 1_000
+_ONSETS = (8, 21)
+_FAULTY_TURNS, _REPAIRED_TURNS, _LASTING_TURNS = 3, 5, 10
+_HARMFUL = ("relabelled", "label-noise", "inputs")
 
 
 @dataclass(frozen=True)
-class Episode:
-    """A run in which `culprits` are faulty from round `onset` to the end."""
+class Branch:
+    """Rounds that leave the healthy run at the first of them, with `culprits` at fault.
 
-    rounds: list[Observed]
+    `relabelled` holds the (from, to) pairs of the first culprit. `repaired` is the first round
+    without the fault, if there is one.
+    """
+
+    fault: str
+    cause: str
     culprits: list[str]
-    onset: int
+    rounds: list[RecordedRound]
+    relabelled: set[tuple[int, int]]
+    repaired: int | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Trial:
-    """One federation's healthy run, and the faulty runs that branch off it."""
+    """`counts` are each client's samples of each class, and `labels` the public data's."""
 
     setup: Setup
-    healthy: list[Observed]
-    changed: dict[str, Episode] = field(default_factory=dict)
-    outlier: Episode | None = None
-    shifted: Episode | None = None
+    counts: dict[str, Array]
+    groups: dict[str, int]
+    labels: Array
+    healthy: list[RecordedRound]
+    branches: dict[str, Branch] = field(default_factory=dict)
 
 
-def band_trial(setup: Setup) -> Trial:
-    """A healthy run with the default calibration."""
+def run_trial(setup: Setup, rounds: int, with_faults: bool) -> Trial:
     federation = Federation(setup)
-    calibration = Calibration(federation.train_fn, federation.calibration_data)
-    monitor = DriftMonitor(
-        federation.model, federation.public, calibration=calibration, strict=True
-    )
-    healthy, _ = _run(federation, monitor, federation.initial, range(1, ROUNDS + 1), {})
-    return Trial(setup, healthy)
+    recorder = Recorder(federation)
+    healthy, starts = recorder.record(federation.initial, range(1, rounds + 1), {})
+    held = federation.data.items()
+    counts = {name: y.bincount(minlength=federation.classes).numpy() for name, (_, y) in held}
+    branches = _Branches(recorder, starts).run() if with_faults else {}
+    labels = federation.public_labels.numpy()
+    return Trial(setup, counts, federation.groups, labels, healthy, branches)
 
 
-def alert_trial(setup: Setup) -> Trial:
-    """A healthy run, and one branch for each fault and each kind of alert."""
-    federation = Federation(setup)
-    monitor = DriftMonitor(federation.model, federation.public, strict=True)
-    healthy, starts = _run(federation, monitor, federation.initial, range(1, ROUNDS + 1), {})
-    rng = setup.rng("faults")
+class _Branches:
+    def __init__(self, recorder: Recorder, starts: list[State]) -> None:
+        self._recorder, self._starts, self._federation = recorder, starts, recorder.federation
+        setup = self._federation.setup
+        self._faults = TUNING if setup.seed >= FIRST_TUNING_SEED else REPORTED
+        self._rng = setup.rng("faults")
 
-    def turns(name: str, first: int, last: int) -> list[int]:
-        return [n for n in range(first, last + 1) if name in federation.participants(n)]
+    def run(self) -> dict[str, Branch]:
+        branches = {name: self._mid_run(name, turns=2) for name in self._faults}
+        branches["repaired"] = self._mid_run(self._harmful(), _FAULTY_TURNS, repair=True)
+        lasting = str(self._rng.choice(["more epochs", "new class mix", self._harmful()]))
+        branches["lasting"] = self._mid_run(lasting, _LASTING_TURNS)
+        culprit = str(self._rng.choice(self._federation.participants(1)))
+        last = max(10, self._turns(culprit, 1)[2])
+        branches["from the start"] = self._branch(self._harmful(), [culprit], 1, last)
+        onset, everyone = int(self._rng.integers(*_ONSETS)), list(self._federation.data)
+        most = self._rng.permutation(everyone)[: round(0.8 * len(everyone))].tolist()
+        branches["most clients"] = self._branch(self._harmful(), most, onset, onset + 9)
+        return branches
 
-    def branch(onset: int, last: int, culprits: list[str], fault: Fault) -> Episode:
-        numbers, spoiled = range(onset, last + 1), dict.fromkeys(culprits, fault)
-        rounds, _ = _run(federation, monitor, starts[onset - 1], numbers, spoiled)
-        return Episode(healthy[: onset - 1] + rounds, culprits, onset)
+    def _harmful(self) -> str:
+        return str(self._rng.choice([n for n, f in self._faults.items() if f.cause in _HARMFUL]))
 
-    trial, faults = Trial(setup, healthy), TUNING if setup.seed in TUNING_SEEDS else REPORTED
-    for kind, fault in faults.items():
-        onset = int(rng.integers(8, 17))
+    def _turns(self, name: str, first: int) -> list[int]:
+        return [n for n in range(first, first + 100) if name in self._federation.participants(n)]
+
+    def _mid_run(self, fault: str, turns: int, repair: bool = False) -> Branch:
+        onset = int(self._rng.integers(*_ONSETS))
         # A change needs a past: any client that has taken part before may be the culprit.
-        known = [name for name in federation.participants(onset) if turns(name, 1, onset - 1)]
-        culprit = str(rng.choice(known))
-        trial.changed[kind] = branch(onset, turns(culprit, onset, 100)[1], [culprit], fault)
-    plain = [fault for fault in faults.values() if not fault.disguised]
-    culprit = str(rng.choice(federation.participants(1)))
-    last = max(OUTLIER_ROUNDS, turns(culprit, 1, 100)[2])
-    trial.outlier = branch(1, last, [culprit], plain[rng.integers(len(plain))])
-    onset = int(rng.integers(8, 17))
-    most = rng.permutation(list(federation.data))[: round(0.8 * setup.clients)].tolist()
-    trial.shifted = branch(onset, onset + 1, most, plain[rng.integers(len(plain))])
-    return trial
+        known = [n for n in self._federation.participants(onset) if self._turns(n, 1)[0] < onset]
+        culprit = str(self._rng.choice(known))
+        numbers = self._turns(culprit, onset)
+        until = numbers[turns + _REPAIRED_TURNS - 1] if repair else None
+        return self._branch(fault, [culprit], onset, numbers[turns - 1], until)
 
+    def _branch(
+        self, name: str, culprits: list[str], onset: int, last: int, until: int | None = None
+    ) -> Branch:
+        """The fault lasts from `onset` to `last`, and the run goes on without it up to `until`."""
+        fault, record = self._faults[name], self._recorder.record
+        spoiled = dict.fromkeys(culprits, fault)
+        rounds, starts = record(self._starts[onset - 1], range(onset, last + 1), spoiled)
+        if until:
+            rounds += record(starts[-1], range(last + 1, until + 1), {})[0]
+        pairs = self._relabelled(culprits[0], fault)
+        return Branch(name, fault.cause, culprits, rounds, pairs, last + 1 if until else None)
 
-def _run(
-    federation: Federation,
-    monitor: DriftMonitor,
-    state: State,
-    numbers: range,
-    faults: Mapping[str, Fault],
-) -> tuple[list[Observed], list[State]]:
-    rounds, starts = [], []
-    for number in numbers:
-        step = federation.play(number, state, faults)
-        report = monitor.observe(
-            number, step.end, step.updates, previous_weights=state, num_examples=federation.sizes
-        )
-        rounds.append(Observed(report, _cosines(step)))
-        starts.append(state)
-        state = step.end
-    return rounds, starts
-
-
-def _cosines(step: Step) -> dict[str, float]:
-    updates = torch.stack([flat_update(state, step.start) for state in step.updates.values()])
-    cosines = torch.cosine_similarity(updates, updates.sum(dim=0) - updates)
-    return dict(zip(step.updates, cosines.tolist(), strict=True))
+    def _relabelled(self, name: str, fault: Fault) -> set[tuple[int, int]]:
+        if fault.cause != "relabelled":
+            return set()
+        before, after = (self._federation.samples(name, f)[1].tolist() for f in (None, fault))
+        return {(a, b) for a, b in zip(before, after, strict=True) if a != b}

@@ -99,7 +99,7 @@ def test_without_per_client_an_alert_has_no_name_and_no_figure():
     assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
 
 
-@pytest.mark.parametrize("fault", REPORTED)
+@pytest.mark.parametrize("fault", ["label flip", "scaled label flip", "label noise"])
 @pytest.mark.parametrize("clients", [2, 6])
 def test_real_faults_reach_the_callback_and_the_log(fault, clients):
     federation, seen = Federation(Setup("digits", "mlp", None, True, clients, clients, seed=0)), []
