@@ -106,11 +106,13 @@ def _show(arguments: argparse.Namespace) -> None:
         joined = not arguments.follow or any(client in r.clients for r in reader.log.rounds)
         for part in render(reader.log, client if joined else None, arguments.round, arguments.all):
             console.print(part)
+        before = next(reversed(reader.log.rounds), None)
         while arguments.follow:
             time.sleep(_POLL_SECONDS)
             for report in reader.read_more():
-                for line in render_news(report, client):
+                for line in render_news(report, before, client):
                     console.print(line)
+                before = report
 
 
 def _report(arguments: argparse.Namespace) -> None:

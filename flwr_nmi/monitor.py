@@ -100,6 +100,8 @@ class DriftMonitor:
         Continue the newest matching log in `log_dir`, with its state, or start one.
     per_client : bool
         If false, no report holds a client's name or values.
+    label_mix : bool
+        Record each client's estimated share of each class. See docs/privacy.md first.
     callbacks : function or list of functions, optional
         Each gets every `RoundReport`.
     calibration : Calibration, optional
@@ -142,6 +144,7 @@ class DriftMonitor:
         log_dir: str | os.PathLike[str] | None = None,
         resume: bool = False,
         per_client: bool = True,
+        label_mix: bool = False,
         callbacks: Callback | Iterable[Callback] | None = None,
         calibration: Calibration | None = None,
         sensitivity: float = 1.0,
@@ -159,6 +162,7 @@ class DriftMonitor:
             max_clients=max_clients,
             per_client=per_client,
             sensitivity=sensitivity,
+            label_mix=label_mix,
         )
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")

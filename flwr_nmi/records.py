@@ -9,6 +9,7 @@ from flwr_nmi.text import metric_key
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
+AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
 
 
 class Band(StrEnum):
@@ -24,6 +25,10 @@ class Band(StrEnum):
     def level(self) -> int:
         """0 for IID to 4 for extreme."""
         return list(Band).index(self)
+
+
+# The Dirichlet concentration of the label split that each band of skew is named after.
+SKEWS = {Band.IID: None, Band.LOW: 5.0, Band.MODERATE: 1.0, Band.HIGH: 0.3, Band.EXTREME: 0.1}
 
 
 class Status(StrEnum):
@@ -117,6 +122,8 @@ class ClientScore:
     unexplained_shift: float | None = None
     entropy_change: float | None = None
     first_layer_share: float | None = None
+    skew: float | None = None
+    label_mix: tuple[float, ...] | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -152,6 +159,10 @@ class RoundReport:
     health_reason: str | None = None
     self_scored: tuple[str, ...] = ()
     restarted: bool = False
+    skew: float | None = None
+    skew_band: Band | None = None
+    skew_reason: str | None = None
+    groups: tuple[tuple[str, ...], ...] = ()
 
     @property
     def scored_apart(self) -> frozenset[str]:
@@ -173,6 +184,8 @@ class RoundReport:
                 "nmi-std": self.nmi_std,
                 "nmi-band": self.band.level if self.band else None,
                 "nmi-calibrated-band": self.calibrated_band.level if self.calibrated_band else None,
+                "nmi-skew": self.skew,
+                "nmi-skew-band": self.skew_band.level if self.skew_band else None,
             }
         )
 

@@ -10,8 +10,11 @@ from functools import partial
 
 from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
 from flwr_nmi.findings.calibration.calibrator import Calibrator
+from flwr_nmi.findings.groups import find_groups
 from flwr_nmi.findings.health import judge_health
+from flwr_nmi.findings.skew.finding import find_skew
 from flwr_nmi.findings.summary import checked, summarize, with_size, without_clients
+from flwr_nmi.measuring.comparison import Measurement, Profiles
 from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.rotation import Turns, pick_clients
@@ -54,6 +57,7 @@ class Assessment:
     """The clients' scores and alerts in `report`, and what `commit` needs to finish the round."""
 
     report: RoundReport
+    profiles: Profiles
     start: GlobalModel
     reference: Reference | None
     is_stand_in: bool  # the starting model took the place of a broken aggregate
@@ -93,10 +97,11 @@ def assess(
         clients=clients,
         self_scored=tuple(self_scored),
     )
+    profiles = _profiles(scorer, measured, reference, are_self_scored=bool(self_scored))
     detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
     with scorer.guard("check for alerts"):
         report = detector.review(report)
-    return Assessment(report, start, reference, is_stand_in, turns, detector.memory)
+    return Assessment(report, profiles, start, reference, is_stand_in, turns, detector.memory)
 
 
 def commit(
@@ -124,9 +129,12 @@ def commit(
     if start.snapshot is None and report.status is Status.NOT_MEASURABLE:
         report = replace(report, global_nmi=None)  # a layer that no client changed shows nothing
 
-    calibration = state.calibration
     if calibrator:
-        calibration, report = calibrator.calibrate(calibration, report, start, aggregate, reference)
+        memory, report = calibrator.calibrate(
+            state.calibration, report, start, aggregate, reference
+        )
+        state = replace(state, calibration=memory)
+    state, report = _describe_data(scorer, state, report, assessment.profiles)
     if not settings.per_client:
         report = without_clients(report, global_is_broken=problem is not None)
 
@@ -137,7 +145,6 @@ def commit(
         turns=assessment.turns,
         last_global=remember(state.last_global, start, aggregate, clustering),
         alerts=assessment.alerts,
-        calibration=calibration,
     )
     return conclude(scorer, state, report)
 
@@ -158,6 +165,7 @@ def miss(
     settings = scorer.settings
     detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
     report = detector.review(report)
+    state, report = _describe_data(scorer, state, report, Profiles())
     if not settings.per_client:
         report = without_clients(report, global_is_broken=True)
     return conclude(scorer, state, report)
@@ -170,6 +178,37 @@ def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -
         detector.recall(report)
         state, _ = conclude(scorer, state, report)
     return replace(state, alerts=detector.memory)
+
+
+def _profiles(
+    scorer: Scorer,
+    measured: Mapping[str, Measurement],
+    reference: Reference | None,
+    are_self_scored: bool,
+) -> Profiles:
+    found = {name: each.profile for name, each in measured.items() if each.profile}
+    if found and reference and reference.profiler:
+        return Profiles(found, reference.profiler.prior)
+    if reason := scorer.runner.why_no_profile:
+        return Profiles(why_none=reason)
+    if are_self_scored:
+        return Profiles(why_none="clients that score themselves send nothing of their labels")
+    if reference and not reference.profiler:
+        return Profiles(why_none="it needs the starting model's outputs; pass previous_weights")
+    return Profiles()
+
+
+def _describe_data(
+    scorer: Scorer, state: MonitorState, report: RoundReport, profiles: Profiles
+) -> tuple[MonitorState, RoundReport]:
+    """Add the skew and the groups."""
+    skew, groups = state.skew, state.groups
+    with scorer.guard("estimate the skew"):
+        sound, level = profiles.without(report.ongoing), state.calibration.latest.level
+        skew, report = find_skew(skew, report, sound, scorer.settings.label_mix, level)
+    with scorer.guard("look for groups"):
+        groups, report = find_groups(groups, report, profiles)
+    return replace(state, skew=skew, groups=groups), report
 
 
 def _find_problem(

@@ -31,6 +31,7 @@ class Settings:
     max_clients: int | None
     per_client: bool
     sensitivity: float
+    label_mix: bool = False
 
     def __post_init__(self) -> None:
         check_choice("updates", self.updates, ("weights", "delta"))

@@ -7,7 +7,9 @@ from typing import Any
 
 from flwr_nmi.findings.alerts.detector import AlertMemory
 from flwr_nmi.findings.calibration.calibrator import CalibrationMemory
+from flwr_nmi.findings.groups import GroupMemory
 from flwr_nmi.findings.health import HealthMemory
+from flwr_nmi.findings.skew.finding import SkewMemory
 from flwr_nmi.jsonable import from_data, to_data
 from flwr_nmi.measuring.global_models import LastGlobalModel
 from flwr_nmi.measuring.rotation import Turns
@@ -19,7 +21,7 @@ _FORMAT, _VERSION = "flwr-nmi-state", 1
 
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
-_FREE_OPTIONS |= {"call", "task_is_assumed"}
+_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix"}
 
 _SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
 
@@ -35,6 +37,8 @@ class MonitorState:
     last_global: LastGlobalModel = field(default_factory=LastGlobalModel)
     alerts: AlertMemory = field(default_factory=AlertMemory)
     calibration: CalibrationMemory = field(default_factory=CalibrationMemory)
+    skew: SkewMemory = field(default_factory=SkewMemory)
+    groups: GroupMemory = field(default_factory=GroupMemory)
     health: HealthMemory = field(default_factory=HealthMemory)
     numbering: Numbering = field(default_factory=Numbering)
 

@@ -9,6 +9,10 @@ from pathlib import Path
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
+from torch.utils.data import TensorDataset
+
+from benchmarks.validation.federation import Federation, Setup
+from flwr_nmi import DriftMonitor
 
 ROOT = Path(__file__).parents[1]
 SAMPLE_LOG = ROOT / "tests" / "samples" / "format-1.jsonl"
@@ -87,3 +91,26 @@ def recipe(heading, page="docs/recipes.md", **names):
     names.setdefault("public_data", PUBLIC)
     exec(snippet(page, heading), names)
     return names
+
+
+def federate(setup, rounds, faults=lambda number: {}, labelled=False, name=None, **options):
+    """Monitor one of the validation study's federations. `name(client, round)` renames."""
+    federation = Federation(setup)
+    public = federation.public
+    data = TensorDataset(public, federation.public_labels) if labelled else public
+    monitor, state = (
+        DriftMonitor(federation.model, data, strict=True, **options),
+        federation.initial,
+    )
+    for number in range(1, rounds + 1):
+        step = federation.play(number, state, faults(number))
+        names = {client: name(client, number) if name else client for client in step.updates}
+        updates = {names[client]: update for client, update in step.updates.items()}
+        sizes = {names[client]: federation.sizes[client] for client in step.updates}
+        monitor.observe(number, step.end, updates, previous_weights=state, num_examples=sizes)
+        state = step.end
+    return monitor
+
+
+def digits(alpha=None, trained=True, clients=8, sampled=None, **options):
+    return Setup("digits", "mlp", alpha, trained, clients, sampled or clients, seed=0, **options)

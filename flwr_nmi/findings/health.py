@@ -98,10 +98,11 @@ def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
 
 
 def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
-    """Uncalibrated, the lowest round says the most: later ones rise whatever the skew."""
-    if report.calibrated_band:
-        is_notable = report.calibrated_band.level >= Band.MODERATE.level
-        return f"the data's skew is {report.calibrated_band}" if is_notable else None
+    """No fault, but worth a word. Without a skew, the lowest round's drift says the most."""
+    if report.groups:
+        return f"the clients fall into {len(report.groups)} groups"
+    if skew := report.skew_band or report.calibrated_band:
+        return f"the data's skew is {skew}" if skew.level >= Band.MODERATE.level else None
     if memory.lowest and memory.lowest.band.level >= Band.MODERATE.level:
         return f"drift was {memory.lowest.band} in round {memory.lowest.round}"
     return None

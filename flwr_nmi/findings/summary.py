@@ -9,7 +9,7 @@ from numbers import Real
 from statistics import fmean
 
 from flwr_nmi.log.codec import decode_client, to_line
-from flwr_nmi.records import ClientScore, RoundReport, Status, UnscorableError, band
+from flwr_nmi.records import WITHHELD, ClientScore, RoundReport, Status, UnscorableError, band
 from flwr_nmi.text import MAX_REASON, describe, printable
 
 _ENOUGH_TO_HIDE_IN = 3
@@ -68,11 +68,15 @@ def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:
     """Drop every name, and every figure from which one client's score could be read."""
     scored = report.counts.get(Status.OK, 0) - len(report.scored_apart)
     report = replace(report, clients={}, nmi_min=None, nmi_max=None, self_scored=())
+    report = replace(report, groups=tuple((WITHHELD,) * len(group) for group in report.groups))
     reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
     if report.reason and not reason_is_ours:
         report = replace(report, reason="no client could be scored; per_client=True says why")
     if scored < _ENOUGH_TO_HIDE_IN:
         report = replace(report, nmi_std=None, nmi_weighted=None)
+    if report.skew is not None and sum(report.counts.values()) < _ENOUGH_TO_HIDE_IN:
+        reason = "per_client=False withholds it where there are fewer than three clients"
+        report = replace(report, skew=None, skew_band=None, skew_reason=reason)
     if scored == 1 and report.nmi is not None:
         reason = "only one client was scored, and per_client=False withholds its score"
         status = Status.NOT_MEASURABLE

@@ -141,7 +141,8 @@ class Wrapper(Generic[Inner]):
 
     def _show(self, report: RoundReport) -> None:
         is_fine = report.is_measured and not report.status.is_fault
-        for line in round_lines(report):
+        before = next(iter(self.monitor.history[-2:-1]), None)
+        for line in round_lines(report, before):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
         for line in alert_lines(report):
             logger.warning("%s", line)

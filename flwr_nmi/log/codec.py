@@ -108,7 +108,8 @@ _SHARED = {
     "layers": _layers,
 }
 _SIGNALS = {signal.name: _between(*signal.bounds) for signal in SIGNALS}
-_CLIENT = _SHARED | _SIGNALS | {"num_examples": _count}
+_CLIENT = _SHARED | _SIGNALS | {"num_examples": _count, "skew": _share}
+_CLIENT["label_mix"] = _tuple_of(_share)
 _ROUND = _SHARED | {
     "round": _round_number,
     "calibrated_band": _one_of(Band),
@@ -129,4 +130,8 @@ _ROUND = _SHARED | {
     "health_reason": _text,
     "self_scored": _names,
     "restarted": _of_type(bool),
+    "skew": _share,
+    "skew_band": _one_of(Band),
+    "skew_reason": _text,
+    "groups": _tuple_of(_names),
 }

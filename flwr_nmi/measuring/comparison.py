@@ -1,10 +1,12 @@
 """One client's model beside the round's global models: what the signals are computed from."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.information import Average, Overlap
 from flwr_nmi.metrics.predictions import Outputs
 from flwr_nmi.metrics.profile import Profile
@@ -56,3 +58,18 @@ class Measurement:
 
     score: ClientScore
     profile: Profile | None = None
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """A round's profiles by client, and the starting model's mean prediction.
+
+    Where there are none, `why_none` says why.
+    """
+
+    clients: Mapping[str, Profile] = field(default_factory=dict)
+    prior: Floats | None = None
+    why_none: str = "no client was measured"
+
+    def without(self, names: Container[str]) -> "Profiles":
+        return replace(self, clients={n: p for n, p in self.clients.items() if n not in names})

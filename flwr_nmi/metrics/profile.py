@@ -102,7 +102,7 @@ def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
 
 def _mean_entropy(shares: Floats) -> float:
     total = -float(np.vdot(shares, np.log(shares + _TINY)))
-    return total / shares.shape[1] / math.log(len(shares))
+    return total / len(shares.T) / math.log(len(shares))
 
 
 @lru_cache(maxsize=8)

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flwr_nmi.records import RoundReport, Status
+from flwr_nmi.records import AT_LEAST, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
+from flwr_nmi.views.phrases import calibration_text, groups_text, skew_text
 
 _MOST = 3
 
@@ -28,16 +29,17 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
     ]
 
 
-def round_lines(report: RoundReport) -> list[str]:
-    """A handful of lines, however many clients there are."""
+def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[str]:
+    """A handful of lines, however many clients there are. `before` is the last round."""
     title, reason = f"NMI round {report.round}", printable(report.reason or "")
     if report.nmi is None:
         lines = [f"{title}: {report.status}: {reason}"]
     else:
         clients = plural(report.counts.get(Status.OK, 0), "client")
-        score = f"{show_nmi(report.nmi)} ({report.band})"
-        lines = [f"{title}: {score} over {clients}, in {report.seconds:.2f} s"]
+        score = f"{show_nmi(report.nmi)} over {clients} (drift band: {report.band})"
+        lines = [f"{title}: {score}, in {report.seconds:.2f} s."]
         lines += [f"  {report.status}: {reason}"] if reason else []
+    lines += _news_of_data(report, before)
     if report.calibrated_band or report.calibration_seconds is not None:
         cost = (
             f" (references took {report.calibration_seconds:.2f} s)"
@@ -62,8 +64,20 @@ def alert_lines(report: RoundReport) -> list[str]:
     return lines
 
 
-def calibration_text(report: RoundReport) -> str:
-    return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
+def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
+    """The skew and the groups, when they have changed."""
+    lines = []
+    if report.skew_reason or report.skew_band:
+        is_news = before is None or _skew_state(before) != _skew_state(report)
+        lines += [f"  data skew: {skew_text(report)}"] if is_news else []
+    if len(report.groups) != len(before.groups if before else ()):
+        lines.append(f"  groups of like clients: {groups_text(report)}")
+    return lines
+
+
+def _skew_state(report: RoundReport) -> tuple[object, ...]:
+    is_bound = (report.skew_reason or "").startswith(AT_LEAST)
+    return (report.skew_band, is_bound) if report.skew_band else (report.skew_reason,)
 
 
 def _unscored_line(report: RoundReport, status: str, count: int) -> str:

@@ -42,10 +42,12 @@ def render(
     yield Text(f"\nLog: {printable(str(log.path))}", "dim")
 
 
-def render_news(report: RoundReport, client: str | None) -> Iterator[Text]:
+def render_news(
+    report: RoundReport, before: RoundReport | None, client: str | None
+) -> Iterator[Text]:
     """One more round of a log that is being followed."""
     if client is None:
-        yield from map(Text, round_lines(report))
+        yield from map(Text, round_lines(report, before))
     elif score := report.clients.get(client):
         outcome = f"{show_nmi(score.nmi)} ({score.band})" if score.band else _why_not(score)
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")

@@ -9,7 +9,7 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.records import Health, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory
-from flwr_nmi.views.console import calibration_text
+from flwr_nmi.views.phrases import calibration_text, groups_text, skew_text
 
 _MOST_EXPLAINED = 3
 
@@ -50,18 +50,16 @@ def _client_faults(histories: Sequence[ClientHistory]) -> list[str]:
 
 
 def _readings(last: RoundReport) -> list[str]:
-    lines = []
+    lines = [f"Data skew: {skew_text(last)}."]
+    if last.groups:
+        lines.append(f"Groups of like clients: {groups_text(last)}.")
     if last.nmi is not None:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         lines.append(
-            f"Round {last.round}: NMI {show_nmi(last.nmi)} over {clients}, band {last.band}."
+            f"Round {last.round}: NMI {show_nmi(last.nmi)} over {clients}, drift band {last.band}."
         )
     if last.reason:
         lines.append(f"Round {last.round} is {last.status}: {printable(last.reason)}.")
     if last.calibrated_band or last.calibration_reason:
         lines.append(f"Calibrated band: {calibration_text(last)}.")
-    elif last.nmi is not None:
-        lines.append(
-            "The band reads this round's drift, and rises toward iid as training converges."
-        )
     return lines

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from flwr_nmi.findings.calibration.evidence import CalibratedBand, Evidence, judge
-from flwr_nmi.findings.calibration.splits import SKEWS, LabelledPool
+from flwr_nmi.findings.calibration.splits import LabelledPool
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records import Band, ClientScore, RoundReport, Status
+from flwr_nmi.records import SKEWS, Band, ClientScore, RoundReport, Status
 from flwr_nmi.settings import check_callable, check_count
 from flwr_nmi.text import describe
 from flwr_nmi.weights.tensors import Tensors, same

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
+import numpy as np
+
 from flwr_nmi.records import Band, ClientScore
 
 _OUTPUT_SHARE = 0.75  # label skew shows more clearly in the outputs than in the clusters
@@ -25,10 +27,11 @@ class Evidence:
 
 @dataclass(frozen=True)
 class CalibratedBand:
-    """A band, or the reason why there is none."""
+    """A band, or the reason why there is none. `level` is the same, unrounded: 0 to 4."""
 
     band: Band | None
     reason: str | None = None
+    level: float | None = None
 
 
 def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
@@ -60,7 +63,8 @@ def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
         return CalibratedBand(
             None, "the clients are unlike every simulated one; does train_fn match theirs?"
         )
-    return CalibratedBand(nearest)
+    rising = sorted(offset.values())  # noise may have put two neighbours out of order
+    return CalibratedBand(nearest, level=float(np.interp(0.0, rising, range(len(Band)))))
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:

@@ -7,11 +7,8 @@ import numpy as np
 from torch.utils.data import Subset
 
 from flwr_nmi.embedding.batches import LABEL_KEYS
-from flwr_nmi.records import Band
+from flwr_nmi.records import SKEWS, Band
 from flwr_nmi.text import describe
-
-# The Dirichlet concentration of each level's label mix. IID has none.
-SKEWS = {Band.IID: None, Band.LOW: 5.0, Band.MODERATE: 1.0, Band.HIGH: 0.3, Band.EXTREME: 0.1}
 
 _MAX_ROWS = 20_000
 

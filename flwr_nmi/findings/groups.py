@@ -1,0 +1,102 @@
+"""Find clients that pull the model the same way, for another reason than their label mix."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.partitions import partitions, unit_rows
+from flwr_nmi.records import RoundReport
+
+# Chosen on the validation study's tuning runs.
+_DECAY = 0.85
+_SILHOUETTE, _SILHOUETTE_FOR_ONE_TURN = 0.30, 0.45
+_SILHOUETTE_FOR_TWO_CLASSES = 0.2  # one logit has few ways to move, so clients agree by chance
+_MOST_FROM_LABELS = 1.2  # how far the groups' predictions lie apart, over the unexplained shift
+_LEAST_UNEXPLAINED = 0.015
+
+_FIRST_ROUND, _FEWEST_CLIENTS, _MOST_GROUPS = 3, 4, 8
+_MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
+_LIMITS = Limits(returning=1_000, newcomers=100)
+
+
+@dataclass(frozen=True)
+class GroupMemory:
+    """Each client's sums over its turns, in which older turns fade."""
+
+    rounds: int = 0
+    clients: Ledger = field(default_factory=Ledger)
+
+
+def find_groups(
+    memory: GroupMemory, report: RoundReport, profiles: Profiles
+) -> tuple[GroupMemory, RoundReport]:
+    if len(profiles.clients) > 2:  # two clients always lie on opposite sides of their mean
+        memory = GroupMemory(memory.rounds + 1, _add_round(memory, profiles))
+    clients = memory.clients
+    if memory.rounds < _FIRST_ROUND or len(clients.names) < _FEWEST_CLIENTS:
+        return memory, report
+    labels = _label(clients)
+    if labels is None:
+        return memory, report
+    members: dict[int, list[str]] = {}
+    for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
+        members.setdefault(label, []).append(name)
+    groups = (tuple(names) for names in members.values() if len(names) > 1)
+    return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
+
+
+def _add_round(memory: GroupMemory, profiles: Profiles) -> Ledger:
+    names, found = list(profiles.clients), profiles.clients.values()
+    sketches, shares = (
+        np.array([p.sketch for p in found]),
+        np.array([p.share_change for p in found]),
+    )
+    latest = {
+        "direction": unit_rows(sketches - sketches.mean(axis=0)).astype(np.float16),
+        "shares": (shares - shares.mean(axis=0)).astype(np.float32),
+        "unexplained": np.array([p.unexplained for p in found], np.float32),
+        "weight": np.ones(len(names), np.float32),
+    }
+    sums = {
+        column: (_DECAY * memory.clients.recall(column, names, new.shape[1:]) + new).astype(
+            new.dtype
+        )
+        for column, new in latest.items()
+    }
+    return memory.clients.written(memory.rounds, names, _LIMITS, **sums)
+
+
+def _label(clients: Ledger) -> Labels | None:
+    """Each client's group, if the best known clients fall into distinct ones."""
+    known = np.argsort(clients.columns["weight"], kind="stable")[-_MOST_CLUSTERED:]
+    weights = clients.columns["weight"][known]
+    shares = clients.columns["shares"][known] / weights[:, None]
+    unexplained = float((clients.columns["unexplained"][known] / weights).mean())
+    if unexplained < _LEAST_UNEXPLAINED:
+        return None
+    needed = _SILHOUETTE + _SILHOUETTE_FOR_ONE_TURN / float(weights.mean())
+    needed += _SILHOUETTE_FOR_TWO_CLASSES * (shares.shape[1] == 2)
+
+    directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
+    splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))
+    score, labels = max(splits, key=lambda split: split[0], default=(0.0, None))
+    if labels is None or score < needed or (np.bincount(labels) > 1).sum() < 2:
+        return None
+    if _mix_distance(shares, labels) > _MOST_FROM_LABELS * unexplained:
+        return None
+    centres = unit_rows(_group_means(directions, labels))
+    everyone: Labels = (clients.columns["direction"].astype(np.float32) @ centres.T).argmax(axis=1)
+    everyone[known] = labels
+    return everyone
+
+
+def _mix_distance(shares: Floats, labels: Labels) -> float:
+    """How much of the groups' difference is a pull toward classes of their own."""
+    return float(np.abs(_group_means(shares, labels)[labels]).sum(axis=1).mean()) / 2
+
+
+def _group_means(rows: Floats, labels: Labels) -> Floats:
+    return np.array([rows[labels == label].mean(axis=0) for label in range(labels.max() + 1)])

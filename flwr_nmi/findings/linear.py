@@ -1,0 +1,39 @@
+"""Small linear models, kept as tables that a person can read.
+
+`python -m benchmarks.validation.fit` writes them, from the validation study's tuning runs.
+"""
+
+import csv
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats
+
+CONSTANT = "constant"
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    """`weights` has a row for each feature, and a column for each output."""
+
+    features: tuple[str, ...]
+    outputs: tuple[str, ...]
+    weights: Floats
+
+    def __call__(self, features: Mapping[str, Floats] | Mapping[str, float]) -> Floats:
+        """Features of shape (n,) give shape (n, n_outputs); numbers give (n_outputs,)."""
+        columns = [1.0 if name == CONSTANT else features[name] for name in self.features]
+        outputs: Floats = np.stack(np.broadcast_arrays(*columns), axis=-1) @ self.weights
+        return outputs
+
+
+@cache
+def fitted(name: str) -> LinearModel:
+    text = (files("flwr_nmi.findings") / "fitted" / f"{name}.csv").read_text()
+    (_, *outputs), *rows = csv.reader(text.splitlines())
+    weights = np.array([row[1:] for row in rows], float)
+    return LinearModel(tuple(row[0] for row in rows), tuple(outputs), weights)

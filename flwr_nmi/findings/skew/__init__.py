@@ -1,0 +1,1 @@
+"""How far the clients' label mixes lie apart, read from their models' outputs."""

@@ -1,0 +1,105 @@
+"""From the clients' pooled pulls to the federation's skew, and to each client's label mix.
+
+The size of the pull depends on how hard the clients train. Its shape does not: under strong skew
+a few classes are pulled far up and most a little down. The estimate uses both.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import combinations_with_replacement
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import softmax
+
+from flwr_nmi.findings.linear import fitted
+from flwr_nmi.findings.skew.bands import SkewScale
+from flwr_nmi.findings.skew.pooling import Pool, Pull
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records import Band
+
+_FLOOR = 0.05  # keeps IID, where the skew is all but 0, from ruling a logarithmic scale
+_ENOUGH_REPEATS = 1.5
+_MOST_GAIN = 100.0
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How hard the clients train, as their usual output shift and unexplained shift."""
+
+    shift: float
+    unexplained: float
+
+
+def estimate_skew(pool: Pool, effort: Effort, scale: SkewScale) -> float:
+    returning, once = fitted("skew")(features_of(pool, effort, scale))
+    return from_scale(returning if knows_noise(pool) else once)
+
+
+def knows_noise(pool: Pool) -> bool:
+    """Where no client comes twice, noise passes for skew, and other weights allow for that."""
+    return pool.repeats >= _ENOUGH_REPEATS
+
+
+def features_of(pool: Pool, effort: Effort, scale: SkewScale) -> dict[str, float]:
+    """Nine numbers and their products. Each is held to the range that the model was fitted on."""
+    weights, spread = pool.weights, scale.classes * math.sqrt(pool.shares.variance)
+    mixes = softmax(pool.offsets.means * pool.offsets.trust, axis=1)
+    plain = {
+        "spread": _within(math.log(spread), -4.3, 0.8),
+        "distance": _within(float(weights @ distances(mixes, weights)), 0.0, 0.8),
+        "logit skewness": _within(math.asinh(_moment(pool.logits, weights, 3)), -1.0, 1.7),
+        "share skewness": _within(math.asinh(_moment(pool.shares, weights, 3)), -0.7, 2.0),
+        "kurtosis": _within(math.log(_moment(pool.offsets, weights, 4) + _TINY), 0.2, 2.6),
+        "shift": _within(math.log(effort.shift + 0.005), -4.3, -0.3),
+        "unexplained": _within(math.log(effort.unexplained + 0.005), -5.1, -1.0),
+        "classes": _within(math.log(scale.classes), 0.7, 4.6),
+        "chance": _within(math.log(scale.typical(Band.IID)), -4.0, -1.5),
+    }
+    pairs = combinations_with_replacement(plain, 2)
+    return plain | {f"{a} x {b}": plain[a] * plain[b] for a, b in pairs}
+
+
+def estimate_mixes(pool: Pool, prior: Floats, skew: float) -> Floats:
+    """Each client's class shares: its offsets give the direction, and `skew` the distance."""
+
+    def mixes(gain: float) -> Floats:
+        pulled = np.log(prior + _TINY) + gain * pool.offsets.means * pool.offsets.trust
+        shares: Floats = softmax(pulled, axis=1)
+        return shares
+
+    def excess(gain: float) -> float:
+        return float(pool.weights @ distances(mixes(gain), pool.weights)) - skew
+
+    if excess(0.0) >= 0:
+        return mixes(0.0)
+    if excess(_MOST_GAIN) <= 0:
+        return mixes(_MOST_GAIN)
+    return mixes(brentq(excess, 0.0, _MOST_GAIN, rtol=1e-4))
+
+
+def distances(mixes: Floats, weights: Floats) -> Floats:
+    """Each mix's total variation from the federation's."""
+    apart: Floats = np.abs(mixes - weights @ mixes).sum(axis=1) / 2
+    return apart
+
+
+def to_scale(skew: float) -> float:
+    """The scale on which the model is linear, and its errors are alike at every skew."""
+    return math.log((skew + _FLOOR) / max(1 - skew, _TINY))
+
+
+def from_scale(value: float) -> float:
+    odds = math.exp(min(value, 30.0))
+    return max((odds - _FLOOR) / (odds + 1), 0.0)
+
+
+def _within(value: float, low: float, high: float) -> float:
+    """-1 at `low` or below, up to 1 at `high` or above."""
+    return min(max(2 * (value - low) / (high - low) - 1, -1.0), 1.0)
+
+
+def _moment(pull: Pull, weights: Floats, order: int) -> float:
+    variance = float(weights @ (pull.means**2).mean(axis=1))
+    return float(weights @ (pull.means**order).mean(axis=1)) / math.pow(variance + _TINY, order / 2)

@@ -1,0 +1,127 @@
+"""Keep the evidence of skew from round to round, and say what it shows, or why it shows nothing."""
+
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
+
+from flwr_nmi.findings.ledger import Ledger
+from flwr_nmi.findings.skew.bands import SkewScale
+from flwr_nmi.findings.skew.estimate import (
+    Effort,
+    distances,
+    estimate_mixes,
+    estimate_skew,
+    from_scale,
+    to_scale,
+)
+from flwr_nmi.findings.skew.pooling import Pool, add_round, pool_of
+from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records import AT_LEAST, Band, RoundReport
+
+_FIRST_ROUND = 3  # before it, a client's pull cannot be told from one round's noise
+_SETTLED_ROUND = 5  # from here on, a reading may stand for rounds that show nothing
+_EFFORT_DECAY = 0.7
+_LEAST_EFFORT = Effort(shift=0.04, unexplained=0.012)
+_USUAL_SAMPLES = 300  # a client's, where none says
+_CALIBRATION_SHARE = 1 / 3
+_DECIMALS = 4
+
+_BARELY = "local training barely changes the predictions, which hides any skew"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A skew and its band. `reason` says why there is none, or what qualifies it."""
+
+    round: int = 0
+    skew: float | None = None
+    band: Band | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class SkewMemory:
+    """`firm` is the last reading from clients that trained hard enough to show their labels."""
+
+    rounds: int = 0
+    clients: Ledger = field(default_factory=Ledger)
+    effort: Effort | None = None
+    firm: Reading | None = None
+
+
+def find_skew(
+    memory: SkewMemory,
+    report: RoundReport,
+    profiles: Profiles,
+    label_mix: bool = False,
+    calibrated_level: float | None = None,
+) -> tuple[SkewMemory, RoundReport]:
+    """`profiles` leaves out the clients at fault: their pull is not that of their labels."""
+    if profiles.prior is None or len(profiles.clients) < 2:
+        why = profiles.why_none if profiles.prior is None else "it takes two sound clients a round"
+        return memory, _with(report, _held(memory.firm, why))
+    memory = remember_pulls(memory, report, profiles)
+    pool = pool_of(memory.clients, left_out=report.ongoing)
+    if memory.rounds < _FIRST_ROUND or pool is None or memory.effort is None:
+        return memory, _with(report, Reading(reason=f"it takes {_FIRST_ROUND} scored rounds"))
+
+    scale = scale_of(pool, report, len(profiles.prior))
+    skew, is_firm = estimate_skew(pool, memory.effort, scale), _is_enough(memory.effort)
+    if calibrated_level is not None:
+        # Simulated clients train as little as the real ones, so they need no effort to be read.
+        share = _CALIBRATION_SHARE if is_firm else 1.0
+        calibrated = scale.at(calibrated_level)
+        skew = from_scale((1 - share) * to_scale(skew) + share * to_scale(calibrated))
+    reading = Reading(report.round, round(skew, _DECIMALS), scale.band(skew))
+    if is_firm and memory.rounds >= _SETTLED_ROUND:
+        memory = replace(memory, firm=reading)
+    if not is_firm and (calibrated_level is None or reading.band is Band.IID):
+        return memory, _with(report, _from_little_effort(reading, memory.firm))
+    mixes = estimate_mixes(pool, profiles.prior, skew)
+    return memory, _with_clients(_with(report, reading), pool, mixes, label_mix)
+
+
+def remember_pulls(memory: SkewMemory, report: RoundReport, profiles: Profiles) -> SkewMemory:
+    shift = fmean(report.clients[name].output_shift or 0.0 for name in profiles.clients)
+    unexplained = fmean(profile.unexplained for profile in profiles.clients.values())
+    if before := memory.effort:
+        shift += _EFFORT_DECAY * (before.shift - shift)
+        unexplained += _EFFORT_DECAY * (before.unexplained - unexplained)
+    clients = add_round(memory.clients, memory.rounds, profiles.clients)
+    return SkewMemory(memory.rounds + 1, clients, Effort(shift, unexplained), memory.firm)
+
+
+def scale_of(pool: Pool, report: RoundReport, classes: int) -> SkewScale:
+    sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
+    return SkewScale(classes, len(pool.names), median(sizes or [_USUAL_SAMPLES]))
+
+
+def _is_enough(effort: Effort) -> bool:
+    return effort.shift >= _LEAST_EFFORT.shift and effort.unexplained >= _LEAST_EFFORT.unexplained
+
+
+def _from_little_effort(reading: Reading, firm: Reading | None) -> Reading:
+    """What little shows is a lower bound. A model that has converged keeps its earlier reading."""
+    to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
+    if reading.band and reading.band.level > to_beat:
+        return replace(reading, reason=f"{AT_LEAST}, as {_BARELY}")
+    return _held(firm, _BARELY)
+
+
+def _held(firm: Reading | None, why: str) -> Reading:
+    if firm is None:
+        return Reading(reason=why)
+    return replace(firm, reason=f"last read in round {firm.round}, as {why}")
+
+
+def _with(report: RoundReport, reading: Reading) -> RoundReport:
+    return replace(report, skew=reading.skew, skew_band=reading.band, skew_reason=reading.reason)
+
+
+def _with_clients(report: RoundReport, pool: Pool, mixes: Floats, label_mix: bool) -> RoundReport:
+    clients, apart = dict(report.clients), distances(mixes, pool.weights)
+    for name, mix, skew in zip(pool.names, mixes, apart.tolist(), strict=True):
+        if name in clients and clients[name].is_measured:
+            shares = tuple(mix.tolist()) if label_mix else None
+            clients[name] = replace(clients[name], skew=round(skew, _DECIMALS), label_mix=shares)
+    return replace(report, clients=clients)

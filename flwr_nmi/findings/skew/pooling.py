@@ -1,0 +1,84 @@
+"""Pool each client's pull toward its own classes over its turns, and tell it from noise."""
+
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.profile import Profile
+
+_TURN_DECAY = 0.7  # a lasting change has the larger say after two turns
+_ROUND_DECAY = 0.9  # for a client that has not been seen since
+_LEAST_LASTING = 0.02  # of the variance; the estimate of noise is itself noisy
+_LIMITS = Limits(returning=400, newcomers=100)
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Pull:
+    """One measure of the pull toward each class.
+
+    Parameters
+    ----------
+    means : array of shape (n_clients, n_classes)
+    variance : float
+        Between clients, less what round-to-round noise explains.
+    trust : array of shape (n_clients, 1)
+        Scales each client's mean down to the size that it would have without noise.
+    """
+
+    means: Floats
+    variance: float
+    trust: Floats
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`weights` sum to 1. `repeats` is how many turns' worth of evidence there is about noise."""
+
+    names: tuple[str, ...]
+    weights: Floats
+    repeats: float
+    offsets: Pull
+    shares: Pull
+    logits: Pull
+
+
+def add_round(ledger: Ledger, number: int, profiles: Mapping[str, Profile]) -> Ledger:
+    """What all clients did is the model's learning, so each is set against the round's mean."""
+    names = list(profiles)
+    pulls = np.array([(p.offsets, p.share_change, p.logit_change) for p in profiles.values()])
+    pulls = (pulls - pulls.mean(axis=0)) * math.sqrt(len(names) / (len(names) - 1))
+    sums = _TURN_DECAY * ledger.recall("sums", names, pulls.shape[1:]) + pulls
+    squares = _TURN_DECAY * ledger.recall("squares", names, [3]) + (pulls**2).mean(axis=2)
+    return ledger.written(
+        number, names, _LIMITS, sums=sums.astype(np.float32), squares=squares.astype(np.float32)
+    )
+
+
+def pool_of(ledger: Ledger, left_out: Container[str] = ()) -> Pool | None:
+    rows = [row for row, name in enumerate(ledger.names) if name not in left_out]
+    if len(rows) < 2:
+        return None
+    turns, seen = ledger.turns[rows], ledger.last_seen[rows]
+    weights = _ROUND_DECAY ** np.abs(seen[-1] - seen)
+    weights /= weights.sum()
+    total = (1 - _TURN_DECAY**turns) / (1 - _TURN_DECAY)
+    total_of_squares = (1 - _TURN_DECAY ** (2 * turns)) / (1 - _TURN_DECAY**2)
+    noise_left = total_of_squares / total**2  # the share of the noise that stays in a mean
+    freedom = total * (1 - noise_left)
+
+    def pull(index: int) -> Pull:
+        means = ledger.columns["sums"][rows, index] / total[:, None]
+        sizes = (means**2).mean(axis=1)
+        scatter = np.maximum(ledger.columns["squares"][rows, index] - sizes * total, 0)
+        noise = noise_left * float(weights @ scatter) / max(float(weights @ freedom), _TINY)
+        variance = max(weights @ (sizes - noise), _LEAST_LASTING * (weights @ sizes), _TINY)
+        return Pull(means, float(variance), np.sqrt(variance / (variance + noise))[:, None])
+
+    names = tuple(ledger.names[row] for row in rows)
+    repeats = float(freedom @ weights / weights.max())
+    return Pool(names, weights, repeats, pull(0), pull(1), pull(2))

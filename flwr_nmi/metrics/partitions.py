@@ -1,0 +1,41 @@
+"""Split directions into groups, and say how well each split holds."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import squareform
+
+from flwr_nmi.metrics.arrays import Floats, Labels
+
+_TINY = 1e-12
+
+
+def unit_rows(rows: Floats) -> Floats:
+    scaled: Floats = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + _TINY)
+    return scaled
+
+
+def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
+    """Average-linkage splits into 2 to `most` groups, each with its mean silhouette.
+
+    `directions` has rows of unit length, and their distance is 1 minus the cosine.
+    """
+    apart = np.maximum(1 - directions @ directions.T, 0).astype(np.float64)
+    np.fill_diagonal(apart, 0)
+    tree = linkage(squareform(apart, checks=False), "average")
+    for count in range(2, most + 1):
+        labels = fcluster(tree, count, "maxclust") - 1
+        if labels.max() == count - 1:  # ties may leave fewer
+            yield silhouette(apart, labels), labels
+
+
+def silhouette(apart: Floats, labels: Labels) -> float:
+    """As scikit-learn's, for a matrix of distances, without its milliseconds of checks."""
+    rows, sizes = np.arange(len(labels)), np.bincount(labels)
+    sums = apart @ np.eye(len(sizes))[labels]
+    within = sums[rows, labels] / np.maximum(sizes[labels] - 1, 1)
+    sums[rows, labels] = np.inf
+    nearest = (sums / sizes).min(axis=1)
+    scores = (nearest - within) / (np.maximum(nearest, within) + _TINY)
+    return float(np.where(sizes[labels] > 1, scores, 0).mean())

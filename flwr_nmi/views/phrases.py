@@ -1,0 +1,32 @@
+"""Findings in words, the same in every view."""
+
+from flwr_nmi.records import AT_LEAST, SKEWS, WITHHELD, RoundReport
+from flwr_nmi.text import plural, printable, show_name
+
+_MOST_MEMBERS = 3
+
+
+def skew_text(report: RoundReport) -> str:
+    band, reason = report.skew_band, printable(report.skew_reason or "")
+    if band is None:
+        return f"cannot tell, as {reason}" if reason else "not recorded in this log"
+    if reason.startswith(AT_LEAST):
+        return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
+    like = "a random split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
+    return f"{band}, like {like}" + (f" ({reason})" if reason else "")
+
+
+def groups_text(report: RoundReport) -> str:
+    return "; ".join(map(_members, report.groups)) or "none"
+
+
+def calibration_text(report: RoundReport) -> str:
+    return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
+
+
+def _members(group: tuple[str, ...]) -> str:
+    if WITHHELD in group:
+        return plural(len(group), "client")
+    shown = group if len(group) == _MOST_MEMBERS + 1 else group[:_MOST_MEMBERS]
+    more = f" and {len(group) - len(shown):,} more" if len(group) > len(shown) else ""
+    return ", ".join(map(show_name, shown)) + more
