@@ -1,21 +1,29 @@
 """How much a score moves when only the clustering seed changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from benchmarks.tables import share, table
 from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.runner import Study, kept_in, run_all
 from flwr_nmi import DriftMonitor
 from flwr_nmi.metrics.representations import ClusteringMethod
 
 _METHODS: tuple[ClusteringMethod, ...] = ("anchored", "kmeans")
 _CLUSTERING_SEEDS = range(6)
+_RUNS = 20
 
 Noise = tuple[Setup, dict[ClusteringMethod, list[list[float | None]]]]
 
 
-def noise_trial(setup: Setup) -> Noise:
+def noise_tables(study: Study) -> Iterator[str]:
+    setups = [job.setup for job in study.jobs("skew") if job.setup.sampled == job.setup.clients]
+    trial = kept_in(study.cache / "noise", _trial)
+    yield _table(run_all("noise", trial, setups[:_RUNS]))
+
+
+def _trial(setup: Setup) -> Noise:
     """Round 5's scores, as seeds by clients, for each method."""
     federation = Federation(setup)
     step = federation.play(1, federation.initial, {})
@@ -31,7 +39,7 @@ def noise_trial(setup: Setup) -> Noise:
     return setup, {m: [scores(m, seed) for seed in _CLUSTERING_SEEDS] for m in _METHODS}
 
 
-def noise_table(results: Sequence[Noise]) -> str:
+def _table(results: Sequence[Noise]) -> str:
     rows = []
     for dataset in ("fashion", "digits"):
         for method in _METHODS:

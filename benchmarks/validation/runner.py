@@ -1,57 +1,93 @@
 """Run trials on every core, and keep each result so that an interrupted study can go on."""
 
+import argparse
+import hashlib
 import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.validation.federation import Setup
+from benchmarks.validation.replay import Run, measure_run
+from benchmarks.validation.studies import Job, studies
+from benchmarks.validation.trials import Trial, run_trial
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def setups(alphas: Iterable[float | None], seeds: Iterable[int]) -> list[Setup]:
-    """Both data sets, models and starts; 10 clients that all take part, and 6 out of 20."""
-    grid = product(
-        seeds, ("fashion", "digits"), ("mlp", "cnn"), alphas, (False, True), ((10, 10), (20, 6))
+@dataclass(frozen=True)
+class Study:
+    """The tuning runs or the reported ones. Each is trained once, and replayed from `cache`."""
+
+    cache: Path
+    tuning: bool
+
+    def jobs(self, part: str) -> list[Job]:
+        return studies(self.tuning)[part]
+
+    def map(self, function: Callable[[Run], Result], part: str) -> list[Result]:
+        return run_all(part, partial(self._apply, function), self.jobs(part))
+
+    def load(self, job: Job) -> Run:
+        return kept_in(self.cache / "measurements", self._measure)(job)
+
+    def _apply(self, function: Callable[[Run], Result], job: Job) -> Result:
+        return function(self.load(job))
+
+    def _measure(self, job: Job) -> Run:
+        return measure_run(kept_in(self.cache / "recordings", _train)(job))
+
+
+def add_cache_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--cache",
+        type=Path,
+        default="runs/validation",
+        help="finished trials; after changing a signal, delete its folder `measurements`",
     )
-    return [
-        Setup(dataset, model, alpha, pretrained, *sizes, seed)
-        for seed, dataset, model, alpha, pretrained, sizes in grid
-    ]
 
 
-def run_all(
-    trial: Callable[[Setup], Result], chosen: Sequence[Setup], folder: Path
-) -> list[Result]:
-    folder.mkdir(parents=True, exist_ok=True)
+def run_all(title: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     results = []
     with multiprocessing.get_context("spawn").Pool(initializer=_one_thread) as pool:
-        for result in pool.imap(partial(_run_or_recall, trial, folder), chosen):
+        for result in pool.imap(function, items):
             results.append(result)
-            print(f"\r{trial.__name__}: {len(results)}/{len(chosen)}", end="", file=sys.stderr)
+            print(f"\r{title}: {len(results)}/{len(items)}", end="", file=sys.stderr)
     print(file=sys.stderr)
     return results
 
 
+def kept_in(folder: Path, function: Callable[[Item], Result]) -> Callable[[Item], Result]:
+    """`function`, run once for each item, whose result is then read from `folder`."""
+    return partial(_run_or_recall, folder, function)
+
+
+def path_for(folder: Path, item: object) -> Path:
+    return folder / f"{hashlib.sha256(repr(item).encode()).hexdigest()[:16]}.pickle"
+
+
+def _train(job: Job) -> Trial:
+    return run_trial(job.setup, job.rounds, job.with_faults)
+
+
 def _one_thread() -> None:
+    torch.set_flush_denormal(True)  # a converged model's tiny gradients are very slow otherwise
     torch.set_num_threads(1)
     threadpool_limits(1)
 
 
-def _run_or_recall(trial: Callable[[Setup], Result], folder: Path, setup: Setup) -> Result:
-    path = folder / f"{'-'.join(map(str, (trial.__name__, *astuple(setup))))}.pickle"
+def _run_or_recall(folder: Path, function: Callable[[Any], Any], item: object) -> Any:
+    path = path_for(folder, item)
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(".part")
-        unfinished.write_bytes(pickle.dumps(trial(setup)))
+        unfinished.write_bytes(pickle.dumps(function(item)))
         unfinished.replace(path)
-    result: Result = pickle.loads(path.read_bytes())
-    return result
+    return pickle.loads(path.read_bytes())

@@ -1,0 +1,101 @@
+"""Measure a recorded round as the monitor measures a live one."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from benchmarks.validation.recording import Array, RecordedRound
+from benchmarks.validation.trials import Trial
+from flwr_nmi import ClientScore, RoundReport, Status
+from flwr_nmi.findings.summary import summarize
+from flwr_nmi.measuring.comparison import Comparison, OutputPair, Profiles
+from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.profile import Profiler
+from flwr_nmi.records import THRESHOLDS, UnscorableError
+from flwr_nmi.weights.reader import Update
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A round before any finding. `end` holds the aggregate's logits."""
+
+    report: RoundReport
+    profiles: Profiles
+    start: Array
+    end: Array
+
+
+@dataclass(frozen=True)
+class Run:
+    """A trial, with the measurements of its healthy rounds and of each branch."""
+
+    trial: Trial
+    healthy: list[Measured]
+    branches: dict[str, list[Measured]]
+
+    @property
+    def classes(self) -> int:
+        return int(self.healthy[0].start.shape[1])
+
+    @property
+    def true_mixes(self) -> dict[str, Array]:
+        return {name: counts / counts.sum() for name, counts in self.trial.counts.items()}
+
+    @property
+    def true_skew(self) -> float:
+        mixes = np.array(list(self.true_mixes.values()))
+        return float(np.abs(mixes - mixes.mean(axis=0)).sum(axis=1).mean()) / 2
+
+
+def measure_run(trial: Trial) -> Run:
+    healthy = [measure(trial, recorded) for recorded in trial.healthy]
+    branches = {
+        name: [measure(trial, recorded) for recorded in branch.rounds]
+        for name, branch in trial.branches.items()
+    }
+    bare = {name: replace(branch, rounds=[]) for name, branch in trial.branches.items()}
+    return Run(replace(trial, healthy=[], branches=bare), healthy, branches)
+
+
+def with_new_names(
+    rounds: Sequence[Measured], only: Container[str] | None = None
+) -> list[Measured]:
+    """The same rounds, as if each turn were a stranger's: everyone's, or `only` some clients'."""
+
+    def renamed(measured: Measured) -> Measured:
+        report, profiles = measured.report, measured.profiles
+        names = {
+            n: f"{n}@{report.round}" if only is None or n in only else n for n in report.clients
+        }
+        return replace(
+            measured,
+            report=replace(report, clients={names[n]: c for n, c in report.clients.items()}),
+            profiles=replace(profiles, clients={names[n]: p for n, p in profiles.clients.items()}),
+        )
+
+    return [renamed(measured) for measured in rounds]
+
+
+def measure(trial: Trial, recorded: RecordedRound) -> Measured:
+    start, scores, profiles = Predictions(recorded.start), {}, {}
+    profiler = Profiler(start)
+    for name, client in recorded.clients.items():
+        size = int(trial.counts[name].sum())
+        score = ClientScore(
+            Status(client.status), nmi=client.nmi, cka=client.cka, num_examples=size
+        )
+        if np.isfinite(client.outputs).all():
+            outputs = Predictions(client.outputs)
+            profiles[name] = profiler(outputs)
+            weights = [float(size) for size in client.moved[::2] if size]  # the others are biases
+            update = Update(float(np.linalg.norm(client.moved)), weights)
+            comparison = Comparison(None, update, OutputPair(outputs, start), profiles[name])
+            score = replace(score, **comparison.signals())  # type: ignore[arg-type]
+        scores[name] = score
+    status = Status(recorded.status)
+    problem = None if status is Status.OK else UnscorableError(status, "as recorded")
+    report = replace(
+        summarize(recorded.number, scores, problem, THRESHOLDS), reference="aggregated"
+    )
+    return Measured(report, Profiles(profiles, profiler.prior), recorded.start, recorded.end)
