@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
-from flwr_nmi import ClientScore, Status, band
+from flwr_nmi import ClientScore, RoundReport, Status, band
 from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.log.writer import LogWriter
@@ -36,7 +36,8 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)
         scores = {f"partition-{client}": score(client, number) for client in sampled}
-        log.append(detector.review(summarize(number, scores, None, THRESHOLDS)))
+        report = summarize(RoundReport(number, Status.OK, clients=scores), None, THRESHOLDS)
+        log.append(detector.review(report))
     return log.path
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from flwr_nmi.causes import Cause
 from flwr_nmi.log.reader import LogError, read_log
 from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status, band
 
@@ -39,6 +40,7 @@ __all__ = [
     "AlertKind",
     "Band",
     "Calibration",
+    "Cause",
     "ClientScore",
     "DriftMonitor",
     "Health",

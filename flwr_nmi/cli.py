@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from rich.console import Console
 
 from flwr_nmi.log.reader import Log, LogError, load_log, open_log
 from flwr_nmi.text import printable
+from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.comparison import differences
 from flwr_nmi.views.table import write_csv
 from flwr_nmi.views.terminal import render, render_news
+from flwr_nmi.views.verdict import give_verdict
 
 _POLL_SECONDS = 0.3
+_EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
 
 
@@ -32,8 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
         encoding = "utf-8" if arguments.run is _export else None
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    code = 0
     try:
-        arguments.run(arguments)
+        code = arguments.run(arguments) or 0
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -42,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, LogError, OSError) as error:
         _say("error", str(error))
         return 1
-    return 0
+    return code
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -65,6 +70,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     show.add_argument("--all", action="store_true", help="list every round, client and alert")
     show.set_defaults(run=_show)
+
+    check = commands.add_parser(
+        "check", help="print the verdict; exit 0 if healthy, 3 if it needs attention, 4 if unknown"
+    )
+    check.add_argument("log", metavar="LOG", help=log_help)
+    check.set_defaults(run=_check)
 
     report = commands.add_parser("report", help="write a self-contained HTML report")
     report.add_argument("logs", metavar="LOG", nargs="+", help=f"{log_help}; several are compared")
@@ -113,6 +124,14 @@ def _show(arguments: argparse.Namespace) -> None:
                 for line in render_news(report, before, client):
                     console.print(line)
                 before = report
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    log = _warn_if_torn(load_log(arguments.log))
+    verdict = give_verdict(log, client_histories(log.rounds))
+    with suppress(BrokenPipeError):  # the exit code must not depend on who is listening
+        print(verdict.headline, *verdict.details, sep="\n")
+    return _EXIT_CODES[verdict.tone]
 
 
 def _report(arguments: argparse.Namespace) -> None:

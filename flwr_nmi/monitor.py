@@ -30,11 +30,13 @@ from flwr_nmi.records import (
     UnscorableError,
     check_thresholds,
 )
-from flwr_nmi.rounds import assess, commit, gather, miss, replay
+from flwr_nmi.replies import gather
+from flwr_nmi.rounds import assess, commit, miss, replay
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
     Updates,
+    as_class_names,
     as_functions,
     as_layer_names,
     check_optional_functions,
@@ -57,7 +59,8 @@ class DriftMonitor:
     model : torch.nn.Module
         The architecture that the federation trains.
     data : tensor, array, DataFrame, Dataset or DataLoader
-        Public samples, prepared as for training. Read once; labels are not needed.
+        Public samples, prepared as for training. Read once. Labels are optional, and add
+        the accuracy.
     layer : str or list of str, optional
         A module's name, "output", or a list whose first entry gives the band. By default, the
         input of the layer that makes the predictions, or the output if that is the first.
@@ -68,6 +71,8 @@ class DriftMonitor:
     task : str, optional
         "classification", "multilabel", "regression", "segmentation", "language", or "embedding"
         for a model with no predictions. By default it is inferred, and logged.
+    class_names : list of str, optional
+        For alerts and views, in the order of the model's outputs.
     load_fn : function (model, weights), optional
         Loads a payload in the app's own format into `model`.
     updates : {"weights", "delta"}
@@ -128,6 +133,7 @@ class DriftMonitor:
         embed_fn: Callable[[Any, Any], Any] | None = None,
         output_fn: Callable[[Any, Any], Any] | None = None,
         task: str | None = None,
+        class_names: Sequence[str] | Mapping[int, str] | None = None,
         load_fn: LoadFn | None = None,
         updates: Updates = "weights",
         reference: ReferenceOption = "aggregated",
@@ -163,6 +169,7 @@ class DriftMonitor:
             per_client=per_client,
             sensitivity=sensitivity,
             label_mix=label_mix,
+            class_names=as_class_names(class_names),
         )
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
@@ -244,7 +251,8 @@ class DriftMonitor:
         global_weights : state dict, list of arrays or None
             The model after aggregation.
         client_weights : mapping of name to weights
-            Each value is looked up once, when its turn comes, so the mapping may be lazy.
+            Each value is looked up when its turn comes, so the mapping may be lazy; and once more
+            for an alert's cost, where the public data has labels.
         previous_weights : state dict or list of arrays, optional
             The model that the clients started from. Update norms and calibration need it.
         num_examples : mapping of name to count, optional
@@ -273,7 +281,9 @@ class DriftMonitor:
         """Record a round that was started, but whose replies never reached the monitor."""
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
         problem, number = UnscorableError(status, reason), self._number(server_round)
-        report = summarize(number, clients, problem, self.settings.thresholds)
+        report = summarize(
+            RoundReport(number, status, clients=clients), problem, self.settings.thresholds
+        )
         self._state, report = miss(self._scorer, self._state, report)
         return self._record(report)
 

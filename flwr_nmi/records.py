@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import pairwise
 
+from flwr_nmi.causes import Cause
 from flwr_nmi.text import metric_key
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
+NO_REPLY = "no reply"  # begins the `reason` of a client that timed out or was offline
 AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
 
 
@@ -45,7 +47,7 @@ class Status(StrEnum):
     @property
     def is_fault(self) -> bool:
         """Whether something is broken, and not merely out of sight."""
-        return self not in (Status.OK, Status.NOT_MEASURABLE, Status.SKIPPED)
+        return self not in ("ok", "not-measurable", "skipped")
 
 
 class AlertKind(StrEnum):
@@ -94,11 +96,14 @@ def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
 
 @dataclass(frozen=True)
 class Alert:
-    """One finding, in one sentence. `client` is `None` if it names nobody."""
+    """One finding, in words. The fields are described in docs/log-format.md."""
 
     kind: AlertKind
     client: str | None
     message: str
+    cause: Cause | None = None
+    classes: tuple[tuple[int, int], ...] = ()
+    cost: float | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -129,6 +134,11 @@ class ClientScore:
     def is_measured(self) -> bool:
         """Whether alerts have anything to go on. Head-only training has outputs, but no NMI."""
         return self.status is Status.OK or self.output_shift is not None
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the client said nothing at all, as against replying with an error."""
+        return self.status is Status.FAILED and (self.reason or "").startswith(NO_REPLY)
 
 
 @dataclass(frozen=True)
@@ -163,6 +173,13 @@ class RoundReport:
     skew_band: Band | None = None
     skew_reason: str | None = None
     groups: tuple[tuple[str, ...], ...] = ()
+    accuracy: float | None = None
+    loss: float | None = None
+    damage: str | None = None
+    unjudged: str | None = None
+    open_alerts: int | None = None
+    recovered: tuple[str, ...] = ()
+    departed: tuple[str, ...] = ()
 
     @property
     def scored_apart(self) -> frozenset[str]:
@@ -186,6 +203,8 @@ class RoundReport:
                 "nmi-calibrated-band": self.calibrated_band.level if self.calibrated_band else None,
                 "nmi-skew": self.skew,
                 "nmi-skew-band": self.skew_band.level if self.skew_band else None,
+                "nmi-accuracy": self.accuracy,
+                "nmi-open-alerts": self.open_alerts,
             }
         )
 
@@ -194,6 +213,7 @@ class RoundReport:
         values = {
             "nmi-weighted": self.nmi_weighted,
             "nmi-global": self.global_nmi,
+            "nmi-loss": self.loss,
             "nmi-scored": self.counts.get(Status.OK, 0),
             "nmi-alerts": len(self.alerts),
             "nmi-seconds": self.seconds,

@@ -4,52 +4,23 @@
 and the report. Neither changes the state that it is given, and no model is run twice.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
+from flwr_nmi.conclusions import add_costs, describe_data, judge_model
 from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
 from flwr_nmi.findings.calibration.calibrator import Calibrator
-from flwr_nmi.findings.groups import find_groups
 from flwr_nmi.findings.health import judge_health
-from flwr_nmi.findings.skew.finding import find_skew
-from flwr_nmi.findings.summary import checked, summarize, with_size, without_clients
+from flwr_nmi.findings.summary import summarize, with_size, without_clients
 from flwr_nmi.measuring.comparison import Measurement, Profiles
 from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.rotation import Turns, pick_clients
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records import ClientScore, RoundReport, Status, UnscorableError
+from flwr_nmi.records import RoundReport, Status, UnscorableError
+from flwr_nmi.replies import Replies
+from flwr_nmi.settings import Settings
 from flwr_nmi.state import MonitorState
-from flwr_nmi.weights.reader import Weights
-
-
-@dataclass(frozen=True)
-class Replies:
-    """What came back in one round: weights to score, and outcomes that are already settled."""
-
-    round: int
-    weights: Mapping[str, Callable[[], Weights]]
-    reported: Mapping[str, ClientScore]
-    num_examples: Mapping[str, float | None]
-
-
-def gather(
-    number: int,
-    weights: Mapping[str, Weights],
-    reported: Mapping[str, ClientScore],
-    num_examples: Mapping[str, float | None],
-    key: Callable[[str], str] = str,
-) -> Replies:
-    """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
-    if not isinstance(weights, Mapping):
-        raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
-    return Replies(
-        number,
-        {key(name): partial(weights.__getitem__, name) for name in weights},
-        {key(name): checked(score) for name, score in reported.items()},
-        {key(name): num_examples.get(name) for name in (*weights, *reported)},
-    )
 
 
 @dataclass(frozen=True)
@@ -57,6 +28,7 @@ class Assessment:
     """The clients' scores and alerts in `report`, and what `commit` needs to finish the round."""
 
     report: RoundReport
+    replies: Replies
     profiles: Profiles
     start: GlobalModel
     reference: Reference | None
@@ -98,10 +70,14 @@ def assess(
         self_scored=tuple(self_scored),
     )
     profiles = _profiles(scorer, measured, reference, are_self_scored=bool(self_scored))
-    detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
-    with scorer.guard("check for alerts"):
-        report = detector.review(report)
-    return Assessment(report, profiles, start, reference, is_stand_in, turns, detector.memory)
+    detector = _detector(settings, state)
+    try:
+        report = detector.review(report, profiles.clients)
+    except Exception as error:
+        report = replace(report, unjudged=scorer.guard.handle("check for alerts", error))
+    return Assessment(
+        report, replies, profiles, start, reference, is_stand_in, turns, detector.memory
+    )
 
 
 def commit(
@@ -118,13 +94,8 @@ def commit(
     problem = _find_problem(assessment, aggregate, scorer.reader.reads_deltas)
     # Scores against another model than usual would make the round's mean jump.
     apart = assessed.clients if assessment.is_stand_in else assessed.scored_apart
-    report = replace(
-        summarize(assessed.round, assessed.clients, problem, settings.thresholds, apart),
-        reference=assessed.reference,
-        self_scored=assessed.self_scored,
-        global_nmi=global_nmi,
-        alerts=assessed.alerts,
-        ongoing=assessed.ongoing,
+    report = summarize(
+        replace(assessed, global_nmi=global_nmi), problem, settings.thresholds, apart
     )
     if start.snapshot is None and report.status is Status.NOT_MEASURABLE:
         report = replace(report, global_nmi=None)  # a layer that no client changed shows nothing
@@ -134,18 +105,16 @@ def commit(
             state.calibration, report, start, aggregate, reference
         )
         state = replace(state, calibration=memory)
-    state, report = _describe_data(scorer, state, report, assessment.profiles)
+    state = replace(state, turns=assessment.turns, alerts=assessment.alerts)
+    state, report = describe_data(scorer, state, report, assessment.profiles)
+    state, report = judge_model(scorer, state, report, start, aggregate)
+    report = add_costs(scorer, report, assessment.replies, start, aggregate)
     if not settings.per_client:
         report = without_clients(report, global_is_broken=problem is not None)
 
     is_clustered = reference is not None and reference.model is aggregate.snapshot
     clustering = reference.clustering if reference and is_clustered else None
-    state = replace(
-        state,
-        turns=assessment.turns,
-        last_global=remember(state.last_global, start, aggregate, clustering),
-        alerts=assessment.alerts,
-    )
+    state = replace(state, last_global=remember(state.last_global, start, aggregate, clustering))
     return conclude(scorer, state, report)
 
 
@@ -163,9 +132,8 @@ def miss(
 ) -> tuple[MonitorState, RoundReport]:
     """Finish a round in which nothing was measured. Open alerts stay open."""
     settings = scorer.settings
-    detector = AlertDetector(settings.sensitivity, settings.per_client, memory=state.alerts)
-    report = detector.review(report)
-    state, report = _describe_data(scorer, state, report, Profiles())
+    report = _detector(settings, state).review(replace(report, damage=state.quality.damage))
+    state, report = describe_data(scorer, state, report, Profiles())
     if not settings.per_client:
         report = without_clients(report, global_is_broken=True)
     return conclude(scorer, state, report)
@@ -198,17 +166,10 @@ def _profiles(
     return Profiles()
 
 
-def _describe_data(
-    scorer: Scorer, state: MonitorState, report: RoundReport, profiles: Profiles
-) -> tuple[MonitorState, RoundReport]:
-    """Add the skew and the groups."""
-    skew, groups = state.skew, state.groups
-    with scorer.guard("estimate the skew"):
-        sound, level = profiles.without(report.ongoing), state.calibration.latest.level
-        skew, report = find_skew(skew, report, sound, scorer.settings.label_mix, level)
-    with scorer.guard("look for groups"):
-        groups, report = find_groups(groups, report, profiles)
-    return replace(state, skew=skew, groups=groups), report
+def _detector(settings: Settings, state: MonitorState) -> AlertDetector:
+    return AlertDetector(
+        settings.sensitivity, settings.per_client, settings.class_names, state.alerts
+    )
 
 
 def _find_problem(

@@ -1,7 +1,7 @@
 """The monitor's plain options, checked once."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from flwr_nmi.metrics.representations import NMIRepresentations
+from flwr_nmi.text import cap_name
 
 Updates = Literal["weights", "delta"]
 ReferenceOption = Literal["aggregated", "previous"]
@@ -32,6 +33,7 @@ class Settings:
     per_client: bool
     sensitivity: float
     label_mix: bool = False
+    class_names: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_choice("updates", self.updates, ("weights", "delta"))
@@ -84,6 +86,17 @@ def as_layer_names(layer: Any) -> list[str]:
             f'layer must be a module\'s name, "output" or a list of them; got {layer!r}'
         )
     return list(dict.fromkeys(names))
+
+
+def as_class_names(names: Any) -> tuple[str, ...]:
+    """None, a list, or a mapping from each class's number, as Hugging Face's `id2label` is."""
+    if isinstance(names, Mapping) and set(names) == set(range(len(names))):
+        names = [names[number] for number in range(len(names))]
+    if names is not None and (
+        isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable)
+    ):
+        raise TypeError(f"class_names must list the classes' names in order; got {names!r:.60}")
+    return () if names is None else tuple(cap_name(str(name)) for name in names)
 
 
 def find_device(device: str | torch.device) -> torch.device:

@@ -9,6 +9,7 @@ from flwr_nmi.findings.alerts.detector import AlertMemory
 from flwr_nmi.findings.calibration.calibrator import CalibrationMemory
 from flwr_nmi.findings.groups import GroupMemory
 from flwr_nmi.findings.health import HealthMemory
+from flwr_nmi.findings.quality import QualityMemory
 from flwr_nmi.findings.skew.finding import SkewMemory
 from flwr_nmi.jsonable import from_data, to_data
 from flwr_nmi.measuring.global_models import LastGlobalModel
@@ -21,7 +22,7 @@ _FORMAT, _VERSION = "flwr-nmi-state", 1
 
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
-_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix"}
+_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names"}
 
 _SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
 
@@ -39,6 +40,7 @@ class MonitorState:
     calibration: CalibrationMemory = field(default_factory=CalibrationMemory)
     skew: SkewMemory = field(default_factory=SkewMemory)
     groups: GroupMemory = field(default_factory=GroupMemory)
+    quality: QualityMemory = field(default_factory=QualityMemory)
     health: HealthMemory = field(default_factory=HealthMemory)
     numbering: Numbering = field(default_factory=Numbering)
 

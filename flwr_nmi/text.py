@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from collections.abc import Sequence
 
 MAX_NAME = 64
 MAX_REASON = 400
@@ -19,6 +20,10 @@ def cap_name(name: str) -> str:
 def show_name(name: str) -> str:
     """A capped name on one line, with the characters that steer a terminal spelled out."""
     return cap_name(_spelled(cap_name(name)))
+
+
+def show_class(index: int, class_names: Sequence[str]) -> str:
+    return f'"{show_name(class_names[index])}"' if index < len(class_names) else f"class {index}"
 
 
 def printable(text: str, limit: int = MAX_REASON) -> str:

@@ -61,7 +61,7 @@ def test_the_state_holds_no_weights_and_shares_nothing_with_the_monitor():
     monitor = DriftMonitor(model, PUBLIC)
     observe(monitor, *one_round(model))
     text = json.dumps(monitor.state_dict())
-    monitor.state_dict()["state"]["alerts"]["levels"].clear()
+    monitor.state_dict()["state"]["alerts"]["baselines"].clear()
     assert json.dumps(monitor.state_dict()) == text
     assert len(text) < 20_000
 

@@ -10,7 +10,7 @@ from flwr_nmi.embedding import batches
 from flwr_nmi.embedding.batches import Batch, Path, at
 from flwr_nmi.embedding.padding import Padding, find_filler, find_padding
 
-_IGNORED_LABEL = -100  # torch's default ignore_index
+IGNORED_LABEL = -100  # torch's default ignore_index
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Masking:
         if real is not None and len(real) != rows:  # the rows of a graph's tables are no samples
             real = real_outputs = None
         if self.decoded:
-            real_outputs = at(batch, self.decoded) != _IGNORED_LABEL
+            real_outputs = at(batch, self.decoded) != IGNORED_LABEL
             if self.decoder:
                 real_outputs &= self.decoder.real(batch)
         return Feed(batch, rows, kept or rows, real, real_outputs)

@@ -7,7 +7,7 @@ from torch import Tensor
 from flwr_nmi.embedding.batches import LABEL_KEYS, Batch, Path, tensors_in
 from flwr_nmi.embedding.padding import is_binary
 
-_IGNORED_PIXEL = 255
+IGNORED_PIXEL = 255
 
 
 def fits_output(column: Tensor, output: Tensor) -> bool:
@@ -19,7 +19,7 @@ def fits_output(column: Tensor, output: Tensor) -> bool:
     classes, rest = divmod(output.numel(), column.numel())
     if rest or classes not in output.shape[1:] or (column != column.long()).any():
         return False
-    return bool(((column < classes) | (column == _IGNORED_PIXEL)).all())
+    return bool(((column < classes) | (column == IGNORED_PIXEL)).all())
 
 
 def find_labels(batch: Batch, inputs: Container[Path], output: Tensor, rows: int) -> Path | None:

@@ -34,6 +34,7 @@ class Readout:
     task: Task
     is_assumed: bool
     labels: Path | None
+    labels_are_values: bool  # one for each output, as against a class number for each unit
 
     def __call__(self, result: Any, feed: Feed) -> Tensor:
         """A new float32 tensor of shape (n_units, width)."""
@@ -70,7 +71,8 @@ def plan_readout(
             problem_type=getattr(getattr(trace.model, "config", None), "problem_type", None),
         )
         task, is_sure = infer_task(clues)
-    return Readout(path, layout, width, units, scale, task, not is_sure, labels)
+    are_values = labels is not None and at(data, labels)[: trace.rows].numel() == tensor.numel()
+    return Readout(path, layout, width, units, scale, task, not is_sure, labels, are_values)
 
 
 def choose_units(feeds: Sequence[Feed], units: Sequence[int], width: int, seed: int) -> list[Feed]:

@@ -1,5 +1,6 @@
 """Check the model and the data once, then run any weights over that data."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,11 +10,12 @@ from torch import nn
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder, Randomness
 from flwr_nmi.embedding.planning import Wishes, plan_embedding
+from flwr_nmi.embedding.truth import read_truth
 from flwr_nmi.embedding.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import logger
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.metrics.predictions import Outputs
-from flwr_nmi.metrics.profile import MOST_CLASSES
+from flwr_nmi.metrics.predictions import Grade, Outputs
+from flwr_nmi.metrics.priors import MOST_CLASSES
 from flwr_nmi.settings import Settings
 from flwr_nmi.tasks.classification import CLASSIFICATION
 from flwr_nmi.tasks.inference import EMBEDDING
@@ -41,6 +43,8 @@ class ModelRunner:
             logger.info(message, samples, total)
         self.layers = [tap.name for tap in plan.taps]
         self.readout = plan.readout
+        _check_class_names(settings.class_names, self.classes)
+        self.truth = read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 
         model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
@@ -84,9 +88,24 @@ class ModelRunner:
             return None
         return self.readout.task.read(output, self.readout.scale)
 
+    def grade(self, output: Floats | None) -> Grade | None:
+        """An embedding's predictions against the public labels, if there are any."""
+        if output is None or self.truth is None:
+            return None
+        outputs = self.read(output[self.truth.is_labelled])
+        return outputs.grade(self.truth.labels) if outputs else None
+
     def workers(self) -> AbstractContextManager[tuple[ThreadPoolExecutor, Embed]]:
         """A pool of threads, and the function that runs a model inside it."""
         return worker_pool(self._embedders)
+
+
+def _check_class_names(names: Sequence[str], classes: int | None) -> None:
+    if names and classes and len(names) != classes:
+        raise ValueError(
+            f"class_names has {len(names):,} names, but the model has {classes:,} classes; "
+            "give one for each, in the order of the model's outputs"
+        )
 
 
 def _check_enough(samples: int, is_sample: bool, settings: Settings) -> None:

@@ -6,20 +6,31 @@ It is judged from reports alone, so a log that holds no verdict gets the same on
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from flwr_nmi.causes import Cause
 from flwr_nmi.records import WITHHELD, AlertKind, Band, Health, RoundReport, Status
 from flwr_nmi.text import plural, show_name
 
 _RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation is news
 _MOST_NAMED = 3
+_MANY_SILENT, _LONG_SILENT = 1 / 3, 3  # a share of the sampled clients, and turns in a row
 
 
 @dataclass(frozen=True)
 class Trouble:
-    """An alert's kind or a status, the round it began in, and the rounds since it was last seen."""
+    """An alert's kind or a status, the round it began in, and the rounds since it was last seen.
+
+    A client that misses the odd turn `is_minor`.
+    """
 
     kind: str
     since: int
     age: int = 0
+    cause: Cause | None = None
+    turns: int = 1
+    is_minor: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.cause}" if self.cause else str(self.kind)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class HealthMemory:
     @property
     def troubles(self) -> dict[str, Trouble]:
         """The clients that need attention: the earliest first, and error replies last."""
-        found = {**self.broken, **self.alerted}
+        found = {n: t for n, t in {**self.broken, **self.alerted}.items() if not t.is_minor}
         order = sorted(found, key=lambda n: (found[n].kind == Status.FAILED, found[n].since, n))
         return {name: found[name] for name in order}
 
@@ -72,6 +83,10 @@ def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[
         return Health.CANNOT_TELL, f"round {report.round} was not scored"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
+    if report.unjudged:
+        return Health.CANNOT_TELL, report.unjudged
+    if silent := sum(score.is_silent for score in report.clients.values()):
+        return Health.HEALTHY, f"no client stands out, but {silent:,} did not reply"
     if skew := _notable_skew(memory, report):
         return Health.HEALTHY, f"no client stands out, but {skew}"
     if memory.alerts:
@@ -81,10 +96,12 @@ def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[
 
 def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
     concerns, troubles = [], list(memory.troubles.items())
+    if report.damage:
+        concerns.append(report.damage)
     if broken := memory.broken_rounds:
         concerns.append(f"rounds are {broken.kind} since round {broken.since}")
     for name, trouble in troubles[:_MOST_NAMED]:
-        concerns.append(f"{show_name(name)} since round {trouble.since} ({trouble.kind})")
+        concerns.append(f"{show_name(name)} since round {trouble.since} ({trouble})")
     if len(troubles) > _MOST_NAMED:
         concerns.append(plural(len(troubles) - _MOST_NAMED, "more client"))
     if not report.clients:  # per_client=False
@@ -92,6 +109,9 @@ def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
         concerns += [f"{plural(report.counts[status], 'client')} {status}" for status in faults]
         if WITHHELD in report.ongoing:
             concerns.append(f"an unnamed client since round {report.ongoing[WITHHELD]}")
+    norms = [score.update_norm for score in report.clients.values() if score.is_measured]
+    if set(norms) == {0} and not report.unjudged:
+        concerns.append("no client changed the model")
     if memory.shift:
         concerns.append(f"most clients shifted in round {memory.shift.since}")
     return concerns
@@ -129,10 +149,9 @@ def _remember(memory: HealthMemory, report: RoundReport) -> HealthMemory:
 def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mapping[str, Trouble]:
     if not report.clients:
         return before
-    kinds: dict[str | None, str] = {name: trouble.kind for name, trouble in before.items()}
-    kinds |= {alert.client: alert.kind for alert in report.alerts}
-    ongoing = report.ongoing.items()
-    return {name: Trouble(kinds[name], since) for name, since in ongoing if name in kinds}
+    news = {a.client: Trouble(a.kind, report.round, cause=a.cause) for a in report.alerts}
+    found = ((name, news.get(name) or before.get(name)) for name in report.ongoing)
+    return {name: replace(t, since=report.ongoing[name]) for name, t in found if t}
 
 
 def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[str, Trouble]:
@@ -140,18 +159,23 @@ def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[st
     for name, trouble in before.items():
         # An old error reply is no news, and its node may have gained a name since.
         kept = _while_recent(trouble) if trouble.kind == Status.FAILED else trouble
-        if kept and name not in report.clients:
+        if kept and name not in report.clients and name not in report.departed:
             broken[name] = kept
-    for name, score in report.clients.items():
+    faulty = {name: score for name, score in report.clients.items() if score.status.is_fault}
+    are_few = sum(s.is_silent for s in faulty.values()) < _MANY_SILENT * len(report.clients)
+    for name, score in faulty.items():
         if fault := _fault(before.get(name), score.status, report.round):
-            broken[name] = fault
+            is_minor = score.is_silent and are_few and fault.turns < _LONG_SILENT
+            broken[name] = replace(fault, is_minor=is_minor)
     return broken
 
 
 def _fault(before: Trouble | None, status: Status, number: int) -> Trouble | None:
-    if status is Status.OK or not status.is_fault:
+    if not status.is_fault:
         return None
-    return Trouble(status, before.since if before and before.kind == status else number)
+    if before and before.kind == status:
+        return Trouble(status, before.since, turns=before.turns + 1)
+    return Trouble(status, number)
 
 
 def _while_recent(trouble: Trouble | None) -> Trouble | None:

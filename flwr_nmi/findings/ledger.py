@@ -55,6 +55,9 @@ class Ledger:
     def turns_of(self, names: Sequence[str]) -> Counts:
         return self._take(self.turns, names)
 
+    def last_seen_of(self, names: Sequence[str]) -> Counts:
+        return self._take(self.last_seen, names)
+
     def recall(self, column: str, names: Sequence[str], shape: Sequence[int] = ()) -> Floats:
         """A row of `shape` for each name. A stranger's is all zeros."""
         if column not in self.columns:
@@ -64,20 +67,24 @@ class Ledger:
     def written(
         self, number: int, names: Sequence[str], limits: Limits, **columns: Floats
     ) -> "Ledger":
-        """The ledger after round `number`, with new rows for `names`. Give every column."""
+        """The ledger after round `number`, with new rows for `names`. Other columns carry on."""
         if not names:
             return self
+        carried = self.columns.keys() - columns.keys()
+        columns |= {name: self.recall(name, names) for name in carried}
         row_bytes = sum(column.nbytes for column in columns.values()) // len(names)
         kept = self._survivors(names, limits, affordable=_MOST_BYTES // max(row_bytes, 1))
         return Ledger(
             (*(self.names[row] for row in kept.tolist()), *names),
             np.concatenate([self.turns[kept], self.turns_of(names) + 1]),
             np.concatenate([self.last_seen[kept], np.full(len(names), number % 2**31, np.int32)]),
-            {
-                name: np.concatenate([self.columns.get(name, new[:0])[kept], new])
-                for name, new in columns.items()
-            },
+            {name: self._joined(name, kept, columns[name]) for name in sorted(columns)},
         )
+
+    def _joined(self, column: str, kept: Any, new: Floats) -> Floats:
+        if column not in self.columns:
+            return np.concatenate([np.zeros((len(kept), *new.shape[1:]), new.dtype), new])
+        return np.concatenate([self.columns[column][kept], new])
 
     def _survivors(self, rewritten: Sequence[str], limits: Limits, affordable: int) -> Any:
         is_kept = np.ones(len(self.names), bool)

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
 from statistics import fmean
 
 from flwr_nmi.log.codec import decode_client, to_line
@@ -17,13 +16,13 @@ _MOST_LAYERS = 1_000
 
 
 def summarize(
-    server_round: int,
-    clients: Mapping[str, ClientScore],
+    report: RoundReport,
     problem: UnscorableError | None,
     thresholds: Sequence[float],
     apart: Container[str] = (),
 ) -> RoundReport:
     """`problem` is what was wrong with the global model, if anything. Means leave out `apart`."""
+    clients = report.clients
     comparable = {name: score for name, score in clients.items() if name not in apart}
     scored = [(c.nmi, c.num_examples) for c in comparable.values() if c.nmi is not None]
     counts = Counter(sorted(client.status for client in clients.values()))
@@ -35,9 +34,8 @@ def summarize(
     elif not scored:
         status = counts.most_common(1)[0][0]
         reason = next(client.reason for client in clients.values() if client.status is status)
-    report = RoundReport(
-        server_round, status, reason, counts={str(s): n for s, n in counts.items()}, clients=clients
-    )
+    by_name = {str(each): count for each, count in counts.items()}
+    report = replace(report, status=status, reason=reason, counts=by_name)
     if not scored:
         return report
     values = [nmi for nmi, _ in scored]
@@ -57,11 +55,8 @@ def summarize(
     )
 
 
-def with_size(score: ClientScore, size: object) -> ClientScore:
-    """Add a client's number of examples, if what it claimed is one."""
-    if isinstance(size, Real) and 0 <= float(size) < 2**53:
-        return replace(score, num_examples=round(float(size)))
-    return score
+def with_size(score: ClientScore, size: int | None) -> ClientScore:
+    return score if size is None else replace(score, num_examples=size)
 
 
 def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:

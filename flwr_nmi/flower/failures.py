@@ -2,14 +2,19 @@
 
 import re
 
-from flwr_nmi.records import ClientScore, Status
+from flwr_nmi.records import NO_REPLY, ClientScore, Status
 from flwr_nmi.text import printable
 
-NO_REPLY = ClientScore(Status.FAILED, "no reply came before the round's timeout")
+TIMED_OUT = ClientScore(Status.FAILED, f"{NO_REPLY} came before the round's timeout")
 
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
 _READ_CHARACTERS = 20_000
+
+
+def unreachable(reason: object) -> ClientScore:
+    """For a node that the SuperLink answered for."""
+    return failure(f"{NO_REPLY}: {failure(reason).reason}")
 
 
 def failure(reason: object) -> ClientScore:

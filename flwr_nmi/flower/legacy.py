@@ -15,7 +15,7 @@ from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.records import ClientScore, Status
+from flwr_nmi.records import NO_REPLY, ClientScore, Status
 
 Results = list[tuple[ClientProxy, FitRes]]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]
@@ -25,7 +25,7 @@ _BLIND = ClientScore(
     "the server sees one model for all clients, as under secure aggregation; "
     "score on the clients, with mods=[secaggplus_mod, nmi_mod(monitor)]",
 )
-_LATE_OR_RAISED = failure("no reply in time, or an error; Flower does not say whose an error is")
+_LATE_OR_RAISED = failure(f"{NO_REPLY} in time, or an error; Flower does not say whose an error is")
 _RAISED = failure("an error reply, whose words are in the server's log")
 _MOST_SHOWN = 3
 

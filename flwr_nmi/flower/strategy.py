@@ -9,7 +9,7 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.envelope import scalars_of
-from flwr_nmi.flower.failures import failure
+from flwr_nmi.flower.failures import failure, unreachable
 from flwr_nmi.flower.payloads import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted
 from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
@@ -110,11 +110,12 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def _keep(self, message: Message, addressees: Mapping[str, int]) -> Reply | None:
         node = str(message.metadata.src_node_id)
         if message.has_error():
-            outcome = failure(message.error.reason or "")
+            reason = message.error.reason or ""
             if message.metadata.src_node_id != SUPERLINK_NODE_ID:
-                return Reply(node, outcome)
+                return Reply(node, failure(reason))
             # The SuperLink answers for a node that is offline, or whose message expired.
             addressee = addressees.get(message.metadata.reply_to_message_id)
+            outcome = unreachable(reason)
             return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
         content, key = message.content, self._inner_option("weighted_by_key", "num-examples")
         size = next((r[key] for r in content.metric_records.values() if key in r), None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.envelope import NAME_KEY, read_score
-from flwr_nmi.flower.failures import NO_REPLY
+from flwr_nmi.flower.failures import TIMED_OUT
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
@@ -108,7 +108,7 @@ class Wrapper(Generic[Inner]):
     def _name(self, replies: Sequence[Reply], opened: OpenRound | None) -> dict[str, Reply]:
         """Every sampled client's reply or silence, by name."""
         missing = opened.sampled - {reply.node for reply in replies} if opened else ()
-        replies = [*replies, *(Reply(node, NO_REPLY, is_silence=True) for node in sorted(missing))]
+        replies = [*replies, *(Reply(node, TIMED_OUT, is_silence=True) for node in sorted(missing))]
         silent = {reply.node for reply in replies if reply.is_silence}
         claims = {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
         presence = Presence(opened.connected if opened else None, silent)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from flwr_nmi.causes import Cause
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status
 
@@ -88,9 +89,14 @@ def _tuple_of(check: Check) -> Check:
     return lambda value: tuple(map(check, _of_type(list)(value)))
 
 
-def _alerts(value: Any) -> tuple[Alert, ...]:
-    alerts = (_checked(alert, _ALERT, "kind", "message") for alert in _of_type(list)(value))
-    return tuple(Alert(a["kind"], a.get("client"), a["message"]) for a in alerts)
+def _alert(value: Any) -> Alert:
+    found = _checked(value, _ALERT, "kind", "message")
+    return Alert(client=found.pop("client", None), **found)
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    first, second = _tuple_of(_count)(value)
+    return first, second
 
 
 _object, _text = _of_type(dict), _of_type(str)
@@ -99,7 +105,14 @@ _round_number = _between(-(2**53), 2**53, (int,))
 _names = _tuple_of(_text)
 _layers = _each(lambda value: None if value is None else _share(value))
 
-_ALERT = {"kind": _one_of(AlertKind), "client": _text, "message": _text}
+_ALERT = {
+    "kind": _one_of(AlertKind),
+    "client": _text,
+    "message": _text,
+    "cause": _one_of(Cause),
+    "classes": _tuple_of(_pair),
+    "cost": _between(-1, 1),
+}
 _SHARED = {
     "status": _one_of(Status),
     "reason": _text,
@@ -123,7 +136,7 @@ _ROUND = _SHARED | {
     "counts": _each(_count),
     "seconds": _size,
     "calibration_seconds": _size,
-    "alerts": _alerts,
+    "alerts": _tuple_of(_alert),
     "ongoing": _each(_round_number),
     "clients": _each(decode_client),
     "health": _one_of(Health),
@@ -134,4 +147,11 @@ _ROUND = _SHARED | {
     "skew_band": _one_of(Band),
     "skew_reason": _text,
     "groups": _tuple_of(_names),
+    "accuracy": _share,
+    "loss": _size,
+    "damage": _text,
+    "unjudged": _text,
+    "open_alerts": _count,
+    "recovered": _names,
+    "departed": _names,
 }

@@ -8,7 +8,7 @@ from typing import Literal
 from flwr_nmi.embedding.embedder import Snapshot
 from flwr_nmi.embedding.workers import Embed
 from flwr_nmi.jsonable import UNSAVED
-from flwr_nmi.metrics.arrays import CollapsedError
+from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
@@ -48,6 +48,11 @@ class GlobalModel:
         """The tensors that came with a global model in an earlier round."""
         last = self._last
         return frozenset(last.inherited) | (last.snapshot.weights.sent if last.snapshot else set())
+
+    @property
+    def output(self) -> Floats | None:
+        """Its predictions, once it has been run."""
+        return self.snapshot.embedding.output if self.snapshot else None
 
     def run(self, embed: Embed) -> Snapshot | None:
         if self.weights and not self.snapshot and not self.problem:

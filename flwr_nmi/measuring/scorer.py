@@ -40,7 +40,7 @@ class Scorer:
     ) -> tuple[list[Measurement], Reference | None]:
         """Score payloads against a global model, each fetched only when a worker is free."""
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
-        base = start.weights or against.weights or self.reader.template
+        base = self.base_of(start, against)
         lacks_statistics = self.reader.batch_norms.lack_statistics(start.received | base.sent)
 
         def load(fetch: Callable[[], Weights]) -> ModelWeights:
@@ -60,6 +60,10 @@ class Scorer:
             early = (ahead.popleft().result for _ in range(len(ahead)))
             scores = list(pool.map(partial(self._score, reference), chain(early, runs)))
             return scores, reference.result()
+
+    def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
+        """What a client's payload is laid over."""
+        return start.weights or against.weights or self.reader.template
 
     def score_weights(self, weights: ModelWeights, reference: Reference) -> Measurement:
         """Score one more model in a round whose reference is prepared."""

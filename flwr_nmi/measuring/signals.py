@@ -27,12 +27,12 @@ class AlertScale:
     noise : float
         How far a healthy client moves on that scale between two rounds, as a rule.
     weight : float
-        Its say when the signals are combined.
+        Its say in the rule for models that are no classifiers.
     """
 
     to_drift: Callable[[float], float]
     noise: float
-    weight: float
+    weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,7 @@ SIGNALS = (
         reads="outputs",
         measure=lambda pair: pair.client.shift(pair.start),
         bounds=(0, 1),
+        scale=AlertScale(lambda shift: math.log(shift + 0.02), noise=0.2),
     ),
     Signal(
         "reversal",
@@ -135,6 +136,7 @@ SIGNALS = (
         reads="profile",
         measure=lambda profile: round(profile.unexplained, _DECIMALS),
         bounds=(0, 1),
+        scale=AlertScale(lambda shift: math.log(shift + 0.05), noise=0.09),
     ),
     Signal(
         "entropy_change",
@@ -143,6 +145,7 @@ SIGNALS = (
         reads="profile",
         measure=lambda profile: round(profile.entropy_change, _DECIMALS),
         bounds=(-1, 1),
+        scale=AlertScale(lambda change: math.asinh(change / 0.1), noise=0.15),
     ),
     Signal(
         "first_layer_share",
@@ -151,5 +154,6 @@ SIGNALS = (
         reads="update",
         measure=lambda update: (share := update.first_layer_share) and round(share, _DECIMALS),
         bounds=(0, 1),
+        scale=AlertScale(lambda share: math.log((share + 0.01) / (1.01 - share)), noise=0.08),
     ),
 )

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 Floats = NDArray[np.floating[Any]]
 Labels = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _ROUNDING = 16  # spread, in units of the last place, that is still only rounding error
 _FEW_LABELS = 10

@@ -1,12 +1,30 @@
 """What a round of local training did to a model's outputs."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.priors import MOST_CLASSES, rebalance
+
+_LEAST_PROBABILITY = 1e-30
+
+
+@dataclass(frozen=True)
+class Grade:
+    """Outputs against their labels.
+
+    `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` forgives a lean toward some
+    classes or values, which skewed clients cause in every round and the next round undoes.
+    """
+
+    accuracy: float | None
+    loss: float
+    skill: float
+    fair_skill: float
 
 
 class Outputs(ABC):
@@ -17,6 +35,10 @@ class Outputs(ABC):
     @abstractmethod
     def shift(self, start: Self) -> float:
         """How far the outputs moved from those of `start`: 0 to 1."""
+
+    @abstractmethod
+    def grade(self, labels: Floats) -> Grade:
+        """`labels` has shape (n_samples, 1) for class numbers, or else that of the outputs."""
 
     def reversal(self, start: Self) -> float | None:
         """How far the change points against what `start` had learned: -1 to 1.
@@ -51,3 +73,25 @@ class Predictions(Outputs):
     def shift(self, start: Self) -> float:
         """The share of predicted probability that moved to other classes."""
         return min(float(np.abs(self.shares - start.shares).sum()) / self.shares.shape[1] / 2, 1.0)
+
+    def grade(self, labels: Floats) -> Grade:
+        truth = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(np.intp)
+        prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
+        answers, fair_answers = self.shares.argmax(axis=0), self.evened(prior).argmax(axis=0)
+        chances = np.maximum(self.shares[truth, np.arange(len(truth))], _LEAST_PROBABILITY)
+        accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
+        return Grade(accuracy, loss, kappa(answers, truth), kappa(fair_answers, truth))
+
+    def evened(self, prior: Floats) -> Floats:
+        """The shares without any lean away from `prior`, where there are few enough classes."""
+        return self.shares if len(prior) > MOST_CLASSES else rebalance(self.shares, prior)[0]
+
+
+def kappa(answers: Labels, truth: Labels) -> float:
+    """Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives."""
+    classes = max(answers.max(), truth.max()) + 1
+    counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
+    by_chance = float(counts[0] @ counts[1]) / len(truth) ** 2
+    return (
+        (float((answers == truth).mean()) - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
+    )

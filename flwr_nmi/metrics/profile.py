@@ -12,12 +12,9 @@ import numpy as np
 
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.predictions import Predictions
-
-MOST_CLASSES = 256  # a client's class flow grows with their square
+from flwr_nmi.metrics.priors import rebalance
 
 _ROWS, _ROWS_A_CLASS = 512, 20  # enough for a mean over a class to settle
-_FITTING_STEPS = 12
-_LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
 _SKETCH_SIZE = 256
 _TINY = 1e-12
 
@@ -84,20 +81,6 @@ class Profiler:
         stretch = np.einsum("kn,kn->k", moved, self._directions)
         rest = (moved - stretch[:, None] * self._directions) * self._signs
         return np.bincount(self._buckets, rest.ravel(), _SKETCH_SIZE).astype(np.float32)
-
-
-def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
-    """Weigh each class so that the mean of `shares`, of shape (n_classes, n), nears `prior`.
-
-    Returns the new shares and the weights. It is iterative proportional fitting, stopped early.
-    """
-    floor = _LEAST_SHARE * shares.shape[1]
-    wanted = prior * shares.shape[1] + floor
-    shares, weights = shares.astype(np.float64), np.ones(len(prior))  # they span a wide range
-    for _ in range(_FITTING_STEPS):
-        weights *= wanted / (weights * (shares @ (1 / (weights @ shares))) + floor)
-    weighted = weights[:, None] * shares
-    return weighted / weighted.sum(axis=0), weights
 
 
 def _mean_entropy(shares: Floats) -> float:

@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.metrics.predictions import Outputs
+from flwr_nmi.metrics.predictions import Grade, Outputs
 from flwr_nmi.tasks.task import Scale, Task
 
 _TINY = 1e-30
@@ -20,6 +20,12 @@ class Estimates(Outputs):
     def shift(self, start: Self) -> float:
         """d / (1 + d), for a mean change of d standard deviations of the start's outputs."""
         return _bounded(self.values - start.values, start.values)
+
+    def grade(self, labels: Floats) -> Grade:
+        """The loss is the mean squared error, and the skill the share of variance explained."""
+        errors, variance = self.values - labels.T, float(labels.var(axis=0).mean()) + _TINY
+        loss, scatter = float((errors**2).mean()), float(errors.var(axis=1).mean())
+        return Grade(None, loss, max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0))
 
 
 def _bounded(change: Floats, start: Floats) -> float:

@@ -25,7 +25,7 @@ LoadFn = Callable[[Any, Any], object]
 
 @dataclass(frozen=True)
 class Update:
-    """How far the parameters moved: in all, and for each weight matrix that did, in order."""
+    """How far the parameters moved: in all, and each trained layer's weight matrix, in order."""
 
     norm: float
     by_layer: Sequence[float]
@@ -33,7 +33,8 @@ class Update:
     @property
     def first_layer_share(self) -> float | None:
         layers = self.by_layer
-        return layers[0] / (layers[0] + layers[-1]) if len(layers) > 1 else None
+        both = layers[0] + layers[-1] if len(layers) > 1 else 0
+        return layers[0] / both if both else None
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class ModelWeights:
 
     def update_from(self, start: "ModelWeights") -> Update:
         moved = {name: distance(self.tensors, start.tensors, [name]) for name in self.parameters}
-        by_layer = [size for name, size in moved.items() if size and self.tensors[name].ndim > 1]
+        # Blank inputs move a layer's bias and not its weights, which is worth seeing.
+        trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
+        matrices = (name for name in moved if self.tensors[name].ndim > 1)
+        by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
         return Update(math.hypot(*moved.values()), by_layer)
 
     def norm(self) -> float:

@@ -3,9 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.validation.faults import REPORTED
-from benchmarks.validation.federation import Federation, Setup
-from flwr_nmi import ClientScore, DriftMonitor, RoundReport, Status, read_log
+from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.findings.alerts.detector import AlertDetector
 
 
@@ -99,17 +97,26 @@ def test_without_per_client_an_alert_has_no_name_and_no_figure():
     assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
 
 
-@pytest.mark.parametrize("fault", ["label flip", "scaled label flip", "label noise"])
-@pytest.mark.parametrize("clients", [2, 6])
-def test_real_faults_reach_the_callback_and_the_log(fault, clients):
-    federation, seen = Federation(Setup("digits", "mlp", None, True, clients, clients, seed=0)), []
-    monitor = DriftMonitor(federation.model, federation.public, log_dir="l", callbacks=seen.append)
-    state = federation.initial
-    for number in range(1, 9):
-        step = federation.play(number, state, {"c1": REPORTED[fault]} if number >= 7 else {})
-        monitor.observe(number, step.end, step.updates, previous_weights=state)
-        state = step.end
-    found = [a for report in seen for a in report.alerts if a.kind == "client-changed"]
-    assert [alert.client for alert in found] == ["c1"]
-    assert found[0].message.startswith("c1 changed in round 7: NMI 0.")
-    assert read_log("l") == seen
+def test_a_client_that_has_left_no_longer_keeps_its_alert_open():
+    reports = run(lambda client, n: None if client == 1 and n > 11 else goes_bad(client, n))
+    assert [(r.round, r.departed) for r in reports if r.departed] == [(16, ("c1",))]
+    assert (reports[14].ongoing, reports[15].ongoing) == ({"c1": 10}, {})
+    assert not any(report.recovered for report in reports)
+
+
+def test_a_client_that_comes_seldom_has_not_left():
+    reports = run(lambda c, n: None if c == 1 and n % 8 != 1 else goes_bad(c, n), rounds=50)
+    assert all(report.ongoing == {"c1": 17} for report in reports[16:])
+
+
+def test_a_stranger_is_judged_against_its_peers():
+    def drift(client, number):
+        return (30 if client == 40 else 1) if client // 8 == number else None
+
+    assert alerts(drift, clients=80, rounds=9) == [(5, "client-outlier", "c40")]
+
+
+def test_a_client_that_stops_training_is_stalled_whatever_the_task():
+    reports = run(lambda client, n: 1e-9 if client == 1 and n in (10, 11) else 1)
+    assert [(a.client, a.cause) for r in reports for a in r.alerts] == [("c1", "stalled")]
+    assert [r.round for r in reports if r.recovered == ("c1",)] == [13]

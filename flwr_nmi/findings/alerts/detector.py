@@ -1,41 +1,58 @@
 """Read each round's scores and raise the alerts. It only reports; training is not changed."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flwr_nmi.findings.alerts import sentences
-from flwr_nmi.findings.alerts.episodes import Episode, Episodes, Thresholds, update_episodes
-from flwr_nmi.findings.alerts.levels import USUAL_TURNS, LevelMemory, Levels
-from flwr_nmi.findings.alerts.sentences import Figures, figures_of
-from flwr_nmi.measuring.signals import SIGNALS, Signal
-from flwr_nmi.records import WITHHELD, Alert, ClientScore, RoundReport, Status
+import numpy as np
 
-# Chosen on the validation study's tuning seeds and faults.
-_CHANGED = Thresholds(at_once=10.0, if_repeated=4.0)
-_OUTLIER = Thresholds(at_once=6.0, if_repeated=4.0)
-_SHIFTED = Thresholds(at_once=5.0, if_repeated=3.0)
-_OUTLIER_TURNS_QUOTED = 3
-_EVERYONE = ""
+from flwr_nmi.causes import Cause
+from flwr_nmi.findings.alerts import sentences
+from flwr_nmi.findings.alerts.attendance import Attendance
+from flwr_nmi.findings.alerts.baselines import Baselines, Standing
+from flwr_nmi.findings.alerts.diagnosis import Diagnosis
+from flwr_nmi.findings.alerts.episodes import Episode, Event, follow
+from flwr_nmi.findings.alerts.evidence import Evidence, weigh
+from flwr_nmi.findings.alerts.readings import NAMES, read
+from flwr_nmi.findings.alerts.sentences import Figures, typical
+from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
+from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
+
+# The thresholds are set for a run of this many turns. A larger one has more chances of bad luck.
+_USUAL_ROUNDS, _USUAL_TURNS = 50, 500
+_STRICTER_BY = 0.07  # for each e-fold of turns beyond those
+_FIRST_VERDICT = 3  # scored rounds; before that, most faults would go unseen
 
 Clients = Mapping[str, ClientScore]
-RoundLevels = Mapping[Signal, Levels]
 
 
 @dataclass(frozen=True)
 class AlertMemory:
-    """`levels` is by signal. `figures`, `last_round` and `log_sizes` are by client."""
+    """`accepted` clients stand apart for a harmless reason. `broken` ones last sent no model."""
 
-    levels: Mapping[str, LevelMemory] = field(default_factory=dict)
-    changed: Episodes = field(default_factory=Episodes)
-    outliers: Episodes = field(default_factory=Episodes)
-    shifted: Episodes = field(default_factory=Episodes)
-    figures: Mapping[str, tuple[Figures, ...]] = field(default_factory=dict)
-    last_round: tuple[str, ...] = ()
-    log_sizes: Mapping[str, float] = field(default_factory=dict)
+    baselines: Baselines = field(default_factory=Baselines)
+    attendance: Attendance = field(default_factory=Attendance)
+    episodes: Mapping[str, Episode] = field(default_factory=dict)
+    accepted: tuple[str, ...] = ()
+    broken: tuple[str, ...] = ()
+    shift: ShiftMemory = field(default_factory=ShiftMemory)
+    figures: Figures = field(default_factory=dict)
     reference: str | None = None
+    rounds: int = 0
+
+    @property
+    def open(self) -> dict[str, Episode]:
+        """By client, the earliest first."""
+        found = ((name, episode) for name, episode in self.episodes.items() if episode.is_open)
+        return dict(sorted(found, key=lambda item: item[1].since))
+
+    @property
+    def suspects(self) -> set[str]:
+        """The clients with an open alert that may be a real fault."""
+        return {name for name, episode in self.open.items() if not episode.diagnosis.is_benign}
 
 
 @dataclass
@@ -47,117 +64,151 @@ class AlertDetector:
     sensitivity : float
         Divides every threshold. 0 turns alerts off.
     name_clients : bool
-        If false, an alert gives no name and no figure.
-    signals : sequence of Signal
-        Those with a `scale` are watched.
+        If false, an alert gives no name, no cause and no figure.
+    class_names : sequence of str
     memory : AlertMemory
         The rounds so far. `review` puts a new one in its place, and never changes the old.
     """
 
     sensitivity: float = 1.0
     name_clients: bool = True
-    signals: Sequence[Signal] = SIGNALS
+    class_names: Sequence[str] = ()
     memory: AlertMemory = field(default_factory=AlertMemory)
 
-    def review(self, report: RoundReport) -> RoundReport:
-        """The report with its new alerts, and the clients whose alerts are still open."""
-        clients = _comparable(report, self.memory.reference)
-        alerts: list[Alert] = []
-        if clients:
-            self.memory, alerts = self._find(self.memory, report.round, clients)
-            if report.status is Status.OK:
-                self.memory = replace(self.memory, reference=report.reference)
-        episodes = [*self.memory.outliers.open.items(), *self.memory.changed.open.items()]
-        ongoing: dict[str, int] = {}
-        for name, episode in sorted(episodes, key=lambda item: item[1].since):
-            ongoing.setdefault(name if self.name_clients else WITHHELD, episode.since)
-        if not self.name_clients:
-            alerts = [sentences.withheld(alert.kind, report.round) for alert in alerts]
-        return replace(report, alerts=tuple(alerts), ongoing=ongoing)
+    def review(
+        self, report: RoundReport, profiles: Mapping[str, Profile] | None = None
+    ) -> RoundReport:
+        """The report with its new alerts, those still open, and those that have ended."""
+        memory = self.memory if self.sensitivity else replace(self.memory, episodes={})
+        if clients := _comparable(report, memory.reference):
+            memory, report = self._judge(memory, report, clients, profiles or {})
+        if report.clients:
+            memory, report = _take_attendance(memory, report)
+        ongoing = {name: episode.since for name, episode in memory.open.items()}
+        is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
+        report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
+        self.memory = memory
+        return report if self.name_clients else _without_names(report)
 
     def recall(self, report: RoundReport) -> None:
         """Learn from a logged round. What the log says is open, is open."""
         self.review(report)
-        found, apart = self.memory.changed.open, self.memory.outliers.open
-        changed = {
-            name: found.get(name) or Episode(since, (1e6,))
+        found = self.memory.open
+        episodes = {
+            name: replace(found[name], since=since) if name in found else _as_logged(since)
             for name, since in report.ongoing.items()
-            if name != WITHHELD and (name in found or name not in apart)
+            if name != WITHHELD
         }
-        self.memory = replace(self.memory, changed=replace(self.memory.changed, open=changed))
+        self.memory = replace(self.memory, episodes=episodes)
 
-    def _find(
-        self, past: AlertMemory, number: int, clients: Clients
-    ) -> tuple[AlertMemory, list[Alert]]:
-        levels = self._levels(past, clients)
-        memory = _with_clients(past, clients)
-        shifted, shifts = self._find_shift(past, number, levels, clients)
-        changed, changes = self._find_changes(past, number, levels, clients)
-        memory = replace(memory, shifted=shifted, changed=changed)
-        outliers, apart = self._find_outliers(memory, number, levels)
-        remembered = {signal.name: level.memory(changed) for signal, level in levels.items()}
-        return replace(memory, levels=remembered, outliers=outliers), shifts + changes + apart
+    def _judge(
+        self,
+        past: AlertMemory,
+        report: RoundReport,
+        clients: Clients,
+        profiles: Mapping[str, Profile],
+    ) -> tuple[AlertMemory, RoundReport]:
+        readings = read(clients, profiles, past.baselines.clients)
+        standing = Standing(past.baselines, readings, suspects=past.episodes)
+        strictness = self._strictness(len(clients), past.rounds)
+        evidence = weigh(standing, strictness, past.rounds) if self.sensitivity else {}
+        episodes, events = _follow_all(past, report.round, evidence)
 
-    def _levels(self, past: AlertMemory, clients: Clients) -> RoundLevels:
-        levels = {}
-        for signal in self.signals:
-            if scale := signal.scale:
-                measured = {name: getattr(score, signal.name) for name, score in clients.items()}
-                values = {n: scale.to_drift(v) for n, v in measured.items() if v is not None}
-                earlier = past.levels.get(signal.name, LevelMemory())
-                levels[signal] = Levels(earlier, values, scale.noise, suspects=past.changed)
-        return levels
+        # An outlier's past may hold the very fault that it has recovered from.
+        renewed = [
+            name
+            for name, event in events.items()
+            if event is Event.BECAME_NORMAL
+            or (event is Event.RECOVERED and past.episodes[name].kind is AlertKind.CLIENT_OUTLIER)
+        ]
+        is_trusted = np.array([name not in episodes for name in clients])
+        baselines = standing.learned(past.rounds, is_trusted, np.isin(list(clients), renewed))
+        normal = [name for name, event in events.items() if event is Event.BECAME_NORMAL]
+        memory = replace(
+            past,
+            baselines=baselines,
+            episodes=episodes,
+            accepted=tuple(
+                n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients
+            ),
+            figures=typical(clients.values()),
+            reference=report.reference if report.status is Status.OK else past.reference,
+            rounds=past.rounds + 1,
+        )
 
-    def _find_shift(
-        self, past: AlertMemory, number: int, levels: RoundLevels, clients: Clients
-    ) -> tuple[Episodes, list[Alert]]:
-        # One bad client drags the aggregate away from all the others, so prefer the signals
-        # that are measured from the round's starting model.
-        own = [signal for signal in levels if signal.from_start and levels[signal].is_measured]
-        surprise = _combine((signal, levels[signal].shift()) for signal in own or levels)
-        episodes, opened = self._update(past.shifted, number, {_EVERYONE: surprise}, _SHIFTED)
-        if not opened:
-            return episodes, []
-        now = [figures_of(score) for score in clients.values()]
-        before = [past.figures[name][-1] for name in past.last_round]
-        return episodes, [sentences.shifted(number, now, before)]
+        alerts = self._alerts(memory, events, clients)
+        if self.sensitivity and sum(name not in past.episodes for name in clients) > 1:
+            measured = np.array(NAMES)[np.isfinite(standing.common)]
+            common = {name: baselines.common[name] for name in measured}
+            shift, has_shifted = find_shift(past.shift, common, 1 / self.sensitivity)
+            memory = replace(memory, shift=shift)
+            if has_shifted:
+                moved = sentences.shifted(report.round, len(clients), memory.figures, past.figures)
+                alerts.insert(0, moved)
+        return memory, replace(
+            report,
+            alerts=tuple(alerts),
+            recovered=tuple(name for name, event in events.items() if event is Event.RECOVERED),
+            unjudged=_why_unjudged(memory, evidence) if self.sensitivity else None,
+        )
 
-    def _find_changes(
-        self, past: AlertMemory, number: int, levels: RoundLevels, clients: Clients
-    ) -> tuple[Episodes, list[Alert]]:
-        surprises = _surprises(levels, Levels.changes)
-        episodes, opened = self._update(past.changed, number, surprises, _CHANGED)
-        return episodes, [
-            sentences.changed(
-                name, episodes.open[name].since, figures_of(clients[name]), past.figures[name]
+    def _strictness(self, clients: int, rounds: int) -> float:
+        turns = clients * max(rounds, _USUAL_ROUNDS)
+        allowance = 1 + _STRICTER_BY * math.log(max(turns / _USUAL_TURNS, 1))
+        return allowance / (self.sensitivity or 1)
+
+    def _alerts(
+        self, memory: AlertMemory, events: Mapping[str, Event], clients: Clients
+    ) -> list[Alert]:
+        """The loudest first."""
+        news = (Event.OPENED, Event.EXPLAINED) if self.name_clients else (Event.OPENED,)
+        names = [name for name, event in events.items() if event in news]
+        if not names:
+            return []
+        peers = typical([score for name, score in clients.items() if name not in memory.episodes])
+        return [
+            sentences.about_client(
+                name, memory.episodes[name], typical([clients[name]]), peers, self.class_names
             )
-            for name in opened
+            for name in sorted(names, key=lambda name: -memory.episodes[name].level)
         ]
 
-    def _find_outliers(
-        self, memory: AlertMemory, number: int, levels: RoundLevels
-    ) -> tuple[Episodes, list[Alert]]:
-        surprises = _surprises(levels, lambda level: level.standings(memory.log_sizes))
-        episodes, opened = self._update(memory.outliers, number, surprises, _OUTLIER)
-        # A client that changed after a settled past has been reported for this already.
-        told = {n for n, episode in memory.changed.open.items() if episode.since >= USUAL_TURNS}
-        return episodes, [
-            sentences.outlier(
-                name,
-                memory.figures[name][-_OUTLIER_TURNS_QUOTED:],
-                [turns[-1] for peer, turns in memory.figures.items() if peer != name],
-            )
-            for name in opened
-            if name not in told
-        ]
 
-    def _update(
-        self, episodes: Episodes, number: int, surprises: Mapping[str, float], usual: Thresholds
-    ) -> tuple[Episodes, list[str]]:
-        if not self.sensitivity:
-            return Episodes(), []
-        needed = Thresholds(usual.at_once / self.sensitivity, usual.if_repeated / self.sensitivity)
-        return update_episodes(episodes, number, surprises, needed)
+def _follow_all(
+    past: AlertMemory, number: int, evidence: Mapping[str, Evidence]
+) -> tuple[dict[str, Episode], dict[str, Event]]:
+    episodes, events = dict(past.episodes), {}
+    for name, turn in evidence.items():
+        if name in past.accepted:
+            turn = replace(turn, outlier=None)
+        episode, events[name] = follow(episodes.pop(name, None), number, turn)
+        if episode:
+            episodes[name] = episode
+    return episodes, events
+
+
+def _take_attendance(memory: AlertMemory, report: RoundReport) -> tuple[AlertMemory, RoundReport]:
+    """Close what is open for a client that has left."""
+    present = {name: s for name, s in report.clients.items() if s.status is not Status.FAILED}
+    attendance = memory.attendance.after(list(present))
+    broken = [name for name in memory.broken if name not in present]
+    broken += [name for name, score in present.items() if score.status.is_fault]
+    gone = set(attendance.who_left([*memory.episodes, *broken]))
+    departed = tuple(sorted(gone & {*memory.open, *broken}))
+    episodes = {name: episode for name, episode in memory.episodes.items() if name not in gone}
+    still_broken = tuple(name for name in broken if name not in gone)
+    memory = replace(memory, attendance=attendance, episodes=episodes, broken=still_broken)
+    return memory, replace(report, departed=departed)
+
+
+def _why_unjudged(memory: AlertMemory, evidence: Mapping[str, Evidence]) -> str | None:
+    if memory.rounds < _FIRST_VERDICT:
+        return f"it takes {_FIRST_VERDICT} scored rounds to judge the clients"
+    if len(evidence) == 1 and len(memory.baselines.clients.names) == 1:
+        return "one client alone has nobody to be compared with"
+    if not any(turn.changed or turn.outlier for turn in evidence.values()):
+        return "no client had a past, or enough peers, to be compared with"
+    return None
 
 
 def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
@@ -172,25 +223,16 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     }
 
 
-def _with_clients(past: AlertMemory, clients: Clients) -> AlertMemory:
-    figures, log_sizes = dict(past.figures), dict(past.log_sizes)
-    for name, score in clients.items():
-        figures[name] = (*figures.get(name, ()), figures_of(score))[-USUAL_TURNS:]
-        if score.num_examples:
-            log_sizes[name] = math.log(score.num_examples)
-    return replace(past, figures=figures, last_round=tuple(clients), log_sizes=log_sizes)
+def _as_logged(since: int) -> Episode:
+    unknown = Diagnosis(turns=2, chances=np.zeros(len(Cause)), harm=0.0, new_flow=None)
+    return Episode(AlertKind.CLIENT_CHANGED, since, 1e6, unknown, is_open=True)
 
 
-def _surprises(
-    levels: RoundLevels, z_scores: Callable[[Levels], Mapping[str, float]]
-) -> dict[str, float]:
-    by_client = defaultdict(list)
-    for signal, level in levels.items():
-        for name, z in z_scores(level).items():
-            by_client[name].append((signal, z))
-    return {name: _combine(found) for name, found in by_client.items()}
-
-
-def _combine(z_scores: Iterable[tuple[Signal, float]]) -> float:
-    """One surprise from several signals. Less drift than usual is no surprise."""
-    return math.hypot(*(s.scale.weight * max(z, 0.0) for s, z in z_scores if s.scale))
+def _without_names(report: RoundReport) -> RoundReport:
+    return replace(
+        report,
+        alerts=tuple(sentences.withheld(alert.kind, report.round) for alert in report.alerts),
+        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
+        recovered=(WITHHELD,) * len(report.recovered),
+        departed=(WITHHELD,) * len(report.departed),
+    )

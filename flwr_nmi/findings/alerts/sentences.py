@@ -1,58 +1,79 @@
-"""Each alert as one sentence with its figures."""
+"""Each alert in words that a person can act on."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from statistics import median
 
+from flwr_nmi.causes import symptom
+from flwr_nmi.findings.alerts.episodes import Episode
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import Alert, AlertKind, ClientScore
-from flwr_nmi.text import plural, show_name
+from flwr_nmi.text import plural, show_class, show_name
 
-Figures = Mapping[str, float]  # the signals that sentences quote, for one client and round
-Turns = Collection[Figures]
+Figures = Mapping[str, float]  # the signals that sentences quote, by name
 
-
-def figures_of(score: ClientScore) -> Figures:
-    quoted = ((signal.name, getattr(score, signal.name)) for signal in SIGNALS if signal.quote)
-    return {name: value for name, value in quoted if value is not None}
+_MOST_CHANGES = 2
 
 
-def changed(name: str, server_round: int, now: Figures, usual: Turns) -> Alert:
-    figures = _compare([now], usual, "usually")
-    message = f"{show_name(name)} changed in round {server_round}: {figures}."
-    return Alert(AlertKind.CLIENT_CHANGED, name, message)
+def typical(scores: Collection[ClientScore]) -> Figures:
+    quoted = (signal.name for signal in SIGNALS if signal.quote)
+    found = {name: [v for s in scores if (v := getattr(s, name)) is not None] for name in quoted}
+    return {name: median(values) for name, values in found.items() if values}
 
 
-def outlier(name: str, recent: Turns, peers: Turns) -> Alert:
-    figures = _compare(recent, peers, "peers")
-    message = f"{show_name(name)} stands apart from its {plural(len(peers), 'peer')}: {figures}."
-    return Alert(AlertKind.CLIENT_OUTLIER, name, message)
+def about_client(
+    name: str, episode: Episode, own: Figures, peers: Figures, class_names: Sequence[str]
+) -> Alert:
+    """The figures are quoted only where there is no cause to give."""
+    cause, classes = episode.diagnosis.cause, episode.diagnosis.classes
+    what = _relabelling(classes, class_names) if classes else symptom(cause)
+    if cause is None and (figures := _compare(own, peers, "peers")):
+        what = f"{figures}; {what}"
+    how = f"changed in round {episode.since}"
+    if episode.kind is AlertKind.CLIENT_OUTLIER:
+        how = f"stands apart from its peers since round {episode.since}"
+    return Alert(episode.kind, name, f"{show_name(name)} {how}: {what}.", cause, classes)
 
 
-def shifted(server_round: int, now: Turns, before: Turns) -> Alert:
+def shifted(number: int, clients: int, now: Figures, before: Figures) -> Alert:
     figures = _compare(now, before, "before")
-    message = (
-        f"Most of {len(now):,} clients moved at once in round {server_round}: median {figures}."
-    )
+    message = f"Most of {clients:,} clients moved at once in round {number}: median {figures}."
     return Alert(AlertKind.FEDERATION_SHIFTED, None, message)
 
 
-def withheld(kind: AlertKind, server_round: int) -> Alert:
+def with_cost(alert: Alert, cost: float) -> Alert:
+    points = round(100 * cost)
+    sentence = f"That costs about {plural(points, 'point')} of accuracy."
+    if points < 1:
+        sentence = "So far that costs no accuracy to speak of."
+    return replace(alert, cost=cost, message=f"{alert.message} {sentence}")
+
+
+def withheld(kind: AlertKind, number: int) -> Alert:
     """With `per_client=False`. Even a median is one client's figure."""
     what = {
         AlertKind.CLIENT_CHANGED: "A client changed",
         AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
         AlertKind.FEDERATION_SHIFTED: "Most clients moved at once",
     }[kind]
-    return Alert(
-        kind, None, f"{what} in round {server_round} (per_client=False withholds the rest)."
+    return Alert(kind, None, f"{what} in round {number} (per_client=False withholds the rest).")
+
+
+def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:
+    changes = []
+    for place, (old, new) in enumerate(pairs):
+        first, second = show_class(old, class_names), show_class(new, class_names)
+        if (new, old) not in pairs:
+            changes.append(f"label {first} as {second}")
+        elif (new, old) not in pairs[:place]:
+            changes.append(f"swap {first} and {second}")
+    more = ", among others" if len(changes) > _MOST_CHANGES else ""
+    return f"it seems to {', and to '.join(changes[:_MOST_CHANGES])}{more}"
+
+
+def _compare(these: Figures, those: Figures, label: str) -> str:
+    return ", ".join(
+        f"{s.title} {s.quote(these[s.name])} ({label} {s.quote(those[s.name])})"
+        for s in SIGNALS
+        if s.quote and s.name in these and s.name in those
     )
-
-
-def _compare(these: Turns, those: Turns, label: str) -> str:
-    parts = []
-    for signal in SIGNALS:
-        a, b = ([t[signal.name] for t in turns if signal.name in t] for turns in (these, those))
-        if signal.quote and a and b:
-            now, usual = signal.quote(median(a)), signal.quote(median(b))
-            parts.append(f"{signal.title} {now} ({label} {usual})")
-    return ", ".join(parts)

@@ -14,6 +14,7 @@ from flwr_nmi.records import Band, ClientScore
 
 _OUTPUT_SHARE = 0.75  # label skew shows more clearly in the outputs than in the clusters
 _STANDARD_ERRORS = 3.0
+_LEEWAY = 0.4  # of a level, around the band that is named
 _LEAST_GAP = math.log(1.25)
 
 
@@ -64,7 +65,8 @@ def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
             None, "the clients are unlike every simulated one; does train_fn match theirs?"
         )
     rising = sorted(offset.values())  # noise may have put two neighbours out of order
-    return CalibratedBand(nearest, level=float(np.interp(0.0, rising, range(len(Band)))))
+    between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
+    return CalibratedBand(nearest, level=nearest.level + min(max(between, -_LEEWAY), _LEEWAY))
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:

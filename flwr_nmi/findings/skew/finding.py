@@ -1,5 +1,6 @@
 """Keep the evidence of skew from round to round, and say what it shows, or why it shows nothing."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
@@ -53,15 +54,17 @@ def find_skew(
     memory: SkewMemory,
     report: RoundReport,
     profiles: Profiles,
+    suspects: Container[str] = (),
     label_mix: bool = False,
     calibrated_level: float | None = None,
 ) -> tuple[SkewMemory, RoundReport]:
-    """`profiles` leaves out the clients at fault: their pull is not that of their labels."""
+    """`suspects` have no say: their pull is not that of their labels."""
+    profiles = profiles.without(suspects)
     if profiles.prior is None or len(profiles.clients) < 2:
         why = profiles.why_none if profiles.prior is None else "it takes two sound clients a round"
         return memory, _with(report, _held(memory.firm, why))
     memory = remember_pulls(memory, report, profiles)
-    pool = pool_of(memory.clients, left_out=report.ongoing)
+    pool = pool_of(memory.clients, left_out=suspects)
     if memory.rounds < _FIRST_ROUND or pool is None or memory.effort is None:
         return memory, _with(report, Reading(reason=f"it takes {_FIRST_ROUND} scored rounds"))
 

@@ -1,0 +1,152 @@
+"""Set each reading against the client's own past and against its peers, as z-scores.
+
+A reading is taken as the client's own level plus a level common to the round, so that neither
+convergence nor the luck of sampling counts against anyone.
+"""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
+from flwr_nmi.findings.alerts.robust import medians, slopes, spreads
+from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.metrics.arrays import Floats, Mask
+
+LIMITS = Limits(returning=10_000, newcomers=1_000)
+
+_LEVEL_TURNS, _NOISE_TURNS, _NOISE_ROUNDS = 4, 10, 6  # how far back each mean reaches
+_BORROWED_TURNS = 3  # of the federation's noise, in each client's own
+_LEAST_NOISE = 0.7  # of a reading's usual noise
+_WORST_TURN = 3.0  # standard deviations: one wild turn must not deafen us to the next
+_STALENESS = 0.4  # when the federation moves, each client follows it give or take this share
+_COMMON_ROUNDS = 10
+_FEWEST_PEERS, _MOST_PEERS = 3, 64
+_STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
+_WIDTH = [len(NAMES)]
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """`common` holds each reading's level in the last rounds, and `noise` the clients' usual."""
+
+    clients: Ledger = field(default_factory=Ledger)
+    common: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    noise: Floats = field(default_factory=lambda: USUAL_NOISE)
+
+
+class Standing:
+    """One round against the baselines. Each array has shape (n_clients, len(NAMES)).
+
+    Attributes
+    ----------
+    change : how far each reading lies from the client's own level; NaN without a past
+    own : the same, as a z-score
+    peers : a z-score against the other clients, less what the client's size explains
+    turns : how many turns the client's own level rests on
+    """
+
+    def __init__(self, past: Baselines, readings: Readings, suspects: Container[str]) -> None:
+        self._past, self.readings = past, readings
+        names, clients = readings.names, past.clients
+        self._level = clients.recall("level", names, _WIDTH)
+        self._turns = clients.recall("turns", names, _WIDTH)
+        self._scatter = clients.recall("scatter", names, _WIDTH)
+        self._setting = clients.recall("setting", names, _WIDTH)  # the common level back then
+        is_trusted = np.array([name not in suspects for name in names])
+        usual = np.where(self._turns > 0, self._level, np.nan)
+
+        self.common = self._common_level(usual, is_trusted)
+        self._relative = readings.values - self.common
+        self.change = self._relative - usual
+        # A short past is itself uncertain.
+        self._residual = self.change / np.sqrt(1 + 1 / np.clip(self._turns, 1, _LEVEL_TURNS))
+        self._noise = self._own_noise()
+        staleness = _STALENESS * (self.common - self._setting)
+        self.own = self._residual / np.hypot(self._noise, staleness)
+        self.turns, self.usual_noise = self._turns, past.noise
+        self.peers = self._against_peers(is_trusted, suspects)
+
+    def learned(self, number: int, trusted: Mask, renewed: Mask) -> Baselines:
+        """The baselines after this round.
+
+        A client that is not `trusted` keeps its past as it was, to tell when it recovers. One that
+        is `renewed` starts afresh from this turn.
+        """
+        turns = np.where(renewed[:, None], 0, self._turns)
+        learns = np.isfinite(self._relative) & trusted[:, None]
+        rate = learns / np.minimum(turns + 1, _LEVEL_TURNS)
+        squares = np.minimum(self._residual**2, (_WORST_TURN * self._noise) ** 2)
+        scatter = self._scatter + (squares - self._scatter) / np.clip(turns, 1, _NOISE_TURNS)
+        columns = {
+            "level": self._level + rate * np.nan_to_num(self._relative - self._level),
+            "setting": self._setting + rate * np.nan_to_num(self.common - self._setting),
+            "turns": turns + learns,
+            "scatter": np.where(learns & (turns > 0), scatter, self._scatter),
+            "latest": np.nan_to_num(self._relative),
+            "log size": np.nan_to_num(self.readings.log_sizes, nan=-1),
+        }
+        columns = {name: column.astype(np.float32) for name, column in columns.items()}
+        columns |= self._habits(trusted, renewed)
+        clients = self._past.clients.written(number, self.readings.names, LIMITS, **columns)
+
+        common = dict(self._past.common)
+        for name, level in zip(NAMES, self.common.tolist(), strict=True):
+            if np.isfinite(level):
+                common[name] = (*common.get(name, ()), level)[-_COMMON_ROUNDS:]
+        noise, latest = self._past.noise, spreads(self._residual[trusted & ~renewed])
+        noise = noise + np.nan_to_num(latest - noise) / _NOISE_ROUNDS
+        return Baselines(clients, common, noise)
+
+    def _common_level(self, usual: Floats, is_trusted: Mask) -> Floats:
+        """What all clients did. Comparing changes makes it moot who was sampled."""
+        values = self.readings.values
+        votes = (values - usual)[is_trusted]
+        counts = np.isfinite(votes).sum(axis=0)
+        last = np.array([self._past.common.get(name, [np.nan])[-1] for name in NAMES])
+        # Last round breaks the tie between two clients.
+        by_change = medians(np.vstack([votes, np.where(counts < _FEWEST_PEERS, last, np.nan)]))
+        strangers = values[is_trusted]
+        by_value = medians(strangers if len(strangers) >= _FEWEST_PEERS else values)
+        is_known = (counts > 0) | (~is_trusted.any() & np.isfinite(last))
+        return np.where(is_known & np.isfinite(values).any(axis=0), by_change, by_value)
+
+    def _own_noise(self) -> Floats:
+        seen = np.clip(self._turns - 1, 0, _NOISE_TURNS)
+        borrowed = _BORROWED_TURNS * self._past.noise**2
+        variance = (seen * self._scatter + borrowed) / (seen + _BORROWED_TURNS)
+        noise: Floats = np.sqrt(variance + (_LEAST_NOISE * USUAL_NOISE) ** 2)
+        return noise
+
+    def _against_peers(self, is_trusted: Mask, suspects: Container[str]) -> Floats:
+        clients, present = self._past.clients, set(self.readings.names)
+        recent = clients.names[-_MOST_PEERS:]
+        absent = [name for name in recent if name not in present and name not in suspects]
+        was_read = clients.recall("turns", absent, _WIDTH) > 0
+        earlier = np.where(was_read, clients.recall("latest", absent, _WIDTH), np.nan)
+        rows = np.vstack([self._relative, earlier])
+        earlier_sizes = clients.recall("log size", absent)
+        sizes = np.append(
+            self.readings.log_sizes, np.where(earlier_sizes < 0, np.nan, earlier_sizes)
+        )
+        is_peer = np.append(is_trusted, np.ones(len(absent), bool))
+        if is_peer.sum() < _FEWEST_PEERS:  # suspects are better than nobody
+            is_peer[:] = True
+
+        slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -_STEEPEST, _STEEPEST)
+        rows = rows - np.nan_to_num(sizes - medians(sizes[:, None]))[:, None] * slope
+        rows -= medians(rows[is_peer])
+        scores = rows[: len(present)] / np.hypot(spreads(rows[is_peer]), USUAL_NOISE)
+        return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
+
+    def _habits(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
+        clients, names, habits = self._past.clients, self.readings.names, self.readings.habits
+        turns = np.where(renewed, 0, clients.recall("profiles", names))
+        learns = trusted & self.readings.has_profile
+        columns = {"profiles": (turns + learns).astype(np.float32)}
+        rate = (learns / np.minimum(turns + 1, _LEVEL_TURNS)).astype(np.float32)
+        for part, new in vars(habits).items() if habits else ():
+            usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
+            columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
+        return columns

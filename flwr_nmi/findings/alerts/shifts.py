@@ -1,0 +1,51 @@
+"""Notice when most clients move at once, which no comparison between them can show."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from flwr_nmi.findings.alerts.evidence import Thresholds
+from flwr_nmi.measuring.signals import SIGNALS
+
+SHIFTED = Thresholds(3.5, 6.0)  # in standard deviations; chosen on the study's tuning runs
+
+_ROUNDS_BEFORE = 3
+_QUIET_ROUNDS = 5  # after an alert, while the new level settles
+_MAD_TO_SD = 1.4826
+
+
+@dataclass(frozen=True)
+class ShiftMemory:
+    is_doubted: bool = False
+    quiet_rounds: int = 0
+
+
+def find_shift(
+    memory: ShiftMemory, common: Mapping[str, Sequence[float]], strictness: float
+) -> tuple[ShiftMemory, bool]:
+    """`common` holds the last rounds' levels of each signal that this round has measured."""
+    if memory.quiet_rounds:
+        return ShiftMemory(quiet_rounds=memory.quiet_rounds - 1), False
+    needed = SHIFTED.if_repeated if memory.is_doubted else SHIFTED.at_once
+    rise = surprise(common) / strictness
+    if rise > needed:
+        return ShiftMemory(quiet_rounds=_QUIET_ROUNDS), True
+    return ShiftMemory(is_doubted=rise > SHIFTED.if_repeated), False
+
+
+def surprise(common: Mapping[str, Sequence[float]]) -> float:
+    rises: dict[bool, list[float]] = {True: [], False: []}
+    for signal in SIGNALS:
+        levels = common.get(signal.name, ())
+        if signal.scale and signal.scale.weight and len(levels) > _ROUNDS_BEFORE:
+            *before, now = levels
+            usual_step = _MAD_TO_SD * median(abs(b - a) for a, b in pairwise(before))
+            rise = (now - median(before[-_ROUNDS_BEFORE:])) / math.hypot(
+                usual_step, signal.scale.noise
+            )
+            rises[signal.from_start].append(signal.scale.weight * max(rise, 0.0))
+    # One bad client drags the aggregate away from all the others, so prefer the signals that are
+    # measured from the round's starting model.
+    return math.hypot(*(rises[True] or rises[False]))

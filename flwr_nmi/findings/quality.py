@@ -1,0 +1,124 @@
+"""Watch the global model itself. Clients that all go wrong together look alike to each other."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.predictions import Grade, Predictions, kappa
+from flwr_nmi.records import RoundReport
+
+# Shares of the model's best skill, chosen on the validation study's tuning runs.
+_RUINED, _REPAIRED = 0.45, 0.7
+_LOPSIDED, _LOPSIDED_ROUNDS = 0.3, 5  # a lean this strong and this lasting is ruin too
+_LEARNED = 0.2  # the least skill that can be lost
+_GUESSING = 0.05
+_SURE = 0.5  # of the way from a guess to certainty
+_FEWEST_SURE = 0.1  # of the public data
+_MOST_ANSWERS = 2_048
+
+
+@dataclass(frozen=True)
+class Peak:
+    round: int
+    grade: Grade
+
+
+@dataclass(frozen=True, eq=False)
+class Answers:
+    """A class for each public sample, and how sure the model was of it."""
+
+    classes: Labels
+    sureness: Floats
+
+
+@dataclass(frozen=True)
+class QualityMemory:
+    """With labels, the `peak` is the standard. Without, it is the model's `surest` answers."""
+
+    peak: Peak | None = None
+    lopsided_rounds: int = 0
+    surest: Answers | None = None
+    latest: Answers | None = None
+    damaged_since: int | None = None
+    damage: str | None = None
+
+
+def judge_by_labels(
+    memory: QualityMemory, report: RoundReport, grade: Grade, start: Grade | None
+) -> tuple[QualityMemory, RoundReport]:
+    """`start` is the starting model's grade: a trained one can be ruined in the first round."""
+    peak = memory.peak or Peak(report.round - 1, start or grade)
+    if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
+        peak = Peak(report.round, grade)
+    best, was_damaged = peak.grade, memory.damaged_since is not None
+    has_learned = min(best.skill, best.fair_skill) >= _LEARNED
+    is_lopsided = has_learned and grade.skill < _LOPSIDED * best.skill
+    lopsided_rounds = memory.lopsided_rounds + 1 if is_lopsided else 0
+    needed = _REPAIRED if was_damaged else _RUINED
+    has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
+
+    damage = None
+    if has_fallen or lopsided_rounds >= _LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
+        damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
+    elif grade.fair_skill < -_GUESSING and grade.skill < -_GUESSING and not report.unjudged:
+        damage = f"{_figure(grade)}, which is worse than guessing"
+    report = replace(report, accuracy=grade.accuracy, loss=grade.loss)
+    if grade.fair_skill < _GUESSING and not report.unjudged:
+        report = replace(report, unjudged=f"the model has learned nothing yet: {_figure(grade)}")
+    return _with_damage(replace(memory, peak=peak, lopsided_rounds=lopsided_rounds), report, damage)
+
+
+def judge_by_answers(
+    memory: QualityMemory, report: RoundReport, outputs: Predictions
+) -> tuple[QualityMemory, RoundReport]:
+    """Without labels, the answers that the model was surest of stand in for them."""
+    now, surest, damage = _answers(outputs), memory.surest, None
+    is_sure = surest.sureness > _SURE if surest else np.zeros(1, bool)
+    if surest and is_sure.mean() >= _FEWEST_SURE and np.ptp(surest.classes[is_sure]):
+        then, kept = surest.classes[is_sure], now.classes[is_sure]
+        if kappa(kept, then) < (_RUINED if memory.damaged_since is None else _REPAIRED):
+            damage = (
+                f"it has changed {(kept != then).mean():.0%} of the answers that it was sure of"
+            )
+    if memory.latest and not damage:
+        surest = _surest(surest, memory.latest, now)
+    return _with_damage(replace(memory, surest=surest, latest=now), report, damage)
+
+
+def _answers(outputs: Predictions) -> Answers:
+    guess = 1 / len(outputs.shares)
+    shares = outputs.evened(np.full(len(outputs.shares), guess))
+    shares = shares[:, :: (shares.shape[1] - 1) // _MOST_ANSWERS + 1]
+    sureness = (shares.max(axis=0) - guess) / (1 - guess)
+    classes = shares.argmax(axis=0).astype(np.min_scalar_type(len(shares)))
+    return Answers(classes, sureness.astype(np.float16))
+
+
+def _surest(surest: Answers | None, before: Answers, now: Answers) -> Answers:
+    """An answer counts once it has stood for two rounds."""
+    held = np.minimum(before.sureness, now.sureness) * (before.classes == now.classes)
+    if surest is None:
+        return Answers(now.classes, held)
+    classes = np.where(held > surest.sureness, now.classes, surest.classes)
+    return Answers(classes, np.maximum(held, surest.sureness))
+
+
+def _with_damage(
+    memory: QualityMemory, report: RoundReport, evidence: str | None
+) -> tuple[QualityMemory, RoundReport]:
+    since = None
+    if evidence:
+        since = report.round if memory.damaged_since is None else memory.damaged_since
+    damage = evidence and f"the model is damaged since round {since}: {evidence}"
+    return replace(memory, damaged_since=since, damage=damage), replace(report, damage=damage)
+
+
+def _figure(grade: Grade, named: bool = True) -> str:
+    if grade.accuracy is None:
+        return f"{'its loss is ' * named}{grade.loss:.3g}"
+    return f"{'its accuracy is ' * named}{grade.accuracy:.2f}"
+
+
+def _when(number: int) -> str:
+    return f"in round {number}" if number > 0 else "at the start"
