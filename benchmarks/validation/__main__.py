@@ -3,12 +3,18 @@
 import argparse
 
 from benchmarks.tables import machine
+from benchmarks.validation.alert_tables import alert_tables
 from benchmarks.validation.group_tables import group_tables
 from benchmarks.validation.noise import noise_tables
 from benchmarks.validation.runner import Study, add_cache_option
 from benchmarks.validation.skew_tables import skew_tables
 
-_TOPICS = {"skew": skew_tables, "groups": group_tables, "noise": noise_tables}
+_TOPICS = {
+    "skew": skew_tables,
+    "groups": group_tables,
+    "alerts": alert_tables,
+    "noise": noise_tables,
+}
 
 
 def main() -> None:

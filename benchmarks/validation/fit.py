@@ -5,7 +5,7 @@ import csv
 from pathlib import Path
 
 import flwr_nmi.findings
-from benchmarks.validation import fit_skew
+from benchmarks.validation import fit_alerts, fit_skew
 from benchmarks.validation.runner import Study, add_cache_option
 from flwr_nmi.findings.linear import LinearModel
 
@@ -17,6 +17,8 @@ def main() -> None:
     add_cache_option(parser)
     study = Study(parser.parse_args().cache, tuning=True)
     write("skew", fit_skew.fit(study))
+    for name, model in fit_alerts.fit(study):
+        write(name, model)
 
 
 def write(name: str, model: LinearModel) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from benchmarks.validation.trials import Trial
 from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.measuring.comparison import Comparison, OutputPair, Profiles
+from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.predictions import Predictions
 from flwr_nmi.metrics.profile import Profiler
 from flwr_nmi.records import THRESHOLDS, UnscorableError
@@ -77,6 +79,21 @@ def with_new_names(
     return [renamed(measured) for measured in rounds]
 
 
+def without_profiles(rounds: Sequence[Measured]) -> list[Measured]:
+    """The same rounds, as if the clients had scored themselves."""
+    return [replace(measured, profiles=Profiles()) for measured in rounds]
+
+
+def with_only(rounds: Sequence[Measured], signals: Container[str]) -> list[Measured]:
+    """The same rounds, as if no other signals had been measured."""
+    others: dict[str, Any] = {s.name: None for s in SIGNALS if s.name not in signals}
+    bare = []
+    for measured in without_profiles(rounds):
+        clients = {name: replace(s, **others) for name, s in measured.report.clients.items()}
+        bare.append(replace(measured, report=replace(measured.report, clients=clients)))
+    return bare
+
+
 def measure(trial: Trial, recorded: RecordedRound) -> Measured:
     start, scores, profiles = Predictions(recorded.start), {}, {}
     profiler = Profiler(start)
@@ -88,14 +105,14 @@ def measure(trial: Trial, recorded: RecordedRound) -> Measured:
         if np.isfinite(client.outputs).all():
             outputs = Predictions(client.outputs)
             profiles[name] = profiler(outputs)
-            weights = [float(size) for size in client.moved[::2] if size]  # the others are biases
+            layers = client.moved.reshape(-1, 2).tolist()
+            weights = [weight for weight, bias in layers if weight or bias]
             update = Update(float(np.linalg.norm(client.moved)), weights)
             comparison = Comparison(None, update, OutputPair(outputs, start), profiles[name])
             score = replace(score, **comparison.signals())  # type: ignore[arg-type]
         scores[name] = score
     status = Status(recorded.status)
     problem = None if status is Status.OK else UnscorableError(status, "as recorded")
-    report = replace(
-        summarize(recorded.number, scores, problem, THRESHOLDS), reference="aggregated"
-    )
+    report = RoundReport(recorded.number, status, reference="aggregated", clients=scores)
+    report = summarize(report, problem, THRESHOLDS)
     return Measured(report, Profiles(profiles, profiler.prior), recorded.start, recorded.end)

@@ -76,7 +76,9 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
             Job(replace(setup, clients=10, sampled=10, grouping=f"{count} label sets"), 10)
             for setup, count in sets
         ],
-        "faults": [Job(s, 50, True) for s in draw("faults", mixed, ALPHAS, 4, quick)],
+        "faults": [
+            Job(s, 50, True) for s in draw("faults", mixed, ALPHAS, 4 if tuning else 3, quick)
+        ],
         "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 2)],
         "long": [Job(replace(s, model="mlp", clients=100, sampled=10), 300) for s in long],
     }
