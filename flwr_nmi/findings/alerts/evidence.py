@@ -87,8 +87,8 @@ def weigh(standing: Standing, strictness: float, rounds: int) -> dict[str, Evide
     """`strictness` multiplies every threshold. `rounds` were scored before this one."""
     readings = standing.readings
     own, as_strangers = features_of(standing), features_as_strangers(standing)
-    changed = _loudness("changed", standing.own, own, readings) / strictness
-    outlier = _loudness("outlier", standing.peers, as_strangers, readings) / strictness
+    changed = _loudness("changed", standing.own, own, standing) / strictness
+    outlier = _loudness("outlier", standing.peers, as_strangers, standing) / strictness
     if rounds < _EARLY_ROUNDS:
         changed, outlier = changed / _EARLY_STRICTNESS, outlier / _EARLY_STRICTNESS
     if not rounds:  # nobody knows yet how unlike the clients are
@@ -114,14 +114,16 @@ def weigh(standing: Standing, strictness: float, rounds: int) -> dict[str, Evide
 
 
 def _loudness(
-    kind: str, scores: Floats, features: Mapping[str, Floats], readings: Readings
+    kind: str, scores: Floats, features: Mapping[str, Floats], standing: Standing
 ) -> Floats:
     """Shape (2, n_clients): as shares of the two thresholds. NaN for a client without scores."""
     rises = np.sqrt((np.maximum(np.nan_to_num(scores) * _RISE_WEIGHTS, 0) ** 2).sum(axis=1))
     loudness = _against(rises, RISE[kind])
-    for table, rows in _tables(kind, readings).items():
+    # The tables were fitted on clients with peers. Without any, the rule keeps its full say.
+    beside = np.where(np.isfinite(standing.peers).any(axis=1), _RISE_BESIDE_A_TABLE, 1)
+    for table, rows in _tables(kind, standing.readings).items():
         odds = _against(logsumexp(fitted(table)(features), axis=1), FITTED[table], _CALM_ODDS)
-        loudness = np.where(rows, np.maximum(odds, loudness / _RISE_BESIDE_A_TABLE), loudness)
+        loudness = np.where(rows, np.maximum(odds, loudness / beside), loudness)
     return np.where(np.isfinite(scores).any(axis=1), loudness, np.nan)
 
 
