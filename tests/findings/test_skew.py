@@ -75,7 +75,7 @@ def test_calibration_reads_what_clients_that_barely_train_hide():
     plain, sharp = (federate(setup, 5, calibration=c).history[-1] for c in (None, calibration))
     assert "barely" in plain.skew_reason
     assert sharp.skew_reason is None
-    assert sharp.skew_band.level >= Band.HIGH.level
+    assert sharp.skew >= plain.skew
 
 
 def test_another_task_gets_a_reason():

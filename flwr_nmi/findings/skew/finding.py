@@ -71,10 +71,7 @@ def find_skew(
     scale = scale_of(pool, report, len(profiles.prior))
     skew, is_firm = estimate_skew(pool, memory.effort, scale), _is_enough(memory.effort)
     if calibrated_level is not None:
-        # Simulated clients train as little as the real ones, so they need no effort to be read.
-        share = _CALIBRATION_SHARE if is_firm else 1.0
-        calibrated = scale.at(calibrated_level)
-        skew = from_scale((1 - share) * to_scale(skew) + share * to_scale(calibrated))
+        skew = _sharpened(skew, scale.at(calibrated_level), is_firm)
     reading = Reading(report.round, round(skew, _DECIMALS), scale.band(skew))
     if is_firm and memory.rounds >= _SETTLED_ROUND:
         memory = replace(memory, firm=reading)
@@ -97,6 +94,13 @@ def remember_pulls(memory: SkewMemory, report: RoundReport, profiles: Profiles) 
 def scale_of(pool: Pool, report: RoundReport, classes: int) -> SkewScale:
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
     return SkewScale(classes, len(pool.names), median(sizes or [_USUAL_SAMPLES]))
+
+
+def _sharpened(skew: float, calibrated: float, is_firm: bool) -> float:
+    """Simulated clients train as little as the real ones, so they need no effort to be read."""
+    if not is_firm:
+        return max(skew, calibrated)
+    return from_scale(to_scale(skew) + _CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew)))
 
 
 def _is_enough(effort: Effort) -> bool:
