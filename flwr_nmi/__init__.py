@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
     from flwr_nmi.monitor import DriftMonitor
+    from flwr_nmi.quarantine import Quarantine
     from flwr_nmi.views.table import to_dataframe
 
 # Imported on first use, so that reading a log loads neither torch nor Flower.
@@ -25,6 +26,7 @@ _HOMES = {
     "LegacyNMIStrategy": "flower.legacy",
     "NMIRepresentations": "metrics.representations",
     "NMIStrategy": "flower.strategy",
+    "Quarantine": "quarantine",
     "ami": "metrics.information",
     "cka": "metrics.alignment",
     "client_name_mod": "flower.mods",
@@ -48,6 +50,7 @@ __all__ = [
     "LogError",
     "NMIRepresentations",
     "NMIStrategy",
+    "Quarantine",
     "RoundReport",
     "Status",
     "ami",

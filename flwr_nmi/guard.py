@@ -15,6 +15,7 @@ class Guard:
 
     def __init__(self, strict: bool) -> None:
         self.strict = strict
+        self.failures = 0
         self._reported: set[object] = set()
 
     @contextmanager
@@ -33,6 +34,7 @@ class Guard:
         """Deal with `error`, and return the reason to record in place of a score."""
         if self.strict:
             raise error
+        self.failures += 1
         reason = f"the monitor could not {task} ({describe(error)})"
         if (task, type(error)) not in self._reported:
             self._reported.add((task, type(error)))

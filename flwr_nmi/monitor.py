@@ -15,13 +15,14 @@ from flwr_nmi.embedding.runner import ModelRunner
 from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.guard import Guard
-from flwr_nmi.isolation import isolated_random_state
-from flwr_nmi.journal import open_journal, save_beside
+from flwr_nmi.journal import open_journal
 from flwr_nmi.measuring.global_models import read_aggregate, read_start
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
 from flwr_nmi.names import Presence, name_nodes, pseudonym
+from flwr_nmi.outlets import Callback, Outlets
+from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import (
     THRESHOLDS,
     ClientScore,
@@ -32,6 +33,7 @@ from flwr_nmi.records import (
 )
 from flwr_nmi.replies import gather
 from flwr_nmi.rounds import assess, commit, miss, replay
+from flwr_nmi.screening import FAILED, Screening, screen
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
@@ -45,8 +47,6 @@ from flwr_nmi.settings import (
 from flwr_nmi.state import MonitorState, load_state, save_state
 from flwr_nmi.weights.models import architecture_of, private_copy
 from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
-
-Callback = Callable[[RoundReport], object]
 
 
 class DriftMonitor:
@@ -175,7 +175,9 @@ class DriftMonitor:
             raise ValueError("resume=True continues a log, so it needs log_dir")
         self.history: list[RoundReport] = []
         self.guard = Guard(strict)
-        self._callbacks = as_functions("callbacks", callbacks)
+        self._outlets = Outlets(
+            self.guard, as_functions("callbacks", callbacks), per_client or resume
+        )
         check_optional_functions(load_fn=load_fn)
         wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size)
         with torch.inference_mode(False):
@@ -186,9 +188,9 @@ class DriftMonitor:
         self._scorer = Scorer(reader, runner, self.settings, self.guard)
         self._calibrator = None if calibration is None else Calibrator(calibration, self._scorer)
         self._state = MonitorState()
-        self._log, self._resumes = None, resume
+        self._resumes = resume
         if log_dir is not None:
-            self._log, past = open_journal(log_dir, self.describe(), resume)
+            self._outlets.log, past = open_journal(log_dir, self.describe(), resume)
             if past and past.rounds:
                 state = replay(self._scorer, past.state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
@@ -197,7 +199,7 @@ class DriftMonitor:
     @property
     def log_path(self) -> Path | None:
         """The log's absolute path, or `None` without `log_dir`."""
-        return self._log.path if self._log else None
+        return self._outlets.log.path if self._outlets.log else None
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
@@ -243,6 +245,7 @@ class DriftMonitor:
         previous_weights: Weights | None = None,
         num_examples: Mapping[str, float | None] | None = None,
         reported: Mapping[str, ClientScore] | None = None,
+        screening: Screening | None = None,
     ) -> RoundReport:
         """Score one round, then record it in `history`, the log and the callbacks.
 
@@ -258,22 +261,64 @@ class DriftMonitor:
         num_examples : mapping of name to count, optional
         reported : mapping of name to ClientScore, optional
             Clients whose outcome is settled: by an error reply, or by `score` on the client.
+        screening : optional
+            What `screen` returned for this round, whose clients are then not scored again.
         """
         started, number = time.perf_counter(), self._number(server_round)
-        key = str if self.settings.per_client else pseudonym
-        replies = gather(number, client_weights, reported or {}, num_examples or {}, key)
-        if not self.is_due(server_round):
+        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
+        assessment, choice = (screening.assessment, screening.choice) if screening else (None, None)
+        if not (assessment or self.is_due(server_round)):
             return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
         scorer, state = self._scorer, self._state
         try:
-            start = read_start(scorer.reader, previous_weights, state.last_global)
-            aggregate = read_aggregate(scorer.reader, global_weights, start, state.last_global)
-            assessment = assess(scorer, state, start, replies, aggregate)
-            self._state, report = commit(scorer, state, assessment, aggregate, self._calibrator)
+            last = state.last_global
+            start = (
+                assessment.start
+                if assessment
+                else read_start(scorer.reader, previous_weights, last)
+            )
+            aggregate = read_aggregate(scorer.reader, global_weights, start, last)
+            # A run under quarantine compares with the starting model in every round.
+            assessment = assessment or assess(
+                scorer, state, start, replies, None if choice else aggregate
+            )
+            self._state, report = commit(
+                scorer, state, assessment, aggregate, self._calibrator, choice
+            )
         except Exception as error:
             failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
-            self._state, report = miss(scorer, state, failed)
-        return self._record(replace(report, seconds=time.perf_counter() - started))
+            self._state, report = miss(scorer, state, failed, choice)
+        seconds = time.perf_counter() - started + (screening.seconds if screening else 0)
+        return self._record(replace(report, seconds=seconds))
+
+    def screen(
+        self,
+        server_round: int,
+        client_weights: Mapping[str, Weights],
+        quarantine: Quarantine,
+        *,
+        previous_weights: Weights | None,
+        num_examples: Mapping[str, float | None] | None = None,
+        reported: Mapping[str, ClientScore] | None = None,
+        fewest: int = 1,
+    ) -> tuple[list[str], Screening]:
+        """Before aggregation: the names to leave out, and a screening to pass on to `observe`.
+
+        `fewest` is how many replies the aggregation needs. The rest is as for `observe`.
+        """
+        started, number = time.perf_counter(), self._number(server_round)
+        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
+        scorer, state, screening = self._scorer, self._state, Screening(FAILED)
+        with self.guard("choose whom to leave out"):
+            start = read_start(scorer.reader, previous_weights, state.last_global)
+            screening = screen(
+                scorer, state, start, replies, quarantine, fewest, self.is_due(server_round)
+            )
+        left_out = set(screening.choice.left_out)
+        names = [
+            name for name in (*client_weights, *(reported or ())) if self._key(name) in left_out
+        ]
+        return names, replace(screening, seconds=time.perf_counter() - started)
 
     def record_missed(
         self, server_round: int, status: Status, reason: str, sampled: Iterable[str] = ()
@@ -293,6 +338,10 @@ class DriftMonitor:
         (measured,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
         return measured.score
 
+    def _key(self, name: str) -> str:
+        """What stands for a client's name in reports and in the state."""
+        return str(name) if self.settings.per_client else pseudonym(name)
+
     def _number(self, server_round: int) -> int:
         """The round's number in the log."""
         if self._resumes:
@@ -303,13 +352,5 @@ class DriftMonitor:
 
     def _record(self, report: RoundReport) -> RoundReport:
         self.history.append(report)
-        if self._log:
-            with self.guard(f"write to {self._log.path}"):
-                self._log.append(report)
-                if self.settings.per_client or self._resumes:
-                    save_beside(self._log.path, self.state_dict(), report)
-        for number, callback in enumerate(self._callbacks, start=1):
-            name = getattr(callback, "__name__", type(callback).__name__)
-            with self.guard(f"run callback {number}, {name}"), isolated_random_state():
-                callback(report)
+        self._outlets.send(report, self.state_dict)
         return report

@@ -180,6 +180,10 @@ class RoundReport:
     open_alerts: int | None = None
     recovered: tuple[str, ...] = ()
     departed: tuple[str, ...] = ()
+    quarantined: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()
+    quarantine_reason: str | None = None
+    quarantine_is_on: bool = False
 
     @property
     def scored_apart(self) -> frozenset[str]:
@@ -205,6 +209,7 @@ class RoundReport:
                 "nmi-skew-band": self.skew_band.level if self.skew_band else None,
                 "nmi-accuracy": self.accuracy,
                 "nmi-open-alerts": self.open_alerts,
+                "nmi-quarantined": len(self.quarantined) if self.quarantine_is_on else None,
             }
         )
 

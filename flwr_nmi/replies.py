@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from numbers import Real
 
 from flwr_nmi.findings.summary import checked
-from flwr_nmi.records import ClientScore
+from flwr_nmi.records import ClientScore, Status
 from flwr_nmi.weights.reader import Weights
 
 
@@ -18,6 +18,14 @@ class Replies:
     weights: Mapping[str, Callable[[], Weights]]
     reported: Mapping[str, ClientScore]
     num_examples: Mapping[str, int | None]
+
+    @cached_property
+    def offered(self) -> set[str]:
+        """The clients that gave the strategy something to aggregate."""
+        settled = (
+            name for name, score in self.reported.items() if score.status is not Status.FAILED
+        )
+        return {*self.weights, *settled}
 
 
 def gather(

@@ -4,7 +4,7 @@
 and the report. Neither changes the state that it is given, and no model is run twice.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from flwr_nmi.conclusions import add_costs, describe_data, judge_model
@@ -17,7 +17,8 @@ from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.rotation import Turns, pick_clients
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records import RoundReport, Status, UnscorableError
+from flwr_nmi.quarantine import Choice, record_choice
+from flwr_nmi.records import WITHHELD, RoundReport, Status, UnscorableError
 from flwr_nmi.replies import Replies
 from flwr_nmi.settings import Settings
 from flwr_nmi.state import MonitorState
@@ -43,8 +44,9 @@ def assess(
     start: GlobalModel,
     replies: Replies,
     aggregate: GlobalModel | None = None,
+    also: Container[str] = (),
 ) -> Assessment:
-    """Score and judge the clients.
+    """Score and judge the clients: those whose turn it is under `max_clients`, and `also` these.
 
     Before aggregation there is no `aggregate`, and they are compared with the starting model.
     """
@@ -55,6 +57,7 @@ def assess(
         against = start
 
     turns, names = pick_clients(state.turns, replies.weights, settings.max_clients)
+    names = list(dict.fromkeys([*names, *(name for name in replies.weights if name in also)]))
     fetches = [replies.weights[name] for name in names]
     measurements, reference = scorer.score_payloads(fetches, start, against)
     measured = dict(zip(names, measurements, strict=True))
@@ -72,7 +75,7 @@ def assess(
     profiles = _profiles(scorer, measured, reference, are_self_scored=bool(self_scored))
     detector = _detector(settings, state)
     try:
-        report = detector.review(report, profiles.clients)
+        report = detector.review(report, profiles)
     except Exception as error:
         report = replace(report, unjudged=scorer.guard.handle("check for alerts", error))
     return Assessment(
@@ -86,8 +89,9 @@ def commit(
     assessment: Assessment,
     aggregate: GlobalModel,
     calibrator: Calibrator | None = None,
+    choice: Choice | None = None,
 ) -> tuple[MonitorState, RoundReport]:
-    """The next state, and the round's report."""
+    """The next state, and the round's report. `choice` is what quarantine did, if it is on."""
     settings, assessed = scorer.settings, assessment.report
     start, reference = assessment.start, assessment.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
@@ -109,6 +113,9 @@ def commit(
     state, report = describe_data(scorer, state, report, assessment.profiles)
     state, report = judge_model(scorer, state, report, start, aggregate)
     report = add_costs(scorer, report, assessment.replies, start, aggregate)
+    if choice:
+        held, report = record_choice(state.quarantined, choice, assessment.replies.offered, report)
+        state = replace(state, quarantined=held)
     if not settings.per_client:
         report = without_clients(report, global_is_broken=problem is not None)
 
@@ -128,12 +135,15 @@ def conclude(
 
 
 def miss(
-    scorer: Scorer, state: MonitorState, report: RoundReport
+    scorer: Scorer, state: MonitorState, report: RoundReport, choice: Choice | None = None
 ) -> tuple[MonitorState, RoundReport]:
     """Finish a round in which nothing was measured. Open alerts stay open."""
     settings = scorer.settings
     report = _detector(settings, state).review(replace(report, damage=state.quality.damage))
     state, report = describe_data(scorer, state, report, Profiles())
+    if choice:
+        held, report = record_choice(state.quarantined, choice, choice.left_out, report)
+        state = replace(state, quarantined=held)
     if not settings.per_client:
         report = without_clients(report, global_is_broken=True)
     return conclude(scorer, state, report)
@@ -145,6 +155,11 @@ def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -
     for report in rounds:
         detector.recall(report)
         state, _ = conclude(scorer, state, report)
+        held = (
+            name for name in state.quarantined if name not in (*report.returned, *report.departed)
+        )
+        named = (name for name in (*held, *report.quarantined) if name != WITHHELD)
+        state = replace(state, quarantined=tuple(dict.fromkeys(named)))
     return replace(state, alerts=detector.memory)
 
 

@@ -41,6 +41,7 @@ class MonitorState:
     skew: SkewMemory = field(default_factory=SkewMemory)
     groups: GroupMemory = field(default_factory=GroupMemory)
     quality: QualityMemory = field(default_factory=QualityMemory)
+    quarantined: tuple[str, ...] = ()
     health: HealthMemory = field(default_factory=HealthMemory)
     numbering: Numbering = field(default_factory=Numbering)
 

@@ -98,13 +98,13 @@ class Federation:
 
     def play(self, number: int, start: State, faults: Mapping[str, Fault]) -> Step:
         updates = {
-            name: self._train(name, number, start, faults.get(name))
+            name: self.train(name, number, start, faults.get(name))
             for name in self.participants(number)
         }
         end = models.average(list(updates.values()), [self.sizes[name] for name in updates])
         return Step(number, start, end, updates)
 
-    def _train(self, name: str, number: int, start: State, fault: Fault | None) -> State:
+    def train(self, name: str, number: int, start: State, fault: Fault | None) -> State:
         x, y = self.samples(name, fault)
         training = TRAININGS[self.setup.training]
         if fault:
@@ -116,7 +116,7 @@ class Federation:
         state = models.state_of(self.model)
         if not (fault and fault.disguised):
             return state
-        usual = self._train(name, number, start, None)
+        usual = self.train(name, number, start, None)
         scale = flat_update(usual, start).norm() / flat_update(state, start).norm()
         return {key: start[key] + scale * (state[key] - start[key]) for key in start}
 

@@ -96,7 +96,7 @@ def _play(
         memories.append(memory)
         detector = AlertDetector(variant.sensitivity, memory=memory.alerts)
         report, quality = (
-            detector.review(measured.report, measured.profiles.clients),
+            detector.review(measured.report, measured.profiles),
             memory.quality,
         )
         if np.isfinite(measured.end).all():

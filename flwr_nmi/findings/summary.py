@@ -63,7 +63,14 @@ def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:
     """Drop every name, and every figure from which one client's score could be read."""
     scored = report.counts.get(Status.OK, 0) - len(report.scored_apart)
     report = replace(report, clients={}, nmi_min=None, nmi_max=None, self_scored=())
-    report = replace(report, groups=tuple((WITHHELD,) * len(group) for group in report.groups))
+    report = replace(
+        report,
+        groups=tuple(map(_withheld, report.groups)),
+        recovered=_withheld(report.recovered),
+        departed=_withheld(report.departed),
+        quarantined=_withheld(report.quarantined),
+        returned=_withheld(report.returned),
+    )
     reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
     if report.reason and not reason_is_ours:
         report = replace(report, reason="no client could be scored; per_client=True says why")
@@ -77,6 +84,10 @@ def without_clients(report: RoundReport, global_is_broken: bool) -> RoundReport:
         status = Status.NOT_MEASURABLE
         report = replace(report, status=status, reason=reason, nmi=None, band=None, layers=None)
     return report
+
+
+def _withheld(names: Sequence[str]) -> tuple[str, ...]:
+    return (WITHHELD,) * len(names)
 
 
 def _layer_means(clients: Mapping[str, ClientScore]) -> dict[str, float | None] | None:

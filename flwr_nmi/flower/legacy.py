@@ -1,6 +1,6 @@
 """The wrapper for Flower's legacy strategy API."""
 
-from collections.abc import Set
+from collections.abc import Container, Set
 from dataclasses import replace
 
 from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Scalar
@@ -15,6 +15,7 @@ from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import NO_REPLY, ClientScore, Status
 
 Results = list[tuple[ClientProxy, FitRes]]
@@ -33,10 +34,13 @@ _MOST_SHOWN = 3
 class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.server.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too.
+    Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
+    aggregate: it keeps the replies of harmful clients from the strategy.
     """
 
-    def __init__(self, strategy: Strategy, monitor: DriftMonitor) -> None:
+    def __init__(
+        self, strategy: Strategy, monitor: DriftMonitor, quarantine: Quarantine | None = None
+    ) -> None:
         if isinstance(strategy, MessageStrategy):
             raise TypeError(
                 f"{type(strategy).__name__} is from the Message API (flwr.serverapp.strategy); "
@@ -46,7 +50,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             raise TypeError(
                 f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
             )
-        super().__init__(strategy, monitor)
+        super().__init__(strategy, monitor, quarantine)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         with self.monitor.guard("log its settings"):
@@ -76,11 +80,16 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             failed = self._keep_failures(results, failures, opened.sampled if opened else set())
             kept = self._name(self._keep_results(results) + failed, opened)
             results = [(proxy, _as_without_mods(result)) for proxy, result in results]
-        aggregate = self.strategy.aggregate_fit(server_round, results, failures)
+
+        def without(nodes: Container[str]) -> tuple[Parameters | None, dict[str, Scalar]]:
+            rest = [pair for pair in results if str(pair[0].cid) not in nodes] if nodes else results
+            return self.strategy.aggregate_fit(server_round, rest, failures)
+
+        aggregate, screening = self._aggregate(server_round, kept, without)
         with self.monitor.guard("report a round"):
             parameters, metrics = aggregate
             payload = None if parameters is None else self._payload(parameters)
-            if kept is not None and (ours := self._observe(server_round, kept, payload)):
+            if kept is not None and (ours := self._observe(server_round, kept, payload, screening)):
                 return parameters, {**ours, **(metrics or {})}
         return aggregate
 
@@ -120,6 +129,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
                 _BLIND if blind else self._payload(result.parameters),
                 result.num_examples,
                 dict(result.metrics),
+                is_summed=blind,
             )
             for proxy, result in results
         ]

@@ -1,6 +1,6 @@
 """The wrapper for Flower's Message API."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from flwr.app import ArrayRecord, Message, Metadata, MetricRecord
@@ -14,6 +14,7 @@ from flwr_nmi.flower.payloads import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted
 from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.quarantine import Quarantine
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -23,10 +24,13 @@ _MONITORED = ("summary", "configure_train", "aggregate_train", "configure_evalua
 class NMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.serverapp.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too.
+    Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
+    aggregate: it keeps the replies of harmful clients from the strategy.
     """
 
-    def __init__(self, strategy: Strategy, monitor: DriftMonitor) -> None:
+    def __init__(
+        self, strategy: Strategy, monitor: DriftMonitor, quarantine: Quarantine | None = None
+    ) -> None:
         if isinstance(strategy, LegacyStrategy):
             raise TypeError(
                 f"{type(strategy).__name__} is from the legacy API (flwr.server.strategy); "
@@ -38,7 +42,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             )
         self._addressed: list[Metadata] = []
         self._rounds_seen = 0
-        super().__init__(strategy, monitor)
+        super().__init__(strategy, monitor, quarantine)
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
@@ -82,12 +86,21 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             addressees = {m.message_id: m.dst_node_id for m in self._addressed if m.message_id}
             found = (self._keep(message, addressees) for message in messages)
             kept = self._name([reply for reply in found if reply], opened)
-        aggregate = own_method(self.strategy, "aggregate_train")
-        result: Aggregate = aggregate(server_round, messages, *args, **kwargs)
+
+        def without(nodes: Container[str]) -> Aggregate:
+            rest = (
+                [m for m in messages if str(m.metadata.src_node_id) not in nodes]
+                if nodes
+                else messages
+            )
+            aggregate: Callable[..., Aggregate] = own_method(self.strategy, "aggregate_train")
+            return aggregate(server_round, rest, *args, **kwargs)
+
+        result, screening = self._aggregate(server_round, kept, without)
         with self.monitor.guard("report a round"):
             arrays, metrics = result
             payload = None if arrays is None else from_record(arrays)
-            if kept is not None and (ours := self._observe(server_round, kept, payload)):
+            if kept is not None and (ours := self._observe(server_round, kept, payload, screening)):
                 return arrays, MetricRecord({**ours, **(metrics or {})})
         return result
 

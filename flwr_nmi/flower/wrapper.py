@@ -1,26 +1,32 @@
 """What the two strategy wrappers share."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.envelope import NAME_KEY, read_score
 from flwr_nmi.flower.failures import TIMED_OUT
+from flwr_nmi.flower.limits import check_allows_quarantine, fewest_replies, layers_of
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.names import Presence
+from flwr_nmi.quarantine import Choice, Quarantine
 from flwr_nmi.records import ClientScore, RoundReport, Status
-from flwr_nmi.views.console import alert_lines, round_lines, settings_lines
+from flwr_nmi.screening import FAILED, Screening
+from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")
+Result = TypeVar("Result", bound=tuple[Any, Any])
 
 BYPASSED = (
     "rounds are aggregated without the monitor, so nothing is measured. The server must call "
     "aggregate_fit or aggregate_train on the wrapper, and a strategy's own start() must call "
     "them on self; or call monitor.observe where the app aggregates"
 )
+_SUMMED = "quarantine is refused, as secure aggregation has summed the replies already"
+_OVERRULED = Choice(reason="nobody was left out, as the strategy could not aggregate without them")
 _HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack of clients"
 
 
@@ -33,6 +39,7 @@ class Reply:
     num_examples: Any = None
     scalars: Mapping[str, Any] = field(default_factory=dict)
     is_silence: bool = False  # the node itself said nothing
+    is_summed: bool = False  # secure aggregation has put the sum in place of its weights
 
 
 @dataclass(frozen=True)
@@ -47,11 +54,18 @@ class OpenRound:
 class Wrapper(Generic[Inner]):
     """Attributes that the wrapper lacks are read from, and set on, the inner strategy."""
 
-    def __init__(self, strategy: Inner, monitor: DriftMonitor) -> None:
+    def __init__(
+        self, strategy: Inner, monitor: DriftMonitor, quarantine: Quarantine | None
+    ) -> None:
         if not isinstance(monitor, DriftMonitor):
             raise TypeError(f"monitor must be a DriftMonitor(model, data); got {monitor!r:.60}")
         if isinstance(strategy, Wrapper):
             raise TypeError("strategy is monitored already; wrap it once, outermost")
+        if quarantine is not None:
+            if not isinstance(quarantine, Quarantine):
+                raise TypeError(f"quarantine must be Quarantine() or None; got {quarantine!r:.60}")
+            check_allows_quarantine(strategy)
+        self._quarantine = quarantine
         self._sent: Payload | None = None
         self._open: OpenRound | None = None
         self._announced = False
@@ -74,10 +88,8 @@ class Wrapper(Generic[Inner]):
 
     def _inner_option(self, name: str, default: Any) -> Any:
         """An attribute of the strategy, looking through wrappers such as the DP ones."""
-        strategy: Any = self.strategy
-        while not hasattr(strategy, name) and hasattr(strategy, "strategy"):
-            strategy = strategy.strategy
-        return getattr(strategy, name, default)
+        holders = (layer for layer in layers_of(self.strategy) if hasattr(layer, name))
+        return getattr(next(holders, None), name, default)
 
     def _announce(self) -> None:
         self._announced = True
@@ -115,34 +127,76 @@ class Wrapper(Generic[Inner]):
         names = self.monitor.name_nodes(claims, presence)
         return {names[reply.node]: reply for reply in replies if reply.node in names}
 
+    def _aggregate(
+        self,
+        server_round: int,
+        replies: Mapping[str, Reply] | None,
+        without: Callable[[Container[str]], Result],
+    ) -> tuple[Result, Screening | None]:
+        """`without(nodes)` aggregates all other replies. It is given the nodes in quarantine."""
+        nodes: set[str] = set()
+        screening = Screening(FAILED) if self._quarantine else None
+        if self._quarantine and replies is not None:
+            with self.monitor.guard("choose whom to leave out"):
+                names, screening = self._screen(server_round, replies, self._quarantine)
+                nodes = {replies[name].node for name in names}
+        result = without(nodes)
+        if nodes and screening and result[0] is None:
+            return without(()), replace(screening, choice=_OVERRULED)
+        return result, screening
+
+    def _screen(
+        self, server_round: int, replies: Mapping[str, Reply], quarantine: Quarantine
+    ) -> tuple[list[str], Screening]:
+        if any(reply.is_summed for reply in replies.values()):
+            self.monitor.guard.warn_once(_SUMMED)
+            return [], Screening(Choice(reason=_SUMMED))
+        weights, options = self._sort(replies)
+        failures = sum(isinstance(reply.outcome, ClientScore) for reply in replies.values())
+        fewest = fewest_replies(self.strategy, failures)
+        return self.monitor.screen(server_round, weights, quarantine, fewest=fewest, **options)
+
     def _observe(
-        self, server_round: int, replies: Mapping[str, Reply], aggregate: Payload | None
+        self,
+        server_round: int,
+        replies: Mapping[str, Reply],
+        aggregate: Payload | None,
+        screening: Screening | None,
     ) -> dict[str, float]:
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
-        if not self.monitor.is_due(server_round):
+        if not (self.monitor.is_due(server_round) or (screening and screening.assessment)):
+            if screening and (count := len(screening.choice.left_out)):
+                logger.warning(
+                    "NMI round %d: not scored; %d still quarantined.", server_round, count
+                )
+                return {"nmi-quarantined": count}
             return {}
+        weights, options = self._sort(replies)
+        report = self.monitor.observe(
+            server_round, aggregate, weights, screening=screening, **options
+        )
+        self._show(report)
+        return report.metrics()
+
+    def _sort(self, replies: Mapping[str, Reply]) -> tuple[dict[str, Payload], dict[str, Any]]:
+        """The weights to score, and the monitor's other arguments."""
         thresholds, header = self.monitor.settings.thresholds, self.monitor.describe()
         outcomes = {
             name: read_score(reply.scalars, thresholds, header) or reply.outcome
             for name, reply in replies.items()
         }
-        report = self.monitor.observe(
-            server_round,
-            aggregate,
-            {name: o for name, o in outcomes.items() if isinstance(o, Payload)},
-            previous_weights=self._sent,
-            num_examples={name: reply.num_examples for name, reply in replies.items()},
-            reported={name: o for name, o in outcomes.items() if isinstance(o, ClientScore)},
-        )
-        self._show(report)
-        return report.metrics()
+        return {name: o for name, o in outcomes.items() if isinstance(o, Payload)}, {
+            "previous_weights": self._sent,
+            "num_examples": {name: reply.num_examples for name, reply in replies.items()},
+            "reported": {name: o for name, o in outcomes.items() if isinstance(o, ClientScore)},
+        }
 
     def _show(self, report: RoundReport) -> None:
         is_fine = report.is_measured and not report.status.is_fault
         before = next(iter(self.monitor.history[-2:-1]), None)
         for line in round_lines(report, before):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
-        for line in alert_lines(report):
+        for line in alert_lines(report) + quarantine_lines(report):
             logger.warning("%s", line)

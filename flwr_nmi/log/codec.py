@@ -154,4 +154,8 @@ _ROUND = _SHARED | {
     "open_alerts": _count,
     "recovered": _names,
     "departed": _names,
+    "quarantined": _names,
+    "returned": _names,
+    "quarantine_reason": _text,
+    "quarantine_is_on": _of_type(bool),
 }

@@ -7,7 +7,13 @@ from typing import Any
 
 from flwr_nmi.records import AT_LEAST, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.phrases import calibration_text, groups_text, skew_text
+from flwr_nmi.views.phrases import (
+    calibration_text,
+    groups_text,
+    names_text,
+    quality_text,
+    skew_text,
+)
 
 _MOST = 3
 
@@ -37,9 +43,10 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
     else:
         clients = plural(report.counts.get(Status.OK, 0), "client")
         score = f"{show_nmi(report.nmi)} over {clients} (drift band: {report.band})"
-        lines = [f"{title}: {score}, in {report.seconds:.2f} s."]
+        lines = [f"{title}: {score}, in {report.seconds:.2f} s. {quality_text(report)}".rstrip()]
         lines += [f"  {report.status}: {reason}"] if reason else []
     lines += _news_of_data(report, before)
+    lines += [f"  recovered: {names_text(report.recovered)}"] if report.recovered else []
     if report.calibrated_band or report.calibration_seconds is not None:
         cost = (
             f" (references took {report.calibration_seconds:.2f} s)"
@@ -58,10 +65,21 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
 
 
 def alert_lines(report: RoundReport) -> list[str]:
-    lines = [f"  {alert.kind}: {printable(alert.message)}" for alert in report.alerts[:_MOST]]
+    lines = [f"  {printable(alert.message)}" for alert in report.alerts[:_MOST]]
     if len(report.alerts) > _MOST:
         lines.append(f"  and {len(report.alerts) - _MOST:,} more alerts; see flwr-nmi show")
+    if report.damage:
+        lines.append(f"  {printable(report.damage)}")
     return lines
+
+
+def quarantine_lines(report: RoundReport) -> list[str]:
+    listed = {"left out of the aggregate": report.quarantined, "back in it": report.returned}
+    lines = [
+        f"  quarantine, {what}: {names_text(names)}" for what, names in listed.items() if names
+    ]
+    reason = report.quarantine_reason
+    return lines + ([f"  quarantine: {printable(reason)}"] if reason else [])
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:

@@ -17,14 +17,20 @@ def skew_text(report: RoundReport) -> str:
 
 
 def groups_text(report: RoundReport) -> str:
-    return "; ".join(map(_members, report.groups)) or "none"
+    return "; ".join(map(names_text, report.groups)) or "none"
 
 
 def calibration_text(report: RoundReport) -> str:
     return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
 
 
-def _members(group: tuple[str, ...]) -> str:
+def quality_text(report: RoundReport) -> str:
+    if report.accuracy is not None:
+        return f"Public accuracy {report.accuracy:.2f}."
+    return "" if report.loss is None else f"Public loss {report.loss:.3g}."
+
+
+def names_text(group: tuple[str, ...]) -> str:
     if WITHHELD in group:
         return plural(len(group), "client")
     shown = group if len(group) == _MOST_MEMBERS + 1 else group[:_MOST_MEMBERS]

@@ -13,7 +13,7 @@ from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory, all_alerts, client_histories, lowest_first
-from flwr_nmi.views.console import alert_lines, round_lines
+from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
 _FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _ALERTS = 3, 12, 5, 10
@@ -52,6 +52,7 @@ def render_news(
         outcome = f"{show_nmi(score.nmi)} ({score.band})" if score.band else _why_not(score)
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")
     alerts = alert_lines(report if client is None else _only_client(report, client))
+    alerts += quarantine_lines(report) if client is None else []
     yield from (Text(line, _STYLES["bad"]) for line in alerts)
 
 

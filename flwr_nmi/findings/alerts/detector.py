@@ -14,17 +14,20 @@ from flwr_nmi.findings.alerts.baselines import Baselines, Standing
 from flwr_nmi.findings.alerts.diagnosis import Diagnosis
 from flwr_nmi.findings.alerts.episodes import Episode, Event, follow
 from flwr_nmi.findings.alerts.evidence import Evidence, weigh
+from flwr_nmi.findings.alerts.forgetting import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.sentences import Figures, typical
 from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
+from flwr_nmi.measuring.comparison import Profiles
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 
 # The thresholds are set for a run of this many turns. A larger one has more chances of bad luck.
 _USUAL_ROUNDS, _USUAL_TURNS = 50, 500
 _STRICTER_BY = 0.07  # for each e-fold of turns beyond those
 _FIRST_VERDICT = 3  # scored rounds; before that, most faults would go unseen
+_LOUDEST = 1e6  # so that no turn is taken for an escalation
 
 Clients = Mapping[str, ClientScore]
 
@@ -41,6 +44,7 @@ class AlertMemory:
     shift: ShiftMemory = field(default_factory=ShiftMemory)
     figures: Figures = field(default_factory=dict)
     reference: str | None = None
+    prior: Floats | None = None
     rounds: int = 0
 
     @property
@@ -53,6 +57,11 @@ class AlertMemory:
     def suspects(self) -> set[str]:
         """The clients with an open alert that may be a real fault."""
         return {name for name, episode in self.open.items() if not episode.diagnosis.is_benign}
+
+    @property
+    def harmful(self) -> dict[str, float]:
+        """The clients with an open alert whose updates seem to do harm, and how loud each is."""
+        return {name: e.level for name, e in self.open.items() if e.diagnosis.is_harmful}
 
 
 @dataclass
@@ -75,27 +84,25 @@ class AlertDetector:
     class_names: Sequence[str] = ()
     memory: AlertMemory = field(default_factory=AlertMemory)
 
-    def review(
-        self, report: RoundReport, profiles: Mapping[str, Profile] | None = None
-    ) -> RoundReport:
+    def review(self, report: RoundReport, profiles: Profiles | None = None) -> RoundReport:
         """The report with its new alerts, those still open, and those that have ended."""
         memory = self.memory if self.sensitivity else replace(self.memory, episodes={})
         if clients := _comparable(report, memory.reference):
-            memory, report = self._judge(memory, report, clients, profiles or {})
+            memory, report = self._judge(memory, report, clients, profiles or Profiles())
         if report.clients:
             memory, report = _take_attendance(memory, report)
         ongoing = {name: episode.since for name, episode in memory.open.items()}
         is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
         report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
         self.memory = memory
-        return report if self.name_clients else _without_names(report)
+        return report if self.name_clients else sentences.without_names(report)
 
     def recall(self, report: RoundReport) -> None:
         """Learn from a logged round. What the log says is open, is open."""
         self.review(report)
         found = self.memory.open
         episodes = {
-            name: replace(found[name], since=since) if name in found else _as_logged(since)
+            name: _as_logged(found.get(name), since, name in report.quarantined)
             for name, since in report.ongoing.items()
             if name != WITHHELD
         }
@@ -106,13 +113,13 @@ class AlertDetector:
         past: AlertMemory,
         report: RoundReport,
         clients: Clients,
-        profiles: Mapping[str, Profile],
+        profiles: Profiles,
     ) -> tuple[AlertMemory, RoundReport]:
-        readings = read(clients, profiles, past.baselines.clients)
+        readings = read(clients, profiles.clients, past.baselines.clients)
         standing = Standing(past.baselines, readings, suspects=past.episodes)
         strictness = self._strictness(len(clients), past.rounds)
         evidence = weigh(standing, strictness, past.rounds) if self.sensitivity else {}
-        episodes, events = _follow_all(past, report.round, evidence)
+        episodes, events = _follow_all(past, report.round, evidence, profiles)
 
         # An outlier's past may hold the very fault that it has recovered from.
         renewed = [
@@ -133,6 +140,7 @@ class AlertDetector:
             ),
             figures=typical(clients.values()),
             reference=report.reference if report.status is Status.OK else past.reference,
+            prior=usual_prior(past.prior, profiles.prior, is_calm=not past.episodes),
             rounds=past.rounds + 1,
         )
 
@@ -175,13 +183,18 @@ class AlertDetector:
 
 
 def _follow_all(
-    past: AlertMemory, number: int, evidence: Mapping[str, Evidence]
+    past: AlertMemory, number: int, evidence: Mapping[str, Evidence], profiles: Profiles
 ) -> tuple[dict[str, Episode], dict[str, Event]]:
     episodes, events = dict(past.episodes), {}
     for name, turn in evidence.items():
         if name in past.accepted:
             turn = replace(turn, outlier=None)
-        episode, events[name] = follow(episodes.pop(name, None), number, turn)
+        episode = episodes.pop(name, None)
+        is_loud = episode and episode.is_open and turn.suspicion
+        if episode and is_loud and restores_classes(name, profiles, past.prior):
+            episode = replace(episode, diagnosis=replace(episode.diagnosis, harm=0.0))
+        else:
+            episode, events[name] = follow(episode, number, turn)
         if episode:
             episodes[name] = episode
     return episodes, events
@@ -223,16 +236,8 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     }
 
 
-def _as_logged(since: int) -> Episode:
+def _as_logged(found: Episode | None, since: int, is_harmful: bool) -> Episode:
     unknown = Diagnosis(turns=2, chances=np.zeros(len(Cause)), harm=0.0, new_flow=None)
-    return Episode(AlertKind.CLIENT_CHANGED, since, 1e6, unknown, is_open=True)
-
-
-def _without_names(report: RoundReport) -> RoundReport:
-    return replace(
-        report,
-        alerts=tuple(sentences.withheld(alert.kind, report.round) for alert in report.alerts),
-        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
-        recovered=(WITHHELD,) * len(report.recovered),
-        departed=(WITHHELD,) * len(report.departed),
-    )
+    episode = found or Episode(AlertKind.CLIENT_CHANGED, since, _LOUDEST, unknown, is_open=True)
+    diagnosis = replace(episode.diagnosis, harm=1.0) if is_harmful else episode.diagnosis
+    return replace(episode, since=since, diagnosis=diagnosis)

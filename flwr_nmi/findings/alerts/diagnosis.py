@@ -11,7 +11,7 @@ from flwr_nmi.metrics.arrays import Floats
 
 _SURE = 0.6
 _TURNS_POOLED = 3
-_BENIGN = 0.6
+_BENIGN, _HARMFUL = 0.6, 0.6
 _RIVAL, _WAY_BACK = 0.8, 0.25  # of the clearest pair's flow: to name another pair, and a swap
 _MOST_PAIRS = 10
 _IS_BENIGN = np.array([cause.is_benign for cause in Cause])
@@ -33,6 +33,10 @@ class Diagnosis:
     @property
     def is_benign(self) -> bool:
         return bool(self.chances @ _IS_BENIGN >= _BENIGN)
+
+    @property
+    def is_harmful(self) -> bool:
+        return self.harm >= _HARMFUL
 
     @property
     def classes(self) -> tuple[tuple[int, int], ...]:

@@ -7,7 +7,7 @@ from statistics import median
 from flwr_nmi.causes import symptom
 from flwr_nmi.findings.alerts.episodes import Episode
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records import Alert, AlertKind, ClientScore
+from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport
 from flwr_nmi.text import plural, show_class, show_name
 
 Figures = Mapping[str, float]  # the signals that sentences quote, by name
@@ -49,14 +49,19 @@ def with_cost(alert: Alert, cost: float) -> Alert:
     return replace(alert, cost=cost, message=f"{alert.message} {sentence}")
 
 
-def withheld(kind: AlertKind, number: int) -> Alert:
+def without_names(report: RoundReport) -> RoundReport:
     """With `per_client=False`. Even a median is one client's figure."""
     what = {
         AlertKind.CLIENT_CHANGED: "A client changed",
         AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
         AlertKind.FEDERATION_SHIFTED: "Most clients moved at once",
-    }[kind]
-    return Alert(kind, None, f"{what} in round {number} (per_client=False withholds the rest).")
+    }
+    rest = f"in round {report.round} (per_client=False withholds the rest)."
+    return replace(
+        report,
+        alerts=tuple(Alert(a.kind, None, f"{what[a.kind]} {rest}") for a in report.alerts),
+        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
+    )
 
 
 def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:

@@ -1,0 +1,30 @@
+"""Tell a client that teaches the model wrong from one that teaches it what it has forgotten.
+
+While a class's only holder is at fault or left out, the model loses that class. The client then
+looks ever stranger, even once it is repaired, and would never get back in.
+"""
+
+import numpy as np
+
+from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.metrics.arrays import Floats
+
+_FORGOTTEN = 0.5  # of how often the class used to be predicted
+_MOSTLY = 0.5
+_PRIOR_ROUNDS = 3
+
+
+def usual_prior(before: Floats | None, now: Floats | None, is_calm: bool) -> Floats | None:
+    """The model's mean prediction, over the last rounds in which no client was suspect."""
+    if before is None or now is None:
+        return now if before is None else before
+    return before + (now - before) / _PRIOR_ROUNDS if is_calm else before
+
+
+def restores_classes(name: str, profiles: Profiles, usual: Floats | None) -> bool:
+    """Whether most of what a client moves goes to classes that the model has forgotten."""
+    profile, prior = profiles.clients.get(name), profiles.prior
+    if profile is None or prior is None or usual is None:
+        return False
+    gains = prior @ np.maximum(profile.flow - np.diag(profile.flow.diagonal()), 0)
+    return bool(gains[prior < _FORGOTTEN * usual].sum() > _MOSTLY * gains.sum())

@@ -1,0 +1,61 @@
+"""The first half of a round under quarantine: assess the replies before they are aggregated."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from flwr_nmi.measuring.global_models import GlobalModel, latest_weights
+from flwr_nmi.measuring.rotation import pick_clients
+from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.quarantine import Choice, Quarantine, find_harmful, select_left_out
+from flwr_nmi.records import UnscorableError
+from flwr_nmi.replies import Replies
+from flwr_nmi.rounds import Assessment, assess
+from flwr_nmi.state import MonitorState
+
+FAILED = Choice(reason="nobody was left out, as the monitor failed")
+
+
+@dataclass(frozen=True)
+class Screening:
+    """There is no `assessment` in a round that `every` leaves out, or if the monitor failed."""
+
+    choice: Choice
+    assessment: Assessment | None = None
+    seconds: float = 0.0
+
+
+def screen(
+    scorer: Scorer,
+    state: MonitorState,
+    start: GlobalModel,
+    replies: Replies,
+    quarantine: Quarantine,
+    fewest: int,
+    is_due: bool,
+) -> Screening:
+    """Every payload is at least read, and a round with a broken one is scored, due or not."""
+    failures, settings = scorer.guard.failures, scorer.settings
+    picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
+    broken = _find_broken(scorer, state, start, replies, replies.weights.keys() - picked)
+    assessment, harmful = None, state.alerts.harmful
+    if is_due or broken:
+        assessment = assess(scorer, state, start, replies, also={*broken, *state.alerts.episodes})
+        harmful = find_harmful(assessment.alerts, assessment.report.clients)
+    if scorer.guard.failures > failures:
+        return Screening(FAILED, assessment)
+    return Screening(
+        select_left_out(harmful, replies.offered, quarantine.max_share, fewest), assessment
+    )
+
+
+def _find_broken(
+    scorer: Scorer, state: MonitorState, start: GlobalModel, replies: Replies, names: Iterable[str]
+) -> Sequence[str]:
+    reader, broken = scorer.reader, []
+    base = start.weights or latest_weights(reader, state.last_global)
+    for name in names:
+        try:
+            reader.read(replies.weights[name](), base, delta=reader.reads_deltas)
+        except UnscorableError:
+            broken.append(name)
+    return broken

@@ -1,0 +1,269 @@
+import copy
+import logging
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.clientapp import ClientApp
+from flwr.common import ndarrays_to_parameters
+from flwr.server import strategy as legacy
+from flwr.server.workflow import SecAggPlusWorkflow
+from flwr.serverapp import strategy as strategies
+
+from benchmarks import models
+from benchmarks.validation.faults import REPORTED
+from benchmarks.validation.federation import Federation
+from flwr_nmi import (
+    DriftMonitor,
+    LegacyNMIStrategy,
+    NMIStrategy,
+    Quarantine,
+    client_name_mod,
+    read_log,
+)
+from flwr_nmi.embedding.embedder import Embedder
+from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.quarantine import select_left_out
+from flwr_nmi.records import WITHHELD
+from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all
+from tests.support import PUBLIC, digits, net
+
+CLIENTS = 8
+FEDERATION = Federation(digits(clients=CLIENTS))
+BAD = "partition-1"
+
+
+def flips(first=5, last=1_000, clients=(1,)):
+    return lambda client, number: "flip" if client in clients and first <= number <= last else None
+
+
+def app_with(fault):
+    app = ClientApp(mods=[client_name_mod])
+
+    @app.train()
+    def train(message, context):
+        client, number = (
+            context.node_config["partition-id"],
+            message.content["config"]["server-round"],
+        )
+        model, (x, y) = copy.deepcopy(FEDERATION.model), FEDERATION.data[f"c{client}"]
+        model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+        what = fault(client, number)
+        torch.manual_seed(100 * number + client)
+        models.train(model, x, 9 - y if what == "flip" else y, 8 if what == "epochs" else 2, 16)
+        state = {k: v * (torch.nan if what == "nan" else 1) for k, v in model.state_dict().items()}
+        state = {"other": torch.ones(3)} if what == "other" else state
+        records = {"arrays": ArrayRecord(state), "metrics": MetricRecord({"num-examples": len(y)})}
+        return Message(RecordDict(records), reply_to=message)
+
+    return app
+
+
+class Listing(strategies.FedAvg):
+    """Notes whose replies it is given."""
+
+    def __init__(self):
+        super().__init__(fraction_evaluate=0)
+        self.missing = []
+
+    def aggregate_train(self, server_round, replies):
+        given = {reply.metadata.src_node_id - 2**63 for reply in replies}
+        self.missing.append(sorted(set(range(CLIENTS)) - given))
+        return super().aggregate_train(server_round, replies)
+
+
+def run(fault, rounds, inner=None, share=0.5, start=None, **options):
+    monitor = DriftMonitor(FEDERATION.model, FEDERATION.public, **{"strict": True} | options)
+    strategy = NMIStrategy(inner or Listing(), monitor, quarantine=Quarantine(share))
+    seed_all()
+    arrays = start or ArrayRecord(FEDERATION.initial)
+    return strategy, strategy.start(grid_for(app_with(fault), CLIENTS), arrays, num_rounds=rounds)
+
+
+def plain(fault, rounds):
+    seed_all()
+    grid, arrays = grid_for(app_with(fault), CLIENTS), ArrayRecord(FEDERATION.initial)
+    return Listing().start(grid, arrays, num_rounds=rounds)
+
+
+def as_bytes(result):
+    return [array.data for array in result.arrays.values()]
+
+
+def test_a_harmful_client_is_left_out_from_the_round_it_is_caught_until_it_recovers(caplog):
+    seen = []
+    logging.getLogger("flwr").propagate = True
+    strategy, result = run(flips(5, 7), 10, log_dir="logs", callbacks=seen.append)
+    assert strategy.missing == [[]] * 4 + [[1]] * 4 + [[]] * 2
+    assert [r.round for r in seen if r.quarantined == (BAD,)] == [5, 6, 7, 8]
+    assert [(r.round, r.returned, r.recovered) for r in seen if r.returned] == [(9, (BAD,), (BAD,))]
+    assert read_log("logs") == seen
+    assert [m["nmi-quarantined"] for m in result.train_metrics_clientapp.values()][3:5] == [0, 1]
+    assert f"left out of the aggregate: {BAD}" in caplog.text
+    assert f"back in it: {BAD}" in caplog.text
+
+
+@pytest.mark.parametrize("what", [None, "epochs"])
+def test_with_nobody_harmful_the_weights_are_the_strategys_own(what):
+    def fault(client, number):
+        return what if client == 1 and number > 4 else None
+
+    assert as_bytes(run(fault, 7)[1]) == as_bytes(plain(fault, 7))
+
+
+@pytest.mark.parametrize("what", ["nan", "other"])
+@pytest.mark.parametrize("options", [{}, {"every": 5}, {"max_clients": 1}, {"sensitivity": 0}])
+def test_broken_weights_are_left_out_even_where_nothing_would_be_scored(what, options):
+    strategy, result = run(lambda c, n: what if (c, n) == (2, 2) else None, 3, **options)
+    assert strategy.missing == [[], [2], []]
+    assert strategy.monitor.history[1].quarantined == ("partition-2",)
+    assert all(np.isfinite(array).all() for array in result.arrays.to_numpy_ndarrays())
+
+
+@pytest.mark.parametrize("options", [{"every": 3}, {"max_clients": 4}, {"per_client": False}])
+def test_nobody_gets_back_in_unseen(options):
+    strategy, _ = run(flips(7), 13, **options)
+    first = strategy.missing.index([1])
+    assert first < 10
+    assert strategy.missing[first:] == [[1]] * (13 - first)
+    named = options.get("per_client", True)
+    assert strategy.monitor.history[-1].quarantined == (BAD if named else WITHHELD,)
+
+
+def test_no_model_is_run_twice(monkeypatch):
+    passes, embed = [], Embedder.embed
+    monitor = DriftMonitor(FEDERATION.model, FEDERATION.public)
+    monkeypatch.setattr(Embedder, "embed", lambda *given: passes.append(1) or embed(*given))
+    strategy = NMIStrategy(Listing(), monitor, Quarantine())
+    strategy.start(grid_for(app_with(flips(5)), CLIENTS), ArrayRecord(FEDERATION.initial), 6)
+    assert len(passes) == 1 + 6 * (CLIENTS + 1)
+
+
+def test_the_worst_go_first_and_the_limit_is_told():
+    choice = select_left_out({"a": 2.0, "b": 9.0, "c": 5.0}, list("abcdefghij"), 0.2, fewest=1)
+    assert choice.left_out == ("b", "c")
+    assert "1 harmful client stayed in" in choice.reason
+    assert "max_share=0.2" in choice.reason
+    assert select_left_out({"a": 1.0}, ["a"], 1.0, fewest=1).left_out == ()
+
+
+def test_the_strategy_keeps_the_replies_that_it_needs():
+    bulyan = strategies.Bulyan(fraction_evaluate=0, num_malicious_nodes=1)
+    report = run(flips(5, clients=(1, 2)), 6, bulyan)[0].monitor.history[-1]
+    assert (len(report.quarantined), report.status) == (1, "ok")
+    assert "the strategy needs 7" in report.quarantine_reason
+
+
+def test_a_strategy_that_gives_up_gets_every_reply():
+    class Insisting(Listing):
+        def aggregate_train(self, server_round, replies):
+            return (
+                super().aggregate_train(server_round, replies)
+                if len(replies) == CLIENTS
+                else (None, None)
+            )
+
+    strategy, result = run(flips(5), 5, Insisting())
+    assert as_bytes(result) == as_bytes(plain(flips(5), 5))
+    assert strategy.monitor.history[-1].quarantined == ()
+    assert "could not aggregate" in strategy.monitor.history[-1].quarantine_reason
+
+
+def test_when_the_monitor_fails_nobody_is_left_out(monkeypatch):
+    judge = AlertDetector._judge
+    monkeypatch.setattr(
+        AlertDetector,
+        "_judge",
+        lambda s, past, r, *a: 1 / 0 if r.round == 7 else judge(s, past, r, *a),
+    )
+    strategy, _ = run(flips(5), 8, strict=False)
+    assert strategy.missing[4:] == [[1], [1], [], [1]]
+    assert "monitor failed" in strategy.monitor.history[6].quarantine_reason
+
+
+@pytest.mark.parametrize("keeps_state", [True, False])
+def test_it_survives_a_restart(keeps_state):
+    first, result = run(flips(5), 6, log_dir="logs", resume=True)
+    path = first.monitor.log_path
+    del first
+    for state in path.parent.glob(".*state*") if not keeps_state else ():
+        state.unlink()
+    second, _ = run(flips(1), 2, start=result.arrays, log_dir="logs", resume=True)
+    assert second.monitor.log_path == path
+    assert second.missing == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "inner"),
+    [
+        (NMIStrategy, strategies.DifferentialPrivacyServerSideFixedClipping(Listing(), 1, 1, 3)),
+        (NMIStrategy, strategies.DifferentialPrivacyClientSideFixedClipping(Listing(), 1, 1, 3)),
+        (
+            LegacyNMIStrategy,
+            legacy.DifferentialPrivacyServerSideFixedClipping(legacy.FedAvg(), 1, 1, 3),
+        ),
+    ],
+)
+def test_differential_privacy_is_refused(wrap, inner):
+    with pytest.raises(ValueError, match="void its differential privacy"):
+        wrap(inner, DriftMonitor(net(), PUBLIC), quarantine=Quarantine())
+
+
+def legacy_run(model, app, **options):
+    initial = ndarrays_to_parameters([t.numpy() for t in model.state_dict().values()])
+    inner = legacy.FedAvg(fraction_evaluate=0, initial_parameters=initial)
+    monitor = DriftMonitor(model, PUBLIC, strict=True)
+    run_workflow(LegacyNMIStrategy(inner, monitor, Quarantine()), app, **options)
+    return monitor.history
+
+
+def test_secure_aggregation_is_refused_and_the_run_goes_on():
+    model = net()
+    app = ClientApp(client_fn=legacy_client_fn(model), mods=[secaggplus_mod])
+    history = legacy_run(model, app, fit_workflow=SecAggPlusWorkflow(3, 2))
+    assert ["secure aggregation" in report.quarantine_reason for report in history] == [True] * 2
+
+
+def test_the_legacy_wrapper_leaves_a_client_out_too():
+    def client_fn(context):
+        local = copy.deepcopy(model)
+        if context.node_config["partition-id"] == 1:
+            local.register_forward_hook(lambda module, given, output: output * torch.nan)
+        return legacy_client_fn(local)(context)
+
+    model = net()
+    history = legacy_run(model, ClientApp(client_fn=client_fn, mods=[client_name_mod]))
+    assert [(report.status, report.quarantined) for report in history] == [("ok", (BAD,))] * 2
+
+
+@pytest.mark.parametrize("share", [0, 1.5, "half", True, float("nan")])
+def test_a_wrong_share_is_refused(share):
+    with pytest.raises(ValueError, match="max_share"):
+        Quarantine(share)
+
+
+def test_the_only_holder_of_a_class_gets_back_in_once_it_is_repaired():
+    federation = Federation(digits(trained=False, training="SGD, 3 epochs"))
+    held = federation.data.items()
+    nines = torch.cat([x[y == 9] for _, (x, y) in held])
+    federation.data = {name: (x[y != 9], y[y != 9]) for name, (x, y) in held}
+    x, y = federation.data["c1"]
+    federation.data["c1"] = torch.cat([x, nines]), torch.cat([y, torch.full([len(nines)], 9)])
+    sizes = {name: len(y) for name, (_, y) in federation.data.items()}
+    monitor, state = DriftMonitor(federation.model, federation.public), federation.initial
+    for number in range(1, 26):
+        step = federation.play(
+            number, state, {"c1": REPORTED["label flip"]} if 8 <= number <= 15 else {}
+        )
+        known = {"previous_weights": state, "num_examples": sizes}
+        left_out, screening = monitor.screen(number, step.updates, Quarantine(), **known)
+        kept = [name for name in step.updates if name not in left_out]
+        state = models.average(
+            [step.updates[name] for name in kept], [sizes[name] for name in kept]
+        )
+        monitor.observe(number, state, step.updates, screening=screening, **known)
+    is_out = ["c1" in report.quarantined for report in monitor.history]
+    assert all(is_out[7:15])
+    assert not any(is_out[20:])
