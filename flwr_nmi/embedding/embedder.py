@@ -1,8 +1,8 @@
 """Run a model over the public data and collect the watched layers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -18,13 +18,16 @@ from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.layers import OUTPUT, Tap
 from flwr_nmi.embedding.pooling import UnknownPaddingError
 from flwr_nmi.embedding.readout import Readout
-from flwr_nmi.embedding.tracing import listening
+from flwr_nmi.embedding.schedule import Schedule
+from flwr_nmi.embedding.tracing import intercepting, listening
 from flwr_nmi.isolation import isolated_random_state
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.weights.models import clone_model
 from flwr_nmi.weights.reader import ModelWeights
 from flwr_nmi.weights.tensors import Tensors, assign, tensors_of
+
+_ROUNDING = 1e-4  # of the largest value
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,12 @@ class Randomness(Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """How to embed with one architecture: settled once, then the same for every model."""
+    """How to embed with one architecture: settled once, then the same for every model.
+
+    `head` is a last layer that is applied to the compared units alone. `row_order` puts samples
+    that were batched by length back in their places. With a `schedule`, a frozen prefix can be
+    skipped, once that is proved safe on the `trial`.
+    """
 
     call: Call
     feeds: list[Feed]
@@ -64,6 +72,13 @@ class Plan:
     randomness: Randomness
     seed: int
     channels_last: bool = False
+    head: str | None = None
+    row_order: Labels | None = None
+    trial: Feed | None = None
+    schedule: Schedule | None = None
+
+
+AroundFeed = Callable[[nn.Module, int], AbstractContextManager[object]]
 
 
 class _SeenEnough(BaseException):
@@ -82,12 +97,17 @@ class Embedder:
                     module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._tensors = tensors_of(self._model)
 
-    def embed(self, tensors: Tensors) -> Embedding:
+    def embed(
+        self, tensors: Tensors, around: AroundFeed | None = None, feeds: list[Feed] | None = None
+    ) -> Embedding:
         """Raises `UnscorableError` if the model's activations are not finite."""
         assign(self._tensors, tensors)
-        plan = self._plan
-        arrays = [_joined(column) for column in zip(*run_plan(self._model, plan), strict=True)]
+        plan = replace(self._plan, feeds=feeds, row_order=None) if feeds else self._plan
+        columns = zip(*run_plan(self._model, plan, around), strict=True)
+        arrays = [_joined(column) for column in columns]
         output = arrays.pop() if plan.readout else None
+        if plan.row_order is not None:
+            arrays = [array[plan.row_order] for array in arrays]
         for tap, array in zip(plan.taps, arrays, strict=True):
             if not np.isfinite(array).all():
                 raise _non_finite(tap.name)
@@ -98,33 +118,59 @@ class Embedder:
         return Embedding(arrays, output)
 
 
-def run_plan(model: nn.Module, plan: Plan) -> list[list[Tensor]]:
+def agree(a: Embedding, b: Embedding) -> bool:
+    """Whether two ways to run one model gave the same, but for rounding."""
+    pairs = zip((*a.layers, a.output), (*b.layers, b.output), strict=True)
+    return all(x is y or _are_close(x, y) for x, y in pairs)
+
+
+def _are_close(a: Floats | None, b: Floats | None) -> bool:
+    if a is None or b is None or a.shape != b.shape:
+        return False
+    return bool(np.abs(a - b).max() <= _ROUNDING * np.abs(b).max())
+
+
+def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> list[list[Tensor]]:
     """For each feed: each tap's vectors, and then the predictions."""
     passes = _Passes(model, plan)
     with torch.no_grad(), _shared_draws(plan), _torch_draws(plan), ExitStack() as stack:
+        if plan.head:
+            stack.enter_context(intercepting(model.get_submodule(plan.head), passes.predict))
         for tap in plan.taps:
-            if tap.module is not None:
+            if tap.module is not None and tap.module != plan.head:
                 listener = partial(passes.hear, tap)
                 stack.enter_context(listening(model.get_submodule(tap.module), listener))
-        return [passes.run(feed) for feed in plan.feeds]
+        results = []
+        for number, feed in enumerate(plan.feeds):
+            with around(model, number) if around else nullcontext():
+                results.append(passes.run(feed))
+        return results
 
 
 class _Passes:
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model, self._plan, self._feed = model, plan, plan.feeds[0]
         self._seen: dict[Tap, Tensor] = {}
+        self._predictions: list[Tensor] = []
 
     def run(self, feed: Feed) -> list[Tensor]:
         plan, self._feed, self._seen = self._plan, feed, {}
         batch = duplicate(feed.batch) if plan.copies_input else fresh(feed.batch)
-        predictions = []
         with suppress(_SeenEnough):
             result = plan.call(self._model, batch)
             for tap in plan.taps:
                 if tap.module is None:
                     self._keep(tap, result)
-            predictions = [plan.readout(result, feed)] if plan.readout else []
-        return [*(self._seen[tap] for tap in plan.taps), *predictions]
+            self._predictions = [plan.readout(result, feed)] if plan.readout else []
+        return [*(self._seen[tap] for tap in plan.taps), *self._predictions]
+
+    def predict(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
+        """A vocabulary is wide, and only a sample of the positions is compared."""
+        for tap in self._plan.taps:
+            if tap.module == self._plan.head:
+                self._keep(tap, ((hidden,), {}))
+        self._predictions = [head(self._feed.pick(hidden)).float()]
+        raise _SeenEnough
 
     def hear(self, tap: Tap, given: Any, output: Any) -> None:
         self._keep(tap, given if tap.takes_input else output)

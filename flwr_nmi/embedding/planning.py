@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -15,8 +14,8 @@ from flwr_nmi.embedding.batches import Path, at, tensors_in
 from flwr_nmi.embedding.calling import BoundCall, Call
 from flwr_nmi.embedding.choosing import NoCallError, choose_call, try_call
 from flwr_nmi.embedding.data import PublicData
-from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness
-from flwr_nmi.embedding.feeds import Feed, find_masking
+from flwr_nmi.embedding.embedder import Plan, Randomness
+from flwr_nmi.embedding.feeds import Feed, Masking, find_masking
 from flwr_nmi.embedding.functions import (
     EMBEDDED,
     PREDICTED,
@@ -35,12 +34,18 @@ from flwr_nmi.embedding.layers import (
 from flwr_nmi.embedding.outputs import AmbiguousOutputError, find_predictions
 from flwr_nmi.embedding.pooling import main_tensor
 from flwr_nmi.embedding.readout import Readout, choose_units, plan_readout
+from flwr_nmi.embedding.schedule import trace_schedule
+from flwr_nmi.embedding.shortcuts import (
+    by_length,
+    ignores_padding,
+    with_channels_last,
+    with_sampled_head,
+)
 from flwr_nmi.embedding.tracing import ForwardTrace
 from flwr_nmi.embedding.trials import Batching
 from flwr_nmi.guard import logger
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.memory import require_memory
-from flwr_nmi.records import UnscorableError
 from flwr_nmi.settings import check_choice, check_optional_functions
 from flwr_nmi.tasks.inference import EMBEDDING, TASKS
 from flwr_nmi.weights.models import clone_model
@@ -98,10 +103,7 @@ def plan_embedding(
         f"embedding {samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
-    on_trial = replace(plan, feeds=[trial], readout=None)
-    if device.type == "cpu" and _suits_channels_last(model, on_trial, device):
-        plan = replace(plan, channels_last=True)
-    return plan
+    return with_channels_last(model, plan, trial, device)
 
 
 class _Planner:
@@ -126,9 +128,6 @@ class _Planner:
         trial = masking.feed(trace.batch, trace.rows)
         readout = self._find_readout(trace, inputs)
         feeds = batching.feeds(self._probe, call, masking, trace.peak_values)
-        if readout:
-            units = [self._count_units(trace, readout, feed) for feed in feeds]
-            feeds = choose_units(feeds, units, readout.width, self._seed)
 
         copies_input = trace.changes_input or batching.is_whole
         for taps in self._possible_taps(trace, readout):
@@ -143,7 +142,26 @@ class _Planner:
         if trace.rows > 2 and not batching.is_whole:
             self._check_company(plan, trial, masking.feed(batching.other_company(), trace.rows))
         _refuse(taps, checks.ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
-        return plan, trial
+        return self._quickened(plan, trace, trial, masking), trial
+
+    def _quickened(self, plan: Plan, trace: ForwardTrace, trial: Feed, masking: Masking) -> Plan:
+        """The plan with its sample of units, and the shortcuts that suit the model."""
+        probe, batching, readout = self._probe, self._batching, plan.readout
+        is_plain = not (batching.is_whole or self._wishes.embed_fn or self._wishes.output_fn)
+        is_free = is_plain and all(feed.kept == feed.rows for feed in plan.feeds)
+        if is_free and ignores_padding(probe, plan, trial, masking, batching.device):
+            size = max(feed.rows for feed in plan.feeds)
+            feeds, order = by_length(batching.blocks, size, masking)
+            plan = replace(plan, feeds=feeds, row_order=order)
+        if readout:
+            units = [self._count_units(trace, readout, feed) for feed in plan.feeds]
+            plan = replace(plan, feeds=choose_units(plan.feeds, units, readout.width, self._seed))
+        if not is_plain or plan.randomness is not Randomness.NONE:
+            return plan
+        watched = {tap.module for tap in plan.taps if tap.module}
+        schedule = trace_schedule(probe, lambda: trace.run(trial.batch), watched)
+        plan = with_sampled_head(trace, plan, trial, batching.device)
+        return replace(plan, trial=trial, schedule=schedule)
 
     def _find_call(self) -> Call:
         probe, wishes, trials = self._probe, self._wishes, self._batching.trials
@@ -228,20 +246,3 @@ def _refuse(taps: Sequence[Tap], faults: Sequence[bool], cause: str, remedy: str
                 f'"{tap.name}" {cause}; pass {remedy}another layer, or an embed_fn(model, batch) '
                 "that uses the model which it is given"
             )
-
-
-def _suits_channels_last(model: nn.Module, plan: Plan, device: torch.device) -> bool:
-    """Convolutions and pooling are faster that way, but a model that calls view() may break."""
-    if plan.randomness is not Randomness.NONE or not any(
-        isinstance(m, nn.Conv2d) for m in model.modules()
-    ):
-        return False
-    try:
-        plain, tuned = (
-            Embedder(model, replace(plan, channels_last=choice), device).embed({}).layers
-            for choice in (False, True)
-        )
-    except (RuntimeError, UnscorableError):
-        return False
-    pairs = zip(plain, tuned, strict=True)
-    return all(np.abs(a - b).max() <= 1e-4 * np.abs(a).max() for a, b in pairs)

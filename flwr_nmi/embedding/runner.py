@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder, Randomness
 from flwr_nmi.embedding.planning import Wishes, plan_embedding
+from flwr_nmi.embedding.prefix import Prefixes
 from flwr_nmi.embedding.truth import read_truth
 from flwr_nmi.embedding.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import logger
@@ -22,6 +24,8 @@ from flwr_nmi.tasks.inference import EMBEDDING
 from flwr_nmi.weights.tensors import tensors_of
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
+
+Crew = tuple[list[Embedder], Prefixes | None]
 
 
 class ModelRunner:
@@ -52,7 +56,8 @@ class ModelRunner:
         # The user's functions may share a tokenizer or a hook's output between models.
         is_thread_safe = plan.randomness is Randomness.NONE and not has_function
         workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
-        self._embedders = [Embedder(model, plan, device) for _ in range(workers)]
+        self._model, self._device, self._workers = model, device, workers
+        self._crew: Crew | None = self._hire()
         self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
 
     def describe(self) -> dict[str, Any]:
@@ -70,7 +75,7 @@ class ModelRunner:
     def classes(self) -> int | None:
         """How many a classifier has. One logit stands for two."""
         readout = self.readout
-        return max(readout.width, 2) if readout and readout.task is CLASSIFICATION else None
+        return max(readout.width, 2) if readout and readout.task == CLASSIFICATION else None
 
     @property
     def why_no_profile(self) -> str | None:
@@ -97,7 +102,21 @@ class ModelRunner:
 
     def workers(self) -> AbstractContextManager[tuple[ThreadPoolExecutor, Embed]]:
         """A pool of threads, and the function that runs a model inside it."""
-        return worker_pool(self._embedders)
+        self._crew = self._crew or self._hire()
+        return worker_pool(*self._crew)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The working copies are made anew, which is far cheaper than sending them."""
+        return vars(self) | {"_crew": None}
+
+    def _hire(self) -> Crew:
+        plan, prefixes = self._plan, None
+        if plan.schedule and plan.trial:
+            prefixes = Prefixes(plan.schedule, plan.trial, other=plan.feeds[0])
+        with torch.inference_mode(False):
+            return [
+                Embedder(self._model, plan, self._device) for _ in range(self._workers)
+            ], prefixes
 
 
 def _check_class_names(names: Sequence[str], classes: int | None) -> None:

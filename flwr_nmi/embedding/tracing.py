@@ -1,7 +1,7 @@
 """Run one batch, and note which modules ran and what fed what."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,16 +20,10 @@ Listener = Callable[[Any, Any], object]  # gets (args, kwargs) and the output
 
 
 @contextmanager
-def listening(module: nn.Module, listener: Listener) -> Iterator[None]:
-    """Hear every call of a module. A hook alone would miss one made through `.forward()`."""
+def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Have `around(forward, *args, **kwargs)` take the place of a module's `forward`."""
     original, own = module.forward, vars(module).get("forward")
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        output = original(*args, **kwargs)
-        listener((args, kwargs), output)
-        return output
-
-    vars(module)["forward"] = forward
+    vars(module)["forward"] = partial(around, original)
     try:
         # With no hook, a transformer layer takes a fused path past its own modules.
         with module.register_forward_hook(lambda *_: None):
@@ -38,6 +32,17 @@ def listening(module: nn.Module, listener: Listener) -> Iterator[None]:
         del vars(module)["forward"]
         if own:
             vars(module)["forward"] = own
+
+
+def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[None]:
+    """Hear every call of a module. A hook alone would miss one made through `.forward()`."""
+
+    def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        listener((args, kwargs), output)
+        return output
+
+    return intercepting(module, around)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Batching:
                 raise ValueError("data contains NaN; drop or fill those samples")
             return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-        self.is_whole, self._size, self._device = data.is_whole, batch_size, device
+        self.is_whole, self._size, self.device = data.is_whole, batch_size, device
         self.blocks = [batches.duplicate(block, place) for block in data.blocks]
         if self.is_whole:
             self.trials = self.blocks[:1]
@@ -68,10 +68,12 @@ class Batching:
     def feeds(self, model: nn.Module, call: Call, masking: Masking, peak_values: int) -> list[Feed]:
         if self.is_whole:
             return [masking.feed(b, self.count_rows(b, model, call)) for b in self.blocks]
-        on_cpu = self._device.type == "cpu"
+        on_cpu = self.device.type == "cpu"
         values = _CPU_BATCH_VALUES if on_cpu else _ACCELERATOR_BATCH_VALUES
         size = self._size or int(np.clip(values // max(peak_values, 1), *_BATCH_SIZES))
-        parts = [(part, batches.count_rows(part)) for part in batches.split(self.blocks, size)]
+        # Copies, as each slice of a tensor would be pickled with the whole of it.
+        copies = map(batches.duplicate, batches.split(self.blocks, size))
+        parts = [(part, batches.count_rows(part)) for part in copies]
         short = next((part for part, rows in parts if rows < size), None)
         if self._size and short is not None and not _runs(call, model, short):
             return [masking.feed(fill_up(part, size), size, rows) for part, rows in parts]

@@ -5,21 +5,26 @@ cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise fight each 
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from typing import Protocol
 
 import torch
 from threadpoolctl import ThreadpoolController
 
 from flwr_nmi.embedding.embedder import Embedder, Snapshot
+from flwr_nmi.embedding.prefix import Prefixes
 from flwr_nmi.weights.reader import ModelWeights
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
 
-Embed = Callable[[ModelWeights], Snapshot]
+
+class Embed(Protocol):
+    def __call__(self, weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
+        """`base` is the model that `weights` were trained from."""
 
 
 def count_workers(model_bytes: int) -> int:
@@ -33,7 +38,9 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 
 
 @contextmanager
-def worker_pool(embedders: list[Embedder]) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
+def worker_pool(
+    embedders: list[Embedder], prefixes: Prefixes | None
+) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
     """A pool, and the function that embeds inside it. Thread settings are restored after."""
     threads = torch.get_num_threads()
     share = max(1, threads // len(embedders))
@@ -45,7 +52,9 @@ def worker_pool(embedders: list[Embedder]) -> Iterator[tuple[ThreadPoolExecutor,
         _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
         torch.set_num_threads(share)
 
-    def embed(weights: ModelWeights) -> Snapshot:
+    def embed(weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
+        if prefixes and base:
+            return Snapshot(weights, prefixes.embed(own.embedder, weights.tensors, base.tensors))
         return Snapshot(weights, own.embedder.embed(weights.tensors))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)

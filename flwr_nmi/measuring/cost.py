@@ -52,7 +52,7 @@ def measure_costs(
         model, known = base.overlaid(moved), aggregate.snapshot
         try:
             if not (known and same(model.tensors, known.weights.tensors, averaging_error(moved))):
-                known = embed(model)
+                known = embed(model, base)
         except UnscorableError:
             return None
         grade = scorer.runner.grade(known.embedding.output)

@@ -54,7 +54,7 @@ class Scorer:
 
         with self.runner.workers() as (pool, embed):
             reference = pool.submit(self._prepare_reference, embed, start, against)
-            runs = (partial(_run, embed, partial(load, fetch)) for fetch in fetches)
+            runs = (partial(_run, embed, partial(load, fetch), base) for fetch in fetches)
             # While one worker clusters the reference, the others run a few clients ahead.
             ahead = deque(pool.submit(run) for run in islice(runs, self.runner.head_start))
             early = (ahead.popleft().result for _ in range(len(ahead)))
@@ -120,5 +120,5 @@ class Scorer:
         return Measurement(score)
 
 
-def _run(embed: Embed, load: Load) -> Snapshot:
-    return embed(load())
+def _run(embed: Embed, load: Load, base: ModelWeights) -> Snapshot:
+    return embed(load(), base)

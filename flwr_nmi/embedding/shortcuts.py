@@ -1,0 +1,91 @@
+"""Quicker ways to the same embedding. Each is tried on the model, and kept only if it agrees."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.embedding import batches
+from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness, agree
+from flwr_nmi.embedding.feeds import Feed, Masking
+from flwr_nmi.embedding.tracing import ForwardTrace
+from flwr_nmi.metrics.arrays import Labels
+
+
+def with_channels_last(model: nn.Module, plan: Plan, trial: Feed, device: torch.device) -> Plan:
+    """Convolutions and pooling are faster that way, but a model that calls view() may break."""
+    is_convolutional = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if device.type != "cpu" or plan.randomness is not Randomness.NONE or not is_convolutional:
+        return plan
+    return _if_same(model, plan, replace(plan, channels_last=True), trial, device)
+
+
+def with_sampled_head(trace: ForwardTrace, plan: Plan, trial: Feed, device: torch.device) -> Plan:
+    """Apply a last linear layer to the compared positions alone."""
+    last = next((step for step in reversed(trace.steps) if step.parameters), None)
+    if not (
+        plan.readout and plan.readout.units > 1 and last and isinstance(last.module, nn.Linear)
+    ):
+        return plan
+    return _if_same(trace.model, plan, replace(plan, head=last.name), trial, device)
+
+
+def ignores_padding(
+    model: nn.Module, plan: Plan, trial: Feed, masking: Masking, device: torch.device
+) -> bool:
+    """Whether the trial's most padded sample comes out the same with its padding cut off."""
+    if trial.real is None or trial.real_outputs is not trial.real or trial.real[0, -1]:
+        return False
+    whole = masking.feed(batches.take(trial.batch, [0, 0]), rows=2)
+    with suppress(Exception):  # such as a model that takes one length only
+        embedder = Embedder(model, plan, device)
+        pair = (_with_real_units(feed, plan) for feed in (_trimmed(whole, masking), whole))
+        return agree(*(embedder.embed({}, feeds=[feed]) for feed in pair))
+    return False
+
+
+def by_length(blocks: Sequence[Batch], size: int, masking: Masking) -> tuple[list[Feed], Labels]:
+    """Feeds of like lengths without their padding, and the order that restores the samples."""
+    feeds, places = [], np.zeros(0, np.intp)
+    for block in blocks:
+        real = masking.feed(block, batches.count_rows(block)).real
+        assert real is not None
+        order = _lengths(real).argsort(stable=True).tolist()
+        places = np.append(places, len(places) + np.argsort(order))
+        parts = batches.split([batches.take(block, order)], size)
+        feeds += [_trimmed(masking.feed(part, batches.count_rows(part)), masking) for part in parts]
+    return feeds, places
+
+
+def _lengths(real: Tensor) -> Tensor:
+    """Up to the last real position: only padding at the end can be cut off."""
+    return (real * torch.arange(1, real.shape[1] + 1, device=real.device)).amax(dim=1).clamp(min=1)
+
+
+def _trimmed(feed: Feed, masking: Masking) -> Feed:
+    assert feed.real is not None
+    padded, length = feed.real.shape[1], int(_lengths(feed.real).max())
+
+    def trim(column: Tensor) -> Tensor:
+        is_sequence = column.ndim > 1 and column.shape[1] == padded
+        return (column[:, :length] if is_sequence else column).clone()
+
+    return masking.feed(batches.duplicate(feed.batch, trim), feed.rows)
+
+
+def _with_real_units(feed: Feed, plan: Plan) -> Feed:
+    if plan.readout is None or plan.readout.units == 1 or feed.real is None:
+        return feed
+    return replace(feed, chosen=feed.real.nonzero())
+
+
+def _if_same(model: nn.Module, plain: Plan, quick: Plan, trial: Feed, device: torch.device) -> Plan:
+    with suppress(Exception):
+        pair = (Embedder(model, plan, device).embed({}, feeds=[trial]) for plan in (quick, plain))
+        if agree(*pair):
+            return quick
+    return plain

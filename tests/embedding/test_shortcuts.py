@@ -1,0 +1,153 @@
+"""Each shortcut gives the scores of a full pass, and is not taken where it would not."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
+
+from flwr_nmi import DriftMonitor, nmi_mod
+from flwr_nmi.embedding import planning, prefix
+from flwr_nmi.embedding.schedule import Schedule
+from tests.support import PUBLIC, Custom, mean, net, observe, one_round, weights
+
+SIGNALS = ("nmi", "cka", "output_shift", "reversal", "update_norm")
+LENGTHS = 3 + torch.arange(120) % 14
+TEXTS = {
+    "input_ids": (PUBLIC[:120, 16:32] * 16).long() + 1,
+    "attention_mask": (torch.arange(16) < LENGTHS[:, None]).long(),
+}
+
+
+def layers(forward):
+    parts = {name: nn.Linear(64, 64) for name in "abc"}
+    return Custom(forward, **parts, act=nn.ReLU(inplace=True), head=nn.Linear(64, 10))
+
+
+def stashing():
+    def stash(self, x):
+        self.kept = self.inner(x)
+        return self.kept.tanh()
+
+    model = layers(lambda m, x: m.head(m.c(m.b(m.a(x))).tanh() + m.a.kept))
+    model.a = Custom(stash, inner=nn.Linear(64, 64))
+    return model
+
+
+def bert():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
+    config = BertConfig(
+        vocab_size=18, num_hidden_layers=2, num_labels=3, initializer_range=0.3, **sizes
+    )
+    return BertForSequenceClassification(config)
+
+
+def gpt():
+    return GPT2LMHeadModel(GPT2Config(vocab_size=500, n_embd=16, n_layer=2, n_head=2))
+
+
+def scores(model, data, trained, rounds=2, **options):
+    """Only tensors whose names begin with `trained` differ from client to client."""
+    monitor, found = DriftMonitor(model, data, strict=True, **options), []
+    generator, start = torch.Generator().manual_seed(0), weights(model)
+
+    def nudged(state, names):
+        noise = {k: torch.randn(v.shape, generator=generator) for k, v in state.items()}
+        return {
+            k: v + 0.05 * noise[k] if k.startswith(names) else v.clone() for k, v in state.items()
+        }
+
+    for number in range(1, rounds + 1):
+        clients = {f"c{i}": nudged(start, trained) for i in range(4)}
+        report = observe(monitor, start, mean(clients.values()), clients, number)
+        found += [getattr(score, name) for score in report.clients.values() for name in SIGNALS]
+        start = nudged(start, "")  # the prefix itself changes from round to round
+    return found
+
+
+def counted(module):
+    """The rows of each batch that a module really computes."""
+    rows = []
+    module.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
+    return rows
+
+
+def without_shortcuts(monkeypatch):
+    monkeypatch.setattr(planning, "trace_schedule", lambda *_: Schedule())
+    monkeypatch.setattr(planning, "ignores_padding", lambda *_: False)
+    monkeypatch.setattr(planning, "with_sampled_head", lambda _, plan, *__: plan)
+
+
+CASES = {
+    "chain": (
+        lambda: layers(lambda m, x: m.head(m.act(m.c(m.act(m.b(m.act(m.a(x)))))))),
+        ("c", "head"),
+    ),
+    "skip": (
+        lambda: layers(lambda m, x: m.head((a := m.a(x)) + m.c(m.b(a.tanh())).tanh())),
+        ("c",),
+    ),
+    "in place": (lambda: layers(lambda m, x: m.head(m.b(m.a(x)).add_(m.c(x)).tanh())), ("c",)),
+    "used early": (lambda: layers(lambda m, x: m.head(m.c(m.b(m.a(x @ m.c.weight.T))))), ("c",)),
+    "stashed": (stashing, ("c",)),
+    "head only": (net, ("head",)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("options", [{}, {"batch_size": 64}])
+def test_a_frozen_prefix_changes_no_score(case, options, monkeypatch):
+    build, trained = CASES[case]
+    model = build()
+    quick = scores(model, PUBLIC, trained, **options)
+    without_shortcuts(monkeypatch)
+    assert quick == pytest.approx(scores(model, PUBLIC, trained, **options), abs=1e-6)
+
+
+@pytest.mark.parametrize(("room", "passes"), [(1 << 20, 3), (0, 6)])
+def test_a_frozen_prefix_runs_once_for_all_clients_within_its_budget(room, passes, monkeypatch):
+    monkeypatch.setattr(prefix, "_BYTES_FOR_ACTIVATIONS", max(room, 4_000))
+    model = net()
+    rows = counted(model.body[0])
+    scores(model, PUBLIC, ("head",), rounds=1)
+    assert rows.count(len(PUBLIC)) == passes + 1  # once more for the proof
+
+
+@pytest.mark.parametrize(
+    ("build", "trained"),
+    [(bert, ("bert.encoder.layer.1", "classifier")), (gpt, ("transformer.h.1",))],
+)
+def test_text_models_score_the_same_by_length_and_with_a_sampled_head(build, trained, monkeypatch):
+    model = build().eval()
+    plan = DriftMonitor(model, TEXTS, batch_size=16)._scorer.runner._plan
+    assert sum(feed.batch["input_ids"].numel() for feed in plan.feeds) < 1.2 * LENGTHS.sum()
+    assert plan.head == ("lm_head" if build is gpt else None)
+    quick = scores(model, TEXTS, trained, batch_size=16)
+    without_shortcuts(monkeypatch)
+    assert quick == pytest.approx(scores(model, TEXTS, trained, batch_size=16), abs=1e-4)
+
+
+def test_padding_stays_for_a_model_that_reads_it():
+    class Averaging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(18, 16), nn.Linear(16, 3)
+
+        def forward(self, input_ids, attention_mask):
+            return self.head((self.words(input_ids) * attention_mask[..., None]).mean(dim=1))
+
+    plan = DriftMonitor(Averaging(), TEXTS, batch_size=16)._scorer.runner._plan
+    assert {feed.batch["input_ids"].shape[1] for feed in plan.feeds} == {16}
+
+
+def test_the_mod_travels_with_one_model_and_one_copy_of_the_data():
+    model = nn.Sequential(nn.Linear(64, 2_000), nn.ReLU(), nn.Linear(2_000, 10))
+    monitor, played = DriftMonitor(model, PUBLIC, batch_size=16), one_round(model)
+    observe(monitor, *played)
+    cells = (cell.cell_contents for cell in nmi_mod(monitor).__closure__)
+    sent = pickle.dumps(next(cells))
+    assert len(sent) < 1.1 * (len(pickle.dumps(copy.deepcopy(model))) + PUBLIC.nbytes)
+    start, _, clients = played
+    assert pickle.loads(sent).score(clients["c0"], start) == monitor.score(clients["c0"], start)
