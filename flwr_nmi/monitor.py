@@ -1,5 +1,6 @@
 """The front door: one round, from weights to a report."""
 
+import copy
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -337,6 +338,13 @@ class DriftMonitor:
         start = read_start(self._scorer.reader, previous_weights, self._state.last_global)
         (measured,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
         return measured.score
+
+    def for_clients(self) -> "DriftMonitor":
+        """A monitor that can `score` and has no past, to be sent to the clients."""
+        light = copy.copy(self)
+        light.history, light._state, light._calibrator = [], MonitorState(), None
+        light._outlets = Outlets(self.guard, callbacks=[], keeps_state=False)
+        return light
 
     def _key(self, name: str) -> str:
         """What stands for a client's name in reports and in the state."""

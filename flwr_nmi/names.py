@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from flwr_nmi.text import cap_name
 
-_MOST_NODES = 5_000  # beyond this, those that claimed a name longest ago are forgotten
+_MOST_NODES = 1_000  # beyond this, those that claimed a name longest ago are forgotten
+_ROUNDS_KEPT = 5  # however large they are
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def name_nodes(
         if node not in nodes or not nodes[node].is_replaced
     }
     names |= {node: free_name(node, node) for node in answered - names.keys()}
-    return dict(list(nodes.items())[-max(_MOST_NODES, len(claims)) :]), names
+    return dict(list(nodes.items())[-max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) :]), names
 
 
 def pseudonym(name: object) -> str:

@@ -36,6 +36,8 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
             f"got {type(monitor).__name__}"
         )
 
+    monitor = monitor.for_clients()  # Ray pickles the mod for every message
+
     def score_locally(message: Message, context: Context, call_next: CallNext) -> Message:
         if not (_is_training(message) and _is_due(monitor, message)):
             return call_next(message, context)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 
 Turns = Mapping[str, int]  # each client's latest turn, counted over all clients
 
+_MOST_REMEMBERED = 1_000  # one that is forgotten has waited longest, and so is first in line
+
 
 def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple[Turns, list[str]]:
     """Those who have waited longest. A hash breaks ties, so names carry no bias."""
@@ -14,6 +16,9 @@ def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple
     def place_in_queue(name: str) -> tuple[int, bytes]:
         return turns.get(str(name), 0), hashlib.sha256(ascii(name).encode()).digest()
 
-    chosen = sorted(names, key=place_in_queue)[:limit]
+    offered = list(names)
+    chosen = sorted(offered, key=place_in_queue)[:limit]
     numbered = enumerate(chosen, start=max(turns.values(), default=0) + 1)
-    return {**turns, **{str(name): turn for turn, name in numbered}}, chosen
+    latest = {str(name): turn for turn, name in numbered}
+    earlier = [(name, turn) for name, turn in turns.items() if name not in latest]
+    return dict(earlier[-max(_MOST_REMEMBERED, 2 * len(offered)) :]) | latest, chosen

@@ -5,6 +5,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -74,14 +75,24 @@ class WeightReader:
         self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
         self._layouts = Layouts(model, allow_extras=reads_deltas)
         self.batch_norms = BatchNorms(model)
-        tensors = tensors_of(model)
         first_names: dict[int, str] = {}
-        self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors.items()}
-        initial = {name: tensors[name].detach().cpu() for name in first_names.values()}
-        parameters = tuple(name for name, _ in model.named_parameters() if name in initial)
-        self.template = ModelWeights(initial, frozenset(), parameters)
+        tensors = tensors_of(model).items()
+        self._untied = {name: first_names.setdefault(id(t), name) for name, t in tensors}
         # Attention masks and quantization observers are infinite by design.
-        self._may_be_infinite = set(non_finite(initial)) - set(parameters)
+        self._may_be_infinite = set(non_finite(self.template.tensors)) - set(
+            self.template.parameters
+        )
+
+    @cached_property
+    def template(self) -> ModelWeights:
+        tensors = tensors_of(self._model)
+        initial = {name: tensors[name].detach().cpu() for name in self._untied.values()}
+        parameters = tuple(name for name, _ in self._model.named_parameters() if name in initial)
+        return ModelWeights(initial, frozenset(), parameters)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The template shares the model's memory, but a pickle would hold both."""
+        return {name: value for name, value in vars(self).items() if name != "template"}
 
     def read(self, weights: Weights, onto: ModelWeights, *, delta: bool = False) -> ModelWeights:
         """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
