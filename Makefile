@@ -24,10 +24,11 @@ test-oldest: .venv-oldest/test.done
 	.venv-oldest/bin/pytest -m "not engine"
 
 benchmarks: .venv/benchmarks.done
-	for name in speed scaling metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 validation: .venv/benchmarks.done
 	$(BIN)/python -m benchmarks.validation
+	$(BIN)/python -m benchmarks.quarantine
 
 .venv/demo.done: EXTRAS := report
 .venv/dev.done: EXTRAS := dev

@@ -1,12 +1,12 @@
 """Really trained rounds on Fashion-MNIST, for the speed benchmarks to score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, cycle
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from benchmarks import models
 from benchmarks.data import fashion_mnist
@@ -16,39 +16,62 @@ from flwr_nmi import DriftMonitor, RoundReport
 
 @dataclass(frozen=True)
 class TrainedRound:
+    """`frozen` names the tensors that no client changed."""
+
     model: nn.Module
     start: State
     end: State
     clients: dict[str, State]
+    frozen: tuple[str, ...] = ()
 
 
-def train_round(model: nn.Module, clients: int, samples: int = 320) -> TrainedRound:
+def train_round(
+    model: nn.Module, clients: int, samples: int = 320, last_layers: int | None = None
+) -> TrainedRound:
     """From a briefly trained start, each client trains on a Dirichlet(1) mix of labels."""
     images, labels = fashion_mnist("train")
     models.train(model, images[: 10 * samples], labels[: 10 * samples], lr=0.02)
+    layers = list(model.children())
+    cut = len(layers) - last_layers if last_layers else 0
+    body, tail = nn.Sequential(*layers[:cut]).eval(), nn.Sequential(*layers[cut:])
     start, updates = models.state_of(model), {}
     for client in range(clients):
         mix = torch.distributions.Dirichlet(torch.ones(10)).sample()
         rows = torch.multinomial(mix[labels], samples)
         model.load_state_dict(start)
-        models.train(model, images[rows], labels[rows], lr=0.02)
+        with torch.no_grad():
+            inputs = body(images[rows])
+        models.train(tail, inputs, labels[rows], lr=0.02)
         updates[f"client-{client}"] = models.state_of(model)
     end = models.average(list(updates.values()), [samples] * clients)
-    return TrainedRound(model.eval(), start, end, updates)
+    return TrainedRound(model.eval(), start, end, updates, tuple(body.state_dict()))
 
 
-def observer(trained: TrainedRound, public: Tensor, **options: Any) -> Callable[[], RoundReport]:
-    """Observes one more round with each call, as in a run.
+def rounds_of(trained: TrainedRound) -> Iterator[tuple[int, State, State, dict[str, State]]]:
+    """Each round's number, its starting and its final model, and the clients'.
 
-    Each round starts from the last one's global model and ends at another, so the monitor
-    can reuse exactly what it could in a run.
+    A round starts from the last one's global model and ends at another, so the monitor can reuse
+    exactly what it could in a run. Even the frozen tensors differ, as averaging rounds them.
     """
-    monitor = DriftMonitor(trained.model, public, max_samples=None, strict=True, **options)
     twin = {name: t * 1.0001 if t.is_floating_point() else t for name, t in trained.end.items()}
-    steps, numbers = cycle([(twin, trained.end), (trained.end, twin)]), count(1)
+
+    def step(start: State, end: State) -> tuple[State, State, dict[str, State]]:
+        if not trained.frozen:
+            return start, end, trained.clients
+        frozen = {name: start[name].clone() for name in trained.frozen}
+        return start, end, {name: state | frozen for name, state in trained.clients.items()}
+
+    steps = cycle([step(twin, trained.end), step(trained.end, twin)])
+    return ((number, *next(steps)) for number in count(1))
+
+
+def observer(trained: TrainedRound, public: Any, **options: Any) -> Callable[[], RoundReport]:
+    """Observes one more round with each call."""
+    monitor = DriftMonitor(trained.model, public, max_samples=None, strict=True, **options)
+    rounds = rounds_of(trained)
 
     def observe() -> RoundReport:
-        start, end = next(steps)
-        return monitor.observe(next(numbers), end, trained.clients, previous_weights=start)
+        number, start, end, clients = next(rounds)
+        return monitor.observe(number, end, clients, previous_weights=start)
 
     return observe

@@ -1,27 +1,44 @@
 """`DriftMonitor.observe` beside its floor, and beside what a user would write."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from sklearn.cluster import KMeans
 from sklearn.metrics import normalized_mutual_info_score
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from benchmarks import models
 from benchmarks.data import fashion_mnist
+from benchmarks.language import lora_round
 from benchmarks.rounds import TrainedRound, observer, train_round
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
 from flwr_nmi import NMIRepresentations
 
-# The model, its clients, their samples, the public images, and the repeats.
+
+@dataclass(frozen=True)
+class Case:
+    """Each client has `samples` of its own, and trains all layers or the `last_layers`."""
+
+    build: Callable[[], nn.Module]
+    clients: int
+    samples: int
+    images: int
+    repeats: int = 3
+    last_layers: int | None = None
+
+
 CASES = {
-    "mlp": (models.mlp, 50, 320, 2_000, 11),
-    "lenet": (models.lenet, 50, 320, 2_000, 3),
-    "resnet": (models.resnet18, 10, 128, 500, 3),
+    "mlp": Case(models.mlp, 50, 320, 2_000, repeats=11),
+    "lenet": Case(models.lenet, 50, 320, 2_000),
+    "resnet": Case(models.resnet18, 10, 128, 500),
+    "resnet-last-block": Case(models.resnet18, 10, 128, 500, last_layers=4),
+    "resnet-head": Case(models.resnet18, 20, 128, 500, last_layers=1),
 }
 _BATCH_SIZES = (64, 256, 2_000)
 
@@ -42,52 +59,76 @@ def floor(trained: TrainedRound, public: Tensor, batch: int) -> None:
         pass
 
 
-def baseline(trained: TrainedRound, public: Tensor, batch: int, starts: int) -> list[float]:
-    kmeans = KMeans(10, n_init=starts, random_state=42)
+def baseline(trained: TrainedRound, public: Tensor, batch: int) -> list[float]:
+    kmeans = KMeans(10, n_init=10, random_state=42)
     reference, *clients = map(kmeans.fit_predict, forward_passes(trained, public, batch))
     return [normalized_mutual_info_score(reference, labels) for labels in clients]
 
 
 def measure(name: str) -> list[object]:
-    build, clients, samples, images, repeats = CASES[name]
+    case = CASES[name]
     torch.manual_seed(0)
-    trained, public = train_round(build(), clients, samples), fashion_mnist("t10k")[0][:images]
-    floors = race(
-        {str(b): partial(floor, trained, public, b) for b in _BATCH_SIZES}, repeats=1 + repeats // 4
-    )
+    trained = train_round(case.build(), case.clients, case.samples, case.last_layers)
+    public, labels = (part[: case.images] for part in fashion_mnist("t10k"))
+    one = replace(trained, clients=dict(list(trained.clients.items())[: case.repeats // 2]))
+    floors = race({str(b): partial(floor, one, public, b) for b in _BATCH_SIZES}, repeats=1)
     batch = int(min(floors, key=floors.__getitem__))  # the floor gets its best batch size
-    seconds = race(
-        {
-            "floor": partial(floor, trained, public, batch),
-            "baseline": partial(baseline, trained, public, batch, 10),
-            "one start": partial(baseline, trained, public, batch, 1),
-            "monitor": observer(trained, public),
-        },
-        repeats,
-    )
+    calls: dict[str, Callable[[], object]] = {
+        "floor": partial(floor, trained, public, batch),
+        "monitor": observer(trained, TensorDataset(public, labels)),
+    }
+    if not case.last_layers:
+        calls["baseline"] = partial(baseline, trained, public, batch)
+    seconds = race(calls, case.repeats)
+    gap = "" if case.last_layers else f"{_gap_to_untuned(trained, public, batch):.4f}"
+    return [f"{name}, {case.clients} clients, {case.images:,} images", *_figures(seconds), gap]
 
-    # The untuned path: plain passes, then the same clustering on one thread.
+
+def measure_language() -> list[object]:
+    trained, texts = lora_round()
+    batches = {str(size): partial(_text_floor, trained, texts, size) for size in (8, 64)}
+    seconds = race(batches | {"monitor": observer(trained, texts)}, repeats=1)
+    seconds["floor"] = min(seconds[size] for size in batches)
+    title = f"distilgpt2 with LoRA, {len(trained.clients)} clients, {len(texts['input_ids'])} texts"
+    return [title, *_figures(seconds), ""]
+
+
+def _text_floor(trained: TrainedRound, texts: Mapping[str, Tensor], batch: int) -> None:
+    for state in (trained.end, *trained.clients.values()):
+        trained.model.load_state_dict(state, strict=False)
+        with torch.no_grad():
+            for ids, mask in zip(*(column.split(batch) for column in texts.values()), strict=True):
+                trained.model(input_ids=ids, attention_mask=mask, use_cache=False)
+
+
+def _gap_to_untuned(trained: TrainedRound, public: Tensor, batch: int) -> float:
+    """Against plain passes, and the same clustering on one thread."""
     reference, *embeddings = forward_passes(trained, public, batch)
     plain = [NMIRepresentations(10, "anchored").compute(reference, e) for e in embeddings]
     first, again = (observer(trained, public)().clients for _ in range(2))
     assert first == again, "scores must repeat exactly"
-    gap = max(abs((first[c].nmi or 0) - nmi) for c, nmi in zip(trained.clients, plain, strict=True))
+    return max(
+        abs((first[c].nmi or 0) - nmi) for c, nmi in zip(trained.clients, plain, strict=True)
+    )
+
+
+def _figures(seconds: Mapping[str, float]) -> list[str]:
+    least, ours, usual = seconds["floor"], seconds["monitor"], seconds.get("baseline")
     return [
-        f"{name}, {clients} clients, {images:,} images",
-        *(f"{value:.3f} s" for value in seconds.values()),
-        f"{seconds['baseline'] / seconds['monitor']:.1f}x",
-        f"{seconds['monitor'] / seconds['floor']:.2f}x",
-        f"{gap:.4f}",
+        f"{least:.3f} s",
+        f"{ours:.3f} s",
+        f"{ours / least:.2f}x",
+        f"{usual / ours:.1f}x" if usual else "",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--only", choices=CASES)
-    only = parser.parse_args().only
-    columns = ["floor", "baseline", "baseline, n_init=1", "monitor", "faster than baseline"]
-    columns += ["of the floor", "largest gap to untuned NMI"]
-    rows = [measure(name) for name in ([only] if only else CASES)]
+    parser.add_argument("--only", choices=[*CASES, "lora"], nargs="+", default=[*CASES, "lora"])
+    rows = [
+        measure(name) if name in CASES else measure_language() for name in parser.parse_args().only
+    ]
+    columns = ["floor", "monitor", "of the floor", "faster than baseline", "gap to untuned NMI"]
     print(machine(), table("One round", ["model", *columns], rows), sep="\n")
 
 
