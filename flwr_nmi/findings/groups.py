@@ -16,6 +16,7 @@ _SILHOUETTE, _SILHOUETTE_FOR_ONE_TURN = 0.30, 0.45
 _SILHOUETTE_FOR_TWO_CLASSES = 0.2  # one logit has few ways to move, so clients agree by chance
 _MOST_FROM_LABELS = 1.2  # how far the groups' predictions lie apart, over the unexplained shift
 _LEAST_UNEXPLAINED = 0.015
+_MOST_ALIKE = 0.5  # the cosine between two groups
 
 _FIRST_ROUND, _FEWEST_CLIENTS, _MOST_GROUPS = 3, 4, 8
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
@@ -82,7 +83,8 @@ def _label(clients: Ledger) -> Labels | None:
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
     splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))
-    score, labels = max(splits, key=lambda split: split[0], default=(0.0, None))
+    distinct = (split for split in splits if _are_distinct(directions, split[1]))
+    score, labels = max(distinct, key=lambda split: split[0], default=(0.0, None))
     if labels is None or score < needed or (np.bincount(labels) > 1).sum() < 2:
         return None
     if _mix_distance(shares, labels) > _MOST_FROM_LABELS * unexplained:
@@ -91,6 +93,12 @@ def _label(clients: Ledger) -> Labels | None:
     everyone: Labels = (clients.columns["direction"].astype(np.float32) @ centres.T).argmax(axis=1)
     everyone[known] = labels
     return everyone
+
+
+def _are_distinct(directions: Floats, labels: Labels) -> bool:
+    """A silhouette has no scale, so it would also split clients that all but agree."""
+    centres = unit_rows(_group_means(directions, labels))
+    return bool(np.triu(centres @ centres.T, 1).max() < _MOST_ALIKE)
 
 
 def _mix_distance(shares: Floats, labels: Labels) -> float:
