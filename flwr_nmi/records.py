@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
+from importlib import import_module
 from itertools import pairwise
 
 from flwr_nmi.causes import Cause
@@ -229,6 +230,21 @@ class RoundReport:
             for name, score in self.clients.items():
                 values[f"nmi-client/{metric_key(name)}"] = score.nmi
         return self.metrics() | _measured(values)
+
+    def _repr_html_(self) -> str:
+        return _in_notebook([self])
+
+
+class Rounds(list[RoundReport]):
+    """A list of reports that shows itself in a notebook."""
+
+    def _repr_html_(self) -> str:
+        return _in_notebook(self)
+
+
+def _in_notebook(rounds: list[RoundReport]) -> str:
+    # Looked up late, as the views are built on these records.
+    return str(import_module("flwr_nmi.views.notebook").render_notebook(rounds))
 
 
 def _measured(values: Mapping[str, float | None]) -> dict[str, float]:

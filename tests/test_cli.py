@@ -13,7 +13,7 @@ COMMAND = [sys.executable, "-m", "flwr_nmi"]
 TEXT = SAMPLE_LOG.read_bytes()
 
 
-@pytest.mark.parametrize("command", ["show", "export", "report"])
+@pytest.mark.parametrize("command", ["show", "check", "export", "report"])
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from flwr_nmi.log.codec import FORMAT, VERSION, decode_round
-from flwr_nmi.records import THRESHOLDS, RoundReport, check_thresholds
+from flwr_nmi.records import THRESHOLDS, RoundReport, Rounds, check_thresholds
 
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
@@ -47,6 +47,11 @@ class Log:
         return check_thresholds(self.settings.get("thresholds", THRESHOLDS))
 
     @property
+    def class_names(self) -> list[str]:
+        names = self.settings.get("class_names")
+        return [str(name) for name in names] if isinstance(names, list) else []
+
+    @property
     def reference(self) -> str | None:
         """What the clients were really compared with: `nmi_mod` overrides the setting."""
         used = (report.reference for report in reversed(self.rounds) if report.reference)
@@ -67,7 +72,7 @@ def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     log = load_log(path)
     if log.warning:
         warnings.warn(log.warning, stacklevel=2)
-    return log.rounds
+    return Rounds(log.rounds)
 
 
 def read_header(path: Path) -> dict[str, Any]:

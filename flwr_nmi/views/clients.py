@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from flwr_nmi.findings.health import replay_health
+from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import Alert, ClientScore, RoundReport, Status
+from flwr_nmi.views.events import Event, events_of
+
+_IN_A_STORY = ("nmi", "update_norm", "output_shift", "reversal", "unexplained_shift")
+STORY_SIGNALS = [signal for signal in SIGNALS if signal.name in _IN_A_STORY]
 
 
 @dataclass
@@ -17,10 +22,36 @@ class ClientHistory:
     turns: list[tuple[int, ClientScore]] = field(default_factory=list)
     trouble: str | None = None
     since: int | None = None
+    events: list[Event] = field(default_factory=list)
 
     @property
     def last(self) -> ClientScore:
         return self.turns[-1][1]
+
+    @property
+    def alerts(self) -> list[Alert]:
+        return [event.alert for event in self.events if event.alert]
+
+    @property
+    def is_quarantined(self) -> bool:
+        moves = [e.kind for e in self.events if e.kind in ("quarantine", "return", "departure")]
+        return moves[-1:] == ["quarantine"]
+
+    @property
+    def state(self) -> str:
+        """What is wrong now, in a few words."""
+        trouble = f"{self.trouble} since round {self.since}" if self.trouble else ""
+        return ", ".join(filter(None, (trouble, "quarantined" * self.is_quarantined)))
+
+    @property
+    def missed(self) -> list[tuple[int, ClientScore]]:
+        """The turns in which it was sampled, but not measured."""
+        return [(number, score) for number, score in self.turns if not score.is_measured]
+
+    @property
+    def skew(self) -> float | None:
+        """As last estimated."""
+        return next((s.skew for _, s in reversed(self.turns) if s.skew is not None), None)
 
     @property
     def mean(self) -> float | None:
@@ -39,11 +70,10 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
     for name, trouble in replay_health(rounds).troubles.items():
         if name in histories:
             histories[name].trouble, histories[name].since = trouble.kind, trouble.since
+    for event in events_of(rounds):
+        if event.client in histories:
+            histories[event.client].events.append(event)
     return sorted(histories.values(), key=_most_urgent_first)
-
-
-def all_alerts(rounds: Sequence[RoundReport]) -> list[tuple[int, Alert]]:
-    return [(report.round, alert) for report in rounds for alert in report.alerts]
 
 
 def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:

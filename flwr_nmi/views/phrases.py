@@ -3,13 +3,15 @@
 from flwr_nmi.records import AT_LEAST, SKEWS, WITHHELD, RoundReport
 from flwr_nmi.text import plural, printable, show_name
 
+NOT_RECORDED = "not recorded in this log"
+
 _MOST_MEMBERS = 3
 
 
 def skew_text(report: RoundReport) -> str:
     band, reason = report.skew_band, printable(report.skew_reason or "")
     if band is None:
-        return f"cannot tell, as {reason}" if reason else "not recorded in this log"
+        return f"cannot tell, as {reason}" if reason else NOT_RECORDED
     if reason.startswith(AT_LEAST):
         return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
     like = "a random split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"

@@ -1,25 +1,26 @@
-"""`flwr-nmi show`: a log as Rich tables. Every cell is `Text`, so nothing is read as markup."""
+"""`flwr-nmi show`: a log in the terminal."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
-from rich import box
 from rich.console import RenderableType
-from rich.table import Column, Table
 from rich.text import Text
 
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import ClientHistory, all_alerts, client_histories, lowest_first
+from flwr_nmi.views.answers import about_a_client, confusions, main_classes
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, client_histories, lowest_first
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
+from flwr_nmi.views.events import Event, events_of
+from flwr_nmi.views.rich_tables import figure, footnotes, table
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
-_FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _ALERTS = 3, 12, 5, 10
+_FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _EVENTS, _CLASSES = 3, 8, 5, 4, 10
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}
-_NUMBERS = {"round", "NMI", "min", "max", "mean", "AMI", "CKA", "update", "examples", "scored"}
-_SCORE_COLUMNS = ("NMI", "band", "AMI", "CKA", "update", "examples")
+_SCORE_COLUMNS = ("NMI", "drift band", "AMI", "CKA", "update", "examples")
 
 
 def render(
@@ -29,16 +30,18 @@ def render(
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
     histories = client_histories(rounds)
     shown = rounds if number is None else rounds[-1:]
+    events = [event for event in events_of(rounds) if number in (None, event.round)]
     if client is not None:
         history = _find_client(histories, client)
         yield _verdict(_client_verdict(history))
+        yield from _story(replace(log, rounds=rounds), history)
         yield from _turns(history, number)
-        yield from _alerts([_only_client(report, history.name) for report in shown], everything)
+        yield from _events([event for event in events if event.client == history.name], everything)
     else:
         yield _verdict(give_verdict(replace(log, rounds=rounds), histories))
         yield from _rounds(shown, everything)
         yield from _lowest(histories, everything) if number is None else _round_clients(shown[0])
-        yield from _alerts(shown, everything)
+        yield from _events(events, everything)
     yield Text(f"\nLog: {printable(str(log.path))}", "dim")
 
 
@@ -81,11 +84,10 @@ def _find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory
 
 def _client_verdict(history: ClientHistory) -> Verdict:
     name = show_name(history.name)
-    if history.trouble:
-        return Verdict(
-            "bad", f"{name} needs attention since round {history.since} ({history.trouble}).", []
-        )
-    if history.last.nmi is None:
+    if concern := about_a_client(history):
+        headline = f"{name} needs attention: {history.state}."
+        return Verdict("bad", headline, [concern.text, f"  Try: {concern.advice}"])
+    if not history.last.is_measured:
         return Verdict("unknown", f"Cannot tell: {name} was not scored in its last round.", [])
     return Verdict("good", f"{name} has no open alert.", [])
 
@@ -97,17 +99,22 @@ def _verdict(verdict: Verdict) -> Text:
 
 
 def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[RenderableType]:
-    calibrated = any(report.calibrated_band or report.calibration_reason for report in rounds)
+    optional: dict[str, Callable[[RoundReport], str | None]] = {
+        "accuracy": lambda r: None if r.accuracy is None else f"{r.accuracy:.1%}",
+        "loss": lambda r: None if r.loss is None or r.accuracy is not None else f"{r.loss:.3g}",
+        "data skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
+        "calibrated": lambda r: r.calibrated_band,
+    }
+    columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
 
     def row(report: RoundReport) -> list[str]:
-        scored = f"{report.counts.get(Status.OK, 0)}/{sum(report.counts.values())}"
         return [
             str(report.round),
+            *(cell(report) or "-" for cell in columns.values()),
             show_nmi(report.nmi),
             report.band or report.status,
-            *([report.calibrated_band or "-"] if calibrated else []),
-            *map(show_nmi, (report.nmi_min, report.nmi_max)),
-            scored,
+            show_nmi(report.nmi_min),
+            f"{report.counts.get(Status.OK, 0)}/{sum(report.counts.values())}",
             plural(len(report.alerts), "alert") if report.alerts else "",
         ]
 
@@ -115,17 +122,9 @@ def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[Rendera
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["..."]]
-    columns = (
-        "round",
-        "NMI",
-        "band",
-        *(["calibrated"] if calibrated else []),
-        "min",
-        "max",
-        "scored",
-        "",
-    )
-    yield from _table(title, columns, rows)
+    yield from table(title, ("round", *columns, "NMI", "drift band", "min", "scored", ""), rows)
+    if rows:
+        yield from footnotes(["skew"] * ("data skew" in columns) + ["NMI", "drift band"])
 
 
 def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[RenderableType]:
@@ -135,15 +134,38 @@ def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[Re
             show_name(history.name),
             str(history.turns[-1][0]),
             show_nmi(history.last.nmi),
-            history.last.band or history.last.status,
             show_nmi(history.mean),
-            f"{history.trouble} since round {history.since}" if history.trouble else "",
+            figure(history.skew),
+            history.state or ("" if history.last.band else history.last.status),
         ]
         for history in shown
     ]
     title = f"Lowest clients, at their latest round ({len(shown):,} of {len(histories):,})"
-    yield from _table(title, ("client", "round", "NMI", "band", "mean", ""), rows)
-    yield from _reasons((show_name(s.name), s.last) for s in shown if s.trouble)
+    yield from table(title, ("client", "round", "NMI", "mean", "skew", ""), rows)
+
+
+def _story(log: Log, history: ClientHistory) -> Iterator[RenderableType]:
+    """The client's latest turn beside its peers', and what is known of its classes."""
+    number, score = history.turns[-1]
+    report = next(report for report in reversed(log.rounds) if report.round == number)
+    peers = [other for name, other in report.clients.items() if name != history.name]
+    rows = []
+    for signal in STORY_SIGNALS:
+        others = [value for peer in peers if (value := getattr(peer, signal.name)) is not None]
+        if (own := getattr(score, signal.name)) is not None:
+            usual = figure(median(others) if others else None, ".3g")
+            rows.append([signal.title, figure(own, ".3g"), usual, signal.meaning])
+    yield from table(
+        f"In round {number}, beside its median peer", ("", "its own", "peers", ""), rows
+    )
+    facts = {
+        "It seems to label": ", ".join(confusions(history, log.class_names)),
+        "Its label mix, roughly": ", ".join(
+            f"{name} {share:.0%}"
+            for name, share in main_classes(history, log.class_names)[:_CLASSES]
+        ),
+    }
+    yield from (Text(f"\n{title}: {text}.") for title, text in facts.items() if text)
 
 
 def _round_clients(report: RoundReport) -> Iterator[RenderableType]:
@@ -166,13 +188,14 @@ def _scores(
             label,
             show_nmi(score.nmi),
             score.band or score.status,
-            *map(_figure, (score.ami, score.cka)),
-            _figure(score.update_norm, ".3g"),
-            _figure(score.num_examples, ","),
+            *map(figure, (score.ami, score.cka)),
+            figure(score.update_norm, ".3g"),
+            figure(score.num_examples, ","),
         ]
         for label, score in scores
     ]
-    yield from _table(title, (key, *_SCORE_COLUMNS), rows)
+    yield from table(title, (key, *_SCORE_COLUMNS), rows)
+    yield from footnotes(("NMI", "AMI", "CKA", "update norm") if rows else ())
     yield from _reasons((f"{key} {label}", score) for label, score in scores)
 
 
@@ -186,38 +209,14 @@ def _reasons(scores: Iterable[tuple[str, ClientScore]]) -> Iterator[Text]:
         yield Text(f"{first}{f' and {len(rest):,} more' if rest else ''}: {reason}")
 
 
-def _alerts(rounds: Sequence[RoundReport], everything: bool) -> Iterator[RenderableType]:
-    alerts = all_alerts(rounds)
-    shown = alerts if everything else alerts[-_ALERTS:]
-    title = "Alerts" if shown == alerts else f"Alerts (the last {len(shown)} of {len(alerts):,})"
-    rows = [[str(number), alert.kind, printable(alert.message)] for number, alert in shown]
-    yield from _table(title, ("round", "kind", ""), rows)
-
-
-def _table(title: str, names: Sequence[str], rows: list[list[str]]) -> Iterator[RenderableType]:
-    if not rows:
-        return
-    columns = (
-        Column(
-            name,
-            justify="right" if name in _NUMBERS else "left",
-            no_wrap=name not in ("client", ""),
-            overflow="fold",
-        )
-        for name in names
-    )
-    table = Table(
-        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
-    )
-    for row in rows:
-        table.add_row(*(Text(str(cell)) for cell in row))
-    yield Text(f"\n{title}", "bold")
-    yield table
+def _events(events: Sequence[Event], everything: bool) -> Iterator[RenderableType]:
+    shown = events if everything else events[-_EVENTS:]
+    title = "Alerts and other events"
+    title += f" (the last {len(shown)} of {len(events):,})" if len(shown) < len(events) else ""
+    rows = [[str(e.round), e.alert.kind if e.alert else e.kind, e.text] for e in shown]
+    yield from table(title, ("round", "kind", ""), rows)
+    yield from footnotes(event.alert.kind for event in shown if event.alert)
 
 
 def _why_not(score: ClientScore) -> str:
     return f"{score.status}: {printable(score.reason or '')}"
-
-
-def _figure(value: float | None, style: str = ".2f") -> str:
-    return "-" if value is None else format(value, style)

@@ -6,10 +6,10 @@ from typing import Literal
 
 from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import Health, RoundReport, Status
-from flwr_nmi.text import plural, printable, show_name, show_nmi
+from flwr_nmi.records import Health, RoundReport
+from flwr_nmi.text import printable
+from flwr_nmi.views.answers import about_a_client, about_the_run
 from flwr_nmi.views.clients import ClientHistory
-from flwr_nmi.views.phrases import calibration_text, groups_text, skew_text
 
 _MOST_EXPLAINED = 3
 
@@ -38,28 +38,14 @@ def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
         _, last = judge_health(replay_health(earlier), last, alerts_on)
     tone, title = _SHOWN_AS[last.health or Health.CANNOT_TELL]
     headline = f"{title}: {printable(last.health_reason or 'the log gives no reason', 1_000)}."
-    return Verdict(tone, headline, _client_faults(histories) + _readings(last))
+    return Verdict(tone, headline, _details(log.rounds, histories))
 
 
-def _client_faults(histories: Sequence[ClientHistory]) -> list[str]:
-    return [
-        f"{show_name(history.name)}: {printable(history.last.reason)}"
-        for history in histories[:_MOST_EXPLAINED]
-        if history.trouble and history.last.reason
-    ]
-
-
-def _readings(last: RoundReport) -> list[str]:
-    lines = [f"Data skew: {skew_text(last)}."]
-    if last.groups:
-        lines.append(f"Groups of like clients: {groups_text(last)}.")
-    if last.nmi is not None:
-        clients = plural(last.counts.get(Status.OK, 0), "client")
-        lines.append(
-            f"Round {last.round}: NMI {show_nmi(last.nmi)} over {clients}, drift band {last.band}."
-        )
-    if last.reason:
-        lines.append(f"Round {last.round} is {last.status}: {printable(last.reason)}.")
-    if last.calibrated_band or last.calibration_reason:
-        lines.append(f"Calibrated band: {calibration_text(last)}.")
+def _details(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> list[str]:
+    lines = []
+    for answer in about_the_run(rounds):
+        lines.append(f"{answer.topic}: {answer.text}.")
+        lines += [f"  Try: {answer.advice}"] if answer.advice else []
+    for concern in filter(None, map(about_a_client, histories[:_MOST_EXPLAINED])):
+        lines += [concern.text, f"  Try: {concern.advice}"]
     return lines

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from flwr_nmi import Alert, AlertKind, ClientScore, Status, band
+from flwr_nmi import Alert, AlertKind, ClientScore, RoundReport, Status, band
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records import THRESHOLDS
@@ -32,6 +32,6 @@ def awkward_log():
         }
         clients["down"] = ClientScore(Status.FAILED, NAMES[1] + NAMES[4])
         alerts = tuple(Alert(AlertKind.CLIENT_CHANGED, name, name) for name in NAMES[:5])
-        report = summarize(number, clients, None, THRESHOLDS)
+        report = summarize(RoundReport(number, Status.OK, clients=clients), None, THRESHOLDS)
         log.append(replace(report, alerts=alerts, ongoing=dict.fromkeys(NAMES[:5], 1)))
     return str(log.path)

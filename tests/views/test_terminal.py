@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from rich.cells import cell_len
 
+from benchmarks.validation.faults import REPORTED
 from benchmarks.views import synthetic_log
 from flwr_nmi import Band, RoundReport, Status, read_log
 from flwr_nmi.cli import main
@@ -12,7 +13,7 @@ from flwr_nmi.records import WITHHELD
 from flwr_nmi.views.clients import client_histories as client_stories
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import give_verdict
-from tests.support import SAMPLE_LOG
+from tests.support import SAMPLE_LOG, digits, federate
 from tests.views.names import awkward_log
 
 GOOD = RoundReport(1, Status.OK, nmi=0.9, band=Band.IID, counts={"ok": 3})
@@ -74,3 +75,17 @@ def test_a_large_run_still_takes_few_lines(show):
 def test_a_verdict_claims_no_more_than_the_log_shows(rounds, settings, headline):
     log = Log(Path("log"), {"settings": settings}, rounds)
     assert headline in give_verdict(log, client_stories(rounds)).headline
+
+
+def test_the_top_says_why_what_to_try_and_what_an_old_log_lacks(show):
+    federate(digits(), 7, lambda n: {"c1": REPORTED["stall"]} if n == 7 else {}, True, log_dir="l")
+    top = " ".join(show("l").split("\n\n")[0].split())
+    for words in (
+        "Data skew: ",
+        "public accuracy",
+        "all but stopped training",
+        "Try: Have the site",
+    ):
+        assert words in top
+    assert "beside its median peer" in show("l", "--client", "c1")
+    assert "Data skew: not recorded in this log" in show(SAMPLE_LOG)
