@@ -1,9 +1,12 @@
 """How long the commands take on a small log and on a very large one."""
 
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -29,9 +32,9 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         drift = (0.08 + 0.5 / (number + 1)) * offsets[client] * rng.lognormvariate(0, 0.1)
         drift = min(drift * (5 if is_bad else 1), 0.95)
         nmi, turn = 1 - drift, rng.gauss(0.9 if is_bad else -0.3, 0.02)
-        return ClientScore(
-            Status.OK, None, nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
-        )
+        figures = nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
+        unexplained, entropy, share, skew = (round(drift / part, 5) for part in (5, 9, 2, 3))
+        return ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)
@@ -41,21 +44,47 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
     return log.path
 
 
+def in_a_browser(path: Path) -> list[str]:
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        steps: list[tuple[Callable[[], object], str]] = [
+            (lambda: page.goto(path.resolve().as_uri()), ".chart .heatmaplayer"),
+            (lambda: page.get_by_label("Search clients").fill("partition-7"), "tbody button"),
+            (lambda: page.locator(".clients tbody button").first.click(), "dialog .cartesianlayer"),
+        ]
+        times = []
+        for act, result in steps:
+            started = time.perf_counter()
+            act()
+            page.wait_for_selector(result, state="attached")
+            times.append(f"{time.perf_counter() - started:.2f} s")
+    return times
+
+
 def measure(folder: Path, clients: int, rounds: int) -> list[str]:
     log, page = synthetic_log(folder, clients, rounds), folder / "report.html"
-    run = partial(subprocess.run, check=True, stdout=subprocess.DEVNULL)
-    commands = {"show": [], "export": [], "report": ["-o", str(page)]}
+    run = partial(subprocess.run, stdout=subprocess.DEVNULL)
+    commands = {"show": [], "check": [], "export": [], "report": ["-o", str(page)]}
     calls = {
         name: partial(run, [sys.executable, "-m", "flwr_nmi", name, str(log), *options])
         for name, options in commands.items()
     }
-    times = (f"{seconds:.2f} s" for seconds in race(calls, repeats=3).values())
+    times = (f"{seconds:.2f} s" for seconds in race(calls, repeats=1).values())
     sizes = [f"{path.stat().st_size / 1e6:.2f} MB" for path in (log, page)]
-    return [f"{clients:,} clients, {rounds} rounds", sizes[0], *times, sizes[1]]
+    return [
+        f"{clients:,} clients, {rounds} rounds",
+        sizes[0],
+        *times,
+        sizes[1],
+        *in_a_browser(page),
+    ]
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         rows = [measure(Path(scratch), *size) for size in ((10, 20), (1_000, 200))]
-    columns = ["log", "its size", "show", "export", "report", "report's size"]
+    columns = ["log", "its size", "show", "check", "export", "report", "report's size"]
+    columns += ["page opens", "search", "client opens"]
     print(machine(), table("Views", columns, rows), sep="\n")

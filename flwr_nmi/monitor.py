@@ -28,6 +28,7 @@ from flwr_nmi.records import (
     THRESHOLDS,
     ClientScore,
     RoundReport,
+    Rounds,
     Status,
     UnscorableError,
     check_thresholds,
@@ -174,7 +175,7 @@ class DriftMonitor:
         )
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
-        self.history: list[RoundReport] = []
+        self.history: list[RoundReport] = Rounds()
         self.guard = Guard(strict)
         self._outlets = Outlets(
             self.guard, as_functions("callbacks", callbacks), per_client or resume

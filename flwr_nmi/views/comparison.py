@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from flwr_nmi.log.reader import Log
 from flwr_nmi.text import printable
 
+_COSMETIC = ("class_names", "label_mix")
+
 
 def run_names(logs: Sequence[Log]) -> list[str]:
     """The folders' names if they tell the runs apart, else the files'."""
@@ -21,8 +23,9 @@ def differences(logs: Sequence[Log]) -> list[str]:
     if _distinct([log.header["data"].get("fingerprint") for log in logs])[1:]:
         sentences.append("the runs used different public data, so their scores do not compare.")
     settings = [log.settings | {"reference": log.reference} for log in logs]
-    keys = dict.fromkeys(key for options in settings for key in options)
-    values = {key: _distinct([options.get(key) for options in settings]) for key in keys}
+    keys = dict.fromkeys(key for each in settings for key in each if key not in _COSMETIC)
+    # A log that is older than a setting says nothing of it.
+    values = {key: _distinct([each[key] for each in settings if key in each]) for key in keys}
     if listed := [f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:]]:
         sentences.append(printable(f"the runs' settings differ: {', '.join(listed)}."))
     return sentences

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 _FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
 _FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reason")
 _LATER_FIELDS = tuple(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS)
+_LATER_FIELDS += ("skew",)
+_LATER_ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
+_LATER_COLUMNS = (
+    *_LATER_FIELDS,
+    *("label_mix", "group", "cause", "classes", "cost", "alert_since", "recovered", "quarantined"),
+    *(f"round_{field}" for field in _LATER_ROUND_FIELDS),
+)
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
@@ -47,9 +54,11 @@ def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
     """The header, then the rows. A round that names no client gets one row without one."""
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
     per_client = ["client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
-    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS, *_LATER_FIELDS]
+    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS, *_LATER_COLUMNS]
     for report in rounds:
         shared = (report.status, report.nmi, report.band, report.calibrated_band)
+        about_round = [getattr(report, field) for field in _LATER_ROUND_FIELDS]
+        groups = {name: number for number, group in enumerate(report.groups, 1) for name in group}
         for name in report.clients or [None]:
             cells: list[Any] = [None] * len(per_client)
             if name is not None:
@@ -57,9 +66,25 @@ def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
                 cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
                 cells += [(score.layers or {}).get(layer) for layer in layers]
             alerts = " ".join(a.kind for a in report.alerts if a.client in (name, None)) or None
-            later = (name and getattr(report.clients[name], field) for field in _LATER_FIELDS)
-            row = (report.round, *cells, alerts, *shared, *later)
+            later: list[Any] = [None] * (len(_LATER_COLUMNS) - len(about_round))
+            later = later if name is None else _later_cells(report, name, groups.get(name))
+            row = (report.round, *cells, alerts, *shared, *later, *about_round)
             yield [str(cell) if isinstance(cell, str) else cell for cell in row]
+
+
+def _later_cells(report: RoundReport, name: str, group: int | None) -> list[Any]:
+    score = report.clients[name]
+    alert = next((alert for alert in report.alerts if alert.client == name), None)
+    classes = alert and " ".join(f"{old}>{new}" for old, new in alert.classes)
+    return [
+        *(getattr(score, field) for field in _LATER_FIELDS),
+        score.label_mix and " ".join(f"{share:.4f}" for share in score.label_mix),
+        group,
+        *((alert.cause, classes or None, alert.cost) if alert else (None, None, None)),
+        report.ongoing.get(name),
+        name in report.recovered if report.health else None,
+        name in report.quarantined if report.quarantine_is_on else None,
+    ]
 
 
 @lru_cache(maxsize=4_096)

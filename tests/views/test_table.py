@@ -1,9 +1,10 @@
 import csv
 import io
 
+from benchmarks.validation.faults import REPORTED
 from flwr_nmi import RoundReport, Status, read_log, to_dataframe
 from flwr_nmi.cli import main
-from tests.support import SAMPLE_LOG
+from tests.support import SAMPLE_LOG, digits, federate
 from tests.views.names import NAMES, awkward_log
 
 
@@ -31,3 +32,19 @@ def test_no_cell_is_a_formula_and_long_names_stay_apart(capsys):
     assert len(names) == len(NAMES) + 1
     assert names >= {"'=1+1", "' @SUM(A1);'-2", "病院 مستشفى 🏥"}
     assert all(len(name) <= 64 and name.isprintable() for name in names)
+
+
+def test_the_findings_follow_the_first_releases_columns():
+    flips = {"c1": REPORTED["stall"]}
+    monitor = federate(digits(), 7, lambda n: flips if n == 7 else {}, labelled=True)
+    frame, report = to_dataframe(monitor.history), monitor.history[-1]
+    assert list(frame.columns).index("calibrated_band") == 16
+    (row,) = frame.dropna(subset="cause").itertuples()
+    assert (row.client, row.cause, row.alert_since, row.cost) == (
+        "c1",
+        "stalled",
+        7,
+        report.alerts[0].cost,
+    )
+    assert (row.round_accuracy, row.round_skew_band) == (report.accuracy, report.skew_band)
+    assert row.round_health == "needs-attention"

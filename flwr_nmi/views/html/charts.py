@@ -1,4 +1,5 @@
-"""NMI by round, as Plotly figures. The colours are Okabe and Ito's colour-blind-safe set."""
+"""A run's figures by round, for Plotly. The colours are safe for the colour-blind, in light and
+dark, and every one comes with a shape or a dash of its own."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -11,11 +12,21 @@ import plotly.graph_objects as go
 from flwr_nmi.records import Band, RoundReport
 from flwr_nmi.text import show_name
 from flwr_nmi.views.clients import ClientHistory
+from flwr_nmi.views.events import Event
 
-BLUE, ORANGE, VERMILION = "#0072B2", "#E69F00", "#D55E00"
-_OTHERS = (VERMILION, "#009E73", "#CC79A7", "#000000", ORANGE, "#56B4E9")
+BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
+_GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"
+_OTHERS = (VERMILION, GREEN, PINK, ORANGE, _GREY)
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _MOST_TRACED = 3
+_MARKS = {
+    "alert": ("triangle-down", VERMILION),
+    "damage": ("x", VERMILION),
+    "quarantine": ("square", PINK),
+    "recovery": ("triangle-up", GREEN),
+    "return": ("square-open", GREEN),
+    "restart": ("diamond", _GREY),
+}
 
 Series = tuple[Sequence[int], Sequence[float | None]]
 
@@ -27,13 +38,17 @@ def label(name: str) -> str:
 
 def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
     numbers = list(rounds)
-    step = 1 if max(numbers) - min(numbers) < 25 else None
+    step = 1 if max(numbers) - min(numbers) < 12 else None
     return go.Figure(
         layout={
             "template": "none",
             "height": height,
-            "font": {"family": "system-ui, sans-serif", "size": 13, "color": "#222"},
-            "margin": {"l": 60, "r": 80, "t": 36, "b": 46},
+            "paper_bgcolor": _CLEAR,
+            "plot_bgcolor": _CLEAR,
+            "font": {"family": "system-ui, sans-serif", "size": 12},
+            "margin": {"l": 40, "r": 6, "t": 8, "b": 38},
+            "dragmode": False,  # on a phone, a drag must scroll the page
+            "hoverlabel": {"bgcolor": "#23272e", "font_color": "#fff", "namelength": -1},
             "legend": {
                 "orientation": "h",
                 "x": 0,
@@ -48,14 +63,54 @@ def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
                 "showgrid": False,
                 "zeroline": False,
             },
+            "yaxis": {"gridcolor": "rgba(138, 143, 152, 0.25)", "zeroline": False},
         }
     )
+
+
+def series_chart(lines: Mapping[str, Series], style: str, is_share: bool = False) -> go.Figure:
+    """One line a run. The axis of a share runs from 0 to 1, so that noise looks small."""
+    figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250)
+    figure.update_layout(hovermode="x unified", showlegend=True)
+    figure.update_yaxes(range=[0, 1] if is_share else None, tickformat=style)
+    _add_lines(figure, lines)
+    return figure
+
+
+def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
+    """In a strip above the plot, with a row for each kind, so that none hides another."""
+    by_kind = {kind: [e.round for e in events if e.kind == kind] for kind in _MARKS}
+    present = {kind: rounds for kind, rounds in by_kind.items() if rounds}
+    if not present:
+        return figure
+    strip = 13 * len(present)
+    figure.layout.height += strip
+    edge = 1 - strip / (figure.layout.height - 70)
+    figure.update_layout(
+        yaxis_domain=[0, edge],
+        yaxis2={"domain": [edge, 1], "range": [len(present) - 0.5, -0.5], "visible": False},
+    )
+    for row, (kind, rounds) in enumerate(present.items()):
+        symbol, colour = _MARKS[kind]
+        numbers, counts = np.unique(rounds, return_counts=True)
+        figure.add_scatter(
+            name=kind,
+            x=numbers.tolist(),
+            y=[row] * len(numbers),
+            yaxis="y2",
+            text=counts.tolist(),
+            mode="markers",
+            marker={"symbol": symbol, "size": 10, "color": colour},
+            cliponaxis=False,
+            hovertemplate="%{text}",
+        )
+    return figure
 
 
 def rounds_chart(
     rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], thresholds: Sequence[float]
 ) -> go.Figure:
-    """The mean over shaded bands, with the spread, the clients in trouble and the alerts."""
+    """The mean over shaded bands, with the spread and the clients in trouble."""
     numbers = [report.round for report in rounds]
     figure = _banded_figure(numbers, thresholds)
     spreads = [_spread(report) for report in rounds]
@@ -67,41 +122,39 @@ def rounds_chart(
     for history, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
         series = [n for n, _ in history.turns], [score.nmi for _, score in history.turns]
         _add_line(figure, label(history.name), series, colour, dash, 2)
-    if alerted := [report for report in rounds if report.alerts]:
-        figure.add_scatter(
-            name="alert",
-            x=[report.round for report in alerted],
-            y=[1.03] * len(alerted),
-            text=[", ".join(sorted({a.kind for a in report.alerts})) for report in alerted],
-            mode="markers",
-            marker={"symbol": "triangle-down", "size": 12, "color": VERMILION},
-            hovertemplate="%{text}",
-        )
     return figure
 
 
 def lines_chart(lines: Mapping[str, Series], thresholds: Sequence[float]) -> go.Figure:
     """One line a layer, or a run."""
     figure = _banded_figure([n for numbers, _ in lines.values() for n in numbers], thresholds)
-    styles = zip(lines.items(), cycle((BLUE, *_OTHERS)), cycle(_DASHES), strict=False)
-    for (name, series), colour, dash in styles:
-        _add_line(figure, label(name), series, colour, dash, 2.5)
+    _add_lines(figure, lines)
     return figure
 
 
+def _add_lines(figure: go.Figure, lines: Mapping[str, Series]) -> None:
+    styles = zip(lines.items(), cycle((BLUE, *_OTHERS)), cycle(_DASHES), strict=False)
+    for (name, series), colour, dash in styles:
+        _add_line(figure, label(name), series, colour, dash, 2.5)
+
+
 def _banded_figure(numbers: Sequence[int], thresholds: Sequence[float]) -> go.Figure:
-    figure = new_figure(numbers, 360)
-    figure.update_layout(hovermode="x unified", showlegend=True, hoverlabel_namelength=-1)
+    figure = new_figure(numbers, 320)
+    figure.update_layout(hovermode="x unified", showlegend=True)
     ticks = [0, *thresholds, 1]
-    figure.update_yaxes(
-        title="NMI", range=[0, 1.06], tickvals=ticks, showgrid=False, zeroline=False
-    )
+    figure.update_yaxes(range=[0, 1.02], tickvals=ticks, showgrid=False)
     for band, (top, bottom) in zip(Band, pairwise([1, *thresholds, 0]), strict=True):
-        shade = f"rgba(0, 0, 0, {0.02 + 0.035 * band.level:.3f})"
+        shade = f"rgba(138, 143, 152, {0.03 + 0.05 * band.level:.3f})"
         across: dict[str, Any] = {"xref": "paper", "x0": 0, "x1": 1, "y0": bottom, "y1": top}
         figure.add_shape(type="rect", fillcolor=shade, line_width=0, layer="below", **across)
         figure.add_annotation(
-            text=str(band), xref="paper", x=1, xanchor="left", y=(top + bottom) / 2, showarrow=False
+            text=str(band),
+            xref="paper",
+            x=0,
+            xanchor="left",
+            y=bottom,
+            yanchor="bottom",
+            showarrow=False,
         )
     return figure
 
@@ -135,7 +188,7 @@ def _add_range(
             base=[low for _, low, _ in drawn],
             y=[high - low for _, low, high in drawn],
             customdata=[f"{low:.3f} to {high:.3f}" for _, low, high in drawn],
-            marker={"color": f"rgba(0, 114, 178, {opacity})", "line_width": 0},
+            marker={"color": f"rgba(43, 140, 203, {opacity})", "line_width": 0},
             hovertemplate="%{customdata}",
         )
         figure.update_layout(barmode="overlay", bargap=0)

@@ -1,4 +1,4 @@
-"""Clients by rounds: blue for a score, orange for not measured, blank for not sampled."""
+"""Clients by rounds: blue for a score, an orange cross for not measured, blank for not sampled."""
 
 from collections.abc import Sequence
 from html import escape
@@ -8,14 +8,15 @@ import numpy as np
 import plotly.graph_objects as go
 
 from flwr_nmi.records import RoundReport
-from flwr_nmi.text import printable
+from flwr_nmi.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure
 
 NAMED_ROWS = 30
 
-_BLUES = [[0, "#08204f"], [0.45, "#2171b5"], [0.75, "#6baed6"], [1, "#c6dbef"]]
+_BLUES = [[0, "#54439b"], [0.45, "#2b7bba"], [0.75, "#6baed6"], [1, "#c6dbef"]]
 _MOST_OUTLINED_ROUNDS = 60
+_LONGEST_LABEL = 18
 
 
 def heat_map(
@@ -32,33 +33,39 @@ def heat_map(
         for number, score in history.turns:
             cell = row, column[number]
             if score.nmi is not None:
-                scores[cell], notes[cell] = score.nmi, str(score.band)
+                scores[cell] = score.nmi
             else:
                 reason = f"<br>{escape(printable(score.reason or '', 90), quote=False)}"
-                unscored[cell], notes[cell] = 1, f"{score.status}{reason if named else ''}"
+                unscored[cell], notes[cell] = 1, f"{score.status}{reason}"
 
     labels = [label(history.name) for history in histories]
     gap = 1 if named and len(numbers) <= _MOST_OUTLINED_ROUNDS else 0
     grid: dict[str, Any] = {"x": numbers, "y": labels, "xgap": gap, "ygap": int(named)}
-    grid |= {"hoverongaps": False, "text": notes.tolist()}
+    grid |= {"hoverongaps": False, "text": notes.tolist() if named else None}
     figure = new_figure(numbers, max(200, 90 + 22 * len(histories)) if named else 620)
     figure.add_heatmap(
         z=scores,
         zmin=floor,
         zmax=1,
         colorscale=_BLUES,
-        colorbar={"title": "NMI", "thickness": 14, "outlinewidth": 0},
-        hovertemplate="%{y}<br>round %{x}: NMI %{z:.3f} (%{text})<extra></extra>",
+        showscale=False,
+        hovertemplate="%{y}<br>round %{x}: NMI %{z:.3f}<extra></extra>",
         **grid,
     )
     if not np.isnan(unscored).all():
+        why = "%{text}" if named else "not measured"
         figure.add_heatmap(
             z=unscored,
             colorscale=[[0, ORANGE], [1, ORANGE]],
             showscale=False,
-            hovertemplate="%{y}<br>round %{x}: %{text}<extra></extra>",
+            hovertemplate=f"%{{y}}<br>round %{{x}}: {why}<extra></extra>",
             **grid,
         )
+    rows, columns = np.nonzero(~np.isnan(unscored))
+    if named and len(rows):
+        x, y = [numbers[index] for index in columns], [labels[row] for row in rows]
+        cross = {"symbol": "x-thin", "size": 7, "line": {"color": "black", "width": 1.5}}
+        figure.add_scatter(x=x, y=y, mode="markers", marker=cross, hoverinfo="skip")
     shown = {history.name for history in histories}
     alerts = [(r.round, a.client) for r in rounds for a in r.alerts if a.client in shown]
     if named and alerts:
@@ -76,10 +83,17 @@ def heat_map(
         range=[len(histories) - 0.5, -0.5],
         showticklabels=named,
         ticks="",
-        dtick=1 if named else None,
         title=None if named else f"{len(histories):,} clients",
         automargin=True,
         showgrid=False,
         ticklabelstandoff=6,
+        tickvals=labels if named else None,
+        ticktext=[label(_shortened(h.name)) for h in histories] if named else None,
     )
     return figure
+
+
+def _shortened(name: str) -> str:
+    """So that a phone has room left for the cells. Hovering gives the whole name."""
+    name, half = show_name(name), _LONGEST_LABEL // 2
+    return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"

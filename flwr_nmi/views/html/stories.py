@@ -1,0 +1,68 @@
+"""Every client's story as data, from which the page builds its table and its dialog."""
+
+import base64
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from flwr_nmi.log.reader import Log
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.text import printable, show_name, show_nmi
+from flwr_nmi.views.answers import about_a_client, confusions, main_classes
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
+from flwr_nmi.views.glossary import explain
+
+_MOST_LINES = 50
+_values_of = attrgetter(*(signal.name for signal in STORY_SIGNALS))
+
+
+def stories(log: Log, histories: Sequence[ClientHistory]) -> dict[str, Any]:
+    """`turns` is a float32 table in Base64: each client's rows in turn, of round and signals."""
+    rows = [(number, *_values_of(score)) for h in histories for number, score in h.turns]
+    turns = np.array(rows, float).clip(-1e38, 1e38)
+    groups = {name: n for n, group in enumerate(log.rounds[-1].groups, 1) for name in group}
+    starts = np.cumsum([0, *(len(history.turns) for history in histories)]).tolist()
+    return {
+        "signals": [
+            {"title": signal.title, "meaning": explain(signal.title), "peers": peers}
+            for signal, peers in zip(STORY_SIGNALS, _quartiles(turns), strict=True)
+        ],
+        "turns": base64.b64encode(turns.astype("<f4").tobytes()).decode(),
+        "clients": [
+            _story(history, log.class_names) | {"start": start, "group": groups.get(history.name)}
+            for history, start in zip(histories, starts, strict=False)
+        ],
+    }
+
+
+def _story(history: ClientHistory, class_names: Sequence[str]) -> dict[str, Any]:
+    concern, last = about_a_client(history), history.last
+    missed = history.missed[-_MOST_LINES:]
+    return {
+        "name": show_name(history.name),
+        "state": history.state or ("no open alert" if last.is_measured else str(last.status)),
+        "concern": concern and [concern.text, f"Try: {concern.advice}"],
+        "nmi": last.nmi,
+        "nmiText": show_nmi(last.nmi),
+        "skew": history.skew,
+        "count": len(history.turns),
+        "last": history.turns[-1][0],
+        "alerts": [event.round for event in history.events if event.alert],
+        "events": [f"Round {e.round}: {e.text}" for e in history.events[-_MOST_LINES:]],
+        "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
+        "confuses": confusions(history, class_names),
+        "mix": [(name, round(share, 3)) for name, share in main_classes(history, class_names)],
+    }
+
+
+def _quartiles(turns: Floats) -> list[list[list[float]]]:
+    """For each signal, a row a round: its number, and the clients' three quartiles."""
+    turns = turns[np.argsort(turns[:, 0], kind="stable")]
+    found: list[list[list[float]]] = [[] for _ in STORY_SIGNALS]
+    for one_round in np.split(turns, np.flatnonzero(np.diff(turns[:, 0])) + 1):
+        for rows, column in zip(found, one_round.T[1:], strict=True):
+            if len(known := column[np.isfinite(column)]):
+                rows.append([one_round[0, 0], *np.quantile(known, [0.25, 0.5, 0.75]).tolist()])
+    return found

@@ -1,0 +1,36 @@
+"""A report or a log in a notebook: plain HTML, which needs neither scripts nor Plotly."""
+
+from pathlib import Path
+
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records import RoundReport
+from flwr_nmi.text import show_name, show_nmi
+from flwr_nmi.views.clients import client_histories
+from flwr_nmi.views.glossary import explain
+from flwr_nmi.views.markup import table, tag, wrap
+from flwr_nmi.views.verdict import give_verdict
+
+_MOST_ROWS = 10
+
+
+def render_notebook(rounds: list[RoundReport]) -> str:
+    histories = client_histories(rounds)
+    verdict = give_verdict(Log(Path(), {"settings": {}}, rounds), histories)
+    parts = [
+        wrap("p", [tag("strong", verdict.headline)]),
+        *(tag("div", d) for d in verdict.details),
+    ]
+    if len(rounds) > 1:
+        rows = (
+            (r.round, _share(r.accuracy), r.skew_band or "-", show_nmi(r.nmi), r.health or "-")
+            for r in rounds[-_MOST_ROWS:]
+        )
+        parts.append(table(("round", "accuracy", "data skew", "NMI", "health"), rows))
+    if shown := histories[:_MOST_ROWS]:
+        lowest = ((show_name(h.name), show_nmi(h.last.nmi), h.state) for h in shown)
+        parts.append(table((f"client ({len(shown)} of {len(histories):,})", "NMI", ""), lowest))
+    return wrap("div", [*parts, tag("small", explain("NMI"))])
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
