@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -10,40 +11,54 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset
 
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.mods import client_name_mod
 from flwr_nmi.flower.strategy import NMIStrategy
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import RoundReport
 
 CLIENTS = CLASSES = 10
 PUBLIC_SAMPLES = 400
+_CLASS_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+
+# What a client trains on, given its number, the round, and its own images and labels.
+Spoil = Callable[[int, int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def federate(
-    classes: int,
-    rounds: int,
-    log_dir: Path,
-    on_round: Callable[[RoundReport], object],
-    flips_from: dict[int, int] | None = None,
-) -> DriftMonitor:
-    """Each client holds `classes` classes. `flips_from` maps clients to their first bad round."""
+@dataclass(frozen=True)
+class Story:
+    """A federation in which each client holds `classes` classes."""
+
+    name: str
+    rounds: int
+    classes: int = CLASSES
+    spoil: Spoil | None = None
+    quarantine: Quarantine | None = None
+
+
+def federate(story: Story, folder: Path, on_round: Callable[[RoundReport], object]) -> DriftMonitor:
     with isolated_random_state(seed=0):
         images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
         images = images.float() / 16
         public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
-        shards = [(images[rows], labels[rows]) for rows in _split(private, labels, classes)]
+        shards = [(images[rows], labels[rows]) for rows in _split(private, labels, story.classes)]
         nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
-        grid = LocalGrid(_client_app(shards, flips_from or {}), nodes)
-        model = _new_model()
+        grid, model = LocalGrid(_client_app(shards, story.spoil), nodes), _new_model()
 
         monitor = DriftMonitor(
-            model, images[public], log_dir=log_dir, callbacks=[on_round], strict=True
+            model,
+            TensorDataset(images[public], labels[public]),
+            class_names=_CLASS_NAMES,
+            log_dir=folder / story.name,
+            callbacks=[on_round],
+            strict=True,
         )
-        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor)
-        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
+        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, story.quarantine)
+        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=story.rounds)
     return monitor
 
 
@@ -68,7 +83,7 @@ def _split(rows: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
     return [torch.cat(parts) for parts in shards]
 
 
-def _client_app(shards: list[tuple[Tensor, Tensor]], flips_from: dict[int, int]) -> ClientApp:
+def _client_app(shards: list[tuple[Tensor, Tensor]], spoil: Spoil | None) -> ClientApp:
     app = ClientApp(mods=[client_name_mod])
 
     @app.train()
@@ -76,8 +91,8 @@ def _client_app(shards: list[tuple[Tensor, Tensor]], flips_from: dict[int, int])
         client = int(context.node_config["partition-id"])
         server_round = int(str(message.content["config"]["server-round"]))
         images, labels = shards[client]
-        if server_round >= flips_from.get(client, server_round + 1):
-            labels = CLASSES - 1 - labels
+        if spoil:
+            images, labels = spoil(client, server_round, images, labels)
         model = _new_model()
         model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)

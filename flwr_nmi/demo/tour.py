@@ -5,50 +5,89 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flwr_nmi.demo.federation import CLIENTS, PUBLIC_SAMPLES, federate
+import torch
+from torch import Tensor
+
+from flwr_nmi.demo.federation import CLASSES, CLIENTS, PUBLIC_SAMPLES, Story, federate
+from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import RoundReport
 from flwr_nmi.text import show_nmi
-from flwr_nmi.views.console import alert_lines, round_lines
+from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
+from flwr_nmi.views.phrases import groups_text, skew_text
 
 _SPLITS = {"IID": 10, "5 classes": 5, "2 classes": 2, "1 class": 1}
-_ROUNDS = 5
-_BAD_CLIENT, _BAD_FROM, _FAULT_ROUNDS = 3, 9, 14
+_ROUNDS, _FAULT_ROUNDS = 5, 14
+_BAD_CLIENT, _BAD_FROM, _SWAPPED = 3, 9, (3, 7)
+_FLIPPERS = (3, 4, 5, 6)
 
 
 def run_tour(folder: Path) -> Path:
-    """Leave a log for each federation under `folder`, and return the last one's path."""
+    """Leave a log for each federation under `folder`, and return that of the bad client's."""
     with _without_flowers_log():
         _compare_splits(folder)
-        return _spoil_one_client(folder)
+        log_path = _spoil_one_client(folder)
+        _find_groups(folder)
+        _compare_quarantine(folder)
+    return log_path
 
 
 def _compare_splits(folder: Path) -> None:
-    print(
-        f"\nFedAvg on digits: {CLIENTS} clients, {PUBLIC_SAMPLES} public samples. NMI and band:\n"
-    )
-    print(" ".join(["each client ", *(f"round {n + 1:<7}" for n in range(_ROUNDS))]).rstrip())
-
-    def print_cell(report: RoundReport) -> None:
-        cell = report.status if report.nmi is None else f"{show_nmi(report.nmi)} {report.band}"
-        print(f" {cell:<13}" if report.round < _ROUNDS else f" {cell}\n", end="", flush=True)
-
+    print(f"\nFedAvg on digits, with {CLIENTS} clients and {PUBLIC_SAMPLES} public samples.")
+    print(f"\n1. How skewed is the data? After {_ROUNDS} rounds:\n")
+    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}data skew")
     for name, classes in _SPLITS.items():
-        print(f"{name:<12}", end="", flush=True)
-        federate(classes, _ROUNDS, folder / name.lower().replace(" ", "-"), print_cell)
-    print("\nA band reads this round's drift, so it rises toward iid as training converges.")
+        last = _last_round(Story(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
+        figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
+        print(f"{name:<13}{figures} {skew_text(last)}", flush=True)
 
 
 def _spoil_one_client(folder: Path) -> Path:
-    print(f"\nNow IID again, but partition-{_BAD_CLIENT}'s labels flip in round {_BAD_FROM}:\n")
+    print(f"\n2. Who went wrong, and why? partition-{_BAD_CLIENT} mixes up two classes:\n")
 
-    def print_round(report: RoundReport) -> None:
-        if report.alerts or abs(report.round - _BAD_FROM) <= 1:
-            print(*round_lines(report), *alert_lines(report), sep="\n", flush=True)
+    def swap(client: int, number: int, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        is_bad = client == _BAD_CLIENT and number >= _BAD_FROM
+        is_swapped = torch.isin(labels, torch.tensor(_SWAPPED)) & is_bad
+        return images, torch.where(is_swapped, sum(_SWAPPED) - labels, labels)
 
-    flips = {_BAD_CLIENT: _BAD_FROM}
-    monitor = federate(_SPLITS["IID"], _FAULT_ROUNDS, folder / "bad-client", print_round, flips)
-    assert monitor.log_path
-    return monitor.log_path
+    story = Story("bad-client", _FAULT_ROUNDS, spoil=swap)
+    log_path = federate(story, folder, _print_if_news).log_path
+    assert log_path
+    return log_path
+
+
+def _find_groups(folder: Path) -> None:
+    print("\n3. Which clients are alike? Each third holds its images at another angle:\n")
+
+    def turn(client: int, number: int, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return images.reshape(-1, 8, 8).rot90(client % 3, (1, 2)).flatten(1), labels
+
+    last = _last_round(Story("groups", _ROUNDS, spoil=turn), folder)
+    print("  " + groups_text(last).replace("; ", "\n  "), flush=True)
+
+
+def _compare_quarantine(folder: Path) -> None:
+    print(f"\n4. What can be done? Four clients' labels flip in round {_BAD_FROM}:\n")
+
+    def flip(client: int, number: int, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            images,
+            CLASSES - 1 - labels if client in _FLIPPERS and number >= _BAD_FROM else labels,
+        )
+
+    for name, quarantine in (("no-quarantine", None), ("quarantine", Quarantine())):
+        last = _last_round(Story(name, _FAULT_ROUNDS, spoil=flip, quarantine=quarantine), folder)
+        how = "with quarantine" if quarantine else "without quarantine"
+        print(f"  accuracy in round {last.round}, {how}: {last.accuracy:.2f}", flush=True)
+    print(*quarantine_lines(last), sep="\n")
+
+
+def _last_round(story: Story, folder: Path) -> RoundReport:
+    return federate(story, folder, on_round=lambda _: None).history[-1]
+
+
+def _print_if_news(report: RoundReport) -> None:
+    if report.alerts:
+        print(*round_lines(report), *alert_lines(report), sep="\n", flush=True)
 
 
 @contextmanager

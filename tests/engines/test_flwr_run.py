@@ -9,7 +9,7 @@ pytestmark = pytest.mark.engine
 def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp_path):
     config = (
         f"log-dir='{tmp_path}/logs' partitioner='iid' num-server-rounds=5 "
-        "bad-partition=2 bad-from-round=4"
+        "bad-partition=2 bad-from-round=4 quarantine=true"
     )
     nodes = "num-supernodes=4 client-resources-num-cpus=1 init-args-num-cpus=1"
     with server(tmp_path / "link", "flower-superlink", "--simulation") as port:
@@ -19,6 +19,9 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert [report.counts for report in reports] == [{"ok": 4}] * 5
     alerts = [alert.message for report in reports for alert in report.alerts]
     assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
+    assert reports[-1].quarantined == ("partition-2",)
+    assert "data skew: " in output
+    assert "Public accuracy" in output
 
 
 def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_path):

@@ -29,5 +29,14 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     first_round = [read_log(f"runs/demo/{split}")[0].nmi for split in splits]
     assert first_round == sorted(first_round, reverse=True)
     assert first_round[0] - first_round[-1] > 0.3
-    assert "partition-3 changed in round 9" in output
+    assert [read_log(f"runs/demo/{name}")[-1].skew_band for name in splits[::3]] == [
+        "iid",
+        "extreme",
+    ]
+    assert "partition-3 changed in round 9: it seems to swap" in output
+    assert len(read_log("runs/demo/groups")[-1].groups) == 3
+    left_in, left_out = (
+        read_log(f"runs/demo/{name}")[-1] for name in ("no-quarantine", "quarantine")
+    )
+    assert (len(left_out.quarantined), left_out.accuracy > left_in.accuracy) == (4, True)
     assert Path(output.split()[-1]).samefile("runs/demo/report.html")

@@ -1,5 +1,6 @@
 """A public set for the server, and a partition of the rest for each client."""
 
+import math
 from functools import cache
 
 import numpy as np
@@ -14,16 +15,22 @@ from flwr_datasets.partitioner import (
 )
 from sklearn.datasets import load_digits
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 
-def load_public(context: Context) -> Tensor:
-    return _tensors(_splits(str(context.run_config["dataset"]))["test"], context)[0]
+def load_public(context: Context) -> TensorDataset:
+    return TensorDataset(*_tensors(_splits(str(context.run_config["dataset"]))["test"], context))
 
 
 def load_partition(context: Context) -> tuple[Tensor, Tensor]:
     partitioner = _partitioner(context)
     partitioner.dataset = _splits(str(context.run_config["dataset"]))["train"]
-    return _tensors(partitioner.load_partition(int(context.node_config["partition-id"])), context)
+    number = int(context.node_config["partition-id"])
+    images, labels = _tensors(partitioner.load_partition(number), context)
+    if quarters := number % int(context.run_config["scanners"]):
+        side = math.isqrt(images.shape[1])
+        images = images.reshape(-1, side, side).rot90(quarters, (1, 2)).flatten(1)
+    return images, labels
 
 
 def count_classes(context: Context) -> int:

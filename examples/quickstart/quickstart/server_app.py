@@ -5,7 +5,7 @@ from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_nmi import DriftMonitor, NMIStrategy
+from flwr_nmi import DriftMonitor, NMIStrategy, Quarantine
 from quickstart.data import count_classes, load_public
 from quickstart.model import Net
 
@@ -14,13 +14,14 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    config, public_images = context.run_config, load_public(context)
+    config, public_data = context.run_config, load_public(context)
     torch.manual_seed(0)
-    model = Net(public_images.shape[1], count_classes(context))
+    model = Net(public_data.tensors[0].shape[1], count_classes(context))
     log_dir, resume = str(config["log-dir"]), bool(config["resume"])
+    quarantine = Quarantine() if config["quarantine"] else None
 
-    monitor = DriftMonitor(model, public_images, log_dir=log_dir, resume=resume)
-    strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor)
+    monitor = DriftMonitor(model, public_data, log_dir=log_dir, resume=resume)
+    strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, quarantine)
 
     rounds = int(config["num-server-rounds"])
     strategy.start(grid=grid, initial_arrays=ArrayRecord(model.state_dict()), num_rounds=rounds)
