@@ -96,6 +96,18 @@ TUNING = _ON_BOTH | {
     "stall": Fault("stalled", pace=0.02),
     "more epochs": Fault("training", passes=4),
 }
+# More of each harmful kind, so that a cause is not learned from one form of it. For tuning too.
+VARIED = {
+    "permuted labels": _labels(lambda y, classes: torch.randperm(classes)[y]),
+    "paired labels": _labels(lambda y, classes: (y + classes // 2) % classes),
+    "light label noise": _random_labels(0.3),
+    "heavy label noise": _random_labels(0.8),
+    "negated inputs": _inputs(lambda x: x.mean() - x),
+    "offset inputs": _inputs(lambda x: x + 2 * x.std()),
+    "shuffled inputs": _inputs(
+        lambda x: x.flatten(1)[:, torch.randperm(x[0].numel())].reshape(x.shape)
+    ),
+}
 REPORTED = _ON_BOTH | {
     "label flip": _labels(_mirrored),
     "scaled label flip": _labels(_mirrored, disguised=True),

@@ -19,6 +19,7 @@ from flwr_nmi.findings.alerts.symptoms import departure_of, symptoms_of
 from flwr_nmi.findings.linear import CONSTANT, LinearModel
 
 _HEALTHY = "healthy"
+_PARTS = ("faults", "varied faults", "healthy")
 _FAULTY_TURNS = 3  # of one branch; later ones would only repeat them
 _PENALTY = 0.3  # scikit-learn's C
 
@@ -41,7 +42,7 @@ class Turns:
 def fit(study: Study) -> Iterator[tuple[str, LinearModel]]:
     for suffix, has_profiles in (("", True), ("-scalars", False)):
         of_run = partial(turns_of, has_profiles=has_profiles)
-        turns = joined([*study.map(of_run, "faults"), *study.map(of_run, "healthy")])
+        turns = joined([found for part in _PARTS for found in study.map(of_run, part)])
         yield from ((name + suffix, model) for name, model in fit_tables(turns).items())
 
 

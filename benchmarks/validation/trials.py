@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from benchmarks.models import State
-from benchmarks.validation.faults import REPORTED, TUNING, Fault
+from benchmarks.validation.faults import REPORTED, TUNING, VARIED, Fault
 from benchmarks.validation.federation import Federation, Setup
 from benchmarks.validation.recording import Array, RecordedRound, Recorder
 
-FIRST_TUNING_SEED = 1_000
+FIRST_TUNING_SEED, FIRST_VARIED_SEED = 1_000, 2_000
 _ONSETS = (8, 21)
 _FAULTY_TURNS, _REPAIRED_TURNS, _LASTING_TURNS = 3, 5, 10
 _HARMFUL = ("relabelled", "label-noise", "inputs")
@@ -57,10 +57,14 @@ class _Branches:
         self._recorder, self._starts, self._federation = recorder, starts, recorder.federation
         setup = self._federation.setup
         self._faults = TUNING if setup.seed >= FIRST_TUNING_SEED else REPORTED
+        if setup.seed >= FIRST_VARIED_SEED:
+            self._faults = VARIED
         self._rng = setup.rng("faults")
 
     def run(self) -> dict[str, Branch]:
         branches = {name: self._mid_run(name, turns=2) for name in self._faults}
+        if self._faults is VARIED:
+            return branches
         branches["repaired"] = self._mid_run(self._harmful(), _FAULTY_TURNS, repair=True)
         lasting = str(self._rng.choice(["more epochs", "new class mix", self._harmful()]))
         branches["lasting"] = self._mid_run(lasting, _LASTING_TURNS)

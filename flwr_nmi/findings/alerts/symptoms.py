@@ -51,12 +51,16 @@ def _shape(departure: Departure) -> dict[str, float]:
     flow, shares, usual = departure.flow, departure.shares, departure.usual_shares
     energy, lost = (flow**2).sum() + _TINY, -flow.diagonal()
     gained, moved = np.maximum(flow - np.diag(flow.diagonal()), 0), between_classes(flow)
+    peaks, targets = moved.max(axis=1), moved.argmax(axis=1)
     parts = {
         "one pattern": np.linalg.norm(flow, 2) ** 2 / energy,
         "alike in every class": len(flow) * (flow.mean(axis=0) ** 2).sum() / energy,
         "one target each": (gained.max(axis=1) ** 2).sum()
         / ((gained.sum(axis=1) ** 2).sum() + _TINY),
         "both ways": (moved * moved.T).sum() / ((moved**2).sum() + _TINY),
+        "clear targets": np.tanh(2 * peaks.sum() / (gained.sum() + _TINY)),
+        "a target each": (peaks @ (np.bincount(targets, minlength=len(flow))[targets] == 1))
+        / (peaks.sum() + _TINY),
         "classes hit": (lost > lost.max() / 3).mean(),
         "one class's share": np.abs(shares).max() / (np.abs(shares).sum() + _TINY),
         "toward its own classes": (
