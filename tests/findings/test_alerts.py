@@ -120,3 +120,8 @@ def test_a_client_that_stops_training_is_stalled_whatever_the_task():
     reports = run(lambda client, n: 1e-9 if client == 1 and n in (10, 11) else 1)
     assert [(a.client, a.cause) for r in reports for a in r.alerts] == [("c1", "stalled")]
     assert [r.round for r in reports if r.recovered == ("c1",)] == [13]
+
+
+def test_however_many_stall_the_others_are_not_blamed():
+    found = alerts(lambda client, n: 1e-30 if client < 5 and n >= 10 else 1)
+    assert sorted(found) == [(10, "client-changed", f"c{client}") for client in range(5)]

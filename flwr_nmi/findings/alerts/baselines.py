@@ -24,6 +24,7 @@ _STALENESS = 0.4  # when the federation moves, each client follows it give or ta
 _COMMON_ROUNDS = 10
 _FEWEST_PEERS, _MOST_PEERS = 3, 64
 _STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
+_NO_UPDATE = -20.0  # the logarithm of a norm of 0, give or take
 _WIDTH = [len(NAMES)]
 
 
@@ -55,6 +56,7 @@ class Standing:
         self._scatter = clients.recall("scatter", names, _WIDTH)
         self._setting = clients.recall("setting", names, _WIDTH)  # the common level back then
         is_trusted = np.array([name not in suspects for name in names])
+        is_trusted &= ~(readings["update_norm"] < _NO_UPDATE)  # however many they are
         usual = np.where(self._turns > 0, self._level, np.nan)
 
         self.common = self._common_level(usual, is_trusted)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -121,44 +122,31 @@ class AlertDetector:
         evidence = weigh(standing, strictness, past.rounds) if self.sensitivity else {}
         episodes, events = _follow_all(past, report.round, evidence, profiles)
 
-        # An outlier's past may hold the very fault that it has recovered from.
-        renewed = [
-            name
-            for name, event in events.items()
-            if event is Event.BECAME_NORMAL
-            or (event is Event.RECOVERED and past.episodes[name].kind is AlertKind.CLIENT_OUTLIER)
-        ]
-        is_trusted = np.array([name not in episodes for name in clients])
-        baselines = standing.learned(past.rounds, is_trusted, np.isin(list(clients), renewed))
-        normal = [name for name, event in events.items() if event is Event.BECAME_NORMAL]
         memory = replace(
-            past,
-            baselines=baselines,
-            episodes=episodes,
-            accepted=tuple(
-                n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients
-            ),
+            _learn(past, standing, episodes, events),
             figures=typical(clients.values()),
             reference=report.reference if report.status is Status.OK else past.reference,
             prior=usual_prior(past.prior, profiles.prior, is_calm=not past.episodes),
-            rounds=past.rounds + 1,
         )
-
-        alerts = self._alerts(memory, events, clients)
-        if self.sensitivity and sum(name not in past.episodes for name in clients) > 1:
-            measured = np.array(NAMES)[np.isfinite(standing.common)]
-            common = {name: baselines.common[name] for name in measured}
-            shift, has_shifted = find_shift(past.shift, common, 1 / self.sensitivity)
-            memory = replace(memory, shift=shift)
-            if has_shifted:
-                moved = sentences.shifted(report.round, len(clients), memory.figures, past.figures)
-                alerts.insert(0, moved)
+        memory, shifts = self._find_shift(past, memory, standing, report.round)
         return memory, replace(
             report,
-            alerts=tuple(alerts),
+            alerts=(*shifts, *self._alerts(memory, events, clients)),
             recovered=tuple(name for name, event in events.items() if event is Event.RECOVERED),
             unjudged=_why_unjudged(memory, evidence) if self.sensitivity else None,
         )
+
+    def _find_shift(
+        self, past: AlertMemory, memory: AlertMemory, standing: Standing, number: int
+    ) -> tuple[AlertMemory, list[Alert]]:
+        names = standing.readings.names
+        if not self.sensitivity or sum(name not in past.episodes for name in names) < 2:
+            return memory, []
+        measured = compress(NAMES, np.isfinite(standing.common))
+        common = {name: memory.baselines.common[name] for name in measured}
+        shift, has_shifted = find_shift(past.shift, common, 1 / self.sensitivity)
+        alert = sentences.shifted(number, len(names), memory.figures, past.figures)
+        return replace(memory, shift=shift), [alert] if has_shifted else []
 
     def _strictness(self, clients: int, rounds: int) -> float:
         turns = clients * max(rounds, _USUAL_ROUNDS)
@@ -198,6 +186,27 @@ def _follow_all(
         if episode:
             episodes[name] = episode
     return episodes, events
+
+
+def _learn(
+    past: AlertMemory,
+    standing: Standing,
+    episodes: Mapping[str, Episode],
+    events: Mapping[str, Event],
+) -> AlertMemory:
+    """Add the round to the baselines of all who are not under suspicion."""
+    names = standing.readings.names
+    normal = [name for name, event in events.items() if event is Event.BECAME_NORMAL]
+    recovered = (name for name, event in events.items() if event is Event.RECOVERED)
+    # An outlier's past may hold the very fault that it has recovered from.
+    outliers = [n for n in recovered if past.episodes[n].kind is AlertKind.CLIENT_OUTLIER]
+    is_trusted = np.array([name not in episodes for name in names])
+    is_renewed = np.array([name in normal or name in outliers for name in names])
+    baselines = standing.learned(past.rounds, is_trusted, is_renewed)
+    accepted = tuple(n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
+    return replace(
+        past, baselines=baselines, episodes=episodes, accepted=accepted, rounds=past.rounds + 1
+    )
 
 
 def _take_attendance(memory: AlertMemory, report: RoundReport) -> tuple[AlertMemory, RoundReport]:
