@@ -17,7 +17,7 @@ from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.guard import Guard
 from flwr_nmi.journal import open_journal
-from flwr_nmi.measuring.global_models import read_aggregate, read_start
+from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
@@ -34,7 +34,7 @@ from flwr_nmi.records import (
     check_thresholds,
 )
 from flwr_nmi.replies import gather
-from flwr_nmi.rounds import assess, commit, miss, replay
+from flwr_nmi.rounds import commit, miss, replay
 from flwr_nmi.screening import FAILED, Screening, screen
 from flwr_nmi.settings import (
     ReferenceOption,
@@ -268,21 +268,13 @@ class DriftMonitor:
         """
         started, number = time.perf_counter(), self._number(server_round)
         replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
-        assessment, choice = (screening.assessment, screening.choice) if screening else (None, None)
-        if not (assessment or self.is_due(server_round)):
+        first_half = screening or Screening()
+        if not (first_half.assessment or self.is_due(server_round)):
             return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
-        scorer, state = self._scorer, self._state
+        scorer, state, choice = self._scorer, self._state, first_half.choice
         try:
-            last = state.last_global
-            start = (
-                assessment.start
-                if assessment
-                else read_start(scorer.reader, previous_weights, last)
-            )
-            aggregate = read_aggregate(scorer.reader, global_weights, start, last)
-            # A run under quarantine compares with the starting model in every round.
-            assessment = assessment or assess(
-                scorer, state, start, replies, None if choice else aggregate
+            assessment, aggregate = first_half.meet_aggregate(
+                scorer, state, replies, previous_weights, global_weights
             )
             self._state, report = commit(
                 scorer, state, assessment, aggregate, self._calibrator, choice
@@ -290,7 +282,7 @@ class DriftMonitor:
         except Exception as error:
             failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
             self._state, report = miss(scorer, state, failed, choice)
-        seconds = time.perf_counter() - started + (screening.seconds if screening else 0)
+        seconds = first_half.seconds + time.perf_counter() - started
         return self._record(replace(report, seconds=seconds))
 
     def screen(
@@ -316,9 +308,8 @@ class DriftMonitor:
             screening = screen(
                 scorer, state, start, replies, quarantine, fewest, self.is_due(server_round)
             )
-        left_out = set(screening.choice.left_out)
         names = [
-            name for name in (*client_weights, *(reported or ())) if self._key(name) in left_out
+            n for n in (*client_weights, *(reported or ())) if self._key(n) in screening.left_out
         ]
         return names, replace(screening, seconds=time.perf_counter() - started)
 

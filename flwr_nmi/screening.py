@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from flwr_nmi.measuring.global_models import GlobalModel, latest_weights
+from flwr_nmi.measuring.global_models import GlobalModel, latest_weights, read_aggregate, read_start
 from flwr_nmi.measuring.rotation import pick_clients
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.quarantine import Choice, Quarantine, find_harmful, select_left_out
@@ -11,17 +11,40 @@ from flwr_nmi.records import UnscorableError
 from flwr_nmi.replies import Replies
 from flwr_nmi.rounds import Assessment, assess
 from flwr_nmi.state import MonitorState
+from flwr_nmi.weights.reader import Weights
 
 FAILED = Choice(reason="nobody was left out, as the monitor failed")
 
 
 @dataclass(frozen=True)
 class Screening:
-    """There is no `assessment` in a round that `every` leaves out, or if the monitor failed."""
+    """What was done before aggregation: without quarantine, nothing.
 
-    choice: Choice
+    There is no `assessment` in a round that `every` leaves out, or if the monitor failed.
+    """
+
+    choice: Choice | None = None
     assessment: Assessment | None = None
     seconds: float = 0.0
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        return self.choice.left_out if self.choice else ()
+
+    def meet_aggregate(
+        self,
+        scorer: Scorer,
+        state: MonitorState,
+        replies: Replies,
+        previous_weights: Weights | None,
+        global_weights: Weights | None,
+    ) -> tuple[Assessment, GlobalModel]:
+        """Read the aggregate, and assess the clients if that has not been done."""
+        reader, last, done = scorer.reader, state.last_global, self.assessment
+        start = done.start if done else read_start(reader, previous_weights, last)
+        aggregate = read_aggregate(reader, global_weights, start, last)
+        against = None if self.choice else aggregate  # quarantine always goes by the start
+        return done or assess(scorer, state, start, replies, against), aggregate
 
 
 def screen(

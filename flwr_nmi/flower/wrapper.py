@@ -167,7 +167,7 @@ class Wrapper(Generic[Inner]):
         if not self._announced:
             self._announce()
         if not (self.monitor.is_due(server_round) or (screening and screening.assessment)):
-            if screening and (count := len(screening.choice.left_out)):
+            if screening and (count := len(screening.left_out)):
                 logger.warning(
                     "NMI round %d: not scored; %d still quarantined.", server_round, count
                 )

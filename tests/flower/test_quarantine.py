@@ -28,7 +28,7 @@ from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.quarantine import select_left_out
 from flwr_nmi.records import WITHHELD
 from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all
-from tests.support import PUBLIC, digits, net
+from tests.support import PUBLIC, digits, mean, net, one_round, recipe
 
 CLIENTS = 8
 FEDERATION = Federation(digits(clients=CLIENTS))
@@ -267,3 +267,13 @@ def test_the_only_holder_of_a_class_gets_back_in_once_it_is_repaired():
     is_out = ["c1" in report.quarantined for report in monitor.history]
     assert all(is_out[7:15])
     assert not any(is_out[20:])
+
+
+def test_the_docs_snippets():
+    start, _, replies = one_round(model := net())
+    names = recipe("Quarantine", "docs/quarantine.md", model=model, strategy=Listing())
+    assert isinstance(names["strategy"], NMIStrategy)
+    replies["c1"] = {key: value * torch.nan for key, value in start.items()}
+    given = {"model": model, "start": start, "replies": replies, "average": mean}
+    report = recipe("Without Flower", "docs/quarantine.md", **given)["report"]
+    assert (report.status, report.quarantined) == ("ok", ("c1",))
