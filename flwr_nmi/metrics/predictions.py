@@ -46,10 +46,16 @@ class Outputs(ABC):
         Minus the cosine between the start's values and their change, each centred over the
         samples. It sees direction alone, so scaling an update does not hide it.
         """
-        before = start._contrast.ravel().astype(np.float64)
+        before, energy = start._as_start
         change = self._contrast.ravel() - before
-        size = float(np.sqrt((before @ before) * (change @ change)))
+        size = float(np.sqrt(energy * (change @ change)))
         return min(max(-float(before @ change) / size, -1.0), 1.0) if 0 < size < np.inf else None
+
+    @cached_property
+    def _as_start(self) -> tuple[Floats, float]:
+        """The same for every client."""
+        flat = self._contrast.ravel().astype(np.float64)
+        return flat, float(flat @ flat)
 
     @cached_property
     def _contrast(self) -> Floats:
