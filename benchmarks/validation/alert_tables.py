@@ -44,7 +44,10 @@ def alert_tables(study: Study) -> Iterator[str]:
     yield caught_table(runs)
     yield cause_table(runs)
     yield whole_run_table(
-        runs, study.map(partial(replay, variant=Variant(has_labels=False)), "faults")
+        runs,
+        study.map(
+            partial(replay, variant=Variant(has_labels=False, branches=("most clients",))), "faults"
+        ),
     )
     variants = _VARIANTS | {"update norm alone": _matched(study, _quiet(runs))}
     by_variant = {n: runs if v == Variant() else outcomes(study, v) for n, v in variants.items()}
@@ -139,12 +142,12 @@ def whole_run_table(runs: Sequence[Outcome], unlabelled: Sequence[Outcome]) -> s
 
 def _matched(study: Study, quiet: float) -> Variant:
     """The update norm alone, at the highest sensitivity that is as quiet as the monitor."""
-    low, high = Variant(0.3, signals=("update_norm",)), 3.0
-    for _ in range(5):
+    low, high = Variant(0.6, signals=("update_norm",), branches=()), 2.4
+    for _ in range(4):
         middle = replace(low, sensitivity=(low.sensitivity * high) ** 0.5)
         is_quiet = _quiet(outcomes(study, middle)) >= quiet
         low, high = (middle, high) if is_quiet else (low, middle.sensitivity)
-    return low
+    return replace(low, branches=None)
 
 
 def _is_ruined(case: Case) -> bool:

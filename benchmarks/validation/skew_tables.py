@@ -16,7 +16,7 @@ from flwr_nmi.records import AT_LEAST, SKEWS
 
 _TRUTH = {alpha: level for level, alpha in SKEWS.items()}
 _COLUMNS = ["runs", "exact", "within one", "cannot tell", "iid for Dirichlet 0.3 or 0.1"]
-_CALIBRATED_RUNS, _ROUND = 60, 5
+_CALIBRATED_RUNS, _ROUND = 40, 5
 
 
 @dataclass(frozen=True)

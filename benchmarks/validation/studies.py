@@ -83,7 +83,7 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
         "varied faults": [
             Job(replace(s, model="mlp", seed=s.seed + FIRST_VARIED_SEED), 20, True) for s in varied
         ],
-        "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 2)],
+        "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 1 + tuning)],
         "long": [Job(replace(s, model="mlp", clients=100, sampled=10), 300) for s in long],
     }
 

@@ -26,10 +26,9 @@ class Variant:
     has_profiles: bool = True
     signals: tuple[str, ...] | None = None
     has_labels: bool = True
-    all_strangers: bool = False
+    branches: tuple[str, ...] | None = None  # to replay only these
 
     def prepare(self, rounds: Sequence[Measured]) -> Sequence[Measured]:
-        rounds = with_new_names(rounds) if self.all_strangers else rounds
         if self.signals:
             return with_only(rounds, self.signals)
         return rounds if self.has_profiles else without_profiles(rounds)
@@ -74,6 +73,8 @@ def replay(run: Run, variant: Variant) -> Outcome:
     labels = run.trial.labels[:, None].astype(np.float64)
     healthy, memories = _play(Memory(), run.healthy, labels, variant)
     branches = {name: (b, run.branches[name]) for name, b in run.trial.branches.items()}
+    if variant.branches is not None:
+        branches = {name: each for name, each in branches.items() if name in variant.branches}
     if "label flip" in branches:
         flip, rounds = branches["label flip"]
         stranger = replace(flip, culprits=[f"{flip.culprits[0]}@{rounds[0].report.round}"])
