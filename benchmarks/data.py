@@ -3,6 +3,7 @@
 import gzip
 import os
 import warnings
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -66,6 +67,11 @@ def fashion_in_two() -> Samples:
     """Even classes against odd ones, with the sandal and the shirt crossing over."""
     images, labels = fashion_mnist("train")
     return images, torch.tensor([0, 1, 0, 1, 0, 0, 1, 1, 0, 1])[labels]
+
+
+def first_classes(load: Callable[[], Samples], count: int, merged_into: int) -> Samples:
+    inputs, labels = load()
+    return inputs[labels < count], labels[labels < count] % merged_into
 
 
 def fashion_unbalanced() -> Samples:

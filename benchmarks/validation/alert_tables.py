@@ -23,7 +23,7 @@ SLICES: dict[str, Callable[[Setup], bool]] = {
     "Dirichlet 0.1": lambda s: s.alpha == 0.1,
     "two classes": lambda s: s.dataset == "two-class",
     "more classes": lambda s: s.dataset != "two-class",
-    "tables, never tuned on": lambda s: s.dataset in NEVER_TUNED_ON,
+    "tables, not fitted on": lambda s: s.dataset in NEVER_TUNED_ON,
     "SGD": lambda s: "SGD" in s.training,
     "Adam": lambda s: "Adam" in s.training,
     "all take part": lambda s: s.sampled == s.clients,

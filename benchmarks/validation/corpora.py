@@ -36,3 +36,16 @@ CORPORA = {
     "dna": _table(partial(data.uci_table, "DNA", "Class"), batch=16),
 }
 NEVER_TUNED_ON = ("satellite", "dna")
+
+# For tuning alone: between two classes and ten.
+FEW_CLASSES = {
+    "three-class": Corpus(
+        partial(data.first_classes, CORPORA["letters"].load, 12, 3),
+        labelled=500,
+        warm_up=500,
+        warm_up_epochs=10,
+        per_client=200,
+    ),
+    "five-class": Corpus(partial(data.first_classes, CORPORA["fashion"].load, 5, 5)),
+}
+CORPORA |= FEW_CLASSES

@@ -10,6 +10,7 @@ from flwr_nmi.findings.skew.estimate import features_of, knows_noise, to_scale
 from flwr_nmi.findings.skew.finding import SkewMemory, remember_pulls, scale_of
 from flwr_nmi.findings.skew.pooling import pool_of
 
+_PARTS = ("skew", "other data", "few classes", "label sets")
 _ROUNDS = (3, 5, 10, 20)
 _SPARSITY = 0.0007
 
@@ -17,7 +18,7 @@ Example = tuple[bool, dict[str, float], float]  # whether clients return, featur
 
 
 def fit(study: Study) -> LinearModel:
-    parts = (study.map(_examples, part) for part in ("skew", "other data", "label sets"))
+    parts = (study.map(_examples, part) for part in _PARTS)
     examples = [example for part in parts for run in part for example in run]
     columns = []
     for returning in (True, False):

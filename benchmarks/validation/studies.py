@@ -10,7 +10,7 @@ from itertools import cycle, product
 
 import numpy as np
 
-from benchmarks.validation.corpora import CORPORA, NEVER_TUNED_ON
+from benchmarks.validation.corpora import CORPORA, FEW_CLASSES, NEVER_TUNED_ON
 from benchmarks.validation.federation import Setup
 from benchmarks.validation.training import BARELY, ORDINARY
 from benchmarks.validation.trials import FIRST_TUNING_SEED, FIRST_VARIED_SEED
@@ -54,7 +54,7 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
         ]
 
     main, table = ["fashion", "digits"], "letters" if tuning else "satellite"
-    others = [name for name in CORPORA if name not in main]
+    others = [name for name in CORPORA if name not in (*main, *FEW_CLASSES)]
     mixed, quick = [*main, "two-class", table], [*_ONE_EPOCH, "SGD", "Adam", "SGD, 3 epochs"]
     groupings = ["3 rotations", "2 label rules", "4 label shifts"]
     if not tuning:
@@ -68,6 +68,7 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
     return {
         "skew": [Job(setup, 20) for setup in draw("skew", main, ALPHAS, 12)],
         "other data": [Job(setup, 5) for setup in draw("other data", others, ALPHAS, 6)],
+        "few classes": [Job(s, 5) for s in draw("few", list(FEW_CLASSES), ALPHAS, 6 * tuning)],
         "barely": [Job(s, 10) for s in draw("barely", [*main, table], ALPHAS, 5, list(BARELY))],
         "groups": [
             Job(replace(setup, clients=12, sampled=12, grouping=grouping), 10)

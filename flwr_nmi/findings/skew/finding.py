@@ -24,6 +24,7 @@ _SETTLED_ROUND = 5  # from here on, a reading may stand for rounds that show not
 _EFFORT_DECAY = 0.7
 _LEAST_EFFORT = Effort(shift=0.04, unexplained=0.012)
 _USUAL_SAMPLES = 300  # a client's, where none says
+_LEAST_OF_CHANCE, _USUAL_ERROR = 0.3, 0.05
 _CALIBRATION_SHARE = 1 / 3
 _DECIMALS = 4
 
@@ -69,7 +70,8 @@ def find_skew(
         return memory, _with(report, Reading(reason=f"it takes {_FIRST_ROUND} scored rounds"))
 
     scale = scale_of(pool, report, len(profiles.prior))
-    skew, is_firm = estimate_skew(pool, memory.effort, scale), _is_enough(memory.effort)
+    skew = estimate_skew(pool, memory.effort, scale)
+    is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
         skew = _sharpened(skew, scale.at(calibrated_level), is_firm)
     reading = Reading(report.round, round(skew, _DECIMALS), scale.band(skew))
@@ -101,6 +103,12 @@ def _sharpened(skew: float, calibrated: float, is_firm: bool) -> float:
     if not is_firm:
         return max(skew, calibrated)
     return from_scale(to_scale(skew) + _CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew)))
+
+
+def _is_below_chance(skew: float, scale: SkewScale) -> bool:
+    """Small clients differ by chance alone. If not even that shows, something holds them back."""
+    chance = scale.typical(Band.IID)
+    return skew < min(_LEAST_OF_CHANCE * chance, chance - _USUAL_ERROR)
 
 
 def _is_enough(effort: Effort) -> bool:
