@@ -38,6 +38,8 @@ FITTED = {
 }
 # In standard deviations.
 RISE = {"changed": Thresholds(4.0, 10.0), "outlier": Thresholds(6.0, 11.0)}
+# An update that is scaled to its usual size may show in nothing but a reversal near 1.
+REVERSAL_ALONE, _UNDOES_ALL = Thresholds(3.5, 10.0), math.atanh(0.5)
 _RISE_BESIDE_A_TABLE = 1.9  # times as far: for faults unlike any in the study
 _SAY = {signal.name: signal.scale.weight for signal in SIGNALS if signal.scale}
 _SAY |= {"unexplained_shift": 1.0, "top flow": 0.7}
@@ -124,6 +126,10 @@ def _loudness(
     for table, rows in _tables(kind, standing.readings).items():
         odds = _against(logsumexp(fitted(table)(features), axis=1), FITTED[table], _CALM_ODDS)
         loudness = np.where(rows, np.maximum(odds, loudness / beside), loudness)
+    if kind == "changed":
+        undoes_all = standing.readings["reversal"] > _UNDOES_ALL
+        by_reversal = _against(np.nan_to_num(scores[:, _REVERSAL]) * undoes_all, REVERSAL_ALONE)
+        loudness = np.maximum(loudness, by_reversal)
     return np.where(np.isfinite(scores).any(axis=1), loudness, np.nan)
 
 
