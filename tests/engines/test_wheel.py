@@ -34,6 +34,7 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
         "extreme",
     ]
     assert "partition-3 changed in round 9: it seems to swap" in output
+    assert not any(report.alerts for split in splits for report in read_log(f"runs/demo/{split}"))
     assert len(read_log("runs/demo/groups")[-1].groups) == 3
     left_in, left_out = (
         read_log(f"runs/demo/{name}")[-1] for name in ("no-quarantine", "quarantine")

@@ -52,6 +52,7 @@ _EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # while the model is still finding i
 _STANDSTILL = math.log(1 / 100)  # of the usual update norm
 _BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
 _PLAIN_LEVEL = 3.0
+_OVERWRITTEN = math.log(0.87)  # an output shift of 0.85, on its alert scale
 _BLOWN_UP = math.log(8)
 _CLEAR_RISE = 3.0
 _NORM, _REVERSAL = NAMES.index("update_norm"), NAMES.index("reversal")
@@ -125,12 +126,18 @@ def _loudness(
     beside = np.where(np.isfinite(standing.peers).any(axis=1), _RISE_BESIDE_A_TABLE, 1)
     for table, rows in _tables(kind, standing.readings).items():
         odds = _against(logsumexp(fitted(table)(features), axis=1), FITTED[table], _CALM_ODDS)
+        odds *= not _overwrite_the_model(standing.readings)
         loudness = np.where(rows, np.maximum(odds, loudness / beside), loudness)
     if kind == "changed":
         undoes_all = standing.readings["reversal"] > _UNDOES_ALL
         by_reversal = _against(np.nan_to_num(scores[:, _REVERSAL]) * undoes_all, REVERSAL_ALONE)
         loudness = np.maximum(loudness, by_reversal)
     return np.where(np.isfinite(scores).any(axis=1), loudness, np.nan)
+
+
+def _overwrite_the_model(readings: Readings) -> bool:
+    """Clients of one class each predict only that, which is far from all that the tables know."""
+    return bool(np.mean(readings["output_shift"] > _OVERWRITTEN) > 0.5)
 
 
 def _tables(kind: str, readings: Readings) -> dict[str, Mask]:
