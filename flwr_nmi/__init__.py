@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from flwr_nmi.causes import Cause
-from flwr_nmi.log.reader import LogError, read_log
 from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status, band
 
 if TYPE_CHECKING:
     from flwr_nmi.findings.calibration.calibrator import Calibration
+    from flwr_nmi.flower.client_name import client_name_mod
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
-    from flwr_nmi.flower.mods import client_name_mod, nmi_mod
+    from flwr_nmi.flower.mods import nmi_mod
     from flwr_nmi.flower.strategy import NMIStrategy
+    from flwr_nmi.log.reader import LogError, read_log
     from flwr_nmi.metrics.alignment import cka
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
@@ -19,21 +20,24 @@ if TYPE_CHECKING:
     from flwr_nmi.quarantine import Quarantine
     from flwr_nmi.views.table import to_dataframe
 
-# Imported on first use, so that reading a log loads neither torch nor Flower.
+# Imported on first use, so that reading a log loads neither torch nor Flower, and
+# `client_name_mod` loads nothing but Flower.
 _HOMES = {
     "Calibration": "findings.calibration.calibrator",
     "DriftMonitor": "monitor",
     "LegacyNMIStrategy": "flower.legacy",
+    "LogError": "log.reader",
     "NMIRepresentations": "metrics.representations",
     "NMIStrategy": "flower.strategy",
     "Quarantine": "quarantine",
     "ami": "metrics.information",
     "cka": "metrics.alignment",
-    "client_name_mod": "flower.mods",
+    "client_name_mod": "flower.client_name",
     "entropy": "metrics.information",
     "mutual_information": "metrics.information",
     "nmi": "metrics.information",
     "nmi_mod": "flower.mods",
+    "read_log": "log.reader",
     "to_dataframe": "views.table",
 }
 

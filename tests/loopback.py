@@ -5,8 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import time
+import venv
 from contextlib import contextmanager, suppress
+from importlib.metadata import distribution
 from pathlib import Path
 
 QUIET = {
@@ -32,6 +35,25 @@ def private_environment(home):
     return os.environ | QUIET | {"HOME": str(home), "FLWR_HOME": str(home / ".flwr"), "PATH": path}
 
 
+def without_our_package(folder):
+    """Variables under which Flower's programs have all that is installed here but flwr_nmi."""
+    venv.create(folder, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "flwr_nmi" not in entry.name:
+            (site / entry.name).symlink_to(entry)
+    python = folder / "bin" / "python"
+    for entry in distribution("flwr").entry_points.select(group="console_scripts"):
+        script = folder / "bin" / entry.name
+        script.write_text(f"#!{python}\nfrom {entry.module} import {entry.attr}\n{entry.attr}()\n")
+        script.chmod(0o755)
+    variables = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.defpath}", "PYTHONPATH": ""}
+    check = [python, "-c", "import flwr_nmi"]
+    found = subprocess.run(check, env=variables, cwd=folder, capture_output=True, text=True)
+    assert "No module named 'flwr_nmi'" in found.stderr
+    return variables
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -39,9 +61,9 @@ def free_port():
 
 
 @contextmanager
-def server(home, program, *options, gently=True):
+def server(home, program, *options, gently=True, variables=None):
     """Yields the port of a Flower server that listens on loopback."""
-    port, environment = free_port(), private_environment(home)
+    port, environment = free_port(), private_environment(home) | (variables or {})
     command = [program, "--insecure", "--host", "127.0.0.1", "--port", str(port), *options]
     with (home / "output.txt").open("w") as output:
         process = subprocess.Popen(
@@ -64,12 +86,12 @@ def server(home, program, *options, gently=True):
         process.wait()
 
 
-def run_example(home, port, run_config, *options):
+def run_example(home, port, run_config, *options, app=EXAMPLE):
     """`flwr run` the example on the SuperLink at `port`, and return what it printed."""
     environment = private_environment(home)
     connection = f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     (home / ".flwr" / "config.toml").write_text(f'[superlink]\ndefault = "test"\n{connection}')
-    command = ["flwr", "run", EXAMPLE, "test", "--stream", "--run-config", run_config, *options]
+    command = ["flwr", "run", app, "test", "--stream", "--run-config", run_config, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -46,3 +48,20 @@ def test_imports_point_down():
 def test_a_library_stays_in_its_place(library, allowed):
     users = {part_of(path) for path in MODULES for name in imports_of(path) if name[0] == library}
     assert users == allowed
+
+
+def test_an_app_bundle_keeps_all_but_the_reports_templates():
+    """Flower 1.22 bundles nothing but .py, .toml and .md files."""
+    files = (path for path in PACKAGE.rglob("*.*") if "__pycache__" not in path.parts)
+    dropped = {path.name for path in files if path.suffix not in (".py", ".toml")}
+    assert dropped == {"page.css", "page.html", "page.js", "py.typed"}
+
+
+def test_the_name_mod_loads_no_library_that_flower_has_not():
+    script = (
+        "import sys, flwr.clientapp; before = set(sys.modules); "
+        "from flwr_nmi import client_name_mod; "
+        "print(*{name.split('.')[0] for name in set(sys.modules) - before})"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert set(loaded) - sys.stdlib_module_names == {"flwr_nmi"}

@@ -1,7 +1,7 @@
 """Fit the tables in flwr_nmi/findings/fitted to the study's tuning runs."""
 
 import argparse
-import csv
+import json
 from pathlib import Path
 
 import flwr_nmi.findings
@@ -22,12 +22,12 @@ def main() -> None:
 
 
 def write(name: str, model: LinearModel) -> None:
-    with (FOLDER / f"{name}.csv").open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["feature", *model.outputs])
-        for feature, weights in zip(model.features, model.weights, strict=True):
-            if weights.round(3).any():
-                writer.writerow([feature, *(f"{weight:z.3f}" for weight in weights)])
+    lines = [f"outputs = {json.dumps(model.outputs)}", "", "[weights]"]
+    for feature, weights in zip(model.features, model.weights, strict=True):
+        if weights.round(3).any():
+            row = ", ".join(f"{weight:z.3f}" for weight in weights)
+            lines.append(f"{json.dumps(feature)} = [{row}]")
+    (FOLDER / f"{name}.toml").write_text("\n".join(lines) + "\n")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from flwr_nmi.demo.grid import LocalGrid
-from flwr_nmi.flower.mods import client_name_mod
+from flwr_nmi.flower.client_name import client_name_mod
 from flwr_nmi.flower.strategy import NMIStrategy
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.monitor import DriftMonitor

@@ -1,9 +1,10 @@
 """Small linear models, kept as tables that a person can read.
 
 `python -m benchmarks.validation.fit` writes them, from the validation study's tuning runs.
+They are TOML because every supported Flower keeps that in an app bundle, and none keeps CSV.
 """
 
-import csv
+import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -33,7 +34,6 @@ class LinearModel:
 
 @cache
 def fitted(name: str) -> LinearModel:
-    text = (files("flwr_nmi.findings") / "fitted" / f"{name}.csv").read_text()
-    (_, *outputs), *rows = csv.reader(text.splitlines())
-    weights = np.array([row[1:] for row in rows], float)
-    return LinearModel(tuple(row[0] for row in rows), tuple(outputs), weights)
+    table = tomllib.loads((files(__package__) / "fitted" / f"{name}.toml").read_text())
+    weights = np.array(list(table["weights"].values()))
+    return LinearModel(tuple(table["weights"]), tuple(table["outputs"]), weights)

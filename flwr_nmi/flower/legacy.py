@@ -9,7 +9,7 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
-from flwr_nmi.flower.envelope import without_ours
+from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.failures import failure
 from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
@@ -172,5 +172,5 @@ def _cause(error: BaseException) -> ClientScore:
 
 def _as_without_mods(result: FitRes) -> FitRes:
     """Many apps average every fit metric, and would trip over a name."""
-    metrics = without_ours(result.metrics)
+    metrics = without_added_scalars(result.metrics)
     return result if len(metrics) == len(result.metrics) else replace(result, metrics=metrics)

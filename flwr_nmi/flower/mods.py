@@ -1,27 +1,16 @@
-"""Client mods. Each works with both Flower APIs, and touches only replies to training."""
+"""The client mod that scores the local model. It works with both Flower APIs."""
 
 from collections.abc import Callable
 
-from flwr.app import Context, Message, MessageType
+from flwr.app import Context, Message
 
-from flwr_nmi.flower.envelope import NAME_KEY, add_name, add_score, scalars_of
+from flwr_nmi.flower.client_name import CallNext, is_training, scalars_of
+from flwr_nmi.flower.envelope import add_score
 from flwr_nmi.flower.payloads import from_content
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records import ClientScore, Status
 
-CallNext = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, CallNext], Message]
-
-
-def client_name_mod(message: Message, context: Context, call_next: CallNext) -> Message:
-    """Send `client-name` from the node config, else "partition-" and the partition id."""
-    reply, config = call_next(message, context), context.node_config
-    if _is_training(message) and reply.has_content():
-        if NAME_KEY in config:
-            add_name(reply.content, str(config[NAME_KEY]))
-        elif "partition-id" in config:
-            add_name(reply.content, f"partition-{config['partition-id']}")
-    return reply
 
 
 def nmi_mod(monitor: DriftMonitor) -> Mod:
@@ -39,7 +28,7 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
     monitor = monitor.for_clients()  # Ray pickles the mod for every message
 
     def score_locally(message: Message, context: Context, call_next: CallNext) -> Message:
-        if not (_is_training(message) and _is_due(monitor, message)):
+        if not (is_training(message) and _is_due(monitor, message)):
             return call_next(message, context)
         received = from_content(message.content)  # before the app consumes it
         reply = call_next(message, context)
@@ -58,10 +47,6 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
 _NOTHING_TO_SCORE = ClientScore(
     Status.NOT_MEASURABLE, "nmi_mod saw no weights in the reply; list it after secaggplus_mod"
 )
-
-
-def _is_training(message: Message) -> bool:
-    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
 def _is_due(monitor: DriftMonitor, message: Message) -> bool:

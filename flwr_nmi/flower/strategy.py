@@ -8,7 +8,7 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Result, Strategy
 
-from flwr_nmi.flower.envelope import scalars_of
+from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.failures import failure, unreachable
 from flwr_nmi.flower.payloads import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted

@@ -5,7 +5,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
-from flwr_nmi.flower.envelope import NAME_KEY, read_score
+from flwr_nmi.flower.client_name import NAME_KEY
+from flwr_nmi.flower.envelope import read_score
 from flwr_nmi.flower.failures import TIMED_OUT
 from flwr_nmi.flower.limits import check_allows_quarantine, fewest_replies, layers_of
 from flwr_nmi.flower.payloads import Payload

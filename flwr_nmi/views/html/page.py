@@ -28,11 +28,18 @@ def render_report(logs: Sequence[Log]) -> str:
         body = wrap("div", run_sections(logs[0], client_histories(logs[0].rounds), "h2"), "run")
     else:
         body = "\n".join(_comparison(logs))
-    page, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
-    )
+    page, style, script = map(_read_template, ("page.html", "page.css", "page.js"))
     return Template(page).substitute(body=body, style=style, script=script, plotly=get_plotlyjs())
+
+
+def _read_template(name: str) -> str:
+    template = files(__package__) / name
+    if not template.is_file():
+        raise FileNotFoundError(
+            f"this copy of flwr_nmi lacks {name}, as one from an app bundle does; "
+            "make the report where flwr-nmi is installed"
+        )
+    return template.read_text(encoding="utf-8")
 
 
 def _comparison(logs: Sequence[Log]) -> Iterator[str]:

@@ -1,0 +1,47 @@
+"""The client mod that sends a name. It imports Flower alone, so a client needs nothing else."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
+
+CallNext = Callable[[Message, Context], Message]
+
+NAME_KEY = "client-name"
+PREFIX = "flwr-nmi."  # of every other key that the mods add to a reply
+
+_NAMED_BY_MOD = f"{PREFIX}named"
+_RECORD, _LEGACY_RECORD = "flwr-nmi", "fitres.metrics"
+
+
+def client_name_mod(message: Message, context: Context, call_next: CallNext) -> Message:
+    """Send `client-name` from the node config, else "partition-" and the partition id."""
+    reply, config = call_next(message, context), context.node_config
+    name = config.get(NAME_KEY)
+    if name is None and "partition-id" in config:
+        name = f"partition-{config['partition-id']}"
+    is_wanted = name is not None and is_training(message) and reply.has_content()
+    if is_wanted and NAME_KEY not in scalars_of(reply.content):
+        add_scalars(reply.content, {NAME_KEY: str(name), _NAMED_BY_MOD: True})
+    return reply
+
+
+def is_training(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def scalars_of(content: RecordDict) -> dict[str, Any]:
+    """Every entry of a message's `ConfigRecord`s."""
+    return {key: value for r in content.config_records.values() for key, value in r.items()}
+
+
+def add_scalars(content: RecordDict, scalars: Mapping[str, Any]) -> None:
+    # Of a legacy reply's records, only the fit metrics reach the strategy.
+    key = _LEGACY_RECORD if _LEGACY_RECORD in content.config_records else _RECORD
+    content[key] = ConfigRecord({**content.config_records.get(key, {}), **scalars})
+
+
+def without_added_scalars(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Legacy fit metrics as they were before the mods added to them."""
+    added_name = NAME_KEY if _NAMED_BY_MOD in metrics else None
+    return {k: v for k, v in metrics.items() if not k.startswith(PREFIX) and k != added_name}
