@@ -9,12 +9,21 @@ TIMED_OUT = ClientScore(Status.FAILED, f"{NO_REPLY} came before the round's time
 
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
+_UNAVAILABLE = re.compile(r"(?:^|\(reason: )(Error: (?:Node|(?:Reply )?Message) Unavailable[^)]*)")
 _READ_CHARACTERS = 20_000
 
 
 def unreachable(reason: object) -> ClientScore:
     """For a node that the SuperLink answered for."""
     return failure(f"{NO_REPLY}: {failure(reason).reason}")
+
+
+def from_exception(error: BaseException) -> ClientScore:
+    """The legacy API wraps every error reply in an exception, the SuperLink's own included."""
+    detail = error.args[0] if len(error.args) == 1 else error
+    reason = getattr(detail, "reason", None) or str(detail) or type(error).__name__
+    unavailable = _UNAVAILABLE.search(str(reason))
+    return unreachable(unavailable[1]) if unavailable else failure(reason)
 
 
 def failure(reason: object) -> ClientScore:

@@ -10,7 +10,7 @@ from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
-from flwr_nmi.flower.failures import failure
+from flwr_nmi.flower.failures import failure, from_exception
 from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.guard import logger
@@ -27,6 +27,7 @@ _BLIND = ClientScore(
     "score on the clients, with mods=[secaggplus_mod, nmi_mod(monitor)]",
 )
 _LATE_OR_RAISED = failure(f"{NO_REPLY} in time, or an error; Flower does not say whose an error is")
+_LATE_OR_OFFLINE = failure(f"{NO_REPLY} in time, or its node is offline")
 _RAISED = failure("an error reply, whose words are in the server's log")
 _MOST_SHOWN = 3
 
@@ -53,6 +54,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         super().__init__(strategy, monitor, quarantine)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
+        self._open = None  # an earlier run may have been interrupted
         with self.monitor.guard("log its settings"):
             self._announce()
         return self.strategy.initialize_parameters(client_manager)
@@ -63,7 +65,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         sent = None
         with self.monitor.guard("keep the starting model"):
             sent = self._payload(parameters)
-            self._close_missed_round(sent, retried=server_round)
+            self._close_missed_round(sent, next_round=server_round)
         self._sent = sent
         instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
         with self.monitor.guard("note the sampled clients"):
@@ -149,25 +151,36 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             Reply(str(proxy.cid), failure(result.status.message), None, dict(result.metrics))
             for proxy, result in named
         ]
-        # An exception does not say whose it is: only that it belongs to a client that is missing.
         errors = [item for item in failures if isinstance(item, BaseException)]
         if not errors:
             return replies
         missing = sorted(sampled - {str(proxy.cid) for proxy, _ in (*results, *named)})
-        causes = list(dict.fromkeys(map(_cause, errors)))
-        score = _LATE_OR_RAISED if len(missing) > len(errors) else _RAISED
-        if len(causes) == 1 and score is _RAISED:
-            score = causes[0]
-        elif self.monitor.settings.per_client:
-            for cause in causes[:_MOST_SHOWN]:
-                logger.warning("NMI: one of the missing clients raised: %s", cause.reason)
-        nodes = missing or [f"unknown-{number + 1}" for number in range(len(errors))]
-        return replies + [Reply(node, score, is_silence=True) for node in nodes]
+        if not sampled:  # the server never called configure_fit
+            missing = [f"unknown-{number + 1}" for number in range(len(errors))]
+        is_secure = self._is_blind([result.parameters for _, result in results])
+        score = _outcome_of_missing(len(missing), errors, is_secure)
+        if self.monitor.settings.per_client:
+            causes = dict.fromkeys(map(from_exception, errors))
+            untold = [c for c in causes if not (c.is_silent or (missing and c == score))]
+            for cause in untold[:_MOST_SHOWN]:
+                logger.warning("NMI: a client that Flower does not name raised: %s", cause.reason)
+        return replies + [Reply(node, score, is_silence=True) for node in missing]
 
 
-def _cause(error: BaseException) -> ClientScore:
-    detail = error.args[0] if len(error.args) == 1 else error
-    return failure(getattr(detail, "reason", None) or str(detail) or type(error).__name__)
+def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bool) -> ClientScore:
+    """An exception does not say whose it is, so all missing clients get what is true of each."""
+    causes = set(map(from_exception, errors))
+    if all(cause.is_silent for cause in causes):
+        return causes.pop() if len(causes) == 1 and len(errors) >= missing else _LATE_OR_OFFLINE
+    if is_secure:
+        # SecAgg+ lists an error in training twice. Any other may be from unmasking, and so belong
+        # to a client whose result arrived.
+        replies = [id(next(iter(error.args), error)) for error in errors]
+        errors = [error for index, error in enumerate(errors) if replies[index] in replies[:index]]
+    raised = [cause for cause in map(from_exception, errors) if not cause.is_silent]
+    if not raised or len(raised) < missing:
+        return _LATE_OR_RAISED
+    return raised[0] if len(set(raised)) == 1 else _RAISED
 
 
 def _as_without_mods(result: FitRes) -> FitRes:

@@ -46,7 +46,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
-        self._rounds_seen = 0
+        self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
         with rerouted(self.strategy, self, _MONITORED):
             result = self.strategy.start(*args, **kwargs)
         with self.monitor.guard("close the last round"):
@@ -66,7 +66,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         sent = None
         with self.monitor.guard("keep the starting model"):
             sent = from_record(arrays)
-            self._close_missed_round(sent, retried=server_round)
+            self._close_missed_round(sent, next_round=server_round)
         self._sent, self._rounds_seen = sent, self._rounds_seen + 1
         configure = own_method(self.strategy, "configure_train")
         messages = list(configure(server_round, arrays, *args, **kwargs))

@@ -104,11 +104,11 @@ class Wrapper(Generic[Inner]):
             known = None if connected is None else frozenset(map(str, connected))
             self._open = OpenRound(number, nodes, known)
 
-    def _close_missed_round(self, current: Payload | None, retried: int | None = None) -> None:
+    def _close_missed_round(self, current: Payload | None, next_round: int | None = None) -> None:
         """Log a round that is still open when the run moves on, with the model as it now is."""
         missed, self._open = self._open, None
-        if missed is None or missed.number == retried:
-            return
+        if missed is None or (next_round is not None and next_round <= missed.number):
+            return  # the round is tried again, or was interrupted and a new run has begun
         is_halted = current is not None and self._sent is not None and current.raw == self._sent.raw
         self.monitor.guard.warn_once(f"if no round halted, {BYPASSED}" if is_halted else BYPASSED)
         if self.monitor.is_due(missed.number):

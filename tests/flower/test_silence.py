@@ -6,7 +6,8 @@ import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
-from flwr.common import ndarrays_to_parameters
+from flwr.common import FitIns, ndarrays_to_parameters
+from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
 from flwr.server.workflow import SecAggPlusWorkflow
@@ -14,7 +15,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, client_name_mod, nmi_mod
 from flwr_nmi.demo.grid import LocalGrid
-from flwr_nmi.flower.failures import failure
+from flwr_nmi.flower.client_name import scalars_of
+from flwr_nmi.flower.failures import failure, from_exception
 from flwr_nmi.names import Presence, name_nodes
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net
@@ -50,13 +52,13 @@ def wrapped(api, model, **options):
     return NMIStrategy(FedAvg(fraction_evaluate=0), monitor), message_app(model, [client_name_mod])
 
 
-def play(strategy, grid, model):
+def play(strategy, grid, model, rounds=1):
     if isinstance(strategy, NMIStrategy):
-        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=1)
+        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=rounds)
     else:
         arrays = [tensor.numpy() for tensor in model.state_dict().values()]
         strategy.initial_parameters = ndarrays_to_parameters(arrays)
-        run_workflow(strategy, None, rounds=1, grid=grid)
+        run_workflow(strategy, None, rounds=rounds, grid=grid)
     return strategy.monitor.history[-1]
 
 
@@ -206,3 +208,76 @@ def test_a_flood_of_layer_names_does_not_reach_the_log():
     start(strategy, app, model.state_dict(), 1)
     assert strategy.monitor.history[0].counts == {"incompatible": 3}
     assert strategy.monitor.log_path.stat().st_size < 5_000
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_one_offline_node_is_silence_in_both_apis(api):
+    model = net()
+    strategy, app = wrapped(api, model)
+    grid = Unreliable(app, FOUR)
+    grid.fates = {10: "offline"}
+    report = play(strategy, grid, model)
+    assert report.clients["10"].is_silent
+    assert report.health is not Health.NEEDS_ATTENTION
+
+
+def test_an_offline_node_is_told_through_the_older_servers_proxy_too():
+    grid = Unreliable(None, FOUR)
+    grid.fates = {10: "offline"}
+    proxy = GridClientProxy(10, grid, 1)
+    with pytest.raises(ValueError, match="contains an Error") as raised:
+        proxy.fit(FitIns(ndarrays_to_parameters([]), {}), None, 1)
+    assert from_exception(raised.value).is_silent
+
+
+class UnreliableAtStages(Unreliable):
+    """`stages` maps a stage of SecAgg+ to the fates that begin there."""
+
+    def send_and_receive(self, messages, *, timeout=None):
+        messages = list(messages)
+        stage = scalars_of(messages[0].content).get("stage") if messages else None
+        self.fates |= self.stages.get(stage, {})
+        return super().send_and_receive(messages)
+
+
+TRAINING, UNMASKING = "collect_masked_vectors", "unmask"
+
+
+@pytest.mark.parametrize(
+    ("stages", "failed"),
+    [
+        ({TRAINING: {10: "fire"}}, {"10": "fire"}),
+        ({TRAINING: {10: "fire", 11: "late"}}, {"10": "no reply", "11": "no reply"}),
+        ({UNMASKING: {10: "offline"}}, {}),
+        ({UNMASKING: {10: "fire"}}, {}),
+        ({TRAINING: {11: "late"}, UNMASKING: {10: "fire"}}, {"11": "no reply"}),
+    ],
+)
+def test_under_secure_aggregation_no_client_is_made_up_or_given_anothers_error(stages, failed):
+    model = net()
+    strategy, _ = wrapped("legacy", model)
+    grid = UnreliableAtStages(ClientApp(legacy_client_fn(model), [secaggplus_mod]), FOUR | {14: 0})
+    grid.stages = stages
+    workflow = SecAggPlusWorkflow(5, 3, max_weight=200)
+    run_workflow(strategy, None, rounds=1, fit_workflow=workflow, grid=grid)
+    clients = strategy.monitor.history[0].clients
+    assert list(clients) == ["10", "11", "12", "13", "14"]
+    reasons = {name: score.reason for name, score in clients.items() if score.status == "failed"}
+    assert {name: reason[:8] for name, reason in reasons.items()} == failed
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_an_interrupted_round_is_not_said_to_have_bypassed_the_monitor(api, caplog):
+    class Interrupted(Unreliable):
+        def send_and_receive(self, messages, *, timeout=None):
+            if strategy.monitor.history:
+                raise KeyboardInterrupt
+            return super().send_and_receive(messages)
+
+    model = net()
+    strategy, app = wrapped(api, model)
+    with pytest.raises(KeyboardInterrupt):
+        play(strategy, Interrupted(app, FOUR), model, rounds=2)
+    play(strategy, Unreliable(app, FOUR), model)
+    assert [report.status for report in strategy.monitor.history] == ["ok", "ok"]
+    assert "without the monitor" not in caplog.text
