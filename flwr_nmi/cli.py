@@ -5,15 +5,15 @@ import gc
 import io
 import os
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
-from flwr_nmi.log.reader import Log, LogError, load_log, open_log
+from flwr_nmi.log.following import follow
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
 from flwr_nmi.text import printable
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.comparison import differences
@@ -21,7 +21,6 @@ from flwr_nmi.views.table import write_csv
 from flwr_nmi.views.terminal import render, render_news
 from flwr_nmi.views.verdict import give_verdict
 
-_POLL_SECONDS = 0.3
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
 
@@ -111,23 +110,32 @@ def _demo(_: argparse.Namespace) -> None:
 
 def _show(arguments: argparse.Namespace) -> None:
     console, client = Console(highlight=False), arguments.client
-    with open_log(arguments.log) as reader:
-        _warn_if_torn(reader.log)
-        # A followed client may be yet to join.
-        joined = not arguments.follow or any(client in r.clients for r in reader.log.rounds)
-        for part in render(reader.log, client if joined else None, arguments.round, arguments.all):
-            console.print(part)
-        before = next(reversed(reader.log.rounds), None)
-        while arguments.follow:
-            time.sleep(_POLL_SECONDS)
-            for report in reader.read_more():
-                for line in render_news(report, before, client):
-                    console.print(line)
-                before = report
+    if arguments.follow:
+        parts = _follow(Path(arguments.log).expanduser(), client, arguments.all)
+    else:
+        parts = render(_load(arguments.log), client, arguments.round, arguments.all)
+    for part in parts:
+        console.print(part)
+
+
+def _follow(path: Path, client: str | None, everything: bool) -> Iterator[RenderableType]:
+    try:
+        find_log(path)
+    except LogNotFoundError:
+        _say("note", f"there is no log at {path} yet; waiting for one")
+    before = None
+    for news in follow(path):
+        if isinstance(news, Log):
+            has_joined = any(client in report.clients for report in news.rounds)
+            yield from render(_warn_if_torn(news), client if has_joined else None, None, everything)
+            before = next(reversed(news.rounds), None)
+        else:
+            yield from render_news(news, before, client)
+            before = news
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    log = _warn_if_torn(load_log(arguments.log))
+    log = _load(arguments.log)
     verdict = give_verdict(log, client_histories(log.rounds))
     with suppress(BrokenPipeError):  # the exit code must not depend on who is listening
         print(verdict.headline, *verdict.details, sep="\n")
@@ -135,7 +143,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    logs = [_warn_if_torn(load_log(path)) for path in arguments.logs]
+    logs = [_load(path) for path in arguments.logs]
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
     output: Path = arguments.output
@@ -147,7 +155,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    write_csv(_warn_if_torn(load_log(arguments.log)).rounds, sys.stdout)
+    write_csv(_load(arguments.log).rounds, sys.stdout)
 
 
 def _write_report(logs: Sequence[Log], output: Path) -> None:
@@ -162,6 +170,19 @@ def _write_report(logs: Sequence[Log], output: Path) -> None:
             f"cannot write {output} ({error.strerror}); choose another -o"
         ) from error
     print(f"Report:  {output.resolve()}")
+
+
+def _load(path: str) -> Log:
+    log = load_log(path)
+    if Path(path).is_dir():
+        newest = max(Path(path).rglob("nmi-*.jsonl"), key=_modified, default=log.path)
+        if _modified(newest) > _modified(log.path):
+            _say("note", f"{newest} is newer, but holds no round yet")
+    return _warn_if_torn(log)
+
+
+def _modified(file: Path) -> int:
+    return file.stat().st_mtime_ns
 
 
 def _warn_if_torn(log: Log) -> Log:

@@ -5,8 +5,8 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
@@ -18,6 +18,7 @@ from flwr_nmi.records import THRESHOLDS, RoundReport, Rounds, check_thresholds
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
 
+_PEEKED_BYTES = 1_024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -88,7 +89,7 @@ def load_log(path: str | os.PathLike[str]) -> Log:
 @contextmanager
 def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator["LogReader"]:
     """A reader that has read all there is, and can be asked for more."""
-    found = _find(Path(path).expanduser())
+    found = find_log(Path(path).expanduser())
     try:
         with found.open("rb") as start:
             wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
@@ -184,16 +185,33 @@ class LogReader:
         return LogError(f"line {number} of {self._path} is damaged ({cause}); mend or remove it")
 
 
-def _find(path: Path) -> Path:
+def latest_first(logs: Iterable[Path]) -> list[Path]:
+    """The monitor's own logs come before other tools' files, and empty logs after the others.
+
+    A monitor that is built and never used, as by a client or a failed start, leaves a bare header.
+    """
+
+    def rank(log: Path) -> tuple[bool, bool, int, str]:
+        return log.name.startswith("nmi-"), _holds_a_round(log), log.stat().st_mtime_ns, log.name
+
+    return sorted(logs, key=rank, reverse=True)
+
+
+def _holds_a_round(log: Path) -> bool:
+    with suppress(OSError), log.open("rb") as file:
+        file.readline(MAX_LINE)
+        return b"{" in file.read(_PEEKED_BYTES)
+    return True  # so that opening it gives the cause
+
+
+def find_log(path: Path) -> Path:
+    """A file as it is, or a folder's newest log."""
     try:
         if path.is_dir():
             logs = [log for log in path.rglob("*.jsonl") if log.is_file()]
             if not logs:
                 raise LogNotFoundError(f"{path} holds no log (*.jsonl); check the run's log_dir")
-            # The monitor's own logs come before other tools' JSON Lines in the same folder.
-            return max(
-                logs, key=lambda p: (p.name.startswith("nmi-"), p.stat().st_mtime_ns, p.name)
-            )
+            return latest_first(logs)[0]
         if path.exists():
             return path
     except LogError:
