@@ -9,11 +9,11 @@ from typing import Any
 
 from flwr_nmi.guard import logger
 from flwr_nmi.log.ownership import beside
-from flwr_nmi.log.reader import LogError, load_log, read_header
+from flwr_nmi.log.reader import LogError, latest_first, load_log, read_header
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records import RoundReport
 from flwr_nmi.state import Header, MonitorState, find_mismatch, load_state
-from flwr_nmi.text import plural
+from flwr_nmi.text import describe, plural
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,8 @@ def save_beside(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
 
 
 def _newest_match(folder: Path, header: Header) -> Path:
-    logs = sorted(folder.glob("nmi-*.jsonl"), key=lambda p: (p.stat().st_mtime_ns, p.name))
-    logs = sorted(set(folder.glob("*.jsonl")) - set(logs)) + logs
     causes = []
-    for path in reversed(logs):
+    for path in latest_first(folder.glob("*.jsonl")):
         try:
             cause = find_mismatch(read_header(path), header)
         except LogError as error:
@@ -68,13 +66,23 @@ def _newest_match(folder: Path, header: Header) -> Path:
 
 def _read_past(log: Path, header: Header) -> Past:
     """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
-    rounds = load_log(log).rounds
-    try:
-        saved = json.loads(beside(log, "state").read_text())
-        covered = [_mark(report) for report in rounds].index(saved["after"]) + 1
-        return Past(rounds, load_state(saved, header), covered)
-    except (OSError, KeyError, TypeError, ValueError):
+    rounds, file = load_log(log).rounds, beside(log, "state")
+    if not rounds:
         return Past(rounds, MonitorState(), covered=0)
+    try:
+        saved = json.loads(file.read_text())
+        state, marks = load_state(saved, header), [_mark(report) for report in rounds]
+        if saved.get("after") not in marks:
+            raise ValueError("it was saved after a round that the log does not hold")
+    except (OSError, RecursionError, ValueError) as error:
+        logger.warning(
+            "NMI: the state in %s cannot be used (%s). It is rebuilt from the log, and evidence "
+            "that the log does not hold is gathered anew.",
+            file,
+            describe(error),
+        )
+        return Past(rounds, MonitorState(), covered=0)
+    return Past(rounds, state, covered=marks.index(saved["after"]) + 1)
 
 
 def _mark(report: RoundReport) -> list[float]:

@@ -267,10 +267,10 @@ class DriftMonitor:
             What `screen` returned for this round, whose clients are then not scored again.
         """
         started, number = time.perf_counter(), self._number(server_round)
-        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
         first_half = screening or Screening()
         if not (first_half.assessment or self.is_due(server_round)):
-            return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
+            return self._skip(number)
+        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
         scorer, state, choice = self._scorer, self._state, first_half.choice
         try:
             assessment, aggregate = first_half.meet_aggregate(
@@ -349,6 +349,13 @@ class DriftMonitor:
                 self._state, numbering=self._state.numbering.at(int(server_round))
             )
         return int(server_round) + self._state.numbering.offset
+
+    def _skip(self, number: int) -> RoundReport:
+        """The round is not logged, but a resumed run must count on from it."""
+        self._state = replace(self._state, numbering=replace(self._state.numbering, last=number))
+        if self.history:
+            self._outlets.save_state(self.state_dict, after=self.history[-1])
+        return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
 
     def _record(self, report: RoundReport) -> RoundReport:
         self.history.append(report)

@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Numbering:
-    """`offset` is added to Flower's round. `is_restart` marks the next round that is logged."""
+    """`last` counts rounds that were not scored too. `offset` is added to Flower's round.
+
+    `is_restart` marks the next round that is logged.
+    """
 
     last: int = 0
     offset: int = 0

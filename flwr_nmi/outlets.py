@@ -26,9 +26,13 @@ class Outlets:
         if self.log:
             with self.guard(f"write to {self.log.path}"):
                 self.log.append(report)
-                if self.keeps_state:
-                    save_beside(self.log.path, state(), report)
+                self.save_state(state, after=report)
         for number, callback in enumerate(self.callbacks, start=1):
             name = getattr(callback, "__name__", type(callback).__name__)
             with self.guard(f"run callback {number}, {name}"), isolated_random_state():
                 callback(report)
+
+    def save_state(self, state: Callable[[], Mapping[str, Any]], after: RoundReport) -> None:
+        if self.log and self.keeps_state:
+            with self.guard(f"save its state beside {self.log.path}"):
+                save_beside(self.log.path, state(), after)

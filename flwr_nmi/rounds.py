@@ -156,7 +156,9 @@ def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -
         detector.recall(report)
         state, _ = conclude(scorer, state, report)
         named = (name for name in report.held_after(state.quarantined) if name != WITHHELD)
-        state = replace(state, quarantined=tuple(named))
+        # A log does not show how many unscored rounds followed, so it is taken that all did.
+        numbering = replace(state.numbering, last=report.round + scorer.settings.every - 1)
+        state = replace(state, quarantined=tuple(named), numbering=numbering)
     return replace(state, alerts=detector.memory)
 
 

@@ -1,6 +1,7 @@
 """All that one round hands to the next, and how it is saved and checked."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,9 +17,10 @@ from flwr_nmi.measuring.global_models import LastGlobalModel
 from flwr_nmi.measuring.rotation import Turns
 from flwr_nmi.names import Roster
 from flwr_nmi.numbering import Numbering
-from flwr_nmi.text import printable
+from flwr_nmi.text import describe, printable
 
-_FORMAT, _VERSION = "flwr-nmi-state", 1
+_FORMAT, _VERSION = "flwr-nmi-state", 2
+_UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
@@ -47,28 +49,41 @@ class MonitorState:
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
-    return {"format": _FORMAT, "version": _VERSION, **to_data(header), "state": to_data(state)}
+    saved = {"format": _FORMAT, "version": _VERSION, **to_data(header), "state": to_data(state)}
+    return saved | {"checksum": _checksum(saved)}
 
 
 def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
-    """Raises `ValueError` unless a monitor like the one with `header` saved it."""
+    """Raises `ValueError` unless it is intact, and from a monitor like the one with `header`."""
     if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
         raise ValueError("this is not a monitor's state; pass what state_dict() returned")
-    if saved.get("version") != _VERSION:
+    if saved.get("version") not in (_UNCHECKED_VERSION, _VERSION):
         raise ValueError(
-            f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads version "
-            f"{_VERSION}; load it with the release that saved it"
+            f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads up to "
+            f"version {_VERSION}; load it with the release that saved it"
         )
     try:
-        cause = find_mismatch(saved, header)
-        if cause is None:
-            return from_data(MonitorState, saved["state"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the state is damaged ({error}); load an earlier one") from error
-    raise ValueError(
-        f"the state does not fit this monitor: {cause}; "
-        "build the monitor as it was built then, or go on without the state"
-    )
+        state, cause = from_data(MonitorState, saved["state"]), find_mismatch(saved, header)
+        has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved
+        if has_checksum and saved["checksum"] != _checksum(saved):
+            raise ValueError("it differs from what was saved")
+    except Exception as error:  # NumPy alone raises five kinds of error for a damaged array
+        raise ValueError(
+            f"the state is damaged ({describe(error)}); load an earlier one"
+        ) from error
+    if cause:
+        raise ValueError(
+            f"the state does not fit this monitor: {cause}; "
+            "build the monitor as it was built then, or go on without the state"
+        )
+    return state
+
+
+def _checksum(saved: Mapping[str, Any]) -> str:
+    """The same after a JSON writer has sorted the keys, or written 1.0 as 1."""
+    parts = [saved[key] for key in ("version", "settings", "data", "architecture", "state")]
+    as_floats = json.loads(json.dumps(parts), parse_int=float)
+    return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def scoring_fingerprint(header: Header) -> str:

@@ -15,7 +15,8 @@ from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import DriftMonitor
 
 ROOT = Path(__file__).parents[1]
-SAMPLE_LOG = ROOT / "tests" / "samples" / "format-1.jsonl"
+SAMPLES = ROOT / "tests" / "samples"
+SAMPLE_LOG = SAMPLES / "format-1.jsonl"
 IMAGES, LABELS = (torch.tensor(array) for array in load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
 PUBLIC = IMAGES[:200]

@@ -1,7 +1,10 @@
 """A run goes on in its log after a restart, a kill or housekeeping."""
 
+import errno
+import fcntl
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -9,12 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.validation.faults import REPORTED
 from benchmarks.validation.federation import Federation, Setup
-from flwr_nmi import ClientScore, DriftMonitor, RoundReport, Status, read_log
+from flwr_nmi import ClientScore, DriftMonitor, NMIStrategy, RoundReport, Status, read_log
+from flwr_nmi.cli import main
 from flwr_nmi.log import writer
 from flwr_nmi.log.ownership import beside
+from tests.flower.apps import message_app, start
 from tests.support import IMAGES, PUBLIC, ROOT, net, observe, one_round, recipe, untimed
 
 
@@ -173,3 +179,62 @@ def test_the_writer_writes_no_line_that_the_reader_refuses(score):
     assert "could not be logged" in report.reason
     monitor = DriftMonitor(net(), PUBLIC, log_dir="other", strict=True)
     assert [observe(monitor, *one_round(net()), reported={"c": score})] == read_log("other")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:500],
+        lambda text: "[" * 100_000,
+        lambda text: "[]",
+        lambda text: text.replace("k05VTVBZAQB2AHsnZ", "k05VTVBZAQB2AAsnZ", 1),
+        lambda text: text.replace('"rounds":8', '"rounds":9', 1),
+        lambda text: text.replace('"after":[8', '"after":[9', 1),
+    ],
+    ids=["cut", "nested", "no state", "an array's header", "a digit", "the round"],
+)
+def test_a_damaged_state_gets_a_warning_and_is_rebuilt(run, damage, caplog):
+    file = beside(follow(run, slice(8), log_dir="logs").log_path, "state")
+    file.write_text(damage(file.read_text()))
+    history = follow(run, slice(8, 10), log_dir="logs", resume=True).history
+    assert "rebuilt from the log" in caplog.text
+    assert (len(history), history[-1].ongoing) == (10, {"c1": 6})
+
+
+@pytest.mark.parametrize(
+    ("rounds", "harm", "expected"),
+    [
+        (10, Path.touch, [1, 6, 11, 16]),
+        (8, Path.touch, [1, 6, 9, 14]),
+        (10, no_state, [1, 6, 11, 16]),
+    ],
+)
+def test_rounds_that_every_leaves_out_count_after_a_restart(rounds, harm, expected):
+    for _ in range(2):
+        monitor = DriftMonitor(net(), PUBLIC, every=5, log_dir="logs", resume=True, strict=True)
+        strategy = NMIStrategy(FedAvg(fraction_evaluate=0), monitor)
+        start(strategy, message_app(net()), net().state_dict(), rounds)
+        harm(monitor.log_path)
+    assert [report.round for report in read_log("logs")] == expected
+
+
+def test_a_log_with_only_a_header_hides_no_other(run, capsys):
+    real = follow(run, slice(2), log_dir="logs")
+    os.utime(real.log_path, (0, 0))
+    follow(run, slice(0), log_dir="logs")
+    assert read_log("logs") == real.history
+    main(["check", "logs"])
+    assert "is newer, but holds no round yet" in capsys.readouterr().err
+    assert follow(run, slice(0), log_dir="logs", resume=True).log_path == real.log_path
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_gets_a_warning_and_a_log(run, code, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    follow(run, slice(2), log_dir="logs")
+    assert caplog.text.count("cannot be locked") == 1
+    follow(run, slice(2, 3), log_dir="logs", resume=True)
+    assert len(read_log("logs")) == 3

@@ -2,15 +2,17 @@
 
 import json
 import pickle
+import re
 from dataclasses import asdict, replace
 
 import pytest
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from benchmarks.validation.faults import REPORTED
 from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import Calibration, DriftMonitor, Status
-from tests.support import IMAGES, PUBLIC, net, observe, one_round, untimed
+from tests.support import IMAGES, PUBLIC, SAMPLES, digits, net, observe, one_round, untimed
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +141,30 @@ def test_records_pickle_and_pass_through_asdict_to_json():
     report = observe(DriftMonitor(net(), PUBLIC, layer=["body", "output"]), *one_round(net()))
     assert pickle.loads(pickle.dumps(report)) == replace(report)
     assert json.loads(json.dumps(asdict(report)))["clients"]["c0"]["status"] == "ok"
+
+
+def test_a_state_of_format_1_opens_whole():
+    federation = Federation(digits(clients=4))
+    public = TensorDataset(federation.public[:100], federation.public_labels[:100])
+    saved = json.loads((SAMPLES / "state-1.json").read_text())
+    monitor = DriftMonitor(federation.model, public)
+    monitor.load_state_dict(saved)
+    now = monitor.state_dict()["state"]
+    assert is_within(saved["state"], now)
+    assert now["quarantined"] == ["c1"]
+
+
+def is_within(old, new):
+    """Whether all that `old` holds is in `new`, which may have gained fields."""
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    return old == new
+
+
+def test_a_state_survives_another_json_writer():
+    monitor = DriftMonitor(net(), PUBLIC)
+    observe(monitor, *one_round(net()))
+    text = json.dumps(monitor.state_dict() | {"the app's own": 1}, sort_keys=True, indent=1)
+    restored = DriftMonitor(net(), PUBLIC)
+    restored.load_state_dict(json.loads(re.sub(r"(\d)\.0\b", r"\1", text)))
+    assert restored.state_dict() == monitor.state_dict()

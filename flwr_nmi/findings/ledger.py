@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flwr_nmi.metrics.arrays import Floats
-
-Counts = NDArray[np.int32]
+from flwr_nmi.metrics.arrays import Counts, Floats
 
 _MOST_BYTES = 16 << 20
 _ROUNDS_ALWAYS_KEPT = 2  # however large they are

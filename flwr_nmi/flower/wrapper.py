@@ -167,17 +167,16 @@ class Wrapper(Generic[Inner]):
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
-        if not (self.monitor.is_due(server_round) or (screening and screening.assessment)):
-            if screening and (count := len(screening.left_out)):
-                logger.warning(
-                    "NMI round %d: not scored; %d still quarantined.", server_round, count
-                )
-                return {"nmi-quarantined": count}
-            return {}
         weights, options = self._sort(replies)
         report = self.monitor.observe(
             server_round, aggregate, weights, screening=screening, **options
         )
+        if report.status is Status.SKIPPED:
+            if count := len(screening.left_out) if screening else 0:
+                logger.warning(
+                    "NMI round %d: not scored; %d still quarantined.", report.round, count
+                )
+            return {"nmi-quarantined": count} if count else {}
         self._show(report)
         return report.metrics()
 

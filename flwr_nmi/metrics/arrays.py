@@ -6,11 +6,13 @@ from collections.abc import Sized
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
-Floats = NDArray[np.floating[Any]]
-Labels = NDArray[np.intp]
-Mask = NDArray[np.bool_]
+# Not NDArray: from NumPy 2.5 it is a lazy alias, in which a state's loader cannot see an array.
+Floats = np.ndarray[Any, np.dtype[np.floating[Any]]]
+Labels = np.ndarray[Any, np.dtype[np.intp]]
+Counts = np.ndarray[Any, np.dtype[np.int32]]
+Mask = np.ndarray[Any, np.dtype[np.bool_]]
 
 _ROUNDING = 16  # spread, in units of the last place, that is still only rounding error
 _FEW_LABELS = 10
