@@ -5,11 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
-from flwr_nmi.findings.alerts.detector import AlertMemory
 from flwr_nmi.records import ClientScore, RoundReport, Status
+from flwr_nmi.replies import Replies
 from flwr_nmi.text import plural
 
-_BROKEN = (Status.NON_FINITE, Status.INCOMPATIBLE)
 _ROUNDING = 1e-9  # 0.3 of 10 replies is 3
 
 
@@ -39,25 +38,47 @@ class Choice:
     reason: str | None = None
 
 
-def find_harmful(alerts: AlertMemory, clients: Mapping[str, ClientScore]) -> dict[str, float]:
-    """How grave each harmful client is. Broken weights are the gravest."""
-    broken = (name for name, score in clients.items() if score.status in _BROKEN)
-    return alerts.harmful | dict.fromkeys(broken, math.inf)
+def find_broken(
+    clients: Mapping[str, ClientScore], replies: Replies
+) -> tuple[list[str], str | None]:
+    """The clients whose weights would spoil the aggregate, and why any others like them stay in.
+
+    What is wrong with most replies is the monitor's misreading of the app, and no client's fault.
+    A score that a client made with another set-up says nothing of its weights.
+    """
+    count, statuses = len(replies.offered), {name: s.status for name, s in clients.items()}
+    non_finite = [name for name, status in statuses.items() if status is Status.NON_FINITE]
+    unread = [name for name in replies.weights if statuses.get(name) is Status.INCOMPATIBLE]
+    if count and len(non_finite) + len(unread) == count:
+        return [], "nobody was left out for broken weights, as no reply reads as sound"
+    if 2 * len(unread) > count:
+        reason = f"{len(unread):,} of {count:,} replies cannot be read, so they stayed in"
+        return non_finite, reason
+    return non_finite + unread, None
 
 
 def select_left_out(
-    harmful: Mapping[str, float], replied: Collection[str], max_share: float, fewest: int
+    harmful: Mapping[str, float],
+    replied: Collection[str],
+    max_share: float,
+    fewest: int,
+    without_examples: Collection[str] = (),
 ) -> Choice:
     """The worst of those who `replied`, as far as `max_share` and the `fewest` to keep allow."""
     worst_first = sorted((n for n in replied if n in harmful), key=lambda n: (-harmful[n], n))
     by_share = math.floor(max_share * len(replied) + _ROUNDING)
     most = max(min(by_share, len(replied) - fewest), 0)
-    if len(worst_first) <= most:
-        return Choice(tuple(worst_first))
+    left_out = worst_first[:most]
     limit = f"max_share={max_share:g}" if most == by_share else f"the strategy needs {fewest:,}"
-    kept_in = plural(len(worst_first) - most, "harmful client")
-    reason = f"{kept_in} stayed in: of {len(replied):,} replies, {most:,} may be left out ({limit})"
-    return Choice(tuple(worst_first[:most]), reason)
+    with_examples = set(replied) - set(without_examples)
+    if with_examples and with_examples <= set(left_out):  # an average would divide by zero
+        left_out.remove(next(name for name in reversed(left_out) if name in with_examples))
+        limit = "the others have no examples"
+    if len(left_out) == len(worst_first):
+        return Choice(tuple(left_out))
+    kept_in = plural(len(worst_first) - len(left_out), "harmful client")
+    allowed = f"of {len(replied):,} replies, {len(left_out):,} may be left out"
+    return Choice(tuple(left_out), f"{kept_in} stayed in: {allowed} ({limit})")
 
 
 def record_choice(

@@ -1,12 +1,13 @@
 """The first half of a round under quarantine: assess the replies before they are aggregated."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_start
 from flwr_nmi.measuring.rotation import pick_clients
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.quarantine import Choice, Quarantine, find_harmful, select_left_out
+from flwr_nmi.quarantine import Choice, Quarantine, find_broken, select_left_out
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.replies import Replies
 from flwr_nmi.rounds import Assessment, assess
@@ -59,19 +60,21 @@ def screen(
     """Every payload is at least read, and a round with a broken one is scored, due or not."""
     failures, settings = scorer.guard.failures, scorer.settings
     picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
-    broken = _find_broken(scorer, start, replies, replies.weights.keys() - picked)
-    assessment, harmful = None, state.alerts.harmful
-    if is_due or broken:
-        assessment = assess(scorer, state, start, replies, also={*broken, *state.alerts.episodes})
-        harmful = find_harmful(assessment.alerts, assessment.report.clients)
+    unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
+    assessment, harmful, doubt = None, state.alerts.harmful, None
+    if is_due or unreadable:
+        also = {*unreadable, *state.alerts.episodes}
+        assessment = assess(scorer, state, start, replies, also=also)
+        broken, doubt = find_broken(assessment.report.clients, replies)
+        harmful = assessment.alerts.harmful | dict.fromkeys(broken, math.inf)
     if scorer.guard.failures > failures:
         return Screening(FAILED, assessment)
-    return Screening(
-        select_left_out(harmful, replies.offered, quarantine.max_share, fewest), assessment
-    )
+    empty = [name for name, size in replies.num_examples.items() if size == 0]
+    choice = select_left_out(harmful, replies.offered, quarantine.max_share, fewest, empty)
+    return Screening(replace(choice, reason=choice.reason or doubt), assessment)
 
 
-def _find_broken(
+def _find_unreadable(
     scorer: Scorer, start: GlobalModel, replies: Replies, names: Iterable[str]
 ) -> Sequence[str]:
     reader, broken = scorer.reader, []

@@ -87,7 +87,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             rest = [pair for pair in results if str(pair[0].cid) not in nodes] if nodes else results
             return self.strategy.aggregate_fit(server_round, rest, failures)
 
-        aggregate, screening = self._aggregate(server_round, kept, without)
+        aggregate, screening = self._aggregate(server_round, kept, without, len(failures))
         with self.monitor.guard("report a round"):
             parameters, metrics = aggregate
             payload = None if parameters is None else self._payload(parameters)

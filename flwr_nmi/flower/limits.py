@@ -1,8 +1,9 @@
 """What a wrapped strategy allows quarantine to do."""
 
-import math
+from itertools import count
 from typing import Any
 
+# Classes go by name here, as the two APIs and Flower's versions keep them in different places.
 _PRIVATE = ("DifferentialPrivacy", "DPFedAvg")  # how the names of Flower's DP wrappers begin
 
 
@@ -16,7 +17,7 @@ def layers_of(strategy: Any) -> list[Any]:
 
 def check_allows_quarantine(strategy: Any) -> None:
     for layer in layers_of(strategy):
-        if _is_a(layer, *_PRIVATE):
+        if any(kind.__name__.startswith(_PRIVATE) for kind in type(layer).__mro__):
             raise ValueError(
                 f"quarantine cannot be used with {type(layer).__name__}: a choice made on raw "
                 "updates would void its differential privacy guarantee; leave quarantine out"
@@ -27,18 +28,16 @@ def fewest_replies(strategy: Any, failures: int) -> int:
     """How many sound replies the strategy needs to aggregate."""
     *_, inner = layers_of(strategy)
     options = vars(inner)
-    if _is_a(inner, "Bulyan"):
+    if any(kind.__name__ == "Bulyan" for kind in type(inner).__mro__):
         malicious = options.get("num_malicious_nodes", options.get("num_malicious_clients", 0))
         return int(4 * malicious + 3)
-    if 0 < (rate := options.get("completion_rate_fit", 0)) < 1:  # as FaultTolerantFedAvg has
-        return max(math.ceil(failures * rate / (1 - rate)), 1)
-    return int(options.get("num_nodes_to_select") or options.get("num_clients_to_keep") or 1)
+    if 0 < (rate := options.get("completion_rate_fit", 0)) < 1:
+        # FaultTolerantFedAvg's own test, from just below the answer: a formula would round wrongly.
+        below = max(int(failures * rate / (1 - rate)) - 1, 1)
+        return next(n for n in count(below) if n / (n + failures) >= rate)
+    # The legacy Krum needs as many as it keeps. MultiKrum selects from however many it gets.
+    return int(options.get("num_clients_to_keep") or 1)
 
 
 def _aggregates(value: object) -> bool:
     return hasattr(value, "aggregate_train") or hasattr(value, "aggregate_fit")
-
-
-def _is_a(strategy: object, *prefixes: str) -> bool:
-    """By name, as the two APIs and Flower's versions keep these classes in different places."""
-    return any(kind.__name__.startswith(prefixes) for kind in type(strategy).__mro__)

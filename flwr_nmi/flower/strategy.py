@@ -1,9 +1,10 @@
 """The wrapper for Flower's Message API."""
 
+import copy
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
-from flwr.app import ArrayRecord, Message, Metadata, MetricRecord
+from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Result, Strategy
@@ -88,11 +89,9 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             kept = self._name([reply for reply in found if reply], opened)
 
         def without(nodes: Container[str]) -> Aggregate:
-            rest = (
-                [m for m in messages if str(m.metadata.src_node_id) not in nodes]
-                if nodes
-                else messages
-            )
+            rest = messages
+            if nodes:  # copies, as the strategy may empty them and then be asked again
+                rest = [_copy(m) for m in messages if str(m.metadata.src_node_id) not in nodes]
             aggregate: Callable[..., Aggregate] = own_method(self.strategy, "aggregate_train")
             return aggregate(server_round, rest, *args, **kwargs)
 
@@ -134,3 +133,12 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         size = next((r[key] for r in content.metric_records.values() if key in r), None)
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))
         return Reply(node, payload, size, scalars_of(content))
+
+
+def _copy(message: Message) -> Message:
+    """New records around the same bytes."""
+    twin = copy.copy(message)
+    if message.has_content():
+        arrays = {key: ArrayRecord(dict(r)) for key, r in message.content.array_records.items()}
+        twin.content = RecordDict({**message.content, **arrays})
+    return twin

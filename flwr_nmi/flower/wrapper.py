@@ -16,6 +16,7 @@ from flwr_nmi.names import Presence
 from flwr_nmi.quarantine import Choice, Quarantine
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.screening import FAILED, Screening
+from flwr_nmi.text import describe
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")
@@ -133,27 +134,36 @@ class Wrapper(Generic[Inner]):
         server_round: int,
         replies: Mapping[str, Reply] | None,
         without: Callable[[Container[str]], Result],
+        failures: int = 0,
     ) -> tuple[Result, Screening | None]:
-        """`without(nodes)` aggregates all other replies. It is given the nodes in quarantine."""
+        """`without(nodes)` aggregates all other replies. It is given the nodes in quarantine.
+
+        `failures` is how many failures the strategy is told of.
+        """
         nodes: set[str] = set()
         screening = Screening(FAILED) if self._quarantine else None
         if self._quarantine and replies is not None:
             with self.monitor.guard("choose whom to leave out"):
-                names, screening = self._screen(server_round, replies, self._quarantine)
+                names, screening = self._screen(server_round, replies, self._quarantine, failures)
                 nodes = {replies[name].node for name in names}
-        result = without(nodes)
-        if nodes and screening and result[0] is None:
-            return without(()), replace(screening, choice=_OVERRULED)
-        return result, screening
+        if not (nodes and screening):
+            return without(()), screening
+        try:
+            if (result := without(nodes))[0] is not None:
+                return result, screening
+        except Exception as error:
+            logger.warning(
+                "NMI: without those in quarantine, the strategy raised %s.", describe(error)
+            )
+        return without(()), replace(screening, choice=_OVERRULED)
 
     def _screen(
-        self, server_round: int, replies: Mapping[str, Reply], quarantine: Quarantine
+        self, server_round: int, replies: Mapping[str, Reply], quarantine: Quarantine, failures: int
     ) -> tuple[list[str], Screening]:
         if any(reply.is_summed for reply in replies.values()):
             self.monitor.guard.warn_once(_SUMMED)
             return [], Screening(Choice(reason=_SUMMED))
         weights, options = self._sort(replies)
-        failures = sum(isinstance(reply.outcome, ClientScore) for reply in replies.values())
         fewest = fewest_replies(self.strategy, failures)
         return self.monitor.screen(server_round, weights, quarantine, fewest=fewest, **options)
 

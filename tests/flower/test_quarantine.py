@@ -16,15 +16,18 @@ from benchmarks import models
 from benchmarks.validation.faults import REPORTED
 from benchmarks.validation.federation import Federation
 from flwr_nmi import (
+    ClientScore,
     DriftMonitor,
     LegacyNMIStrategy,
     NMIStrategy,
     Quarantine,
+    Status,
     client_name_mod,
     read_log,
 )
 from flwr_nmi.embedding.embedder import Embedder
 from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.flower.limits import fewest_replies
 from flwr_nmi.quarantine import select_left_out
 from flwr_nmi.records import WITHHELD
 from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all
@@ -49,13 +52,15 @@ def app_with(fault):
             message.content["config"]["server-round"],
         )
         model, (x, y) = copy.deepcopy(FEDERATION.model), FEDERATION.data[f"c{client}"]
-        model.load_state_dict(message.content["arrays"].to_torch_state_dict())
+        model.load_state_dict(message.content["arrays"].to_torch_state_dict(), strict=False)
         what = fault(client, number)
         torch.manual_seed(100 * number + client)
         models.train(model, x, 9 - y if what == "flip" else y, 8 if what == "epochs" else 2, 16)
         state = {k: v * (torch.nan if what == "nan" else 1) for k, v in model.state_dict().items()}
         state = {"other": torch.ones(3)} if what == "other" else state
-        records = {"arrays": ArrayRecord(state), "metrics": MetricRecord({"num-examples": len(y)})}
+        state |= {"control": torch.zeros(5)} if what == "more" else {}
+        metrics = MetricRecord({"num-examples": 0 if what == "empty" else len(y)})
+        records = {"arrays": ArrayRecord(state), "metrics": metrics}
         return Message(RecordDict(records), reply_to=message)
 
     return app
@@ -286,3 +291,59 @@ def test_an_attribute_named_strategy_need_not_be_a_wrapped_one(value):
     strategy, _ = run(flips(5, 7), 5, inner)
     assert strategy.missing[-1] == [1]
     assert not hasattr(strategy, "no_such_option")
+
+
+@pytest.mark.parametrize("what", ["more", "nan"])
+@pytest.mark.parametrize("options", [{}, {"max_clients": 2}])
+def test_nobody_is_left_out_when_no_reply_reads_as_sound(what, options):
+    strategy, _ = run(lambda client, number: what, 2, **options)
+    assert strategy.missing == [[], []]
+    assert "no reply reads as sound" in strategy.monitor.history[0].quarantine_reason
+
+
+def test_what_the_monitor_cannot_judge_stays_in():
+    start, _, clients = one_round(model := net())
+    unread = {name: state | {"control": torch.ones(1)} for name, state in clients.items()}
+    monitor = DriftMonitor(model, PUBLIC)
+    mostly_unread = unread | {"c0": clients["c0"]}
+    assert monitor.screen(1, mostly_unread, Quarantine(), previous_weights=start)[0] == []
+    other_setup = {"c3": ClientScore(Status.INCOMPATIBLE, "it has other public data")}
+    known = {"previous_weights": start, "reported": other_setup}
+    assert monitor.screen(1, clients, Quarantine(), **known)[0] == []
+
+
+def test_a_reply_with_examples_is_always_kept():
+    def fault(client, number):
+        return None if number < 6 else "flip" if client == 1 else "empty"
+
+    strategy, _ = run(fault, 6)
+    assert strategy.missing == [[]] * 6
+    assert "the others have no examples" in strategy.monitor.history[-1].quarantine_reason
+
+
+def test_a_strategy_that_raises_without_a_client_gets_every_reply_whole():
+    class Counting(strategies.FedMedian):  # it empties the replies that it is given
+        def aggregate_train(self, server_round, replies):
+            result = super().aggregate_train(server_round, replies)
+            assert len(replies) == CLIENTS
+            return result
+
+    strategy, result = run(flips(5), 5, Counting(fraction_evaluate=0))
+    assert "could not aggregate" in strategy.monitor.history[-1].quarantine_reason
+    assert list(result.arrays) == list(FEDERATION.initial)
+
+
+def test_nan_is_kept_from_multikrum_however_many_it_selects():
+    krum = strategies.MultiKrum(fraction_evaluate=0, num_malicious_nodes=2, num_nodes_to_select=7)
+    strategy, result = run(lambda client, number: "nan" if client < 2 else None, 1, krum)
+    assert strategy.monitor.history[0].quarantined == ("partition-0", "partition-1")
+    assert all(np.isfinite(array).all() for array in result.arrays.to_numpy_ndarrays())
+
+
+@pytest.mark.parametrize(
+    ("rate", "failures", "fewest"),
+    [(0.8, 1, 4), (0.9, 1, 9), (0.5, 3, 3), (0.7, 2, 5), (0.5, 0, 1)],
+)
+def test_a_completion_rate_needs_just_as_many_as_flower_asks(rate, failures, fewest):
+    strategy = legacy.FaultTolerantFedAvg(min_completion_rate_fit=rate)
+    assert fewest_replies(strategy, failures) == fewest
