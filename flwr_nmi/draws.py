@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, Self
@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from flwr_nmi.eager import running_eagerly
 
 aten = torch.ops.aten
 
@@ -65,13 +67,16 @@ class PrivateGenerator(TorchDispatchMode):
         return bool(self._generators)
 
     def __enter__(self) -> Self:
-        _ONE_MODE_AT_A_TIME.acquire()
-        super().__enter__()
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_MODE_AT_A_TIME)
+            stack.enter_context(running_eagerly())
+            super().__enter__()
+            self._held = stack.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        _ONE_MODE_AT_A_TIME.release()
+        self._held.close()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

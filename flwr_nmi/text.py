@@ -71,3 +71,9 @@ def show_nmi(value: float | None) -> str:
 def plural(count: int, noun: str) -> str:
     """`1 client`, `2 clients`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def words_in(name: object) -> set[str]:
+    """The whole words of an identifier, in the singular: "AuxLogits_2" has "aux" and "logit"."""
+    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
+    return {word.lower().removesuffix("s") for word in words}

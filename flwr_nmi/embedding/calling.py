@@ -9,7 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from flwr_nmi.embedding.batches import LABEL_KEYS, Batch, Path, at, show_path
-from flwr_nmi.embedding.padding import find_padding, is_binary
+from flwr_nmi.embedding.padding import (
+    find_lengths,
+    find_padding,
+    is_binary,
+    means_lengths,
+    means_mask,
+    means_padding,
+)
+from flwr_nmi.text import words_in
 
 Call = Callable[[nn.Module, Batch], Any]
 
@@ -49,8 +57,8 @@ class Signature:
         self.names = [p.name for p in parameters if p.kind in _NAMED]
         self.required = [p.name for p in parameters if p.kind in _NAMED and p.default is p.empty]
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        masks = [name for name in self.names if "mask" in name]
-        self.mask = min(masks, key=_mask_rank, default=None)
+        self.mask = min(filter(means_mask, self.names), key=_mask_rank, default=None)
+        self.lengths = next(filter(means_lengths, self.names), None)
         # A wrapper may order its parameters otherwise than the model inside it.
         in_order = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
         self._leading = in_order if inner is model else in_order[:1]
@@ -103,8 +111,13 @@ def _by_key(
     known = {key: key for key in parts if key in signature.names and key not in labels}
     if signature.mask and signature.mask not in known:
         mask = _find_mask({key: parts[key] for key in tensors if key not in labels})
-        if mask is not None and mask not in known and ("pad" in mask) >= ("pad" in signature.mask):
+        # A parameter for padding is true where a plain mask is false, so it takes no plain one.
+        is_inverted = means_padding(signature.mask) and not means_padding(mask)
+        if mask is not None and mask not in known and not is_inverted:
             known[mask] = signature.mask
+    if signature.lengths and signature.lengths not in known:
+        lengths = find_lengths({key: parts[key] for key in tensors}, {})
+        known |= {lengths[0]: signature.lengths} if lengths and lengths[0] not in known else {}
     if signature.decodes_labels and labels and "decoder_input_ids" not in known:
         known[labels.pop()] = "labels"
     others = [key for key in tensors if key not in known and key not in labels]
@@ -122,14 +135,14 @@ def _for_the_rest(
     """Parameters for the keys that the signature does not name. Flat ones may be mere ids."""
     wide = [key for key in others if parts[key].ndim > 1]
     if not signature.names:
-        features = sorted(wide or others, key=lambda key: "mask" in str(key))
+        features = sorted(wide or others, key=means_mask)
         yield {key: key for key in features}
         yield from (dict.fromkeys(features[:n], "") for n in range(len(features), 0, -1))
         return
     free = [name for name in signature.names if name not in known.values()]
     needed = [name for name in free if name in signature.required or name == signature.names[0]]
     optional = [name for name in free if name not in needed and name not in LABEL_KEYS]
-    offered = [*sorted(wide, key=lambda key: "mask" in str(key))]
+    offered = [*sorted(wide, key=means_mask)]
     offered += [key for key in (*others, *labels) if key not in wide]
     orders = sorted(
         islice(permutations(offered, len(needed)), _MOST_ORDERS),
@@ -151,13 +164,13 @@ def _find_mask(parts: Any) -> Any:
     padding = find_padding(parts, {})
     if padding and padding.kind == "mask":
         return padding.path[0]
-    named = (key for key in parts if "mask" in str(key)) if isinstance(parts, Mapping) else ()
+    named = filter(means_mask, parts) if isinstance(parts, Mapping) else ()
     return next((key for key in named if is_binary(parts[key])), None)
 
 
 def _mask_rank(name: str) -> int:
-    return 0 if name == "attention_mask" else 1 if "pad" in name else 2
+    return 0 if name == "attention_mask" else 1 if means_padding(name) else 2
 
 
 def _are_alike(key: Any, name: str) -> bool:
-    return len(name) > 1 and (str(key) in name or name in str(key))
+    return bool(words_in(key) & words_in(name))

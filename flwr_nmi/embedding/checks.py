@@ -35,12 +35,14 @@ def mixes_samples(model: nn.Module, plan: Plan, feed: Feed, other_company: Feed)
 
 
 def ignores_weights(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
-    """For each tap: does it stay the same when every weight changes? This spoils `model`."""
+    """For each tap: does it stay the same when every weight changes?"""
     before = vectors(model, plan, feed)
-    floats = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    for tensor in floats:
-        tensor.data = 1.1 * tensor.data.abs() + 0.01  # positive, so that it also wakes dead units
+    floats = {t: t.data for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()}
+    for tensor, values in floats.items():
+        tensor.data = 1.1 * values.abs() + 0.01  # positive, so that it also wakes dead units
     pairs = zip(before, vectors(model, plan, feed), strict=True)
+    for tensor, values in floats.items():
+        tensor.data = values
     return [bool(floats) and torch.equal(a, b) for a, b in pairs]
 
 

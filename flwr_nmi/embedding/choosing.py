@@ -11,11 +11,10 @@ from flwr_nmi.embedding import batches
 from flwr_nmi.embedding.batches import LABEL_KEYS, Batch, Path, show_path, tensors_in
 from flwr_nmi.embedding.calling import BoundCall, Call, Signature, possible_calls
 from flwr_nmi.embedding.labels import fits_output
-from flwr_nmi.embedding.padding import find_padding
+from flwr_nmi.embedding.padding import find_padding, means_mask
 from flwr_nmi.text import describe
 
 _OWN_CALL = "call the model your way in output_fn(model, batch) or embed_fn(model, batch)"
-_INPUT_WORDS = ("mask", "len")  # a parameter with such a name takes no labels
 
 
 class NoCallError(ValueError):
@@ -28,8 +27,11 @@ class _Run:
     outputs: list[Tensor]
 
 
-def choose_call(model: nn.Module, trials: Sequence[Batch]) -> BoundCall:
-    """Raises `ValueError` if none runs, or if it would take a guess to choose."""
+def choose_call(model: nn.Module, trials: Sequence[Batch], lengths: Path | None) -> BoundCall:
+    """Raises `ValueError` if none runs, or if it would take a guess to choose.
+
+    `lengths` is where the batches hold their sequences' lengths, if they do.
+    """
     signature, batch = Signature(model), trials[-1]
     chosen, errors = None, []
     for call in possible_calls(signature, batch):
@@ -41,11 +43,17 @@ def choose_call(model: nn.Module, trials: Sequence[Batch]) -> BoundCall:
             errors.append(error)
             continue
         run = _Run(call, list(tensors_in(output).values()))
-        if chosen and not _passes_labels(chosen, run, batch):
+        if chosen and not _passes_labels(chosen, run, batch, lengths):
             break
         chosen = run
     if chosen is None:
         raise errors[0]
+    if signature.lengths and lengths and not _passes(chosen.call, lengths):
+        cause = f" ({describe(errors[-1].__cause__ or errors[-1])})" if errors else ""
+        raise NoCallError(
+            f"{show_path('batch', lengths)} holds lengths, but the model cannot be given them as "
+            f'"{signature.lengths}"{cause}; {_OWN_CALL}'
+        )
     _check_mask_is_passed(chosen.call, signature, batch)
     return chosen.call
 
@@ -67,14 +75,14 @@ def _drops_last(longer: BoundCall, shorter: BoundCall) -> bool:
     return by_position and shorter.arguments.items() < longer.arguments.items()
 
 
-def _passes_labels(longer: _Run, shorter: _Run, batch: Batch) -> bool:
+def _passes_labels(longer: _Run, shorter: _Run, batch: Batch, lengths: Path | None) -> bool:
     """Whether what only the longer call passes is the labels, and what comes after them."""
     columns = tensors_in(batch)
     extra = min(longer.call.arguments.keys() - shorter.call.arguments.keys())
     parameter = longer.call.arguments[extra]
     if parameter in LABEL_KEYS:
         return True
-    if extra not in columns or any(word in parameter for word in _INPUT_WORDS):
+    if extra not in columns or extra == lengths or means_mask(parameter):
         return False
     fitting = [p for p in columns if any(fits_output(columns[p], o) for o in shorter.outputs)]
     labels = max((path for path in fitting if path not in shorter.call.arguments), default=None)

@@ -76,6 +76,8 @@ class Plan:
     row_order: Labels | None = None
     trial: Feed | None = None
     schedule: Schedule | None = None
+    parameter_order: tuple[str, ...] = ()  # by first use in a pass
+    is_compiled: bool = False  # a pass reaches code that the app has given to torch.compile
 
 
 AroundFeed = Callable[[nn.Module, int], AbstractContextManager[object]]
@@ -178,7 +180,7 @@ class _Passes:
 
     def _keep(self, tap: Tap, value: Any) -> None:
         feed = self._feed
-        mask = feed.real if "encoder" in (tap.module or "") else feed.real_outputs
+        mask = feed.real if tap.is_before_decoder else feed.real_outputs
         try:
             self._seen[tap] = tap.pooling(tap.tensor(value), feed.rows, mask)[: feed.kept]
         except UnknownPaddingError as error:

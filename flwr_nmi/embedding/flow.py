@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.draws import PrivateGenerator
+from flwr_nmi.eager import is_in_compiled_code
 from flwr_nmi.embedding.batches import tensors_in
 
 aten = torch.ops.aten
@@ -32,11 +33,17 @@ class Origin:
 
 
 class Dataflow(PrivateGenerator):
-    """While it is entered, every tensor that is made gets an `Origin`."""
+    """While it is entered, every tensor that is made gets an `Origin`.
+
+    `used` gathers the parameters by name, in the order of their first use.
+    """
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         super().__init__(seed, noiseless=True)
         self._bits = {id(p): 1 << index for index, p in enumerate(model.parameters())}
+        self._names = {id(p): name for name, p in model.named_parameters()}
+        self.used: dict[str, Tensor] = {}
+        self.is_compiled = False
 
     def bits(self, parameters: Iterable[Tensor]) -> int:
         return reduce(or_, (self._bits.get(id(p), 0) for p in parameters), 0)
@@ -49,7 +56,10 @@ class Dataflow(PrivateGenerator):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        given = [self.origin(tensor) for tensor in tensors_in((args, kwargs)).values()]
+        inputs = tensors_in((args, kwargs)).values()
+        self.used |= {self._names[id(t)]: t for t in inputs if id(t) in self._names}
+        self.is_compiled = self.is_compiled or is_in_compiled_code()
+        given = [self.origin(tensor) for tensor in inputs]
         origin = _combine(func.overloadpacket, [origin for origin in given if origin.uses])
         for tensor in tensors_in(result).values():
             setattr(tensor, _NOTE, origin)

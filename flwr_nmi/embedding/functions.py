@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from flwr_nmi.embedding import batches
-from flwr_nmi.embedding.batches import Batch
+from flwr_nmi.embedding.batches import Batch, Path
 from flwr_nmi.embedding.calling import BoundCall, Call
 from flwr_nmi.embedding.choosing import choose_call
 from flwr_nmi.embedding.tracing import ForwardTrace, listening
@@ -51,7 +51,9 @@ class EmbedAndPredict:
         return "embed_fn(model, batch)" + (f" and {self.predict}" if self.predict else "")
 
 
-def with_predictions(embedded: ForwardTrace, embed_fn: Call) -> EmbedAndPredict:
+def with_predictions(
+    embedded: ForwardTrace, embed_fn: Call, lengths: Path | None
+) -> EmbedAndPredict:
     """`embed_fn`, and the model's predictions if they can be had without a guess."""
     model, batch = embedded.model, embedded.batch
     overhearing = EmbedAndPredict(embed_fn, overhears=True)
@@ -59,7 +61,7 @@ def with_predictions(embedded: ForwardTrace, embed_fn: Call) -> EmbedAndPredict:
     if not is_script and overhearing(model, batches.duplicate(batch))[1] is not None:
         return overhearing
     with suppress(ValueError):
-        call = choose_call(model, [batch])
+        call = choose_call(model, [batch], lengths)
         if _gives_the_same_input(call, embedded):
             return EmbedAndPredict(embed_fn, call)
     return EmbedAndPredict(embed_fn)

@@ -2,16 +2,17 @@
 
 import difflib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flwr_nmi.embedding.batches import Batch, Path, at
+from flwr_nmi.embedding.batches import Batch, Path, at, duplicate
 from flwr_nmi.embedding.pooling import Pooling, main_tensor
 from flwr_nmi.embedding.tracing import ForwardTrace, Shape, Step, listening
+from flwr_nmi.text import words_in
 from flwr_nmi.weights.tensors import plain_name
 
 OUTPUT = "output"
@@ -21,7 +22,10 @@ CONVOLUTIONS = nn.modules.conv._ConvNd
 
 @dataclass(frozen=True)
 class Tap:
-    """A watched place: a module's input or output or, with no module, a part of the result."""
+    """A watched place: a module's input or output or, with no module, a part of the result.
+
+    With `is_before_decoder`, its positions are the input's and not the decoder's.
+    """
 
     name: str
     module: str | None
@@ -29,6 +33,7 @@ class Tap:
     path: Path
     pooling: Pooling
     width: int
+    is_before_decoder: bool = False
 
     def tensor(self, value: Any) -> Tensor:
         tensor = main_tensor(at(value, self.path))
@@ -42,7 +47,7 @@ def heads(trace: ForwardTrace, output: Tensor | None) -> Iterator[Step]:
     carried = 0 if output is None else trace.flow.origin(output).carries
     for step in reversed(trace.steps):
         reaches = step.parameters & carried if carried else step.parameters
-        if reaches and _is_projection(step.module) and "lora_" not in step.name:
+        if reaches and _is_projection(step.module) and "lora" not in words_in(step.name):
             yield step
 
 
@@ -84,6 +89,17 @@ def result_tap(trace: ForwardTrace, name: str, path: Path) -> Tap:
     shape = () if tensor is None else tuple(tensor.shape)
     pooling = Pooling(_axis(trace, name, shape, capture), _channels_first(trace.steps, shape))
     return Tap(name, None, False, path, pooling, pooling.width(shape))
+
+
+def placed_against_decoder(trace: ForwardTrace, tap: Tap, decoded: Path | None) -> Tap:
+    """A tap lies before the decoder if it stays the same when every `decoded` token changes."""
+    if decoded is None or tap.module is None:
+        return tap
+    other = duplicate(trace.batch)
+    tokens = at(other, decoded)
+    tokens += (tokens == 0).long() - (tokens > 0).long()  # a negative one is no token
+    capture = partial(_capture, trace, trace.model.get_submodule(tap.module), tap.takes_input)
+    return replace(tap, is_before_decoder=torch.equal(capture(trace.batch), capture(other)))
 
 
 def can_stop_early(trace: ForwardTrace, taps: Sequence[Tap]) -> bool:

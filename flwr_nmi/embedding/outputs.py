@@ -13,6 +13,7 @@ from flwr_nmi.embedding.labels import find_labels
 from flwr_nmi.embedding.layers import CONVOLUTIONS, heads
 from flwr_nmi.embedding.tracing import ForwardTrace
 from flwr_nmi.tasks.task import Scale
+from flwr_nmi.text import words_in
 
 _PREDICTION_KEYS = (
     "logits",
@@ -114,7 +115,7 @@ def _is_share(values: Tensor) -> bool:
 @contextmanager
 def _shoved(trace: ForwardTrace, output: Tensor, shove: float) -> Iterator[None]:
     head = next(heads(trace, output), None)
-    moved = list(head.module.parameters()) if head else list(trace.model.parameters())[-2:]
+    moved = list(head.module.parameters()) if head else list(trace.flow.used.values())[-2:]
     saved = [parameter.clone() for parameter in moved]
     for parameter in moved:
         noise = torch.randn(parameter.shape, generator=torch.Generator())
@@ -144,7 +145,7 @@ def _last_made(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path]:
 def _is_auxiliary(trace: ForwardTrace, path: Path, parts: Mapping[Path, Tensor]) -> bool:
     """Named so, or with the shape of a head that reads from deeper in the model."""
     head = next(heads(trace, parts[path]), None)
-    if "aux" in f"{path} {head and head.name}".lower():
+    if words_in(f"{path} {head and head.name}") & {"aux", "auxiliary"}:
         return True
     rivals = (next(heads(trace, t), None) for t in parts.values() if t.shape == parts[path].shape)
     trunk = head.source.uses if head else 0

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
+from flwr_nmi.eager import running_eagerly
 from flwr_nmi.embedding import checks
 from flwr_nmi.embedding.batches import Path, at, tensors_in
 from flwr_nmi.embedding.calling import BoundCall, Call
@@ -29,6 +30,7 @@ from flwr_nmi.embedding.layers import (
     can_stop_early,
     default_taps,
     named_tap,
+    placed_against_decoder,
     result_tap,
 )
 from flwr_nmi.embedding.outputs import AmbiguousOutputError, find_predictions
@@ -85,8 +87,7 @@ def plan_embedding(
 ) -> Plan:
     """Raises `ValueError` for a wrong set-up."""
     probe = clone_model(model).to(device).eval()
-    dtype = next((p.dtype for p in probe.parameters() if p.is_floating_point()), torch.float32)
-    planner = _Planner(probe, Batching(data, wishes.batch_size, device, dtype), wishes, seed)
+    planner = _Planner(probe, Batching(probe, data, wishes.batch_size, device), wishes, seed)
     with torch.no_grad():
         with PrivateGenerator(seed, noiseless=True) as private, undoing_shared_draws() as shared:
             call = planner.find_call()
@@ -103,7 +104,8 @@ def plan_embedding(
         f"embedding {samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
-    return with_tuned_convolutions(model, plan, trial, device)
+    with running_eagerly():
+        return with_tuned_convolutions(model, plan, trial, device)
 
 
 class _Planner:
@@ -112,12 +114,13 @@ class _Planner:
         self._units: dict[tuple[torch.Size, ...], int] = {}
 
     def find_call(self) -> Call:
-        try:
-            return self._find_call()
-        except NoCallError:
-            if not self._batching.fill_trials():
-                raise
-            return self._find_call()
+        alternatives = self._batching.alternatives()
+        while True:
+            try:
+                return self._find_call()
+            except NoCallError:
+                if not next(alternatives, False):
+                    raise
 
     def plan(self, call: Call, randomness: Randomness) -> tuple[Plan, Feed]:
         """The plan, and the batch that it was checked on."""
@@ -130,7 +133,8 @@ class _Planner:
         feeds = batching.feeds(self._probe, call, masking, trace.peak_values)
 
         copies_input = trace.changes_input or batching.is_whole
-        for taps in self._possible_taps(trace, readout):
+        for possible in self._possible_taps(trace, readout):
+            taps = [placed_against_decoder(trace, tap, masking.decoded) for tap in possible]
             stops_early = readout is None and can_stop_early(trace, taps)
             plan = Plan(
                 call, feeds, taps, readout, stops_early, copies_input, randomness, self._seed
@@ -142,6 +146,9 @@ class _Planner:
         if trace.rows > 2 and not batching.is_whole:
             self._check_company(plan, trial, masking.feed(batching.other_company(), trace.rows))
         _refuse(taps, checks.ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
+        plan = replace(
+            plan, parameter_order=tuple(trace.flow.used), is_compiled=trace.flow.is_compiled
+        )
         return self._quickened(plan, trace, trial, masking), trial
 
     def _quickened(self, plan: Plan, trace: ForwardTrace, trial: Feed, masking: Masking) -> Plan:
@@ -149,7 +156,7 @@ class _Planner:
         probe, batching, readout = self._probe, self._batching, plan.readout
         is_plain = not (batching.is_whole or self._wishes.embed_fn or self._wishes.output_fn)
         is_free = is_plain and all(feed.kept == feed.rows for feed in plan.feeds)
-        if is_free and ignores_padding(probe, plan, trial, masking, batching.device):
+        if is_free and ignores_padding(probe, plan, masking, batching.device):
             size = max(feed.rows for feed in plan.feeds)
             feeds, order = by_length(batching.blocks, size, masking)
             plan = replace(plan, feeds=feeds, row_order=order)
@@ -170,10 +177,11 @@ class _Planner:
                 try_call(function, probe, batch, name)  # type: ignore[arg-type]
         predict = UserOutput(wishes.output_fn) if wishes.output_fn else None
         if wishes.embed_fn is None:
-            return predict or choose_call(probe, trials)
+            return predict or choose_call(probe, trials, self._batching.lengths)
         if predict or wishes.task == EMBEDDING:
             return EmbedAndPredict(wishes.embed_fn, predict)
-        return with_predictions(self._trace(EmbedAndPredict(wishes.embed_fn)), wishes.embed_fn)
+        embedded = self._trace(EmbedAndPredict(wishes.embed_fn))
+        return with_predictions(embedded, wishes.embed_fn, self._batching.lengths)
 
     def _trace(self, call: Call) -> ForwardTrace:
         batch = self._batching.trials[-1]

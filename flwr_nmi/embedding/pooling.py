@@ -58,5 +58,5 @@ class Pooling:
             raise UnknownPaddingError(
                 f"has {tokens.shape[1]} positions where the padded input has {mask.shape[1]}"
             )
-        real = mask.unsqueeze(-1)
+        real = mask.to(tokens.device).unsqueeze(-1)  # a user's function may return to the CPU
         return tokens.masked_fill(~real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)

@@ -58,7 +58,7 @@ class Prefixes:
         others = ((c, r) for c, r in self._recordings.items() if c != cut)
         self._recordings = {c: r for c, r in others if same(frozen, frozen | r.weights)}
         room = min([_BYTES_FOR_ACTIVATIONS, *(r.tape.room for r in self._recordings.values())])
-        tape = Tape([span.name for span in cut], needed, room)
+        tape = Tape(cut, needed, room)
         try:
             embedding = embedder.embed(tensors, tape.recording)
         except OffTapeError:
@@ -75,7 +75,7 @@ class Prefixes:
         return self._proofs.get(cut)
 
     def _find_needed(self, embedder: Embedder, tensors: Tensors, cut: Cut) -> list[bool] | None:
-        tape = Tape([span.name for span in cut], [True] * len(cut), _BYTES_FOR_ACTIVATIONS)
+        tape = Tape(cut, [True] * len(cut), _BYTES_FOR_ACTIVATIONS)
         expected = embedder.embed(tensors, tape.recording, [self._trial])
         embedder.embed({}, feeds=[self._other])  # whatever a module keeps on the side is now wrong
 

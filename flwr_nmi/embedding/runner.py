@@ -1,13 +1,14 @@
 """Check the model and the data once, then run any weights over that data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
+from flwr_nmi.eager import running_eagerly
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder, Randomness
 from flwr_nmi.embedding.planning import Wishes, plan_embedding
@@ -46,7 +47,7 @@ class ModelRunner:
             message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
             logger.info(message, samples, total)
         self.layers = [tap.name for tap in plan.taps]
-        self.readout = plan.readout
+        self.readout, self.parameter_order = plan.readout, plan.parameter_order
         _check_class_names(settings.class_names, self.classes)
         self.truth = read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
@@ -100,10 +101,16 @@ class ModelRunner:
         outputs = self.read(output[self.truth.is_labelled])
         return outputs.grade(self.truth.labels) if outputs else None
 
-    def workers(self) -> AbstractContextManager[tuple[ThreadPoolExecutor, Embed]]:
+    def eagerly(self) -> AbstractContextManager[None]:
+        """For running a copy of the model. It affects other threads, so only where it must."""
+        return running_eagerly() if self._plan.is_compiled else nullcontext()
+
+    @contextmanager
+    def workers(self) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
         """A pool of threads, and the function that runs a model inside it."""
         self._crew = self._crew or self._hire()
-        return worker_pool(*self._crew)
+        with self.eagerly(), worker_pool(*self._crew) as workers:
+            yield workers
 
     def __getstate__(self) -> dict[str, Any]:
         """The working copies are made anew, which is far cheaper than sending them."""

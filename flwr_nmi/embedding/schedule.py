@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from flwr_nmi.embedding.tracing import intercepting
 from flwr_nmi.weights.tensors import Tensors, first_names
@@ -23,6 +24,7 @@ class Span:
     start: int
     end: int
     used: int
+    changes_input: bool = False
 
 
 @dataclass(frozen=True)
@@ -62,15 +64,20 @@ def trace_schedule(
     with ExitStack() as stack:
         for name, module in list(model.named_modules())[1:]:
             stack.enter_context(intercepting(module, partial(clock.time_call, name)))
-        with clock:
-            run()
+        try:
+            with clock:
+                clock.note_uses(run())
+        except Exception:  # such as a model that needs the very tensors that it passed
+            return Schedule()
 
     first_use = {name: clock.first_use(name) for name in names.values()}
-    must_run = [(start, end) for name, start, end, _ in clock.calls if name in watched]
+    must_run = [call for call in clock.calls if call.name in watched]
     spans = (
-        Span(name, start, end, used=sum(tick <= end for tick in first_use.values()))
-        for name, start, end, is_plain in sorted(clock.calls, key=lambda call: call[1])
-        if is_plain and not any(start <= begins and ends <= end for begins, ends in must_run)
+        replace(call, used=sum(tick <= call.end for tick in first_use.values()))
+        for call in sorted(clock.calls, key=lambda call: call.start)
+        if clock.is_self_contained(call)
+        and not (call.changes_input and any(model.get_submodule(call.name).children()))
+        and not any(call.start <= inner.start and inner.end <= call.end for inner in must_run)
     )
     return Schedule(tuple(sorted(first_use, key=first_use.__getitem__)), tuple(spans))
 
@@ -83,29 +90,48 @@ class _Clock(TorchFunctionMode):
         self._names, self._now = names, 0
         self._used: dict[str, int] = {}
         self._entered: dict[str, int] = {}
-        self.calls: list[tuple[str, int, int, bool]] = []
+        self._made = WeakIdKeyDictionary()  # each activation's tick
+        self._last_use: dict[int, int] = {}  # by the tick at which an activation was made
+        self._returns_objects: set[int] = set()  # calls, by their first tick
+        self.calls: list[Span] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self._now += 1
-        if getattr(func, "__name__", "") != "__get__":  # a dtype or a shape is no use of the values
-            for leaf in tree_leaves((args, kwargs)):
-                if id(leaf) in self._names:
-                    self._used.setdefault(self._names[id(leaf)], self._now)
         result = func(*args, **(kwargs or {}))
-        if isinstance(result, Tensor) and args and id(args[0]) in self._names:  # such as `.T`
-            self._used.setdefault(self._names[id(args[0])], self._now)
+        # A dtype or a shape is no use of the values, but `.T` is.
+        if getattr(func, "__name__", "") != "__get__" or isinstance(result, Tensor):
+            self.note_uses((args, kwargs))
+        for tensor in _tensors(result):
+            self._made.setdefault(tensor, self._now)
         return result
+
+    def note_uses(self, values: Any) -> None:
+        for tensor in _tensors(values):
+            if id(tensor) in self._names:
+                self._used.setdefault(self._names[id(tensor)], self._now)
+            elif tensor in self._made:
+                self._last_use[self._made[tensor]] = self._now
 
     def time_call(
         self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """The module gets copies and its caller does too, so any other way out of it shows."""
         self._now = start = self._now + 1
         self._entered.setdefault(name, start)
-        output = forward(*args, **kwargs)
+        args, kwargs = tree_map_only(Tensor, torch.clone, (args, kwargs))
+        output = tree_map_only(Tensor, torch.clone, forward(*args, **kwargs))
+        changes_input = any(tensor._version for tensor in _tensors((args, kwargs)))
+        self.calls.append(Span(name, start, self._now, 0, changes_input))
         self._now += 1
-        is_plain = all(leaf is None or type(leaf) is Tensor for leaf in tree_leaves(output))
-        self.calls.append((name, start, self._now, is_plain))
+        self._made.update(dict.fromkeys(_tensors(output), self._now))
+        if not all(leaf is None or type(leaf) is Tensor for leaf in tree_leaves(output)):
+            self._returns_objects.add(start)
         return output
+
+    def is_self_contained(self, call: Span) -> bool:
+        """Whether it returned plain tensors, and nothing else that it made was used later."""
+        uses = (self._last_use.get(tick, 0) for tick in range(call.start, call.end + 1))
+        return call.start not in self._returns_objects and max(uses) <= call.end
 
     def first_use(self, name: str) -> int:
         """Other samples may need a tensor that these did not, as soon as its holder runs."""
@@ -113,3 +139,7 @@ class _Clock(TorchFunctionMode):
         while name not in self._used and holder and holder not in self._entered:
             holder = holder.rpartition(".")[0]
         return self._used.get(name, self._entered.get(holder, 0))
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]

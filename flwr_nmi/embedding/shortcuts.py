@@ -13,8 +13,12 @@ from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.convolutions import tune_convolutions, tune_pooling
 from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness, agree
 from flwr_nmi.embedding.feeds import Feed, Masking
-from flwr_nmi.embedding.tracing import ForwardTrace
+from flwr_nmi.embedding.tracing import ForwardTrace, listening
 from flwr_nmi.metrics.arrays import Labels
+from flwr_nmi.weights.tensors import Tensors
+
+_PADDED_TRIALS = 8
+_NOISE = 0.1  # of a parameter's mean size
 
 
 def with_tuned_convolutions(
@@ -36,21 +40,48 @@ def with_sampled_head(trace: ForwardTrace, plan: Plan, trial: Feed, device: torc
         plan.readout and plan.readout.units > 1 and last and isinstance(last.module, nn.Linear)
     ):
         return plan
+    # A step after the head may do nothing to these values and much to others, as a soft cap or a
+    # bias that starts at zero does. So the predictions must be the head's own, untouched tensor.
+    made: list[tuple[Tensor, int]] = []
+    with listening(last.module, lambda _, output: made.append((output, output._version))):
+        predictions = batches.at(trace.run(trial.batch), plan.readout.path)
+    output, version = made[0]
+    if predictions.data_ptr() != output.data_ptr() or output._version != version:
+        return plan
     return _if_same(trace.model, plan, replace(plan, head=last.name), trial, device)
 
 
-def ignores_padding(
-    model: nn.Module, plan: Plan, trial: Feed, masking: Masking, device: torch.device
-) -> bool:
-    """Whether the trial's most padded sample comes out the same with its padding cut off."""
-    if trial.real is None or trial.real_outputs is not trial.real or trial.real[0, -1]:
+def ignores_padding(model: nn.Module, plan: Plan, masking: Masking, device: torch.device) -> bool:
+    """Whether padded samples come out the same with their padding cut off.
+
+    The weights get noise first: one that starts at zero could hide a path from the padding.
+    """
+    if masking.decoded or any(feed.real is None for feed in plan.feeds):
         return False
-    whole = masking.feed(batches.take(trial.batch, [0, 0]), rows=2)
+    padded = [
+        (feed, row)
+        for feed in plan.feeds
+        for row, is_real in enumerate(feed.real[:, -1].tolist() if feed.real is not None else ())
+        if not is_real
+    ]
     with suppress(Exception):  # such as a model that takes one length only
-        embedder = Embedder(model, plan, device)
-        pair = (_with_real_units(feed, plan) for feed in (_trimmed(whole, masking), whole))
-        return agree(*(embedder.embed({}, feeds=[feed]) for feed in pair))
+        embedder, weights = Embedder(model, plan, device), _noisy_parameters(model)
+        for feed, row in padded[:: len(padded) // _PADDED_TRIALS + 1]:
+            whole = masking.feed(batches.take(feed.batch, [row, row]), rows=2)
+            pair = (_with_real_units(each, plan) for each in (_trimmed(whole, masking), whole))
+            if not agree(*(embedder.embed(weights, feeds=[each]) for each in pair)):
+                return False
+        return bool(padded)
     return False
+
+
+def _noisy_parameters(model: nn.Module) -> Tensors:
+    generator, noisy = torch.Generator().manual_seed(0), {}
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().cpu()
+        size = _NOISE * (float(values.abs().mean()) or 1.0)
+        noisy[name] = values + size * torch.randn(values.shape, generator=generator)
+    return noisy
 
 
 def by_length(blocks: Sequence[Batch], size: int, masking: Masking) -> tuple[list[Feed], Labels]:
@@ -85,7 +116,7 @@ def _trimmed(feed: Feed, masking: Masking) -> Feed:
 def _with_real_units(feed: Feed, plan: Plan) -> Feed:
     if plan.readout is None or plan.readout.units == 1 or feed.real is None:
         return feed
-    return replace(feed, chosen=feed.real.nonzero())
+    return replace(feed, chosen=feed.real.nonzero().cpu())
 
 
 def _if_same(model: nn.Module, plain: Plan, quick: Plan, trial: Feed, device: torch.device) -> Plan:

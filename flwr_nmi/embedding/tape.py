@@ -4,29 +4,43 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from flwr_nmi.embedding.schedule import Span
 from flwr_nmi.embedding.tracing import intercepting
 
 Forward = Callable[..., Any]
 
 
 class OffTapeError(RuntimeError):
-    """The model made other calls than it did when it was traced."""
+    """The model made other calls than it did when it was traced, or used a placeholder."""
+
+
+class _Placeholder(Tensor):
+    """Stands for an output that was not kept. It has a shape and no values, and any use raises."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor) -> "_Placeholder":
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise OffTapeError(f"{func} used an output that was not kept")
 
 
 @dataclass
 class Tape:
     """The outputs of `calls`, for as many feeds as fit into `room` bytes.
 
-    An output that is not `needed` is played back as NaN, so that any use of it shows.
+    An output that is not `needed` is played back as a placeholder.
     """
 
-    calls: Sequence[str]
+    calls: Sequence[Span]
     needed: Sequence[bool]
     room: int
     feeds: list[list[Any]] = field(default_factory=list)
@@ -42,13 +56,13 @@ class Tape:
             output = forward(*args, **kwargs)
             depth -= 1
             if not depth and self._is_next(name, len(outputs)):
-                keep = torch.clone if self.needed[len(outputs)] else _blank
+                keep = torch.clone if self.needed[len(outputs)] else _Placeholder
                 outputs.append(tree_map_only(Tensor, keep, output))
             return output
 
         with self._intercepting(model, around) if feed == len(self.feeds) else nullcontext():
             yield
-        size = sum(t.untyped_storage().nbytes() for t in tree_leaves(outputs) if t is not None)
+        size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if type(leaf) is Tensor)
         if len(outputs) == len(self.calls) and size <= self.room:
             self.feeds.append(outputs)
             self.room -= size
@@ -60,27 +74,27 @@ class Tape:
             nonlocal played
             if not self._is_next(name, played):
                 return forward(*args, **kwargs)
-            output, is_needed = self.feeds[feed][played], self.needed[played]
+            call, output, is_needed = (
+                self.calls[played],
+                self.feeds[feed][played],
+                self.needed[played],
+            )
             played += 1
-            return tree_map_only(Tensor, torch.clone if is_needed else _blank, output)
+            if call.changes_input and any(type(x) is Tensor for x in tree_leaves((args, kwargs))):
+                return forward(*args, **kwargs)  # its caller may go on to use the changed input
+            return tree_map_only(Tensor, torch.clone if is_needed else _Placeholder, output)
 
         return self._intercepting(model, around) if feed < len(self.feeds) else nullcontext()
 
     def _is_next(self, name: str, place: int) -> bool:
         """A module may also be called after the tape's end, as a shared activation is."""
-        if place < len(self.calls) and name != self.calls[place]:
+        if place < len(self.calls) and name != self.calls[place].name:
             raise OffTapeError(name)
         return place < len(self.calls)
 
     @contextmanager
     def _intercepting(self, model: nn.Module, around: Forward) -> Iterator[None]:
         with ExitStack() as stack:
-            for name in set(self.calls):
+            for name in {call.name for call in self.calls}:
                 stack.enter_context(intercepting(model.get_submodule(name), partial(around, name)))
             yield
-
-
-def _blank(tensor: Tensor) -> Tensor:
-    if not tensor.is_floating_point():
-        return tensor.clone()
-    return tensor.new_full((), torch.nan).expand(tensor.shape)

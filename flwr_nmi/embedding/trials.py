@@ -1,5 +1,6 @@
 """The few batches on which a model is tried, and the batches that it then gets."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.embedding import batches
-from flwr_nmi.embedding.batches import Batch
-from flwr_nmi.embedding.calling import Call
+from flwr_nmi.embedding.batches import Batch, Path
+from flwr_nmi.embedding.calling import Call, Signature, possible_calls
 from flwr_nmi.embedding.choosing import NoCallError, try_call
 from flwr_nmi.embedding.data import PublicData
 from flwr_nmi.embedding.feeds import Feed, Masking, fill_up
-from flwr_nmi.embedding.padding import find_padding
+from flwr_nmi.embedding.padding import find_lengths, find_padding
 from flwr_nmi.embedding.pooling import main_tensor
+from flwr_nmi.embedding.whole import to_device
 
 # Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
 # enough to pay for laying out the weights, which convolutions do anew for every batch.
@@ -27,28 +29,40 @@ class Batching:
     """A loader's own batches stay whole, and a given `batch_size` holds from the first trial."""
 
     def __init__(
-        self, data: PublicData, batch_size: int | None, device: torch.device, dtype: torch.dtype
+        self, model: nn.Module, data: PublicData, batch_size: int | None, device: torch.device
     ) -> None:
-        def place(tensor: Tensor) -> Tensor:
+        dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+        def cast(tensor: Tensor) -> Tensor:
             if tensor.is_floating_point() and tensor.isnan().any():
                 raise ValueError("data contains NaN; drop or fill those samples")
-            return tensor.to(device, dtype if tensor.is_floating_point() else None)
+            return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
         self.is_whole, self._size, self.device = data.is_whole, batch_size, device
-        self.blocks = [batches.duplicate(block, place) for block in data.blocks]
+        self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
+        block = self.blocks[0]
+        self.lengths = find_lengths(block, next(possible_calls(Signature(model), block)).arguments)
         if self.is_whole:
-            self.trials = self.blocks[:1]
+            self.trials = [block]
         else:
-            block, rows = self.blocks[0], batches.count_rows(self.blocks[0])
-            sizes = [min(batch_size, rows)] if batch_size else _TRIAL_ROWS
+            sizes = [min(batch_size, batches.count_rows(block))] if batch_size else _TRIAL_ROWS
             self.trials = [batches.take(block, _varied_rows(block, size)) for size in sizes]
+        self._move(staying=self.lengths)  # packing a sequence needs its lengths on the CPU
 
-    def fill_trials(self) -> bool:
-        """Bring a short trial up to the given `batch_size`. False if there is nothing to do."""
-        if self.is_whole or not self._size or batches.count_rows(self.trials[0]) == self._size:
-            return False
-        self.trials = [fill_up(self.trials[0], self._size)]
-        return True
+    def alternatives(self) -> Iterator[bool]:
+        """Change the batches in one more way at each step, for a model that cannot take them."""
+        if self._size and not self.is_whole and batches.count_rows(self.trials[0]) < self._size:
+            self.trials = [fill_up(self.trials[0], self._size)]
+            yield True
+        if self.lengths and self.device.type != "cpu":  # it may build a mask from the lengths
+            self._move(staying=None)
+            yield True
+
+    def _move(self, staying: Path | None) -> None:
+        def moved(batch: Batch) -> Batch:
+            return to_device(batch, self.device, batches.at(batch, staying) if staying else None)
+
+        self.blocks, self.trials = list(map(moved, self.blocks)), list(map(moved, self.trials))
 
     def other_company(self) -> Batch:
         """The last trial's first sample, among copies of its second."""

@@ -29,8 +29,8 @@ def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> Truth | None:
     """`None` without labels, and for placeholders that are all the same."""
     if readout is None or readout.labels is None:
         return None
-    labels = (
-        torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds]).double().cpu().numpy()
+    labels = (  # on the CPU first, as MPS has no float64
+        torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds]).cpu().double().numpy()
     )
     is_labelled = np.isfinite(labels).all(axis=1)
     if readout.task is not REGRESSION:

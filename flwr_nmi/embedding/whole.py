@@ -1,5 +1,6 @@
 """Keep a loader's batches as they are, for the user's own functions to read."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
@@ -32,19 +33,29 @@ def sample_batches(
     return [batch for *_, batch in kept], held, total
 
 
-def contents(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors, numbers and text in an object of any kind."""
-    if isinstance(value, Tensor):
-        yield value.detach().cpu() if value.layout is torch.strided else str(value.shape)
-    elif isinstance(value, np.ndarray):
-        yield batches.freeze(value)
-    elif isinstance(value, str | bytes | Number):
+def contents(batch: Batch) -> Iterator[Any]:
+    """The tensors, numbers and text in an object of any kind, on the CPU."""
+    for leaf in _leaves(batch):
+        if isinstance(leaf, Tensor):
+            yield leaf.detach().cpu() if leaf.layout is torch.strided else str(leaf.shape)
+        else:
+            yield batches.freeze(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+
+def to_device(batch: Batch, device: torch.device, staying: Tensor | None = None) -> Batch:
+    """A copy of an object of any kind, such as a BatchEncoding, with its tensors on `device`."""
+    tensors = (leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor))
+    return copy.deepcopy(batch, {id(t): t if t is staying else t.to(device) for t in tensors})
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    if isinstance(value, Tensor | np.ndarray | str | bytes | Number):
         yield value
     elif depth < _DEEPEST:
         if not isinstance(value, Mapping | list | tuple):
             value = getattr(value, "__dict__", {})
         for part in value.values() if isinstance(value, Mapping) else value:
-            yield from contents(part, depth + 1)
+            yield from _leaves(part, depth + 1)
 
 
 def _estimate_rows(batch: Batch, loader: Any) -> int:

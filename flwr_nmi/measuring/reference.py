@@ -51,7 +51,8 @@ class Reference:
             embeddings = self._embeddings(client)
         except CollapsedError as error:
             status, reason = Status.COLLAPSED, str(error)
-        update = client.weights.update_from(self._start.weights) if self._start else None
+        order = self._runner.parameter_order
+        update = client.weights.update_from(self._start.weights, order) if self._start else None
         outputs, profile = self._outputs(client), None
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
             profile = self.profiler(outputs.client)

@@ -34,7 +34,7 @@ LoadFn = Callable[[Any, Any], object]
 
 @dataclass(frozen=True)
 class Update:
-    """How far the parameters moved: in all, and each trained layer's weight matrix, in order."""
+    """How far the parameters moved: in all, and each trained layer's weight matrix, as run."""
 
     norm: float
     by_layer: Sequence[float]
@@ -57,11 +57,12 @@ class ModelWeights:
     sent: frozenset[str]
     parameters: tuple[str, ...]
 
-    def update_from(self, start: "ModelWeights") -> Update:
+    def update_from(self, start: "ModelWeights", order: Sequence[str]) -> Update:
+        """`order` names the parameters as a pass uses them."""
         moved = {name: distance(self.tensors, start.tensors, [name]) for name in self.parameters}
         # Blank inputs move a layer's bias and not its weights, which is worth seeing.
         trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
-        matrices = (name for name in moved if self.tensors[name].ndim > 1)
+        matrices = (name for name in order if name in moved and self.tensors[name].ndim > 1)
         by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
         return Update(math.hypot(*moved.values()), by_layer)
 

@@ -151,3 +151,59 @@ def test_the_mod_travels_with_one_model_and_one_copy_of_the_data():
     assert len(sent) < 1.1 * (len(pickle.dumps(copy.deepcopy(model))) + PUBLIC.nbytes)
     start, _, clients = played
     assert pickle.loads(sent).score(clients["c0"], start) == monitor.score(clients["c0"], start)
+
+
+def routed(stashes):
+    """A frozen router sends one sample in 20 to the second expert, so a few samples miss it."""
+
+    def route(self, x):
+        self.choice = self.inner(x).argmax(dim=1, keepdim=True)
+        return x.tanh() if stashes else self.inner(x)
+
+    def forward(m, x):
+        routes = m.router(x)
+        choice = m.router.choice if stashes else routes.argmax(dim=1, keepdim=True)
+        return m.head(torch.where(choice == 0, m.b(x), m.c(x)).tanh())
+
+    model = layers(forward)
+    model.router = Custom(route, inner=nn.Linear(64, 2))
+    votes = model.router.inner(PUBLIC).detach()
+    model.router.inner.bias.data[0] += (votes[:, 1] - votes[:, 0]).quantile(0.95)
+    return model
+
+
+@pytest.mark.parametrize("stashes", [False, True])
+@pytest.mark.parametrize("options", [{}, {"batch_size": 4}])
+def test_a_lucky_trial_does_not_hide_a_frozen_routers_choice(stashes, options, monkeypatch):
+    model = routed(stashes)
+    quick = scores(model, PUBLIC, ("b", "c"), rounds=1, **options)
+    without_shortcuts(monkeypatch)
+    assert quick == pytest.approx(scores(model, PUBLIC, ("b", "c"), rounds=1, **options), abs=1e-6)
+
+
+def test_an_input_that_a_frozen_module_changes_in_place_is_changed_on_replay(monkeypatch):
+    def forward(m, x):
+        m.act(hidden := m.a(x))
+        return m.head(m.c(m.b(x) * hidden).tanh())
+
+    model = layers(forward)
+    quick = scores(model, PUBLIC, ("c",))
+    without_shortcuts(monkeypatch)
+    assert quick == pytest.approx(scores(model, PUBLIC, ("c",)), abs=1e-6)
+
+
+def test_a_weight_that_starts_at_zero_hides_no_step_from_the_trials(monkeypatch):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(18, 16), nn.Linear(16, 18)
+            self.gate, self.offset = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(18))
+
+        def forward(self, input_ids, attention_mask):
+            words = self.words(input_ids)
+            return self.head(words + self.gate * words.mean(dim=1, keepdim=True)) + self.offset
+
+    model = Gated()
+    quick = scores(model, TEXTS, ("gate", "offset"), batch_size=16)
+    without_shortcuts(monkeypatch)
+    assert quick == pytest.approx(scores(model, TEXTS, ("gate", "offset"), batch_size=16), abs=1e-6)

@@ -151,7 +151,8 @@ class Calibrator:
         seed, reader = int(rng.integers(2**32)), self._scorer.reader
         with isolated_random_state(seed), torch.inference_mode(False), torch.enable_grad():
             model = reader.build(start).train()
-            self._options.train_fn(model, self._pool.draw(level, size, rng))
+            with self._scorer.runner.eagerly():
+                self._options.train_fn(model, self._pool.draw(level, size, rng))
         return reader.tensors_from(model)
 
     def _try_train_fn(self, rng: np.random.Generator) -> None:
