@@ -1,27 +1,33 @@
 PYTHON ?= python3
 # Pinned for these environments alone; the package admits a wide range.
-TORCH := torch==2.13.0
+PINS := torch==2.13.0
 OLDEST_FLWR := flwr==1.22.0
+# The newest Python on the PATH or under pyenv.
+NEWEST_PYTHON ?= $(shell for python in $$(which -a python3 $$(seq -f python3.%g 11 20)) \
+	$$(pyenv root 2>/dev/null)/versions/*/bin/python3; do \
+	$$python -c 'import sys; print(sys.hexversion, sys.executable)' 2>/dev/null; \
+	done | sort -n | tail -n 1 | cut -d ' ' -f 2-)
 BIN := .venv/bin
 # Packages are installed uncompiled, so without a cache every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
+# Idle OpenMP threads spin by default, and would starve the other test worker.
+PYTEST = OMP_WAIT_POLICY=PASSIVE $(<D)/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test setup test-oldest benchmarks validation
+.PHONY: demo test setup test-oldest test-newest benchmarks validation
 
 demo: .venv/demo.done
 	$(BIN)/flwr-nmi demo
 
-# Idle OpenMP threads spin by default, and would starve the other test worker.
-test: setup
+test: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart/quickstart
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST)
 
 setup: .venv/dev.done
 
-test-oldest: .venv-oldest/test.done
-	.venv-oldest/bin/pytest -m "not engine"
+test-oldest test-newest: test-%: .venv-%/test.done
+	$(PYTEST) -m "not engine"
 
 benchmarks: .venv/benchmarks.done
 	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -33,9 +39,11 @@ validation: .venv/benchmarks.done
 .venv/demo.done: EXTRAS := report
 .venv/dev.done: EXTRAS := dev
 .venv/benchmarks.done: EXTRAS := dev,benchmarks
-.venv-oldest/test.done: EXTRAS := test
-.venv-oldest/test.done: PINS := $(OLDEST_FLWR)
-.venv/demo.done .venv/dev.done .venv/benchmarks.done .venv-oldest/test.done: pyproject.toml
+.venv-oldest/test.done .venv-newest/test.done: EXTRAS := test
+.venv-oldest/test.done: PINS += $(OLDEST_FLWR)
+.venv-newest/test.done: PINS := --upgrade --upgrade-strategy eager
+.venv-newest/test.done: PYTHON = $(NEWEST_PYTHON)
+.venv/demo.done .venv/dev.done .venv/benchmarks.done .venv-oldest/test.done .venv-newest/test.done: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile $(TORCH) $(PINS) --editable ".[$(EXTRAS)]"
+	$(@D)/bin/pip install --quiet --no-compile $(PINS) --editable ".[$(EXTRAS)]"
 	touch $@

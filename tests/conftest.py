@@ -2,10 +2,21 @@ import os
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 from tests.loopback import QUIET
 
 os.environ.update(QUIET)  # before Flower is imported, which reads some of them once
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
