@@ -1,5 +1,6 @@
 """How long the commands take on a small log and on a very large one."""
 
+import json
 import random
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
-from flwr_nmi import ClientScore, RoundReport, Status, band
+from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.log.writer import LogWriter
@@ -71,6 +72,17 @@ def run_command(name: str, *arguments: str) -> None:
         done.check_returncode()
 
 
+def reading_ratio(log: Path) -> float:
+    """`read_log` beside `json.loads` on the same lines, which it cannot do without."""
+    lines = log.read_text().splitlines()
+    calls: dict[str, Callable[[], object]] = {
+        "ours": partial(read_log, log),
+        "json": lambda: [json.loads(line) for line in lines],
+    }
+    seconds = race(calls, repeats=3)
+    return seconds["ours"] / seconds["json"]
+
+
 def measure(folder: Path, clients: int, rounds: int) -> list[str]:
     log, page = synthetic_log(folder, clients, rounds), folder / "report.html"
     commands = {"show": [], "check": [], "export": [], "report": ["-o", str(page)]}
@@ -82,6 +94,7 @@ def measure(folder: Path, clients: int, rounds: int) -> list[str]:
     return [
         f"{clients:,} clients, {rounds} rounds",
         sizes[0],
+        f"{reading_ratio(log):.1f}x",
         *times,
         sizes[1],
         *in_a_browser(page),
@@ -91,6 +104,15 @@ def measure(folder: Path, clients: int, rounds: int) -> list[str]:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         rows = [measure(Path(scratch), *size) for size in ((10, 20), (1_000, 200))]
-    columns = ["log", "its size", "show", "check", "export", "report", "report's size"]
+    columns = [
+        "log",
+        "its size",
+        "read_log, of json.loads",
+        "show",
+        "check",
+        "export",
+        "report",
+        "report's size",
+    ]
     columns += ["page opens", "search", "client opens"]
     print(machine(), table("Views", columns, rows), sep="\n")

@@ -3,10 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from flwr_nmi.causes import Cause
-from flwr_nmi.records import Alert, AlertKind, Band, ClientScore, Health, RoundReport, Status, band
-
 if TYPE_CHECKING:
+    from flwr_nmi.causes import Cause
     from flwr_nmi.findings.calibration.calibrator import Calibration
     from flwr_nmi.flower.client_name import client_name_mod
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
@@ -18,19 +16,38 @@ if TYPE_CHECKING:
     from flwr_nmi.metrics.representations import NMIRepresentations
     from flwr_nmi.monitor import DriftMonitor
     from flwr_nmi.quarantine import Quarantine
+    from flwr_nmi.records import (
+        Alert,
+        AlertKind,
+        Band,
+        ClientScore,
+        Health,
+        RoundReport,
+        Status,
+        band,
+    )
     from flwr_nmi.views.table import to_dataframe
 
 # Imported on first use, so that reading a log loads neither torch nor Flower, and
 # `client_name_mod` loads nothing but Flower.
 _HOMES = {
+    "Alert": "records",
+    "AlertKind": "records",
+    "Band": "records",
     "Calibration": "findings.calibration.calibrator",
+    "Cause": "causes",
+    "ClientScore": "records",
     "DriftMonitor": "monitor",
+    "Health": "records",
     "LegacyNMIStrategy": "flower.legacy",
     "LogError": "log.reader",
     "NMIRepresentations": "metrics.representations",
     "NMIStrategy": "flower.strategy",
     "Quarantine": "quarantine",
+    "RoundReport": "records",
+    "Status": "records",
     "ami": "metrics.information",
+    "band": "records",
     "cka": "metrics.alignment",
     "client_name_mod": "flower.client_name",
     "entropy": "metrics.information",
@@ -40,34 +57,7 @@ _HOMES = {
     "read_log": "log.reader",
     "to_dataframe": "views.table",
 }
-
-__all__ = [
-    "Alert",
-    "AlertKind",
-    "Band",
-    "Calibration",
-    "Cause",
-    "ClientScore",
-    "DriftMonitor",
-    "Health",
-    "LegacyNMIStrategy",
-    "LogError",
-    "NMIRepresentations",
-    "NMIStrategy",
-    "Quarantine",
-    "RoundReport",
-    "Status",
-    "ami",
-    "band",
-    "cka",
-    "client_name_mod",
-    "entropy",
-    "mutual_information",
-    "nmi",
-    "nmi_mod",
-    "read_log",
-    "to_dataframe",
-]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,100 +1,103 @@
-"""Frozen dataclasses to JSON-ready data, and back under the guidance of their type hints."""
+"""Dataclasses to JSON-ready data and back, by msgspec, with errors that name the place."""
 
 import base64
 import io
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import Field, fields, is_dataclass
-from enum import Enum
-from functools import cache
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import fields
 from types import NoneType, UnionType
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
-import numpy as np
-
-UNSAVED = {"saved": False}  # the metadata of a field that is left out, and returns as its default
+import msgspec
 
 Kind = TypeVar("Kind")
 
 
+class InvalidDataError(ValueError):
+    """`path` holds the fields and the [keys] that lead to the value, and `problem` its fault."""
+
+    def __init__(self, path: Sequence[str], problem: str) -> None:
+        self.path, self.problem = path, problem
+        steps = (step if step.startswith("[") else f'"{step}"' for step in path)
+        super().__init__(" ".join([*steps, problem]))
+
+
 def to_data(value: Any) -> Any:
-    """Dicts, lists, text, numbers and `None` only."""
-    if isinstance(value, Enum):
-        return value.value
-    if isinstance(value, float | int | str | NoneType):
-        return value
-    if isinstance(value, np.ndarray):
-        return _write_array(value)
-    if is_dataclass(value):
-        kind: Any = type(value)
-        return {field.name: to_data(getattr(value, field.name)) for field in _saved(kind)}
-    if isinstance(value, Mapping):
-        return {to_data(key): to_data(item) for key, item in value.items()}
-    return [to_data(item) for item in value]
+    """Every field, as the dicts, lists, text, numbers and `None` that JSON gives back."""
+    return json.loads(json.dumps(msgspec.to_builtins(value, enc_hook=_from_numpy)))
+
+
+def to_line(value: Any) -> bytes:
+    """A line of the log: strict JSON in ASCII, without the fields that say nothing."""
+    text = json.dumps(value, allow_nan=False, separators=(",", ":"), default=stated_fields)
+    return f"{text}\n".encode()
+
+
+def stated_fields(record: Any) -> dict[str, Any]:
+    """Those that are not `None`, false or an empty tuple. A round always lists its alerts."""
+    values = ((field.name, getattr(record, field.name)) for field in fields(record))
+    return {
+        name: value
+        for name, value in values
+        if not (value is None or value is False or (value == () and name != "alerts"))
+    }
 
 
 def from_data(kind: type[Kind], data: Any) -> Kind:
-    """Raises `ValueError`, naming the place, unless `data` is what `to_data` makes of a `kind`."""
-    value: Kind = _read(kind, data, "state")
-    return value
+    """Checks `data` against the type hints of `kind`. Unknown keys are passed over."""
+    try:
+        return msgspec.convert(data, kind, dec_hook=_to_array)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$")
+        path = _path_to(place, kind, data)
+        if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
+            raise InvalidDataError([*path, missing[1]], "is missing") from None
+        problem = problem.replace("Expected", "must be").replace(", got", ", not").replace("`", "")
+        raise InvalidDataError(path, f"{problem[:1].lower()}{problem[1:200]}") from None
 
 
-def _read(kind: Any, data: Any, place: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # X | None
-        return None if data is None else _read(arguments[0], data, place)
-    if origin is np.ndarray:
-        return _read_array(_expect(str, data, place), place)
-    if origin is Mapping:
-        return {
-            _read(arguments[0], key, place): _read(arguments[1], item, f"{place}[{key!r}]")
-            for key, item in _expect(dict, data, place).items()
-        }
-    if origin in (tuple, Sequence):
-        return tuple(_read(arguments[0], item, place) for item in _expect(list, data, place))
-    if is_dataclass(kind):
-        return _read_dataclass(kind, _expect(dict, data, place), place)
-    if issubclass(kind, Enum):
-        return kind(_expect(str, data, place))
-    if kind is float and type(data) is int:  # some JSON writers drop the ".0"
-        return float(data)
-    return _expect(kind, data, place)
+def _path_to(place: str, kind: Any, data: Any) -> list[str]:
+    """msgspec writes `[...]` for a dict's key, so the entry at fault is looked for."""
+    path = []
+    for field, index in re.findall(r"\.(\w+)|\[(\d+|\.\.\.)\]", place):
+        if get_origin(kind) in (Union, UnionType):
+            kind = next(option for option in get_args(kind) if option is not NoneType)
+        if field:
+            kind, key = get_type_hints(kind, include_extras=True)[field], field
+        elif index.isdecimal():
+            kind, key = get_args(kind)[0], int(index)
+        else:
+            kind = get_args(kind)[1]
+            key = next(key for key, item in data.items() if not _is_valid(kind, item))
+        path.append(field or f"[{key!r:.70}]")
+        data = data[key]
+    return path
 
 
-def _read_dataclass(kind: Any, data: dict[str, Any], place: str) -> Any:
-    hints, values = _hints(kind), {}
-    for field in _saved(kind):
-        if field.name not in data:
-            raise ValueError(f"{place}.{field.name} is missing")
-        values[field.name] = _read(hints[field.name], data[field.name], f"{place}.{field.name}")
-    return kind(**values)
+def _is_valid(kind: Any, data: Any) -> bool:
+    try:
+        msgspec.convert(data, kind, dec_hook=_to_array)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
-def _write_array(array: Any) -> str:
-    """A .npy file in Base64: exact, and far shorter and quicker than a list of numbers."""
+def _from_numpy(value: Any) -> Any:
+    """An array is a .npy file in Base64: exact, and far shorter than a list of numbers."""
+    import numpy as np  # here, so that reading a log does not load it
+
+    if isinstance(value, np.generic):
+        return value.item()
     file = io.BytesIO()
-    np.lib.format.write_array(file, array, allow_pickle=False)
+    np.lib.format.write_array(file, value, allow_pickle=False)
     return base64.b64encode(file.getbuffer()).decode()
 
 
-def _read_array(text: str, place: str) -> Any:
+def _to_array(_: type, text: str) -> Any:
+    import numpy as np
+
     array = np.lib.format.read_array(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
     if not np.isfinite(array).all():
-        raise ValueError(f"{place} must hold finite numbers")
+        raise ValueError("must hold finite numbers")
     return array
-
-
-def _expect(kind: type, data: Any, place: str) -> Any:
-    if not isinstance(data, kind) or (isinstance(data, float) and not math.isfinite(data)):
-        raise ValueError(f"{place} must be {kind.__name__}, not {data!r:.40}")
-    return data
-
-
-@cache
-def _saved(kind: Any) -> list[Field[Any]]:
-    return [field for field in fields(kind) if field.metadata.get("saved", True)]
-
-
-@cache
-def _hints(kind: Any) -> dict[str, Any]:
-    return get_type_hints(kind)

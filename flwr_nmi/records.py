@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from importlib import import_module
 from itertools import pairwise
+from typing import Annotated
+
+from msgspec import Meta
 
 from flwr_nmi.causes import Cause
 from flwr_nmi.text import metric_key
@@ -13,6 +15,14 @@ THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
 NO_REPLY = "no reply"  # begins the `reason` of a client that timed out or was offline
 AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
+
+# The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
+_LARGEST = 1e300
+Share = Annotated[float, Meta(ge=0, le=1)]
+SignedShare = Annotated[float, Meta(ge=-1, le=1)]
+Size = Annotated[float, Meta(ge=0, le=_LARGEST)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+RoundNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
 class Band(StrEnum):
@@ -103,8 +113,8 @@ class Alert:
     client: str | None
     message: str
     cause: Cause | None = None
-    classes: tuple[tuple[int, int], ...] = ()
-    cost: float | None = None
+    classes: tuple[tuple[Count, Count], ...] = ()
+    cost: SignedShare | None = None
 
     def __str__(self) -> str:
         return self.message
@@ -116,20 +126,20 @@ class ClientScore:
 
     status: Status
     reason: str | None = None
-    nmi: float | None = None
-    ami: float | None = None
-    cka: float | None = None
-    update_norm: float | None = None
+    nmi: Share | None = None
+    ami: Annotated[float, Meta(ge=-_LARGEST, le=1)] | None = None
+    cka: Share | None = None
+    update_norm: Size | None = None
     band: Band | None = None
-    num_examples: int | None = None
-    output_shift: float | None = None
-    reversal: float | None = None
-    layers: Mapping[str, float | None] | None = None
-    unexplained_shift: float | None = None
-    entropy_change: float | None = None
-    first_layer_share: float | None = None
-    skew: float | None = None
-    label_mix: tuple[float, ...] | None = None
+    num_examples: Count | None = None
+    output_shift: Share | None = None
+    reversal: SignedShare | None = None
+    layers: Mapping[str, Share | None] | None = None
+    unexplained_shift: Share | None = None
+    entropy_change: SignedShare | None = None
+    first_layer_share: Share | None = None
+    skew: Share | None = None
+    label_mix: tuple[Share, ...] | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -146,39 +156,39 @@ class ClientScore:
 class RoundReport:
     """One round. The fields are described in docs/log-format.md."""
 
-    round: int
+    round: RoundNumber
     status: Status
     reason: str | None = None
-    nmi: float | None = None
+    nmi: Share | None = None
     band: Band | None = None
     calibrated_band: Band | None = None
     calibration_reason: str | None = None
-    nmi_min: float | None = None
-    nmi_max: float | None = None
-    nmi_std: float | None = None
-    nmi_weighted: float | None = None
-    global_nmi: float | None = None
+    nmi_min: Share | None = None
+    nmi_max: Share | None = None
+    nmi_std: Share | None = None
+    nmi_weighted: Annotated[float, Meta(ge=0, le=1 + 1e-9)] | None = None
+    global_nmi: Share | None = None
     reference: str | None = None
-    layers: Mapping[str, float | None] | None = None
-    counts: Mapping[str, int] = field(default_factory=dict)
-    seconds: float = 0.0
-    calibration_seconds: float | None = None
+    layers: Mapping[str, Share | None] | None = None
+    counts: Mapping[str, Count] = field(default_factory=dict)
+    seconds: Size = 0.0
+    calibration_seconds: Size | None = None
     alerts: tuple[Alert, ...] = ()
-    ongoing: Mapping[str, int] = field(default_factory=dict)
+    ongoing: Mapping[str, RoundNumber] = field(default_factory=dict)
     clients: Mapping[str, ClientScore] = field(default_factory=dict)
     health: Health | None = None
     health_reason: str | None = None
     self_scored: tuple[str, ...] = ()
     restarted: bool = False
-    skew: float | None = None
+    skew: Share | None = None
     skew_band: Band | None = None
     skew_reason: str | None = None
     groups: tuple[tuple[str, ...], ...] = ()
-    accuracy: float | None = None
-    loss: float | None = None
+    accuracy: Share | None = None
+    loss: Size | None = None
     damage: str | None = None
     unjudged: str | None = None
-    open_alerts: int | None = None
+    open_alerts: Count | None = None
     recovered: tuple[str, ...] = ()
     departed: tuple[str, ...] = ()
     quarantined: tuple[str, ...] = ()
@@ -253,8 +263,10 @@ class Rounds(list[RoundReport]):
 
 
 def _in_notebook(rounds: list[RoundReport]) -> str:
-    # Looked up late, as the views are built on these records.
-    return str(import_module("flwr_nmi.views.notebook").render_notebook(rounds))
+    # The one import that points up: a notebook asks the record itself how it is to be shown.
+    from flwr_nmi.views.notebook import render_notebook
+
+    return render_notebook(rounds)
 
 
 def _measured(values: Mapping[str, float | None]) -> dict[str, float]:

@@ -4,7 +4,9 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_type_hints
+
+import msgspec
 
 from flwr_nmi.findings.alerts.detector import AlertMemory
 from flwr_nmi.findings.calibration.calibrator import CalibrationMemory
@@ -12,8 +14,8 @@ from flwr_nmi.findings.groups import GroupMemory
 from flwr_nmi.findings.health import HealthMemory
 from flwr_nmi.findings.quality import QualityMemory
 from flwr_nmi.findings.skew.finding import SkewMemory
-from flwr_nmi.jsonable import from_data, to_data
-from flwr_nmi.measuring.global_models import LastGlobalModel
+from flwr_nmi.jsonable import InvalidDataError, from_data, to_data
+from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.rotation import Turns
 from flwr_nmi.names import Roster
 from flwr_nmi.numbering import Numbering
@@ -49,7 +51,12 @@ class MonitorState:
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
-    saved = {"format": _FORMAT, "version": _VERSION, **to_data(header), "state": to_data(state)}
+    saved = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        **to_data(header),
+        "state": state_to_data(state),
+    }
     return saved | {"checksum": _checksum(saved)}
 
 
@@ -63,9 +70,10 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
             f"version {_VERSION}; load it with the release that saved it"
         )
     try:
-        state, cause = from_data(MonitorState, saved["state"]), find_mismatch(saved, header)
+        state, cause = _state_from_data(saved["state"]), find_mismatch(saved, header)
+        checksum = _checksum(saved)
         has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved
-        if has_checksum and saved["checksum"] != _checksum(saved):
+        if has_checksum and saved["checksum"] != checksum:
             raise ValueError("it differs from what was saved")
     except Exception as error:  # NumPy alone raises five kinds of error for a damaged array
         raise ValueError(
@@ -79,10 +87,27 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
     return state
 
 
+def state_to_data(state: MonitorState) -> Any:
+    last = SavedGlobalModel(state.last_global.clustering, state.last_global.inherited)
+    return to_data(vars(state) | {"last_global": last})
+
+
+def _state_from_data(data: Any) -> MonitorState:
+    kinds = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
+    try:
+        parts = msgspec.structs.asdict(
+            from_data(msgspec.defstruct("State", list(kinds.items())), data)
+        )
+    except InvalidDataError as error:
+        place = ".".join(["state", *error.path]).replace(".[", "[")
+        raise ValueError(f"{place} {error.problem}") from None
+    return MonitorState(**parts | {"last_global": LastGlobalModel(**vars(parts["last_global"]))})
+
+
 def _checksum(saved: Mapping[str, Any]) -> str:
-    """The same after a JSON writer has sorted the keys, or written 1.0 as 1."""
+    """The same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
     parts = [saved[key] for key in ("version", "settings", "data", "architecture", "state")]
-    as_floats = json.loads(json.dumps(parts), parse_int=float)
+    as_floats = json.loads(json.dumps(parts, allow_nan=False), parse_int=float)
     return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
 
 

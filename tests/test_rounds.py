@@ -1,8 +1,8 @@
 from flwr_nmi import DriftMonitor
-from flwr_nmi.jsonable import to_data
 from flwr_nmi.measuring.global_models import read_aggregate, read_start
 from flwr_nmi.replies import gather
 from flwr_nmi.rounds import assess, commit
+from flwr_nmi.state import state_to_data as to_data
 from tests.support import PUBLIC, net, observe, one_round, untimed
 
 

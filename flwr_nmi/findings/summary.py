@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from flwr_nmi.log.codec import decode_client, to_line
+from flwr_nmi.jsonable import from_data, to_line
 from flwr_nmi.records import WITHHELD, ClientScore, RoundReport, Status, UnscorableError, band
 from flwr_nmi.text import MAX_REASON, describe, printable
 
@@ -106,7 +106,7 @@ def checked(score: ClientScore) -> ClientScore:
     try:
         if len(score.layers or ()) > _MOST_LAYERS:
             raise ValueError(f"it has more than {_MOST_LAYERS} layers")
-        score = decode_client(json.loads(to_line(score)))
+        score = from_data(ClientScore, json.loads(to_line(score)))
     except (TypeError, ValueError) as error:
         return ClientScore(Status.INCOMPATIBLE, f"its score is not valid ({describe(error)})")
     is_long = score.reason and len(score.reason) > MAX_REASON

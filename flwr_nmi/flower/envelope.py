@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import RecordDict
 
 from flwr_nmi.flower.client_name import PREFIX, add_scalars
-from flwr_nmi.log.codec import decode_client, encode
+from flwr_nmi.jsonable import from_data, stated_fields
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records import ClientScore, Status, band
 from flwr_nmi.state import Header, scoring_fingerprint
@@ -24,7 +24,7 @@ _OTHER_SETUP = ClientScore(
 
 def add_score(content: RecordDict, score: ClientScore, header: Header | None = None) -> None:
     """`header` describes the monitor that made the score."""
-    fields = encode(replace(score, layers=None, band=None)) | {"status": str(score.status)}
+    fields = stated_fields(replace(score, layers=None, band=None)) | {"status": str(score.status)}
     fields |= {"setup": scoring_fingerprint(header)} if header else {}
     layers = {_LAYER + name: v for name, v in (score.layers or {}).items() if v is not None}
     add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)
@@ -42,7 +42,7 @@ def read_score(
         return _OTHER_SETUP
     try:
         sent = {key: fields[key] for key in _SELF_REPORTED if key in fields}
-        score = decode_client(sent | {"layers": layers or None})
+        score = from_data(ClientScore, sent | {"layers": layers or None})
         if score.status is Status.OK and score.nmi is None:
             raise ValueError('"nmi" is missing')
     except ValueError as error:

@@ -12,9 +12,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
 
-from flwr_nmi.log.codec import FORMAT, VERSION, decode_round
+import msgspec
+
+from flwr_nmi.jsonable import from_data
 from flwr_nmi.records import THRESHOLDS, RoundReport, Rounds, check_thresholds
 
+FORMAT, VERSION = "flwr-nmi-log", 1
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
 
@@ -76,6 +79,17 @@ def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     return Rounds(log.rounds)
 
 
+def decode_round(value: Any) -> RoundReport:
+    """Raises `ValueError` for anything but a round."""
+    if not isinstance(value, dict):
+        raise ValueError(f"expected dict, found {type(value).__name__}")
+    alerts = value.get("alerts")
+    for alert in alerts if isinstance(alerts, list) else ():
+        if isinstance(alert, dict):
+            alert.setdefault("client", None)  # left out like any `None`, but it has no default
+    return from_data(RoundReport, value)
+
+
 def read_header(path: Path) -> dict[str, Any]:
     with open_log(path, read_rounds=False) as reader:
         return reader.log.header
@@ -116,23 +130,31 @@ class LogReader:
             if log.torn_line not in (None, number):
                 raise self._damaged(log.torn_line, "it is not valid JSON")
             try:
-                value = self._parse(number, line)
+                new.append(self._read_round(number, line))
             except (json.JSONDecodeError, UnicodeError):
                 log.torn_line = number
-                continue
-            log.torn_line, self._partial = None, ""
-            try:
-                new.append(decode_round(value))
-            except ValueError as error:
-                raise self._damaged(number, str(error)) from None
+            else:
+                log.torn_line, self._partial = None, ""
         log.rounds += new
         return new
+
+    def _read_round(self, number: int, line: str) -> RoundReport:
+        self._check_depth(number, line)
+        with suppress(msgspec.MsgspecError):
+            return msgspec.json.decode(line, type=RoundReport)
+        # In two steps it is three times slower, but names the fault and reads any client's name.
+        value = self._parse(number, line)
+        try:
+            return decode_round(value)
+        except ValueError as error:
+            raise self._damaged(number, str(error)) from None
 
     def _read_header(self) -> dict[str, Any]:
         first = next(self._lines(), None)
         if first is None:
             raise LogError(f"{self._path} is empty; pass a log that a DriftMonitor wrote")
         try:
+            self._check_depth(*first)
             header = self._parse(*first)
         except (json.JSONDecodeError, UnicodeError):
             header = None
@@ -171,9 +193,11 @@ class LogReader:
             if not line.isspace():
                 yield number, line
 
-    def _parse(self, number: int, line: str) -> Any:
+    def _check_depth(self, number: int, line: str) -> None:
         if _too_deep(line.encode()):
             raise self._damaged(number, f"it is nested deeper than the limit of {MAX_DEPTH}")
+
+    def _parse(self, number: int, line: str) -> Any:
         try:
             return json.loads(line)
         except json.JSONDecodeError:

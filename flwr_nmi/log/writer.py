@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from flwr_nmi.guard import logger
-from flwr_nmi.log.codec import FORMAT, VERSION, decode_round, to_line
+from flwr_nmi.jsonable import to_line
 from flwr_nmi.log.ownership import Claim, InUseError
-from flwr_nmi.log.reader import MAX_LINE
+from flwr_nmi.log.reader import FORMAT, MAX_LINE, VERSION, decode_round
 from flwr_nmi.records import RoundReport, Status
 from flwr_nmi.text import describe
 

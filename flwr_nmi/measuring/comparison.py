@@ -1,6 +1,5 @@
 """One client's model beside the round's global models: what the signals are computed from."""
 
-import math
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -47,7 +46,7 @@ class Comparison:
         for signal in SIGNALS:
             part = getattr(self, signal.reads)
             value = None if part is None else signal.measure(part)
-            if value is not None and math.isfinite(value):
+            if value is not None and signal.bounds[0] <= value <= signal.bounds[1]:
                 values[signal.name] = value
         return values
 

@@ -7,7 +7,6 @@ from typing import Literal
 
 from flwr_nmi.embedding.embedder import Snapshot
 from flwr_nmi.embedding.workers import Embed
-from flwr_nmi.jsonable import UNSAVED
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
 from flwr_nmi.records import Status, UnscorableError
@@ -16,8 +15,8 @@ from flwr_nmi.weights.tensors import checksum, distance, norm, same
 
 
 @dataclass(frozen=True)
-class LastGlobalModel:
-    """What is remembered of the last sound global model.
+class SavedGlobalModel:
+    """What the state holds of the last sound global model.
 
     Parameters
     ----------
@@ -25,13 +24,17 @@ class LastGlobalModel:
         For `global_nmi` in a round that has no `previous_weights`.
     inherited : mapping of tensor name to checksum
         Tensors that arrived in an earlier round only, such as a frozen body that was sent once.
-    snapshot : Snapshot, optional
-        Holds those tensors, and spares a forward pass. It is weights, so it is never saved.
     """
 
     clustering: SavedClustering | None = None
     inherited: Mapping[str, str] = field(default_factory=dict)
-    snapshot: Snapshot | None = field(default=None, compare=False, metadata=UNSAVED)
+
+
+@dataclass(frozen=True)
+class LastGlobalModel(SavedGlobalModel):
+    """The `snapshot` holds the inherited tensors, and spares a forward pass. It is never saved."""
+
+    snapshot: Snapshot | None = None
 
 
 class GlobalModel:

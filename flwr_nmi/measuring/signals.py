@@ -8,11 +8,12 @@ module, so it imports neither NumPy nor torch.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, get_args
 
+from flwr_nmi.records import ClientScore
 from flwr_nmi.text import show_nmi
 
-_UNBOUNDED = 1e300  # JSON has no infinity
 _DECIMALS = 5  # more would only lengthen the log
 
 
@@ -48,8 +49,6 @@ class Signal:
         reference model's, and all else against the starting model.
     measure : function
         Computes it, or gives `None` where it is undefined.
-    bounds : (float, float)
-        What a log or a client may claim.
     scale : AlertScale, optional
         Without one, alerts do not watch it.
     quote : function, optional
@@ -61,9 +60,14 @@ class Signal:
     meaning: str
     reads: Literal["embeddings", "update", "outputs", "profile"]
     measure: Callable[[Any], float | None]
-    bounds: tuple[float, float]
     scale: AlertScale | None = None
     quote: Callable[[float], str] | None = None
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        """The range that its field of `ClientScore` allows."""
+        annotated, _ = get_args(ClientScore.__annotations__[self.name])
+        return get_args(annotated)[1].ge, get_args(annotated)[1].le
 
     @property
     def from_start(self) -> bool:
@@ -78,7 +82,6 @@ SIGNALS = (
         meaning="how alike the client's model and the reference model group the public data",
         reads="embeddings",
         measure=lambda pair: pair.overlap.nmi(pair.average),
-        bounds=(0, 1),
         scale=AlertScale(lambda nmi: math.log(1.01 - nmi), noise=0.2, weight=0.5),
         quote=show_nmi,
     ),
@@ -88,7 +91,6 @@ SIGNALS = (
         meaning="NMI less what chance alone would give",
         reads="embeddings",
         measure=lambda pair: pair.overlap.ami("max"),
-        bounds=(-_UNBOUNDED, 1),
     ),
     Signal(
         "cka",
@@ -96,7 +98,6 @@ SIGNALS = (
         meaning="how alike the two embeddings are, with no clustering",
         reads="embeddings",
         measure=lambda pair: pair.reference_gram.cka(pair.client_gram),
-        bounds=(0, 1),
         scale=AlertScale(lambda cka: math.log(1.001 - cka), noise=0.3, weight=0.5),
     ),
     Signal(
@@ -105,7 +106,6 @@ SIGNALS = (
         meaning="how far local training moved the parameters",
         reads="update",
         measure=lambda update: update.norm,
-        bounds=(0, _UNBOUNDED),
         scale=AlertScale(lambda norm: math.log(norm + 1e-12), noise=0.11, weight=1.0),
         quote="{:.3g}".format,
     ),
@@ -115,7 +115,6 @@ SIGNALS = (
         meaning="how much local training changed the predictions",
         reads="outputs",
         measure=lambda pair: pair.client.shift(pair.start),
-        bounds=(0, 1),
         scale=AlertScale(lambda shift: math.log(shift + 0.02), noise=0.2),
     ),
     Signal(
@@ -124,7 +123,6 @@ SIGNALS = (
         meaning="whether local training undid what the model knew (1) or reinforced it (-1)",
         reads="outputs",
         measure=lambda pair: pair.client.reversal(pair.start),
-        bounds=(-1, 1),
         # Fisher's transform stretches both ends: early on, healthy clients crowd near -1.
         scale=AlertScale(lambda value: math.atanh(value / 1.01), noise=0.15, weight=1.0),
         quote="{:.2f}".format,
@@ -135,7 +133,6 @@ SIGNALS = (
         meaning="how much the predictions changed, beyond what the client's label mix explains",
         reads="profile",
         measure=lambda profile: round(profile.unexplained, _DECIMALS),
-        bounds=(0, 1),
         scale=AlertScale(lambda shift: math.log(shift + 0.05), noise=0.09),
     ),
     Signal(
@@ -144,7 +141,6 @@ SIGNALS = (
         meaning="whether local training left the model less sure (above 0) or more (below)",
         reads="profile",
         measure=lambda profile: round(profile.entropy_change, _DECIMALS),
-        bounds=(-1, 1),
         scale=AlertScale(lambda change: math.asinh(change / 0.1), noise=0.15),
     ),
     Signal(
@@ -153,7 +149,6 @@ SIGNALS = (
         meaning="how much of the change in the first and last layers lies in the first",
         reads="update",
         measure=lambda update: (share := update.first_layer_share) and round(share, _DECIMALS),
-        bounds=(0, 1),
         scale=AlertScale(lambda share: math.log((share + 0.01) / (1.01 - share)), noise=0.08),
     ),
 )

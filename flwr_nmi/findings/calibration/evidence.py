@@ -22,8 +22,8 @@ _LEAST_GAP = math.log(1.25)
 class Evidence:
     """One calibration round."""
 
-    clients: Sequence[ClientScore]
-    simulated: Mapping[Band, Sequence[ClientScore]]
+    clients: tuple[ClientScore, ...]
+    simulated: Mapping[Band, tuple[ClientScore, ...]]
 
 
 @dataclass(frozen=True)
