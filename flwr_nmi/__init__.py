@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flwr_nmi.causes import Cause
-    from flwr_nmi.findings.calibration.calibrator import Calibration
+    from flwr_nmi.embedding.simulator import Calibration
     from flwr_nmi.flower.client_name import client_name_mod
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
     from flwr_nmi.flower.mods import nmi_mod
@@ -34,7 +34,7 @@ _HOMES = {
     "Alert": "records",
     "AlertKind": "records",
     "Band": "records",
-    "Calibration": "findings.calibration.calibrator",
+    "Calibration": "embedding.simulator",
     "Cause": "causes",
     "ClientScore": "records",
     "DriftMonitor": "monitor",

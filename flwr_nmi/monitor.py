@@ -12,12 +12,13 @@ import torch
 from torch import nn
 
 from flwr_nmi.embedding.planning import Wishes
-from flwr_nmi.embedding.runner import ModelRunner
-from flwr_nmi.findings.calibration.calibrator import Calibration, Calibrator
+from flwr_nmi.embedding.runner import Backend
+from flwr_nmi.embedding.simulator import Calibration, ClientSimulator
 from flwr_nmi.findings.summary import summarize
 from flwr_nmi.guard import Guard
 from flwr_nmi.journal import open_journal
 from flwr_nmi.measuring.global_models import read_start
+from flwr_nmi.measuring.replies import gather
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
@@ -33,7 +34,6 @@ from flwr_nmi.records import (
     UnscorableError,
     check_thresholds,
 )
-from flwr_nmi.replies import gather
 from flwr_nmi.rounds import commit, miss, replay
 from flwr_nmi.screening import FAILED, Screening, screen
 from flwr_nmi.settings import (
@@ -44,11 +44,9 @@ from flwr_nmi.settings import (
     as_functions,
     as_layer_names,
     check_optional_functions,
-    find_device,
 )
 from flwr_nmi.state import MonitorState, load_state, save_state
-from flwr_nmi.weights.models import architecture_of, private_copy
-from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
+from flwr_nmi.weights.reader import LoadFn, Weights
 
 
 class DriftMonitor:
@@ -165,7 +163,7 @@ class DriftMonitor:
             thresholds=check_thresholds(thresholds),
             max_samples=max_samples,
             batch_size=batch_size,
-            device=find_device(device),
+            device=str(device),
             every=every,
             max_clients=max_clients,
             per_client=per_client,
@@ -182,19 +180,17 @@ class DriftMonitor:
         )
         check_optional_functions(load_fn=load_fn)
         wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size)
-        with torch.inference_mode(False):
-            model = private_copy(model)
-            runner = ModelRunner(model, data, wishes, self.settings)
-            reader = WeightReader(model, load_fn, reads_deltas=updates == "delta")
-        self._model_name, self._architecture = type(model).__name__, architecture_of(model)
-        self._scorer = Scorer(reader, runner, self.settings, self.guard)
-        self._calibrator = None if calibration is None else Calibrator(calibration, self._scorer)
+        backend = Backend(model, data, wishes, load_fn, self.settings)
+        simulator = None
+        if calibration is not None:
+            simulator = ClientSimulator(calibration, backend, random_state)
+        self._scorer = Scorer(backend, self.settings, self.guard, simulator)
         self._state = MonitorState()
         self._resumes = resume
         if log_dir is not None:
             self._outlets.log, past = open_journal(log_dir, self.describe(), resume)
             if past and past.rounds:
-                state = replay(self._scorer, past.state, past.rounds[past.covered :])
+                state = replay(self.settings, past.state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
                 self.history += past.rounds
 
@@ -205,10 +201,14 @@ class DriftMonitor:
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
-        runner, calibration = self._scorer.runner, self._calibrator and self._calibrator.schedule
-        watched = {"model": self._model_name} | runner.describe()
-        settings = watched | self.settings.for_log() | {"calibration": calibration}
-        return {"settings": settings, "data": dict(runner.data), "architecture": self._architecture}
+        backend, simulator = self._scorer.backend, self._scorer.simulator
+        calibration = {"calibration": simulator and simulator.schedule}
+        settings = backend.describe() | self.settings.for_log() | calibration
+        return {
+            "settings": settings,
+            "data": dict(backend.data),
+            "architecture": backend.architecture,
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next round needs, as JSON-ready data with no weights.
@@ -276,9 +276,7 @@ class DriftMonitor:
             assessment, aggregate = first_half.meet_aggregate(
                 scorer, state, replies, previous_weights, global_weights
             )
-            self._state, report = commit(
-                scorer, state, assessment, aggregate, self._calibrator, choice
-            )
+            self._state, report = commit(scorer, state, assessment, aggregate, choice)
         except Exception as error:
             failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
             self._state, report = miss(scorer, state, failed, choice)
@@ -304,7 +302,7 @@ class DriftMonitor:
         replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
         scorer, state, screening = self._scorer, self._state, Screening(FAILED)
         with self.guard("choose whom to leave out"):
-            start = read_start(scorer.reader, previous_weights, state.last_global)
+            start = read_start(scorer.backend, previous_weights, state.last_global)
             screening = screen(
                 scorer, state, start, replies, quarantine, fewest, self.is_due(server_round)
             )
@@ -327,14 +325,15 @@ class DriftMonitor:
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
-        start = read_start(self._scorer.reader, previous_weights, self._state.last_global)
+        start = read_start(self._scorer.backend, previous_weights, self._state.last_global)
         (measured,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
         return measured.score
 
     def for_clients(self) -> "DriftMonitor":
         """A monitor that can `score` and has no past, to be sent to the clients."""
         light = copy.copy(self)
-        light.history, light._state, light._calibrator = [], MonitorState(), None
+        light.history, light._state = [], MonitorState()
+        light._scorer = replace(self._scorer, simulator=None)
         light._outlets = Outlets(self.guard, callbacks=[], keeps_state=False)
         return light
 

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 
+from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.records import ClientScore, RoundReport, Status
-from flwr_nmi.replies import Replies
 from flwr_nmi.text import plural
 
 _ROUNDING = 1e-9  # 0.3 of 10 replies is 3

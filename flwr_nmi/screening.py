@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_start
+from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.rotation import pick_clients
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.quarantine import Choice, Quarantine, find_broken, select_left_out
 from flwr_nmi.records import UnscorableError
-from flwr_nmi.replies import Replies
 from flwr_nmi.rounds import Assessment, assess
 from flwr_nmi.state import MonitorState
 from flwr_nmi.weights.reader import Weights
@@ -41,9 +42,9 @@ class Screening:
         global_weights: Weights | None,
     ) -> tuple[Assessment, GlobalModel]:
         """Read the aggregate, and assess the clients if that has not been done."""
-        reader, last, done = scorer.reader, state.last_global, self.assessment
-        start = done.start if done else read_start(reader, previous_weights, last)
-        aggregate = read_aggregate(reader, global_weights, start, last)
+        backend, last, done = scorer.backend, state.last_global, self.assessment
+        start = done.measurements.start if done else read_start(backend, previous_weights, last)
+        aggregate = read_aggregate(backend, global_weights, start, last)
         against = None if self.choice else aggregate  # quarantine always goes by the start
         return done or assess(scorer, state, start, replies, against), aggregate
 
@@ -61,12 +62,14 @@ def screen(
     failures, settings = scorer.guard.failures, scorer.settings
     picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
     unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
-    assessment, harmful, doubt = None, state.alerts.harmful, None
+    alerts = ALERTS.memory_in(state.memories)
+    assessment, harmful, doubt = None, alerts.harmful, None
     if is_due or unreadable:
-        also = {*unreadable, *state.alerts.episodes}
+        also = {*unreadable, *alerts.episodes}
         assessment = assess(scorer, state, start, replies, also=also)
         broken, doubt = find_broken(assessment.report.clients, replies)
-        harmful = assessment.alerts.harmful | dict.fromkeys(broken, math.inf)
+        alerts = ALERTS.memory_in(assessment.measurements.memories)
+        harmful = alerts.harmful | dict.fromkeys(broken, math.inf)
     if scorer.guard.failures > failures:
         return Screening(FAILED, assessment)
     empty = [name for name, size in replies.num_examples.items() if size == 0]
@@ -77,11 +80,10 @@ def screen(
 def _find_unreadable(
     scorer: Scorer, start: GlobalModel, replies: Replies, names: Iterable[str]
 ) -> Sequence[str]:
-    reader, broken = scorer.reader, []
-    base = scorer.base_of(start, against=start)
+    base, broken = scorer.base_of(start, against=start), []
     for name in names:
         try:
-            reader.read(replies.weights[name](), base, delta=reader.reads_deltas)
+            scorer.backend.load_reply(replies.weights[name](), base)
         except UnscorableError:
             broken.append(name)
     return broken

@@ -6,8 +6,6 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Literal
 
-import torch
-
 from flwr_nmi.metrics.representations import NMIRepresentations
 from flwr_nmi.text import cap_name
 
@@ -27,7 +25,7 @@ class Settings:
     thresholds: Sequence[float]
     max_samples: int | None
     batch_size: int | None
-    device: torch.device
+    device: str
     every: int
     max_clients: int | None
     per_client: bool
@@ -97,13 +95,6 @@ def as_class_names(names: Any) -> tuple[str, ...]:
     ):
         raise TypeError(f"class_names must list the classes' names in order; got {names!r:.60}")
     return () if names is None else tuple(cap_name(str(name)) for name in names)
-
-
-def find_device(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        raise ValueError(f'device "{device}" is not available here; use device="cpu"') from error
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

@@ -8,12 +8,8 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from flwr_nmi.findings.alerts.detector import AlertMemory
-from flwr_nmi.findings.calibration.calibrator import CalibrationMemory
-from flwr_nmi.findings.groups import GroupMemory
 from flwr_nmi.findings.health import HealthMemory
-from flwr_nmi.findings.quality import QualityMemory
-from flwr_nmi.findings.skew.finding import SkewMemory
+from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.jsonable import InvalidDataError, from_data, to_data
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.rotation import Turns
@@ -40,14 +36,15 @@ class MonitorState:
     roster: Roster = field(default_factory=dict)
     turns: Turns = field(default_factory=dict)
     last_global: LastGlobalModel = field(default_factory=LastGlobalModel)
-    alerts: AlertMemory = field(default_factory=AlertMemory)
-    calibration: CalibrationMemory = field(default_factory=CalibrationMemory)
-    skew: SkewMemory = field(default_factory=SkewMemory)
-    groups: GroupMemory = field(default_factory=GroupMemory)
-    quality: QualityMemory = field(default_factory=QualityMemory)
     quarantined: tuple[str, ...] = ()
     health: HealthMemory = field(default_factory=HealthMemory)
     numbering: Numbering = field(default_factory=Numbering)
+    memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
+
+
+# The saved type of each part. The memories' types come from the findings.
+_PARTS = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
+del _PARTS["memories"]
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
@@ -88,20 +85,25 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
 
 
 def state_to_data(state: MonitorState) -> Any:
-    last = SavedGlobalModel(state.last_global.clustering, state.last_global.inherited)
-    return to_data(vars(state) | {"last_global": last})
+    """The findings' memories stand beside the other parts."""
+    parts = {name: getattr(state, name) for name in _PARTS}
+    parts["last_global"] = SavedGlobalModel(
+        state.last_global.clustering, state.last_global.inherited
+    )
+    return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS})
 
 
 def _state_from_data(data: Any) -> MonitorState:
-    kinds = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
+    """A finding that is newer than the state starts with an empty memory."""
+    fields: list[Any] = [*_PARTS.items(), *((f.name, f.memory, f.memory()) for f in FINDINGS)]
     try:
-        parts = msgspec.structs.asdict(
-            from_data(msgspec.defstruct("State", list(kinds.items())), data)
-        )
+        parts = msgspec.structs.asdict(from_data(msgspec.defstruct("State", fields), data))
     except InvalidDataError as error:
         place = ".".join(["state", *error.path]).replace(".[", "[")
         raise ValueError(f"{place} {error.problem}") from None
-    return MonitorState(**parts | {"last_global": LastGlobalModel(**vars(parts["last_global"]))})
+    parts["last_global"] = LastGlobalModel(**vars(parts["last_global"]))
+    memories = {finding.name: parts.pop(finding.name) for finding in FINDINGS}
+    return MonitorState(**parts, memories=memories)
 
 
 def _checksum(saved: Mapping[str, Any]) -> str:

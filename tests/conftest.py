@@ -23,3 +23,13 @@ settings.load_profile("seeded")
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread_for_whole_federations(request):
+    """Their tiny models train almost twice as fast so. Other tests keep several workers."""
+    threads = torch.get_num_threads()
+    if {"Federation", "federate"} & vars(getattr(request, "module", None) or request).keys():
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)

@@ -1,6 +1,6 @@
 from flwr_nmi import DriftMonitor
 from flwr_nmi.measuring.global_models import read_aggregate, read_start
-from flwr_nmi.replies import gather
+from flwr_nmi.measuring.replies import gather
 from flwr_nmi.rounds import assess, commit
 from flwr_nmi.state import state_to_data as to_data
 from tests.support import PUBLIC, net, observe, one_round, untimed
@@ -18,10 +18,10 @@ def test_assessing_before_aggregation_changes_nothing_and_runs_no_model_twice():
     before = to_data(state)
     passes.clear()
 
-    starting = read_start(scorer.reader, start, state.last_global)
+    starting = read_start(scorer.backend, start, state.last_global)
     assessment = assess(scorer, state, starting, gather(2, clients, {}, {}))
     assert len(passes) == 3  # the starting model and two clients
-    aggregate = read_aggregate(scorer.reader, end, starting, state.last_global)
+    aggregate = read_aggregate(scorer.backend, end, starting, state.last_global)
     after, report = commit(scorer, state, assessment, aggregate)
 
     assert len(passes) == 4

@@ -24,8 +24,7 @@ from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.weights.models import clone_model
-from flwr_nmi.weights.reader import ModelWeights
-from flwr_nmi.weights.tensors import Tensors, assign, tensors_of
+from flwr_nmi.weights.tensors import ModelWeights, Tensors, assign, tensors_of
 
 _ROUNDING = 1e-4  # of the largest value
 

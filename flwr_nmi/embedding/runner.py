@@ -1,4 +1,4 @@
-"""Check the model and the data once, then run any weights over that data."""
+"""The few calls through which the rest of the package reaches torch: load, run and compare."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,49 +22,56 @@ from flwr_nmi.metrics.priors import MOST_CLASSES
 from flwr_nmi.settings import Settings
 from flwr_nmi.tasks.classification import CLASSIFICATION
 from flwr_nmi.tasks.inference import EMBEDDING
-from flwr_nmi.weights.tensors import tensors_of
+from flwr_nmi.weights.models import architecture_of, private_copy
+from flwr_nmi.weights.reader import LoadFn, WeightReader, Weights
+from flwr_nmi.weights.tensors import ModelWeights, tensors_of
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
 
 Crew = tuple[list[Embedder], Prefixes | None]
 
 
-class ModelRunner:
-    """Owns the working copies of the model, and the frozen public data."""
+class Backend:
+    """Owns the working copies of the model and the frozen public data, and checks both at once.
 
-    def __init__(self, model: nn.Module, data: Any, wishes: Wishes, settings: Settings) -> None:
-        seed, device = settings.clustering.random_state, settings.device
-        has_function = bool(wishes.embed_fn or wishes.output_fn)
-        public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
-        is_sample = public.samples < public.total
-        if not public.is_whole:
-            _check_enough(public.samples, is_sample, settings)
-        self._plan = plan = plan_embedding(model, public, wishes, device, seed)
-        samples = sum(feed.kept for feed in plan.feeds)
-        _check_enough(samples, is_sample, settings)
-        total = max(public.total, samples) if is_sample else samples
-        if is_sample:
-            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
-            logger.info(message, samples, total)
-        self.layers = [tap.name for tap in plan.taps]
-        self.readout, self.parameter_order = plan.readout, plan.parameter_order
-        _check_class_names(settings.class_names, self.classes)
-        self.truth = read_truth(plan.readout, plan.feeds)
-        self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
+    `load` turns a payload into weights, which know their distance from others. `workers` runs
+    them, and gives arrays.
+    """
 
-        model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
-        embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
-        # The user's functions may share a tokenizer or a hook's output between models.
-        is_thread_safe = plan.randomness is Randomness.NONE and not has_function
-        workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
-        self._model, self._device, self._workers = model, device, workers
-        self._crew: Crew | None = self._hire()
-        self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
+    _crew: Crew | None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        wishes: Wishes,
+        load_fn: LoadFn | None,
+        settings: Settings,
+    ) -> None:
+        with torch.inference_mode(False):
+            self._model, self._device = private_copy(model), _find_device(settings.device)
+            self._prepare(data, wishes, settings)
+            self.reads_deltas = settings.updates == "delta"
+            self.reader = WeightReader(self._model, load_fn, self.reads_deltas)
+        self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
+
+    @property
+    def template(self) -> ModelWeights:
+        """The weights of the model that the monitor was given."""
+        return self.reader.template
+
+    def load(self, payload: Weights, onto: ModelWeights, delta: bool = False) -> ModelWeights:
+        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
+        return self.reader.read(payload, onto, delta=delta)
+
+    def load_reply(self, payload: Weights, onto: ModelWeights) -> ModelWeights:
+        return self.load(payload, onto, self.reads_deltas)
 
     def describe(self) -> dict[str, Any]:
         """What was chosen, for the log's header and the start-up lines."""
         readout = self.readout
         return {
+            "model": type(self._model).__name__,
             "layers": list(self.layers),
             "call": str(self._plan.call),
             "output": readout and readout.describe(self._plan.call),
@@ -116,6 +123,35 @@ class ModelRunner:
         """The working copies are made anew, which is far cheaper than sending them."""
         return vars(self) | {"_crew": None}
 
+    def _prepare(self, data: Any, wishes: Wishes, settings: Settings) -> None:
+        model, device, seed = self._model, self._device, settings.clustering.random_state
+        has_function = bool(wishes.embed_fn or wishes.output_fn)
+        public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+        is_sample = public.samples < public.total
+        if not public.is_whole:
+            _check_enough(public.samples, is_sample, settings)
+        self._plan = plan = plan_embedding(model, public, wishes, device, seed)
+        samples = sum(feed.kept for feed in plan.feeds)
+        _check_enough(samples, is_sample, settings)
+        total = max(public.total, samples) if is_sample else samples
+        if is_sample:
+            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
+            logger.info(message, samples, total)
+        self.layers = [tap.name for tap in plan.taps]
+        self.readout, self.parameter_order = plan.readout, plan.parameter_order
+        _check_class_names(settings.class_names, self.classes)
+        self.truth = read_truth(plan.readout, plan.feeds)
+        self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
+
+        model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
+        embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
+        # The user's functions may share a tokenizer or a hook's output between models.
+        is_thread_safe = plan.randomness is Randomness.NONE and not has_function
+        workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
+        self._workers = workers
+        self._crew = self._hire()
+        self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
+
     def _hire(self) -> Crew:
         plan, prefixes = self._plan, None
         if plan.schedule and plan.trial:
@@ -124,6 +160,13 @@ class ModelRunner:
             return [
                 Embedder(self._model, plan, self._device) for _ in range(self._workers)
             ], prefixes
+
+
+def _find_device(device: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(f'device "{device}" is not available here; use device="cpu"') from error
 
 
 def _check_class_names(names: Sequence[str], classes: int | None) -> None:

@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 
 from flwr_nmi.embedding.embedder import Embedder, Snapshot
 from flwr_nmi.embedding.prefix import Prefixes
-from flwr_nmi.weights.reader import ModelWeights
+from flwr_nmi.weights.tensors import ModelWeights
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.ledger import Ledger, Limits
-from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.partitions import partitions, unit_rows
 from flwr_nmi.records import RoundReport
@@ -115,3 +116,11 @@ def _mix_distance(shares: Floats, labels: Labels) -> float:
 
 def _group_means(rows: Floats, labels: Labels) -> Floats:
     return np.array([rows[labels == label].mean(axis=0) for label in range(labels.max() + 1)])
+
+
+GROUPS: Finding[GroupMemory] = Finding(
+    "groups",
+    "look for groups",
+    GroupMemory,
+    lambda memory, now, report: find_groups(memory, report, now.profiles),
+)

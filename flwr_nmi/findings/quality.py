@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.predictions import Grade, Predictions, kappa
 from flwr_nmi.records import RoundReport
@@ -42,6 +44,19 @@ class QualityMemory:
     latest: Answers | None = None
     damaged_since: int | None = None
     damage: str | None = None
+
+
+def judge_model(
+    memory: QualityMemory, now: Measurements, report: RoundReport
+) -> tuple[QualityMemory, RoundReport]:
+    """Add the accuracy, the loss and any damage."""
+    backend = now.scorer.backend
+    if grade := backend.grade(now.aggregate.output):
+        start = None if memory.peak else backend.grade(now.start.output)
+        return judge_by_labels(memory, report, grade, start)
+    if isinstance(outputs := backend.read(now.aggregate.output), Predictions):
+        return judge_by_answers(memory, report, outputs)
+    return memory, replace(report, damage=memory.damage)  # it stands until a model shows otherwise
 
 
 def judge_by_labels(
@@ -122,3 +137,8 @@ def _figure(grade: Grade, named: bool = True) -> str:
 
 def _when(number: int) -> str:
     return f"in round {number}" if number > 0 else "at the start"
+
+
+QUALITY = Finding(
+    "quality", "judge the global model", QualityMemory, judge_model, decides_health=True
+)

@@ -1,22 +1,24 @@
 """One client's model beside the round's global models: what the signals are computed from."""
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field, replace
+import math
+from dataclasses import dataclass, replace
+from typing import Any
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.information import Average, Overlap
 from flwr_nmi.metrics.predictions import Outputs
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.records import ClientScore
-from flwr_nmi.weights.reader import Update
+from flwr_nmi.weights.tensors import Update
 
 
 @dataclass(frozen=True)
 class EmbeddingPair:
-    """The client's embedding and the reference model's."""
+    """The client's embedding, with its `partition`, and the reference model's."""
 
+    partition: Labels
     overlap: Overlap
     average: Average
     client_gram: Gram
@@ -52,23 +54,34 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Measurement:
-    """What is reported of a client, and what only the findings get to see."""
+class ClientMeasurement:
+    """What is reported of a client, and what only the findings get to see.
+
+    Parameters
+    ----------
+    outputs : array of shape (n_units, n_outputs), optional
+        Its model's raw predictions on the public data.
+    partition : array of shape (n_samples,), optional
+        Each public sample's cluster in its embedding.
+    """
 
     score: ClientScore
     profile: Profile | None = None
+    outputs: Floats | None = None
+    partition: Labels | None = None
+
+    def within(self, limit: int) -> "ClientMeasurement":
+        """With every n-th row of each array, so that neither takes more than `limit` bytes.
+
+        The same rows are kept of every client in a round.
+        """
+        return replace(
+            self, outputs=_thinned(self.outputs, limit), partition=_thinned(self.partition, limit)
+        )
 
 
-@dataclass(frozen=True)
-class Profiles:
-    """A round's profiles by client, and the starting model's mean prediction.
-
-    Where there are none, `why_none` says why.
-    """
-
-    clients: Mapping[str, Profile] = field(default_factory=dict)
-    prior: Floats | None = None
-    why_none: str = "no client was measured"
-
-    def without(self, names: Container[str]) -> "Profiles":
-        return replace(self, clients={n: p for n, p in self.clients.items() if n not in names})
+def _thinned(rows: Any, limit: int) -> Any:
+    if rows is None or rows.nbytes <= limit:
+        return rows
+    affordable = limit // rows[:1].nbytes
+    return rows[:: math.ceil(len(rows) / affordable)].copy() if affordable else None

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flwr_nmi.embedding.embedder import Snapshot
+from flwr_nmi.embedding.runner import Backend
 from flwr_nmi.embedding.workers import Embed
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
 from flwr_nmi.records import Status, UnscorableError
-from flwr_nmi.weights.reader import ModelWeights, WeightReader, Weights
-from flwr_nmi.weights.tensors import checksum, distance, norm, same
+from flwr_nmi.weights.reader import Weights
+from flwr_nmi.weights.tensors import ModelWeights
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class LastGlobalModel(SavedGlobalModel):
 class GlobalModel:
     """It is run when first needed, and only once. `problem` says what is wrong with it."""
 
-    def __init__(self, role: Literal["starting", "global"], last: LastGlobalModel) -> None:
-        self._role, self._last = role, last
+    def __init__(
+        self, role: Literal["starting", "global"], last: LastGlobalModel | None = None
+    ) -> None:
+        self._role, self._last = role, last or LastGlobalModel()
         self.weights: ModelWeights | None = None
         self.snapshot: Snapshot | None = None
         self.problem: UnscorableError | None = None
@@ -61,7 +64,7 @@ class GlobalModel:
         if self.weights and not self.snapshot and not self.problem:
             known = self._last.snapshot
             with self.noting_problems():
-                if known and same(self.weights.tensors, known.weights.tensors):
+                if known and self.weights.equals(known.weights):
                     self.snapshot = Snapshot(self.weights, known.embedding)
                 else:
                     self.snapshot = embed(self.weights)
@@ -77,38 +80,38 @@ class GlobalModel:
             self.problem = UnscorableError(Status.COLLAPSED, f"{self._role} model: {error}")
 
 
-def read_start(reader: WeightReader, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:
+def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:
     model = GlobalModel("starting", last)
     with model.noting_problems():
         if payload is None:
             raise UnscorableError(Status.FAILED, "it is unknown; pass previous_weights")
-        base = _latest_weights(reader, last)
-        weights = reader.read(payload, base)
+        base = _latest_weights(backend, last)
+        weights = backend.load(payload, base)
         _check_nothing_is_lost(weights, last)
         model.weights = weights.copy(base)
     return model
 
 
 def read_aggregate(
-    reader: WeightReader, payload: Weights | None, start: GlobalModel, last: LastGlobalModel
+    backend: Backend, payload: Weights | None, start: GlobalModel, last: LastGlobalModel
 ) -> GlobalModel:
     model = GlobalModel("global", last)
     with model.noting_problems():
         if payload is None:
             raise UnscorableError(Status.FAILED, "the aggregation gave none")
-        base = start.weights or _latest_weights(reader, last)
-        weights = reader.read(payload, base)
+        base = start.weights or _latest_weights(backend, last)
+        weights = backend.load(payload, base)
         if start.weights is None:
             _check_nothing_is_lost(weights, last)
-        elif reader.reads_deltas and _is_mean_delta(weights, base):
-            weights = reader.read(payload, base, delta=True)
+        elif backend.reads_deltas and _is_mean_delta(weights, base):
+            weights = backend.load(payload, base, delta=True)
         model.weights = weights.copy(base)
     return model
 
 
-def _latest_weights(reader: WeightReader, last: LastGlobalModel) -> ModelWeights:
+def _latest_weights(backend: Backend, last: LastGlobalModel) -> ModelWeights:
     """What stands in for the tensors that a global payload leaves out."""
-    return last.snapshot.weights if last.snapshot else reader.template
+    return last.snapshot.weights if last.snapshot else backend.template
 
 
 def remember(
@@ -123,14 +126,14 @@ def remember(
         return last
     received = start.received | (start.snapshot.weights.sent if start.snapshot else set())
     names = sorted(received - latest.weights.sent)
-    inherited = {name: checksum(latest.weights.tensors[name]) for name in names}
+    inherited = {name: latest.weights.checksum(name) for name in names}
     return LastGlobalModel(clustering, inherited, latest)
 
 
 def _is_mean_delta(aggregate: ModelWeights, start: ModelWeights) -> bool:
     """Some strategies return the mean delta, and leave the adding to the server."""
     sent = [name for name in aggregate.parameters if name in aggregate.sent]
-    return norm(aggregate.tensors, sent) < distance(aggregate.tensors, start.tensors, sent)
+    return aggregate.norm(sent) < aggregate.distance(start, sent)
 
 
 def _check_nothing_is_lost(weights: ModelWeights, last: LastGlobalModel) -> None:
@@ -138,7 +141,7 @@ def _check_nothing_is_lost(weights: ModelWeights, last: LastGlobalModel) -> None
     if last.snapshot is not None:
         return
     for name, expected in last.inherited.items():
-        if name not in weights.sent and checksum(weights.tensors[name]) != expected:
+        if name not in weights.sent and weights.checksum(name) != expected:
             raise UnscorableError(
                 Status.NOT_MEASURABLE,
                 f'"{name}" was last sent before the monitor was restored; '

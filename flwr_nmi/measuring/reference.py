@@ -3,19 +3,19 @@
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
+import numpy as np
 
 from flwr_nmi.embedding.embedder import Snapshot
-from flwr_nmi.embedding.runner import ModelRunner
-from flwr_nmi.measuring.comparison import Comparison, EmbeddingPair, Measurement, OutputPair
+from flwr_nmi.embedding.runner import Backend
+from flwr_nmi.measuring.comparison import ClientMeasurement, Comparison, EmbeddingPair, OutputPair
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError
+from flwr_nmi.metrics.information import Overlap
 from flwr_nmi.metrics.predictions import Predictions
 from flwr_nmi.metrics.profile import Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.records import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
-from flwr_nmi.weights.tensors import averaging_error, close, same
 
 _PART_TOLERANCE = 0.2
 
@@ -24,10 +24,10 @@ class Reference:
     """The reference model, clustered once, and the model that the round started from."""
 
     def __init__(
-        self, model: Snapshot, start: Snapshot | None, runner: ModelRunner, settings: Settings
+        self, model: Snapshot, start: Snapshot | None, backend: Backend, settings: Settings
     ) -> None:
         self.model, self._start = model, start
-        self._runner, self._layers, self._settings = runner, runner.layers, settings
+        self._backend, self._layers, self._settings = backend, backend.layers, settings
         first = Representation(model.embedding.layers[0])
         self._gram = Gram(first.points)
         self._clusterings = {0: Clustering(first, settings.clustering)}
@@ -35,23 +35,23 @@ class Reference:
             with suppress(CollapsedError):
                 self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = start.weights.norm() if start else 0.0
-        self._start_outputs = runner.read(start.embedding.output) if start else None
+        self._start_outputs = backend.read(start.embedding.output) if start else None
         self.profiler = None
-        if isinstance(self._start_outputs, Predictions) and runner.why_no_profile is None:
+        if isinstance(self._start_outputs, Predictions) and backend.why_no_profile is None:
             self.profiler = Profiler(self._start_outputs)
 
     @property
     def clustering(self) -> SavedClustering:
         return self._clusterings[0].saved()
 
-    def measure(self, client: Snapshot) -> Measurement:
+    def measure(self, client: Snapshot) -> ClientMeasurement:
         """A client with no NMI keeps the signals that are measured from the starting model."""
         embeddings, status, reason = None, Status.OK, None
         try:
             embeddings = self._embeddings(client)
         except CollapsedError as error:
             status, reason = Status.COLLAPSED, str(error)
-        order = self._runner.parameter_order
+        order = self._backend.parameter_order
         update = client.weights.update_from(self._start.weights, order) if self._start else None
         outputs, profile = self._outputs(client), None
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
@@ -69,12 +69,12 @@ class Reference:
         if score.nmi is not None:
             layers = self._all_layers(client, score.nmi)
             score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
-        return Measurement(score, profile)
+        partition = embeddings.partition if embeddings else None
+        return ClientMeasurement(score, profile, client.embedding.output, partition)
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""
-        tolerance = averaging_error(other.weights.tensors)
-        if _differs_only_later(other, self.model, 0, tolerance):
+        if _differs_only_later(other, self.model, 0, other.weights.averaging_error):
             return None
         return self._layer_nmi(other, 0)
 
@@ -92,12 +92,13 @@ class Reference:
         representation = Representation(client.embedding.layers[0])
         if self._is_blind(client, 0):
             return None
-        overlap = self._clusterings[0].overlap(representation)
-        average = self._settings.clustering.average
-        return EmbeddingPair(overlap, average, Gram(representation.points), self._gram)
+        clustering, average = self._clusterings[0], self._settings.clustering.average
+        partition = clustering.cluster(representation)
+        overlap = Overlap(clustering.labels, partition)
+        return EmbeddingPair(partition, overlap, average, Gram(representation.points), self._gram)
 
     def _outputs(self, client: Snapshot) -> OutputPair | None:
-        if self._start_outputs and (outputs := self._runner.read(client.embedding.output)):
+        if self._start_outputs and (outputs := self._backend.read(client.embedding.output)):
             return OutputPair(outputs, self._start_outputs)
         return None
 
@@ -135,11 +136,13 @@ class Reference:
     def _is_blind(self, client: Snapshot, index: int) -> bool:
         if self._start:
             return _differs_only_later(client, self._start, index, tolerance=0.0)
-        tolerance = averaging_error(client.weights.tensors)
-        return _differs_only_later(client, self.model, index, tolerance)
+        return _differs_only_later(client, self.model, index, client.weights.averaging_error)
 
 
 def _differs_only_later(a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
     """Whether the weights differ in ways that this layer cannot show."""
-    x, y = (torch.from_numpy(model.embedding.layers[index]) for model in (a, b))
-    return close(x, y, tolerance) and not same(a.weights.tensors, b.weights.tensors, tolerance)
+    x, y = (model.embedding.layers[index] for model in (a, b))
+    is_same = (
+        np.abs(x - y).max() <= tolerance * np.abs(y).max() if tolerance else np.array_equal(x, y)
+    )
+    return bool(is_same) and not a.weights.equals(b.weights, tolerance)

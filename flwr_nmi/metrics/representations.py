@@ -115,21 +115,21 @@ class Clustering:
         self._anchor: Labels | None = None
         if isinstance(source, SavedClustering):
             self._anchor = None if source.anchor is None else np.array(source.anchor)
-            self._labels = np.array(source.labels)
+            self.labels = np.array(source.labels)
             return
         if options.clustering_method == "anchored":
             self._anchor = best_partition(source.points, options.n_clusters, options.random_state)
         # The same steps as for a client, so that an identical embedding scores exactly 1.
-        self._labels = self._cluster(source)
+        self.labels = self.cluster(source)
 
     def saved(self) -> SavedClustering:
         anchor = None if self._anchor is None else tuple(self._anchor.tolist())
-        return SavedClustering(tuple(self._labels.tolist()), anchor)
+        return SavedClustering(tuple(self.labels.tolist()), anchor)
 
     def overlap(self, other: Representation) -> Overlap:
-        return Overlap(self._labels, self._cluster(other))
+        return Overlap(self.labels, self.cluster(other))
 
-    def _cluster(self, other: Representation) -> Labels:
+    def cluster(self, other: Representation) -> Labels:
         method, k = self._options.clustering_method, self._options.n_clusters
         seed = self._options.random_state
         if self._anchor is not None:

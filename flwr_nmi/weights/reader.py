@@ -1,10 +1,8 @@
 """Turn a payload into the full weights of a model."""
 
 import copy
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,66 +17,16 @@ from flwr_nmi.weights.layouts import Layouts
 from flwr_nmi.weights.models import clone_model
 from flwr_nmi.weights.norms import BatchNorms
 from flwr_nmi.weights.tensors import (
+    ModelWeights,
     Tensors,
     assign,
-    distance,
     first_names,
     non_finite,
-    norm,
     tensors_of,
 )
 
 Weights = Mapping[str, Any] | Sequence[Any]
 LoadFn = Callable[[Any, Any], object]
-
-
-@dataclass(frozen=True)
-class Update:
-    """How far the parameters moved: in all, and each trained layer's weight matrix, as run."""
-
-    norm: float
-    by_layer: Sequence[float]
-
-    @property
-    def first_layer_share(self) -> float | None:
-        layers = self.by_layer
-        both = layers[0] + layers[-1] if len(layers) > 1 else 0
-        return layers[0] / both if both else None
-
-
-@dataclass(frozen=True)
-class ModelWeights:
-    """Every tensor of a model. Those in `sent` came with its payload, the rest from an earlier one.
-
-    `parameters` names the tensors that training changes by gradient, as against buffers.
-    """
-
-    tensors: Tensors
-    sent: frozenset[str]
-    parameters: tuple[str, ...]
-
-    def update_from(self, start: "ModelWeights", order: Sequence[str]) -> Update:
-        """`order` names the parameters as a pass uses them."""
-        moved = {name: distance(self.tensors, start.tensors, [name]) for name in self.parameters}
-        # Blank inputs move a layer's bias and not its weights, which is worth seeing.
-        trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
-        matrices = (name for name in order if name in moved and self.tensors[name].ndim > 1)
-        by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
-        return Update(math.hypot(*moved.values()), by_layer)
-
-    def norm(self) -> float:
-        return norm(self.tensors, self.parameters)
-
-    def overlaid(self, sent: Tensors) -> "ModelWeights":
-        return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
-
-    def copy(self, base: "ModelWeights") -> "ModelWeights":
-        """Safe to keep: a payload may share its memory with a model that trains on in place.
-
-        What it shares with `base`, which it was read onto, is safe already.
-        """
-        own = {name: t.clone() for name, t in self.tensors.items() if t is not base.tensors[name]}
-        return replace(self, tensors=self.tensors | own)
 
 
 class WeightReader:

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,6 +16,107 @@ Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its
 
 _CHECKSUM_VALUES = 64
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+
+
+@dataclass(frozen=True)
+class Update:
+    """How far the parameters moved: in all, and each trained layer's weight matrix, as run."""
+
+    norm: float
+    by_layer: Sequence[float]
+
+    @property
+    def first_layer_share(self) -> float | None:
+        layers = self.by_layer
+        both = layers[0] + layers[-1] if len(layers) > 1 else 0
+        return layers[0] / both if both else None
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    """Every tensor of a model. Those in `sent` came with its payload, the rest from an earlier one.
+
+    `parameters` names the tensors that training changes by gradient, as against buffers.
+    """
+
+    tensors: Tensors
+    sent: frozenset[str]
+    parameters: tuple[str, ...]
+
+    def update_from(self, start: "ModelWeights", order: Sequence[str]) -> Update:
+        """`order` names the parameters as a pass uses them."""
+        moved = {name: self.distance(start, [name]) for name in self.parameters}
+        # Blank inputs move a layer's bias and not its weights, which is worth seeing.
+        trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
+        matrices = (name for name in order if name in moved and self.tensors[name].ndim > 1)
+        by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
+        return Update(math.hypot(*moved.values()), by_layer)
+
+    def distance(self, other: "ModelWeights", names: Iterable[str]) -> float:
+        """The Euclidean distance over the named tensors."""
+        pairs = ((self.tensors[name], other.tensors[name]) for name in names)
+        return math.hypot(*(_norm(_array(a) - _array(b)) for a, b in pairs if a is not b))
+
+    def norm(self, names: Iterable[str] | None = None) -> float:
+        """Of the named tensors, or else of the parameters."""
+        names = self.parameters if names is None else names
+        return math.hypot(*(_norm(_array(self.tensors[name])) for name in names))
+
+    def equals(self, other: "ModelWeights", tolerance: float = 0.0) -> bool:
+        return same(self.tensors, other.tensors, tolerance)
+
+    @property
+    def averaging_error(self) -> float:
+        """The tolerance for `equals` after averaging, which rounds even untrained weights."""
+        dtypes = {tensor.dtype for tensor in self.tensors.values() if tensor.is_floating_point()}
+        return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
+
+    def checksum(self, name: str) -> str:
+        """Of a few values spread over a tensor: enough to tell it from another one."""
+        flat = self.tensors[name].flatten()
+        values = flat[:: len(flat) // _CHECKSUM_VALUES + 1].tolist()
+        return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+    def overlaid(self, sent: Tensors) -> "ModelWeights":
+        return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
+
+    def copy(self, base: "ModelWeights") -> "ModelWeights":
+        """Safe to keep: a payload may share its memory with a model that trains on in place.
+
+        What it shares with `base`, which it was read onto, is safe already.
+        """
+        own = {name: t.clone() for name, t in self.tensors.items() if t is not base.tensors[name]}
+        return replace(self, tensors=self.tensors | own)
+
+
+class WeightedMean:
+    """FedAvg's mean of models that were trained from `base`, in the memory of one model."""
+
+    def __init__(self, base: ModelWeights) -> None:
+        self._base, self.size = base, 0.0
+        self._total: Tensors = {}
+
+    def add(self, weights: ModelWeights, size: float) -> Tensors:
+        """Returns the model's change, with which it can be left out again."""
+        base = self._base.tensors
+        change = {
+            name: (
+                weights.tensors[name].float() - base[name].float()
+            ).nan_to_num()  # masks hold inf
+            for name in weights.sent
+            if base[name].is_floating_point()
+        }
+        for name, step in change.items():
+            self._total[name] = torch.add(
+                self._total.get(name, step.new_zeros(())), step, alpha=size
+            )
+        self.size += size
+        return change
+
+    def without(self, change: Tensors, size: float) -> ModelWeights:
+        base, rest = self._base.tensors, self.size - size
+        steps = {n: (total - size * change.get(n, 0)) / rest for n, total in self._total.items()}
+        return self._base.overlaid({n: (base[n] + s).to(base[n].dtype) for n, s in steps.items()})
 
 
 def plain_name(name: str) -> str:
@@ -43,38 +145,15 @@ def assign(targets: dict[str, Tensor], tensors: Tensors) -> None:
             torch._foreach_copy_([targets[name] for name in tensors], list(tensors.values()))
 
 
-def distance(a: Tensors, b: Tensors, names: Iterable[str]) -> float:
-    """The Euclidean distance over the named tensors."""
-    changed = (name for name in names if a[name] is not b[name])
-    return math.hypot(*(_norm(_array(a[name]) - _array(b[name])) for name in changed))
-
-
-def norm(tensors: Tensors, names: Iterable[str]) -> float:
-    return math.hypot(*(_norm(_array(tensors[name])) for name in names))
-
-
 def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
-    return all(a[name] is b[name] or close(a[name], b[name], tolerance) for name in a)
+    """Whether no entry differs by more than `tolerance` times the largest in its tensor of `b`."""
 
+    def is_close(x: Tensor, y: Tensor) -> bool:
+        if not tolerance or not x.is_floating_point() or not x.numel():
+            return torch.equal(x, y)
+        return bool((x - y).abs().max() <= tolerance * y.abs().max())
 
-def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    """Whether no entry differs by more than `tolerance` times the largest of `b`."""
-    if not tolerance or not a.is_floating_point() or not a.numel():
-        return torch.equal(a, b)
-    return bool((a - b).abs().max() <= tolerance * b.abs().max())
-
-
-def averaging_error(tensors: Tensors) -> float:
-    """The tolerance for `close` after averaging, which rounds even weights that nobody trained."""
-    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
-    return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
-
-
-def checksum(tensor: Tensor) -> str:
-    """Of a few values spread over the tensor: enough to tell it from another one."""
-    flat = tensor.flatten()
-    values = flat[:: len(flat) // _CHECKSUM_VALUES + 1].tolist()
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+    return all(a[name] is b[name] or is_close(a[name], b[name]) for name in a)
 
 
 def non_finite(tensors: Tensors) -> list[str]:

@@ -64,6 +64,6 @@ def test_a_model_is_tuned_only_if_it_survives(flatten, is_tuned):
         conv=nn.Conv2d(4, 8, 3, 2, 1),
         head=nn.Linear(32, 10),
     )
-    tunings = DriftMonitor(model, PUBLIC)._scorer.runner._plan.tunings
+    tunings = DriftMonitor(model, PUBLIC)._scorer.backend._plan.tunings
     assert (tune_pooling in tunings, tune_convolutions in tunings) == (True, is_tuned)
     assert type(model.conv) is nn.Conv2d

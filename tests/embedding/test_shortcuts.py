@@ -121,7 +121,7 @@ def test_a_frozen_prefix_runs_once_for_all_clients_within_its_budget(room, passe
 )
 def test_text_models_score_the_same_by_length_and_with_a_sampled_head(build, trained, monkeypatch):
     model = build().eval()
-    plan = DriftMonitor(model, TEXTS, batch_size=16)._scorer.runner._plan
+    plan = DriftMonitor(model, TEXTS, batch_size=16)._scorer.backend._plan
     assert sum(feed.batch["input_ids"].numel() for feed in plan.feeds) < 1.2 * LENGTHS.sum()
     assert plan.head == ("lm_head" if build is gpt else None)
     quick = scores(model, TEXTS, trained, batch_size=16)
@@ -138,7 +138,7 @@ def test_padding_stays_for_a_model_that_reads_it():
         def forward(self, input_ids, attention_mask):
             return self.head((self.words(input_ids) * attention_mask[..., None]).mean(dim=1))
 
-    plan = DriftMonitor(Averaging(), TEXTS, batch_size=16)._scorer.runner._plan
+    plan = DriftMonitor(Averaging(), TEXTS, batch_size=16)._scorer.backend._plan
     assert {feed.batch["input_ids"].shape[1] for feed in plan.feeds} == {16}
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.privacy import withhold_clients
 
 
 def score(rng, drift, size=100):
@@ -92,7 +93,7 @@ def test_everyone_moving_is_one_shift_and_nobodys_fault(clients):
 
 
 def test_without_per_client_an_alert_has_no_name_and_no_figure():
-    report = run(goes_bad, name_clients=False)[9]
+    report = withhold_clients(run(goes_bad, name_clients=False)[9])
     assert "c1" not in repr(replace(report, clients={}))
     assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
 

@@ -4,8 +4,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import Band, Calibration, ClientScore, DriftMonitor, Status
-from flwr_nmi.findings.calibration.evidence import Evidence, judge
-from flwr_nmi.findings.calibration.splits import LabelledPool
+from flwr_nmi.embedding.simulator import LabelledPool
+from flwr_nmi.findings.calibration import Evidence, judge
 from tests.support import IMAGES, LABELS, PUBLIC, fit, net, observe, one_round, recipe
 
 LABELLED = TensorDataset(IMAGES, LABELS)

@@ -19,10 +19,12 @@ from flwr_nmi.findings.alerts.forgetting import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.sentences import Figures, typical
 from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
-from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
+from flwr_nmi.settings import Settings
 
 # The thresholds are set for a run of this many turns. A larger one has more chances of bad luck.
 _USUAL_ROUNDS, _USUAL_TURNS = 50, 500
@@ -74,7 +76,7 @@ class AlertDetector:
     sensitivity : float
         Divides every threshold. 0 turns alerts off.
     name_clients : bool
-        If false, an alert gives no name, no cause and no figure.
+        If false, alerts will lose their cause, so none is repeated when that becomes clear.
     class_names : sequence of str
     memory : AlertMemory
         The rounds so far. `review` puts a new one in its place, and never changes the old.
@@ -96,7 +98,7 @@ class AlertDetector:
         is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
         report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
         self.memory = memory
-        return report if self.name_clients else sentences.without_names(report)
+        return report
 
     def recall(self, report: RoundReport) -> None:
         """Learn from a logged round. What the log says is open, is open."""
@@ -252,3 +254,31 @@ def _as_logged(found: Episode | None, since: int, is_harmful: bool) -> Episode:
     episode = found or Episode(AlertKind.CLIENT_CHANGED, since, _LOUDEST, unknown, is_open=True)
     diagnosis = replace(episode.diagnosis, harm=1.0) if is_harmful else episode.diagnosis
     return replace(episode, since=since, diagnosis=diagnosis)
+
+
+def _find_alerts(
+    memory: AlertMemory, now: Measurements, report: RoundReport
+) -> tuple[AlertMemory, RoundReport]:
+    settings = now.settings
+    detector = AlertDetector(
+        settings.sensitivity, settings.per_client, settings.class_names, memory
+    )
+    report = detector.review(report, now.profiles)
+    return detector.memory, report
+
+
+def _replay(memory: AlertMemory, settings: Settings, report: RoundReport) -> AlertMemory:
+    detector = AlertDetector(settings.sensitivity, memory=memory)
+    detector.recall(report)
+    return detector.memory
+
+
+ALERTS = Finding(
+    "alerts",
+    "check for alerts",
+    AlertMemory,
+    _find_alerts,
+    before_aggregation=True,
+    decides_health=True,
+    replay=_replay,
+)

@@ -5,7 +5,7 @@ looks ever stranger, even once it is repaired, and would never get back in.
 """
 
 from flwr_nmi.findings.alerts.readings import gains
-from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats
 
 _FORGOTTEN = 0.5  # of how often the class used to be predicted

@@ -1,14 +1,13 @@
 """Each alert in words that a person can act on."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from statistics import median
 
 from flwr_nmi.causes import symptom
 from flwr_nmi.findings.alerts.episodes import Episode
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport
-from flwr_nmi.text import plural, show_class, show_name
+from flwr_nmi.records import Alert, AlertKind, ClientScore
+from flwr_nmi.text import show_class, show_name
 
 Figures = Mapping[str, float]  # the signals that sentences quote, by name
 
@@ -39,29 +38,6 @@ def shifted(number: int, clients: int, now: Figures, before: Figures) -> Alert:
     figures = _compare(now, before, "before")
     message = f"Most of {clients:,} clients moved at once in round {number}: median {figures}."
     return Alert(AlertKind.FEDERATION_SHIFTED, None, message)
-
-
-def with_cost(alert: Alert, cost: float) -> Alert:
-    points = round(100 * cost)
-    sentence = f"That costs about {plural(points, 'point')} of accuracy."
-    if points < 1:
-        sentence = "So far that costs no accuracy to speak of."
-    return replace(alert, cost=cost, message=f"{alert.message} {sentence}")
-
-
-def without_names(report: RoundReport) -> RoundReport:
-    """With `per_client=False`. Even a median is one client's figure."""
-    what = {
-        AlertKind.CLIENT_CHANGED: "A client changed",
-        AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
-        AlertKind.FEDERATION_SHIFTED: "Most clients moved at once",
-    }
-    rest = f"in round {report.round} (per_client=False withholds the rest)."
-    return replace(
-        report,
-        alerts=tuple(Alert(a.kind, None, f"{what[a.kind]} {rest}") for a in report.alerts),
-        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
-    )
 
 
 def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:

@@ -4,6 +4,9 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
+from flwr_nmi.findings.alerts.detector import ALERTS
+from flwr_nmi.findings.calibration import CALIBRATION
+from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.ledger import Ledger
 from flwr_nmi.findings.skew.bands import SkewScale
 from flwr_nmi.findings.skew.estimate import (
@@ -15,7 +18,7 @@ from flwr_nmi.findings.skew.estimate import (
     to_scale,
 )
 from flwr_nmi.findings.skew.pooling import Pool, add_round, pool_of
-from flwr_nmi.measuring.comparison import Profiles
+from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import AT_LEAST, Band, RoundReport
 
@@ -140,3 +143,14 @@ def _with_clients(report: RoundReport, pool: Pool, mixes: Floats, label_mix: boo
             shares = tuple(mix.tolist()) if label_mix else None
             clients[name] = replace(clients[name], skew=round(skew, _DECIMALS), label_mix=shares)
     return replace(report, clients=clients)
+
+
+def _find(
+    memory: SkewMemory, now: Measurements, report: RoundReport
+) -> tuple[SkewMemory, RoundReport]:
+    suspects = ALERTS.memory_in(now.memories).suspects
+    level = CALIBRATION.memory_in(now.memories).latest.level
+    return find_skew(memory, report, now.profiles, suspects, now.settings.label_mix, level)
+
+
+SKEW = Finding("skew", "estimate the skew", SkewMemory, _find)

@@ -1,0 +1,148 @@
+"""Which known skew do the clients resemble? Simulated ones are scored as the real ones are.
+
+The constants were chosen on the validation study's tuning seeds.
+"""
+
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, variance
+
+import numpy as np
+
+from flwr_nmi.embedding.simulator import ClientSimulator
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.records import SKEWS, Band, ClientScore, RoundReport, Status
+
+_POOLED_ROUNDS = 10
+_NOT_YET = "no round has been scored yet"
+_OUTPUT_SHARE = 0.75  # label skew shows more clearly in the outputs than in the clusters
+_STANDARD_ERRORS = 3.0
+_LEEWAY = 0.4  # of a level, around the band that is named
+_LEAST_GAP = math.log(1.25)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """One calibration round."""
+
+    clients: tuple[ClientScore, ...]
+    simulated: Mapping[Band, tuple[ClientScore, ...]]
+
+
+@dataclass(frozen=True)
+class CalibratedBand:
+    """A band, or the reason why there is none. `level` is the same, unrounded: 0 to 4."""
+
+    band: Band | None
+    reason: str | None = None
+    level: float | None = None
+
+
+@dataclass(frozen=True)
+class CalibrationMemory:
+    """`generator` is the state, as JSON, of the private generator that draws the splits."""
+
+    rounds: int = 0
+    evidence: tuple[Evidence, ...] = ()
+    latest: CalibratedBand = field(default_factory=lambda: CalibratedBand(None, _NOT_YET))
+    generator: str | None = None
+
+
+def calibrate(
+    memory: CalibrationMemory, now: Measurements, report: RoundReport
+) -> tuple[CalibrationMemory, RoundReport]:
+    """Between calibration rounds, the latest band stands."""
+    if (simulator := now.scorer.simulator) is None:
+        return memory, report
+    if report.status is not Status.OK or now.reference is None or now.aggregate.weights is None:
+        return memory, replace(report, calibration_reason="the round was not scored")
+    memory, options, seconds = replace(memory, rounds=memory.rounds + 1), simulator.options, None
+    if memory.rounds <= options.first_rounds or memory.rounds % options.every == 0:
+        started = time.perf_counter()
+        try:
+            memory = _simulate_clients(memory, now, report, simulator)
+        except Exception as error:
+            reason = now.scorer.guard.handle("train simulated clients", error)
+            memory = replace(memory, latest=CalibratedBand(None, reason))
+        seconds = time.perf_counter() - started
+    return memory, replace(
+        report,
+        calibrated_band=memory.latest.band,
+        calibration_reason=memory.latest.reason,
+        calibration_seconds=seconds,
+    )
+
+
+def _simulate_clients(
+    memory: CalibrationMemory, now: Measurements, report: RoundReport, simulator: ClientSimulator
+) -> CalibrationMemory:
+    clients = tuple(c for c in report.clients.values() if c.status is Status.OK)
+    known_sizes = [client.num_examples for client in clients if client.num_examples]
+    start, end, reference = now.start.weights, now.aggregate.weights, now.reference
+    if not (start and end and reference and known_sizes):
+        reason = "calibration needs previous_weights and num_examples"
+        return replace(memory, latest=CalibratedBand(None, reason))
+    rng, count = np.random.default_rng(), simulator.options.references
+    rng.bit_generator.state = json.loads(memory.generator or "null") or simulator.first_state
+
+    def simulate(level: Band, size: float) -> ClientScore:
+        trained = simulator.train(start, level, int(min(size, simulator.max_size)), rng)
+        # Of a real client, the server sees only the tensors that this federation sends.
+        sent = start.overlaid({name: trained.tensors[name] for name in end.sent})
+        return now.scorer.score_weights(sent, reference).score
+
+    sizes = np.quantile(known_sizes, (np.arange(count) + 0.5) / count)
+    simulated = {level: tuple(simulate(level, size) for size in sizes) for level in SKEWS}
+    evidence = (*memory.evidence, Evidence(clients, simulated))[-_POOLED_ROUNDS:]
+    generator = json.dumps(rng.bit_generator.state)
+    return CalibrationMemory(memory.rounds, evidence, judge(evidence), generator)
+
+
+def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
+    """Each level's offset from the federation is averaged over rounds; the smallest wins."""
+    offsets: dict[Band, list[float]] = {level: [] for level in Band}
+    gap_variances = []
+    for one in evidence:
+        everyone = [*one.clients, *(s for scores in one.simulated.values() for s in scores)]
+        use_outputs = all(s.output_shift is not None for s in everyone if s.nmi is not None)
+        real = _drifts(one.clients, use_outputs)
+        levels = {level: _drifts(one.simulated[level], use_outputs) for level in Band}
+        if real and all(len(drifts) >= 2 for drifts in levels.values()):
+            for level, drifts in levels.items():
+                offsets[level].append(math.log(fmean(drifts) / fmean(real)))
+            noise = fmean(variance(map(math.log, drifts)) for drifts in levels.values())
+            gap_variances.append(noise / len(levels[Band.IID]) + noise / len(levels[Band.EXTREME]))
+    if not gap_variances:
+        return CalibratedBand(None, "too few simulated clients could be scored")
+
+    offset = {level: fmean(values) for level, values in offsets.items()}
+    gap = offset[Band.EXTREME] - offset[Band.IID]
+    error = math.sqrt(sum(gap_variances)) / len(gap_variances)
+    if gap < max(_STANDARD_ERRORS * error, _LEAST_GAP):
+        return CalibratedBand(
+            None, "the IID and the extreme simulated clients cannot be told apart"
+        )
+    nearest = min(Band, key=lambda level: abs(offset[level]))
+    if abs(offset[nearest]) > gap:
+        return CalibratedBand(
+            None, "the clients are unlike every simulated one; does train_fn match theirs?"
+        )
+    rising = sorted(offset.values())  # noise may have put two neighbours out of order
+    between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
+    return CalibratedBand(nearest, level=nearest.level + min(max(between, -_LEEWAY), _LEEWAY))
+
+
+def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:
+    share = _OUTPUT_SHARE if use_outputs else 0.0
+    return [
+        (1.01 - score.nmi) ** (1 - share) * ((score.output_shift or 0.0) + 1e-3) ** share
+        for score in scores
+        if score.nmi is not None
+    ]
+
+
+CALIBRATION = Finding("calibration", "calibrate", CalibrationMemory, calibrate)

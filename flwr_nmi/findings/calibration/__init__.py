@@ -1,1 +1,0 @@
-"""Calibrated bands: which known skew does the federation resemble?"""

@@ -1,0 +1,51 @@
+"""The one shape of a finding."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.records import RoundReport
+from flwr_nmi.settings import Settings
+
+Memory = TypeVar("Memory")
+
+
+@dataclass(frozen=True)
+class NoMemory:
+    """For a finding that carries nothing from round to round."""
+
+
+@dataclass(frozen=True)
+class Finding(Generic[Memory]):
+    """Something that is concluded from a round's measurements. `registry.py` lists them all.
+
+    Parameters
+    ----------
+    name : str
+        The key of its memory in the saved state.
+    task : str
+        Completes "the monitor could not ...", if it fails.
+    memory : frozen dataclass whose fields all have defaults
+        What it carries from round to round. It is saved and restored by its type hints.
+    find : function (memory, measurements, report)
+        Returns the next memory, and the report with its fields filled in. It is called in every
+        logged round, also in one in which nothing could be measured.
+    before_aggregation : bool
+        Run it before the aggregate is known, so that quarantine can act on it.
+    decides_health : bool
+        If it fails, the run is not called healthy.
+    replay : function (memory, settings, report), optional
+        Returns the memory after a logged round, for a resumed run whose state is lost.
+    """
+
+    name: str
+    task: str
+    memory: type[Memory]
+    find: Callable[[Memory, Measurements, RoundReport], tuple[Memory, RoundReport]]
+    before_aggregation: bool = False
+    decides_health: bool = False
+    replay: Callable[[Memory, Settings, RoundReport], Memory] | None = None
+
+    def memory_in(self, memories: Mapping[str, Any]) -> Memory:
+        return memories.get(self.name) or self.memory()

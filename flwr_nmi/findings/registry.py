@@ -1,0 +1,20 @@
+"""Every finding, in the order in which they run. A later one may use what earlier ones found."""
+
+from typing import Any
+
+from flwr_nmi.findings.alerts.detector import ALERTS
+from flwr_nmi.findings.calibration import CALIBRATION
+from flwr_nmi.findings.cost import COST
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.findings.groups import GROUPS
+from flwr_nmi.findings.quality import QUALITY
+from flwr_nmi.findings.skew.finding import SKEW
+
+FINDINGS: tuple[Finding[Any], ...] = (
+    ALERTS,
+    CALIBRATION,
+    SKEW,
+    GROUPS,
+    QUALITY,
+    COST,
+)

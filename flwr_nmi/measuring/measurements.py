@@ -1,0 +1,77 @@
+"""All that a round measured, as the findings get it."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from flwr_nmi.measuring.comparison import ClientMeasurement
+from flwr_nmi.measuring.global_models import GlobalModel
+from flwr_nmi.measuring.reference import Reference
+from flwr_nmi.measuring.replies import Replies
+from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.settings import Settings
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """A round's profiles by client, and the starting model's mean prediction.
+
+    Where there are none, `why_none` says why.
+    """
+
+    clients: Mapping[str, Profile] = field(default_factory=dict)
+    prior: Floats | None = None
+    why_none: str = "no client was measured"
+
+    def without(self, names: Container[str]) -> "Profiles":
+        return replace(self, clients={n: p for n, p in self.clients.items() if n not in names})
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """One round. Its parts are empty where there was nothing to measure.
+
+    Parameters
+    ----------
+    scorer : Scorer
+        For the few findings that run further models.
+    memories : mapping of finding's name to its memory
+        As of this round for the findings that have run, and as of the last for the others.
+    replies : Replies
+        What the clients sent.
+    clients : mapping of name to ClientMeasurement
+        The clients that the server scored: each one's score, outputs and partition.
+    start, aggregate : GlobalModel
+        The models before and after the round. Before aggregation, the second is unknown.
+    reference : Reference, optional
+        What the clients' embeddings were compared with.
+    """
+
+    scorer: Scorer
+    memories: Mapping[str, Any]
+    replies: Replies
+    clients: Mapping[str, ClientMeasurement] = field(default_factory=dict)
+    start: GlobalModel = field(default_factory=lambda: GlobalModel("starting"))
+    aggregate: GlobalModel = field(default_factory=lambda: GlobalModel("global"))
+    reference: Reference | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self.scorer.settings
+
+    @property
+    def profiles(self) -> Profiles:
+        """What each client's training did to a classifier, class by class."""
+        reference = self.reference
+        found = {name: client.profile for name, client in self.clients.items() if client.profile}
+        if found and reference and reference.profiler:
+            return Profiles(found, reference.profiler.prior)
+        if reason := self.scorer.backend.why_no_profile:
+            return Profiles(why_none=reason)
+        if self.replies.self_scored:
+            return Profiles(why_none="clients that score themselves send nothing of their labels")
+        if reference and not reference.profiler:
+            return Profiles(why_none="it needs the starting model's outputs; pass previous_weights")
+        return Profiles()

@@ -1,0 +1,84 @@
+"""A round's input, checked and keyed by the names that the monitor uses."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from numbers import Real
+
+from flwr_nmi.jsonable import from_data, to_line
+from flwr_nmi.records import ClientScore, Status
+from flwr_nmi.text import MAX_REASON, describe, printable
+from flwr_nmi.weights.reader import Weights
+
+_MOST_LAYERS = 1_000
+
+
+@dataclass(frozen=True)
+class Replies:
+    """What came back in one round: weights to score, and outcomes that are already settled."""
+
+    round: int
+    weights: Mapping[str, Callable[[], Weights]] = field(default_factory=dict)
+    reported: Mapping[str, ClientScore] = field(default_factory=dict)
+    num_examples: Mapping[str, int | None] = field(default_factory=dict)
+
+    @property
+    def self_scored(self) -> tuple[str, ...]:
+        return tuple(sorted(name for name, score in self.reported.items() if score.is_measured))
+
+    def with_claims(self, name: str, score: ClientScore) -> ClientScore:
+        """A client's score, with what it said of itself."""
+        size = self.num_examples[name]
+        return score if size is None else replace(score, num_examples=size)
+
+    @property
+    def averaging_sizes(self) -> dict[str, float]:
+        """The weight that FedAvg gives each payload, or 1 for all if any is unknown."""
+        claimed = {name: self.num_examples[name] for name in self.weights}
+        is_known = None not in claimed.values()
+        return {name: float(size or 0) if is_known else 1.0 for name, size in claimed.items()}
+
+    @cached_property
+    def offered(self) -> set[str]:
+        """The clients that gave the strategy something to aggregate."""
+        settled = (
+            name for name, score in self.reported.items() if score.status is not Status.FAILED
+        )
+        return {*self.weights, *settled}
+
+
+def gather(
+    number: int,
+    weights: Mapping[str, Weights],
+    reported: Mapping[str, ClientScore],
+    num_examples: Mapping[str, float | None],
+    key: Callable[[str], str] = str,
+) -> Replies:
+    """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
+    return Replies(
+        number,
+        {key(name): partial(weights.__getitem__, name) for name in weights},
+        {key(name): _checked(score) for name, score in reported.items()},
+        {key(name): _as_size(num_examples.get(name)) for name in (*weights, *reported)},
+    )
+
+
+def _as_size(claim: object) -> int | None:
+    if isinstance(claim, Real) and 0 <= float(claim) < 2**53:
+        return round(float(claim))
+    return None
+
+
+def _checked(score: ClientScore) -> ClientScore:
+    """A score from outside the monitor, within the limits of the log."""
+    try:
+        if len(score.layers or ()) > _MOST_LAYERS:
+            raise ValueError(f"it has more than {_MOST_LAYERS} layers")
+        score = from_data(ClientScore, json.loads(to_line(score)))
+    except (TypeError, ValueError) as error:
+        return ClientScore(Status.INCOMPATIBLE, f"its score is not valid ({describe(error)})")
+    is_long = score.reason and len(score.reason) > MAX_REASON
+    return replace(score, reason=printable(score.reason or "")) if is_long else score
