@@ -4,11 +4,9 @@ This writes to the global generators, so what other threads draw meanwhile is un
 Scoring uses `flwr_nmi.draws`.
 """
 
-import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +15,8 @@ import torch
 @contextmanager
 def isolated_random_state(seed: int | None = None) -> Iterator[None]:
     """Whatever is drawn inside, from `random`, NumPy or torch, is undrawn afterwards."""
-    python, numpy, cpu, cuda = _states()
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:
         if seed is not None:
             _seed_everything(seed)
@@ -37,14 +36,3 @@ def _seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(int(seed))
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)
-
-
-def random_fingerprint() -> bytes:
-    """Bytes that change whenever a global generator is drawn from."""
-    python, numpy, cpu, cuda = _states()
-    return pickle.dumps((python, numpy, [state.numpy().tobytes() for state in (cpu, *cuda)]))
-
-
-def _states() -> tuple[Any, Any, torch.Tensor, list[torch.Tensor]]:
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state(), cuda

@@ -115,6 +115,8 @@ class DriftMonitor:
         Divides every alert threshold: above 1 for more alerts, 0 for none.
     strict : bool
         Raise the monitor's own mid-run failures, in place of logging each once.
+    speedups : bool
+        If false, every model gets plain forward passes. The log's header names those in use.
 
     Examples
     --------
@@ -155,6 +157,7 @@ class DriftMonitor:
         calibration: Calibration | None = None,
         sensitivity: float = 1.0,
         strict: bool = False,
+        speedups: bool = True,
     ) -> None:
         self.settings = Settings(
             clustering=NMIRepresentations(n_clusters, clustering_method, random_state, average),
@@ -179,7 +182,7 @@ class DriftMonitor:
             self.guard, as_functions("callbacks", callbacks), per_client or resume
         )
         check_optional_functions(load_fn=load_fn)
-        wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size)
+        wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size, speedups)
         backend = Backend(model, data, wishes, load_fn, self.settings)
         simulator = None
         if calibration is not None:

@@ -97,7 +97,7 @@ def as_class_names(names: Any) -> tuple[str, ...]:
     return () if names is None else tuple(cap_name(str(name)) for name in names)
 
 
-def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}; got {value!r}")
 

@@ -22,7 +22,7 @@ _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how loudly, but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
-_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names"}
+_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups"}
 
 _SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
 

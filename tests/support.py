@@ -1,11 +1,14 @@
 """Small real models, data and training for the tests."""
 
 import copy
+import pickle
+import random
 import re
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
@@ -75,6 +78,13 @@ def one_round(model, shape=(64,), clients=3):
 
 def observe(monitor, start, end, clients, number=1, **options):
     return monitor.observe(number, end, clients, previous_weights=start, **options)
+
+
+def random_fingerprint():
+    """Bytes that change whenever a global generator is drawn from."""
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    of_torch = [state.numpy().tobytes() for state in (torch.get_rng_state(), *cuda)]
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), of_torch))
 
 
 def untimed(report):

@@ -14,8 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_nmi import DriftMonitor
 from flwr_nmi.draws import PrivateGenerator
-from flwr_nmi.isolation import random_fingerprint
-from tests.support import PUBLIC, Custom, net, observe, one_round
+from tests.support import PUBLIC, Custom, net, observe, one_round, random_fingerprint
 
 DRAWS = {
     "rand": lambda x: torch.rand(x.shape),

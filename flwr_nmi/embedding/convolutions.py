@@ -1,4 +1,7 @@
-"""Quicker forms of a convolutional network's layers, for a CPU. Each changes a model in place."""
+"""Quicker forms of a convolutional network's layers, for a CPU.
+
+Each function changes a model in place, and returns whether it found a layer to change.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -6,19 +9,21 @@ from torch import Tensor, nn
 _FEW_POSITIONS = 4
 
 
-def tune_convolutions(model: nn.Module) -> None:
+def tune_convolutions(model: nn.Module) -> bool:
     """The results stay the same but for rounding, and come channels-last."""
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
+    for module in convolutions:
+        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if type(module) is nn.Conv2d and _is_plain(module):
             module.__class__ = _SmallMapConv
+    return bool(convolutions)
 
 
-def tune_pooling(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.MaxPool2d and _only_halves(module):
-            module.__class__ = _HalvingMaxPool
+def tune_pooling(model: nn.Module) -> bool:
+    pools = [m for m in model.modules() if type(m) is nn.MaxPool2d and _only_halves(m)]
+    for module in pools:
+        module.__class__ = _HalvingMaxPool
+    return bool(pools)
 
 
 def _only_halves(pool: nn.MaxPool2d) -> bool:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,6 @@ from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.layers import OUTPUT, Tap
 from flwr_nmi.embedding.pooling import UnknownPaddingError
 from flwr_nmi.embedding.readout import Readout
-from flwr_nmi.embedding.schedule import Schedule
 from flwr_nmi.embedding.tracing import intercepting, listening
 from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.metrics.arrays import Floats, Labels
@@ -53,30 +52,44 @@ class Randomness(Enum):
     SHARED = auto()  # NumPy's or Python's global generator, of which there is no private copy
 
 
+class CachingEmbedder(Protocol):
+    def embed(self, embedder: "Embedder", tensors: Tensors, base: Tensors) -> Embedding:
+        """Run `tensors`, which were trained from `base`, reusing what earlier runs computed."""
+
+
 @dataclass(frozen=True)
 class Plan:
-    """How to embed with one architecture: settled once, then the same for every model.
+    """How to run one architecture: settled once, then the same for every model.
 
-    `head` is a last layer that is applied to the compared units alone. `row_order` puts samples
-    that were batched by length back in their places. With a `schedule`, a frozen prefix can be
-    skipped, once that is proved safe on the `trial`. `tunings` are applied to each working copy.
+    Parameters
+    ----------
+    call, feeds, taps, readout
+        How to call the model, on which batches, where to watch it, and how to read its predictions.
+    copies_input : bool
+        The call changes its batch, so each pass gets a copy.
+    is_compiled : bool
+        A pass reaches code that the app has given to `torch.compile`.
+    parameter_order : tuple of str
+        The parameters, by their first use in a pass.
+    speedups : tuple of str
+        The names of those in use. They set the fields after this one.
     """
 
     call: Call
     feeds: list[Feed]
     taps: list[Tap]
     readout: Readout | None
-    stops_early: bool
     copies_input: bool
     randomness: Randomness
     seed: int
-    tunings: tuple[Callable[[nn.Module], None], ...] = ()
-    head: str | None = None
-    row_order: Labels | None = None
-    trial: Feed | None = None
-    schedule: Schedule | None = None
-    parameter_order: tuple[str, ...] = ()  # by first use in a pass
-    is_compiled: bool = False  # a pass reaches code that the app has given to torch.compile
+    is_compiled: bool = False
+    parameter_order: tuple[str, ...] = ()
+    speedups: tuple[str, ...] = ()
+    stops_early: bool = False  # after the last watched layer
+    tunings: tuple[Callable[[nn.Module], object], ...] = ()  # applied to each working copy
+    head: str | None = None  # a last layer that is applied to the compared positions alone
+    row_order: Labels | None = None  # puts samples that were batched by length back in place
+    new_prefix_cache: Callable[[], CachingEmbedder] | None = None
 
 
 AroundFeed = Callable[[nn.Module, int], AbstractContextManager[object]]

@@ -1,7 +1,7 @@
 """Decide where to watch a model."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -100,12 +100,6 @@ def placed_against_decoder(trace: ForwardTrace, tap: Tap, decoded: Path | None) 
     tokens += (tokens == 0).long() - (tokens > 0).long()  # a negative one is no token
     capture = partial(_capture, trace, trace.model.get_submodule(tap.module), tap.takes_input)
     return replace(tap, is_before_decoder=torch.equal(capture(trace.batch), capture(other)))
-
-
-def can_stop_early(trace: ForwardTrace, taps: Sequence[Tap]) -> bool:
-    """Whether nothing after the watched modules is needed, and each of them runs just once."""
-    ran = [step.name for step in trace.steps]
-    return all(tap.module and ran.count(tap.module) == 1 for tap in taps)
 
 
 def _module_tap(trace: ForwardTrace, name: str, module: str, takes_input: bool) -> Tap:

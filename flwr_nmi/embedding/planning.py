@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
-from flwr_nmi.eager import running_eagerly
 from flwr_nmi.embedding import checks
 from flwr_nmi.embedding.batches import Path, at, tensors_in
 from flwr_nmi.embedding.calling import BoundCall, Call
@@ -27,7 +26,6 @@ from flwr_nmi.embedding.functions import (
 from flwr_nmi.embedding.layers import (
     OUTPUT,
     Tap,
-    can_stop_early,
     default_taps,
     named_tap,
     placed_against_decoder,
@@ -36,13 +34,7 @@ from flwr_nmi.embedding.layers import (
 from flwr_nmi.embedding.outputs import AmbiguousOutputError, find_predictions
 from flwr_nmi.embedding.pooling import main_tensor
 from flwr_nmi.embedding.readout import Readout, choose_units, plan_readout
-from flwr_nmi.embedding.schedule import trace_schedule
-from flwr_nmi.embedding.shortcuts import (
-    by_length,
-    ignores_padding,
-    with_sampled_head,
-    with_tuned_convolutions,
-)
+from flwr_nmi.embedding.shortcuts import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.embedding.tracing import ForwardTrace
 from flwr_nmi.embedding.trials import Batching
 from flwr_nmi.guard import logger
@@ -74,10 +66,12 @@ class Wishes:
     output_fn: Call | None = None
     task: str | None = None
     batch_size: int | None = None
+    speedups: bool = True
 
     def __post_init__(self) -> None:
         check_optional_functions(embed_fn=self.embed_fn, output_fn=self.output_fn)
         check_choice("task", self.task, (*TASKS, EMBEDDING, None))
+        check_choice("speedups", self.speedups, (True, False))
         if self.embed_fn and self.layers:
             raise ValueError("pass layer or embed_fn, not both: each says what to embed")
 
@@ -97,15 +91,14 @@ def plan_embedding(
             logger.warning(_SHARED_DRAWS)
         undone = isolated_random_state(seed) if shared.happened else nullcontext()
         with PrivateGenerator(seed, noiseless=True), undone:
-            plan, trial = planner.plan(call, randomness)
+            plan = planner.plan(call, randomness)
     samples = sum(feed.kept for feed in plan.feeds)
     require_memory(
         _LIVE_EMBEDDINGS * 4 * samples * sum(tap.width for tap in plan.taps),
         f"embedding {samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
-    with running_eagerly():
-        return with_tuned_convolutions(model, plan, trial, device)
+    return plan
 
 
 class _Planner:
@@ -122,8 +115,7 @@ class _Planner:
                 if not next(alternatives, False):
                     raise
 
-    def plan(self, call: Call, randomness: Randomness) -> tuple[Plan, Feed]:
-        """The plan, and the batch that it was checked on."""
+    def plan(self, call: Call, randomness: Randomness) -> Plan:
         trace, batching = self._trace(call), self._batching
         bound = call.predict if isinstance(call, EmbedAndPredict) else call
         inputs = bound.arguments if isinstance(bound, BoundCall) else {}
@@ -135,10 +127,7 @@ class _Planner:
         copies_input = trace.changes_input or batching.is_whole
         for possible in self._possible_taps(trace, readout):
             taps = [placed_against_decoder(trace, tap, masking.decoded) for tap in possible]
-            stops_early = readout is None and can_stop_early(trace, taps)
-            plan = Plan(
-                call, feeds, taps, readout, stops_early, copies_input, randomness, self._seed
-            )
+            plan = Plan(call, feeds, taps, readout, copies_input, randomness, self._seed)
             noisy = checks.is_noise(self._probe, plan, trial)
             if not any(noisy):
                 break
@@ -149,26 +138,22 @@ class _Planner:
         plan = replace(
             plan, parameter_order=tuple(trace.flow.used), is_compiled=trace.flow.is_compiled
         )
-        return self._quickened(plan, trace, trial, masking), trial
+        return self._with_sampled_units_and_speedups(plan, trace, trial, masking)
 
-    def _quickened(self, plan: Plan, trace: ForwardTrace, trial: Feed, masking: Masking) -> Plan:
-        """The plan with its sample of units, and the shortcuts that suit the model."""
-        probe, batching, readout = self._probe, self._batching, plan.readout
-        is_plain = not (batching.is_whole or self._wishes.embed_fn or self._wishes.output_fn)
-        is_free = is_plain and all(feed.kept == feed.rows for feed in plan.feeds)
-        if is_free and ignores_padding(probe, plan, masking, batching.device):
-            size = max(feed.rows for feed in plan.feeds)
-            feeds, order = by_length(batching.blocks, size, masking)
-            plan = replace(plan, feeds=feeds, row_order=order)
+    def _with_sampled_units_and_speedups(
+        self, plan: Plan, trace: ForwardTrace, feed: Feed, masking: Masking
+    ) -> Plan:
+        batching, wishes, readout = self._batching, self._wishes, plan.readout
+        modules_run = [step.name for step in trace.steps]
+        has_function = bool(wishes.embed_fn or wishes.output_fn)
+        trial = Trial(
+            self._probe, batching.device, feed, batching.blocks, masking, modules_run, has_function
+        )
+        plan = add_speedups(OF_BATCHES if wishes.speedups else {}, plan, trial)
         if readout:
-            units = [self._count_units(trace, readout, feed) for feed in plan.feeds]
+            units = [self._count_units(trace, readout, each) for each in plan.feeds]
             plan = replace(plan, feeds=choose_units(plan.feeds, units, readout.width, self._seed))
-        if not is_plain or plan.randomness is not Randomness.NONE:
-            return plan
-        watched = {tap.module for tap in plan.taps if tap.module}
-        schedule = trace_schedule(probe, lambda: trace.run(trial.batch), watched)
-        plan = with_sampled_head(trace, plan, trial, batching.device)
-        return replace(plan, trial=trial, schedule=schedule)
+        return add_speedups(OF_PASSES if wishes.speedups else {}, plan, trial)
 
     def _find_call(self) -> Call:
         probe, wishes, trials = self._probe, self._wishes, self._batching.trials

@@ -8,6 +8,8 @@ from flwr_nmi.embedding.embedder import Embedder, Embedding, agree
 from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.schedule import Schedule, Span
 from flwr_nmi.embedding.tape import OffTapeError, Tape
+from flwr_nmi.guard import logger
+from flwr_nmi.text import describe
 from flwr_nmi.weights.tensors import Tensors, same
 
 _BYTES_FOR_ACTIVATIONS = 256 << 20
@@ -47,8 +49,10 @@ class Prefixes:
             else:
                 recording = None
         if recording:
-            with suppress(Exception):  # whatever it was, a full pass tells the truth about it
+            try:
                 return embedder.embed(tensors, recording.tape.playing)
+            except Exception as error:  # whatever it was, a full pass shows whether it is real
+                _give_up(cut, describe(error))
         return embedder.embed(tensors)
 
     def _record(
@@ -61,17 +65,22 @@ class Prefixes:
         tape = Tape(cut, needed, room)
         try:
             embedding = embedder.embed(tensors, tape.recording)
-        except OffTapeError:
+        except OffTapeError as error:
+            _give_up(cut, describe(error))
             self._proofs[cut] = None
             return embedder.embed(tensors)
+        if not tape.feeds:
+            _give_up(cut, "its outputs take too much memory")
         self._recordings[cut] = _Recording(frozen, tape)
         return embedding
 
     def _prove(self, embedder: Embedder, tensors: Tensors, cut: Cut) -> list[bool] | None:
         """Which of the cut's outputs cross it, or `None` if anything else does."""
         if cut not in self._proofs and len(self._proofs) < _MOST_PROOFS:
-            with suppress(Exception):  # these weights may be broken, and the next ones sound
+            try:
                 self._proofs[cut] = self._find_needed(embedder, tensors, cut)
+            except Exception as error:  # these weights may be broken, and the next ones sound
+                _give_up(cut, describe(error))
         return self._proofs.get(cut)
 
     def _find_needed(self, embedder: Embedder, tensors: Tensors, cut: Cut) -> list[bool] | None:
@@ -87,7 +96,12 @@ class Prefixes:
 
         needed = [True] * len(cut)
         if not (tape.feeds and is_enough(needed)):
+            _give_up(cut, "a replay changes the result")
             return None
         for place in range(len(cut)):
             needed[place] = not is_enough([*needed[:place], False, *needed[place + 1 :]])
         return needed
+
+
+def _give_up(cut: Cut, reason: str) -> None:
+    logger.debug('NMI: the frozen prefix up to "%s" is run in full: %s.', cut[-1].name, reason)

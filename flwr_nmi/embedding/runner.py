@@ -10,9 +10,8 @@ from torch import nn
 
 from flwr_nmi.eager import running_eagerly
 from flwr_nmi.embedding.data import read_public_data
-from flwr_nmi.embedding.embedder import Embedder, Randomness
+from flwr_nmi.embedding.embedder import CachingEmbedder, Embedder, Randomness
 from flwr_nmi.embedding.planning import Wishes, plan_embedding
-from flwr_nmi.embedding.prefix import Prefixes
 from flwr_nmi.embedding.truth import read_truth
 from flwr_nmi.embedding.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import logger
@@ -28,7 +27,7 @@ from flwr_nmi.weights.tensors import ModelWeights, tensors_of
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
 
-Crew = tuple[list[Embedder], Prefixes | None]
+Crew = tuple[list[Embedder], CachingEmbedder | None]
 
 
 class Backend:
@@ -76,6 +75,7 @@ class Backend:
             "call": str(self._plan.call),
             "output": readout and readout.describe(self._plan.call),
             "task": readout.task.name if readout else EMBEDDING,
+            "speedups": list(self._plan.speedups),
             "task_is_assumed": bool(readout and readout.is_assumed),
         }
 
@@ -153,13 +153,10 @@ class Backend:
         self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
 
     def _hire(self) -> Crew:
-        plan, prefixes = self._plan, None
-        if plan.schedule and plan.trial:
-            prefixes = Prefixes(plan.schedule, plan.trial, other=plan.feeds[0])
+        plan = self._plan
         with torch.inference_mode(False):
-            return [
-                Embedder(self._model, plan, self._device) for _ in range(self._workers)
-            ], prefixes
+            embedders = [Embedder(self._model, plan, self._device) for _ in range(self._workers)]
+        return embedders, plan.new_prefix_cache() if plan.new_prefix_cache else None
 
 
 def _find_device(device: str) -> torch.device:

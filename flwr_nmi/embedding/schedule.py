@@ -58,17 +58,14 @@ def trace_schedule(
 ) -> Schedule:
     """`watched` modules must run, and so must those that hold them."""
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
-        return Schedule()  # what a scripted module does cannot be seen
+        raise TypeError("what a scripted module does cannot be traced")
     names = first_names(model)
     clock = _Clock(names)
     with ExitStack() as stack:
         for name, module in list(model.named_modules())[1:]:
             stack.enter_context(intercepting(module, partial(clock.time_call, name)))
-        try:
-            with clock:
-                clock.note_uses(run())
-        except Exception:  # such as a model that needs the very tensors that it passed
-            return Schedule()
+        with clock:
+            clock.note_uses(run())
 
     first_use = {name: clock.first_use(name) for name in names.values()}
     must_run = [call for call in clock.calls if call.name in watched]

@@ -1,8 +1,8 @@
-"""Quicker ways to the same embedding. Each is tried on the model, and kept only if it agrees."""
+"""Quicker ways to the same outputs. Each is tried on the model, and given up with a reason."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,66 +13,165 @@ from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.convolutions import tune_convolutions, tune_pooling
 from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness, agree
 from flwr_nmi.embedding.feeds import Feed, Masking
-from flwr_nmi.embedding.tracing import ForwardTrace, listening
-from flwr_nmi.metrics.arrays import Labels
+from flwr_nmi.embedding.prefix import Prefixes
+from flwr_nmi.embedding.schedule import trace_schedule
+from flwr_nmi.embedding.tracing import listening
+from flwr_nmi.guard import logger
+from flwr_nmi.text import describe
+from flwr_nmi.weights.models import clone_model
 from flwr_nmi.weights.tensors import Tensors
 
 _PADDED_TRIALS = 8
 _NOISE = 0.1  # of a parameter's mean size
 
 
-def with_tuned_convolutions(
-    model: nn.Module, plan: Plan, trial: Feed, device: torch.device
-) -> Plan:
-    """One at a time, as channels-last breaks a model that calls view()."""
-    is_convolutional = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if device.type != "cpu" or plan.randomness is not Randomness.NONE or not is_convolutional:
-        return plan
-    for tune in (tune_pooling, tune_convolutions):
-        plan = _if_same(model, plan, replace(plan, tunings=(*plan.tunings, tune)), trial, device)
+class UnsuitableError(Exception):
+    """Why a speed-up is not used for this model."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a speed-up is tried on.
+
+    Parameters
+    ----------
+    feed, blocks, masking
+        A few samples, all of the public data, and how both show their padding.
+    modules_run : sequence of str
+        The modules that a pass calls, in the order in which they finish.
+    has_user_function : bool
+        Whether `embed_fn` or `output_fn` makes the call, and so may do anything.
+    """
+
+    model: nn.Module
+    device: torch.device
+    feed: Feed
+    blocks: Sequence[Batch]
+    masking: Masking
+    modules_run: Sequence[str]
+    has_user_function: bool
+
+    def run(self, plan: Plan) -> object:
+        return plan.call(self.model, batches.duplicate(self.feed.batch))
+
+    def checked(self, plain: Plan, quick: Plan) -> Plan:
+        embedders = (Embedder(self.model, plan, self.device) for plan in (quick, plain))
+        results = (embedder.embed({}, feeds=[self.feed]) for embedder in embedders)
+        _require(agree(*results), "it changes the result")
+        return quick
+
+
+Speedup = Callable[[Plan, Trial], Plan]
+
+
+def add_speedups(speedups: Mapping[str, Speedup], plan: Plan, trial: Trial) -> Plan:
+    for name, add in speedups.items():
+        try:
+            plan = replace(add(plan, trial), speedups=(*plan.speedups, name))
+        except Exception as error:  # whatever went wrong, plain passes are known to work
+            reason = error if isinstance(error, UnsuitableError) else describe(error)
+            logger.debug('NMI: the speed-up "%s" is not used: %s.', name, reason)
     return plan
 
 
-def with_sampled_head(trace: ForwardTrace, plan: Plan, trial: Feed, device: torch.device) -> Plan:
-    """Apply a last linear layer to the compared positions alone."""
-    last = next((step for step in reversed(trace.steps) if step.parameters), None)
-    if not (
-        plan.readout and plan.readout.units > 1 and last and isinstance(last.module, nn.Linear)
-    ):
-        return plan
+def _batch_by_length(plan: Plan, trial: Trial) -> Plan:
+    """Batch samples of like lengths, and cut their padding off."""
+    _require(not trial.has_user_function, "embed_fn or output_fn gets the batches")
+    _require(all(feed.kept == feed.rows for feed in plan.feeds), "the batch size is fixed")
+    _require(not trial.masking.decoded, "the model has a decoder")
+    _check_padding_is_ignored(plan, trial)
+    size, feeds, places = max(feed.rows for feed in plan.feeds), [], np.zeros(0, np.intp)
+    for block in trial.blocks:
+        order = _lengths(trial.masking.feed(block, batches.count_rows(block))).argsort(stable=True)
+        places = np.append(places, len(places) + np.argsort(order.tolist()))
+        for part in batches.split([batches.take(block, order.tolist())], size):
+            feeds.append(
+                _trimmed(trial.masking.feed(part, batches.count_rows(part)), trial.masking)
+            )
+    return replace(plan, feeds=feeds, row_order=places)
+
+
+def _stop_early(plan: Plan, trial: Trial) -> Plan:
+    """End each pass after the last watched layer."""
+    _require(plan.readout is None, "the predictions are read")
+    runs = (trial.modules_run.count(tap.module) for tap in plan.taps)
+    _require(all(count == 1 for count in runs), "a watched layer is no module that runs just once")
+    return replace(plan, stops_early=True)
+
+
+def _reuse_frozen_prefix(plan: Plan, trial: Trial) -> Plan:
+    """Run leading layers that the clients leave unchanged once a round."""
+    _require_plain_passes(plan, trial)
+    watched = {tap.module for tap in plan.taps if tap.module}
+    schedule = trace_schedule(trial.model, partial(trial.run, plan), watched)
+    _require(bool(schedule.spans), "no module's call can be skipped")
+    return replace(plan, new_prefix_cache=partial(Prefixes, schedule, trial.feed, plan.feeds[0]))
+
+
+def _sample_the_head(plan: Plan, trial: Trial) -> Plan:
+    """Apply a last linear layer, such as a vocabulary head, to the compared positions alone."""
+    _require_plain_passes(plan, trial)
+    if not plan.readout or plan.readout.units == 1:
+        raise UnsuitableError("there is one prediction a sample")
+    modules = {name: trial.model.get_submodule(name) for name in trial.modules_run}
+    name = next((n for n in reversed(trial.modules_run) if isinstance(modules[n], nn.Linear)), "")
+    _require(bool(name), "the model has no linear layer")
     # A step after the head may do nothing to these values and much to others, as a soft cap or a
     # bias that starts at zero does. So the predictions must be the head's own, untouched tensor.
     made: list[tuple[Tensor, int]] = []
-    with listening(last.module, lambda _, output: made.append((output, output._version))):
-        predictions = batches.at(trace.run(trial.batch), plan.readout.path)
+    with listening(modules[name], lambda _, output: made.append((output, output._version))):
+        predictions = batches.at(trial.run(plan), plan.readout.path)
     output, version = made[0]
-    if predictions.data_ptr() != output.data_ptr() or output._version != version:
-        return plan
-    return _if_same(trace.model, plan, replace(plan, head=last.name), trial, device)
+    is_untouched = predictions.data_ptr() == output.data_ptr() and output._version == version
+    _require(is_untouched, f'the model changes what "{name}" gives')
+    return trial.checked(plan, replace(plan, head=name))
 
 
-def ignores_padding(model: nn.Module, plan: Plan, masking: Masking, device: torch.device) -> bool:
-    """Whether padded samples come out the same with their padding cut off.
+def _swap_layers(tune: Callable[[nn.Module], bool], plan: Plan, trial: Trial) -> Plan:
+    """Put quicker forms of some layers in their place. Channels-last can break `view()`."""
+    _require(trial.device.type == "cpu", "it is for a CPU")
+    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+    is_convolutional = any(isinstance(module, nn.Conv2d) for module in trial.model.modules())
+    _require(is_convolutional and tune(clone_model(trial.model)), "the model has no such layer")
+    return trial.checked(plan, replace(plan, tunings=(*plan.tunings, tune)))
 
-    The weights get noise first: one that starts at zero could hide a path from the padding.
-    """
-    if masking.decoded or any(feed.real is None for feed in plan.feeds):
-        return False
+
+# The first kind changes the batches, so it comes before the compared positions are chosen.
+OF_BATCHES: Mapping[str, Speedup] = {"batching by length": _batch_by_length}
+OF_PASSES: Mapping[str, Speedup] = {
+    "early stop": _stop_early,
+    "frozen prefix": _reuse_frozen_prefix,
+    "sampled head": _sample_the_head,
+    "max pooling": partial(_swap_layers, tune_pooling),
+    "convolutions": partial(_swap_layers, tune_convolutions),
+}
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise UnsuitableError(otherwise)
+
+
+def _require_plain_passes(plan: Plan, trial: Trial) -> None:
+    _require(not trial.has_user_function, "embed_fn or output_fn makes the call")
+    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+
+
+def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
+    """The weights get noise first: one that starts at zero could hide a path from the padding."""
     padded = [
         (feed, row)
         for feed in plan.feeds
-        for row, is_real in enumerate(feed.real[:, -1].tolist() if feed.real is not None else ())
-        if not is_real
+        if feed.real is not None
+        for row in (~feed.real[:, -1]).nonzero().flatten().tolist()
     ]
-    with suppress(Exception):  # such as a model that takes one length only
-        embedder, weights = Embedder(model, plan, device), _noisy_parameters(model)
-        for feed, row in padded[:: len(padded) // _PADDED_TRIALS + 1]:
-            whole = masking.feed(batches.take(feed.batch, [row, row]), rows=2)
-            pair = (_with_real_units(each, plan) for each in (_trimmed(whole, masking), whole))
-            if not agree(*(embedder.embed(weights, feeds=[each]) for each in pair)):
-                return False
-        return bool(padded)
-    return False
+    _require(bool(padded), "no sample ends in padding")
+    embedder, weights = Embedder(trial.model, plan, trial.device), _noisy_parameters(trial.model)
+    for feed, row in padded[:: len(padded) // _PADDED_TRIALS + 1]:
+        whole = trial.masking.feed(batches.take(feed.batch, [row, row]), rows=2)
+        pair = (_with_real_units(each, plan) for each in (_trimmed(whole, trial.masking), whole))
+        results = (embedder.embed(weights, feeds=[each]) for each in pair)
+        _require(agree(*results), "the model's result depends on the padding")
 
 
 def _noisy_parameters(model: nn.Module) -> Tensors:
@@ -84,27 +183,16 @@ def _noisy_parameters(model: nn.Module) -> Tensors:
     return noisy
 
 
-def by_length(blocks: Sequence[Batch], size: int, masking: Masking) -> tuple[list[Feed], Labels]:
-    """Feeds of like lengths without their padding, and the order that restores the samples."""
-    feeds, places = [], np.zeros(0, np.intp)
-    for block in blocks:
-        real = masking.feed(block, batches.count_rows(block)).real
-        assert real is not None
-        order = _lengths(real).argsort(stable=True).tolist()
-        places = np.append(places, len(places) + np.argsort(order))
-        parts = batches.split([batches.take(block, order)], size)
-        feeds += [_trimmed(masking.feed(part, batches.count_rows(part)), masking) for part in parts]
-    return feeds, places
-
-
-def _lengths(real: Tensor) -> Tensor:
+def _lengths(feed: Feed) -> Tensor:
     """Up to the last real position: only padding at the end can be cut off."""
-    return (real * torch.arange(1, real.shape[1] + 1, device=real.device)).amax(dim=1).clamp(min=1)
+    assert feed.real is not None
+    positions = torch.arange(1, feed.real.shape[1] + 1, device=feed.real.device)
+    return (feed.real * positions).amax(dim=1).clamp(min=1)
 
 
 def _trimmed(feed: Feed, masking: Masking) -> Feed:
     assert feed.real is not None
-    padded, length = feed.real.shape[1], int(_lengths(feed.real).max())
+    padded, length = feed.real.shape[1], int(_lengths(feed).max())
 
     def trim(column: Tensor) -> Tensor:
         is_sequence = column.ndim > 1 and column.shape[1] == padded
@@ -117,11 +205,3 @@ def _with_real_units(feed: Feed, plan: Plan) -> Feed:
     if plan.readout is None or plan.readout.units == 1 or feed.real is None:
         return feed
     return replace(feed, chosen=feed.real.nonzero().cpu())
-
-
-def _if_same(model: nn.Module, plain: Plan, quick: Plan, trial: Feed, device: torch.device) -> Plan:
-    with suppress(Exception):
-        pair = (Embedder(model, plan, device).embed({}, feeds=[trial]) for plan in (quick, plain))
-        if agree(*pair):
-            return quick
-    return plain

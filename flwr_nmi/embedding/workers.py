@@ -14,8 +14,7 @@ from typing import Protocol
 import torch
 from threadpoolctl import ThreadpoolController
 
-from flwr_nmi.embedding.embedder import Embedder, Snapshot
-from flwr_nmi.embedding.prefix import Prefixes
+from flwr_nmi.embedding.embedder import CachingEmbedder, Embedder, Snapshot
 from flwr_nmi.weights.tensors import ModelWeights
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
@@ -39,7 +38,7 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 
 @contextmanager
 def worker_pool(
-    embedders: list[Embedder], prefixes: Prefixes | None
+    embedders: list[Embedder], prefixes: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
     """A pool, and the function that embeds inside it. Thread settings are restored after."""
     threads = torch.get_num_threads()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
+from sklearn.metrics import silhouette_score
 
 from flwr_nmi.metrics.arrays import Floats, Labels
 
@@ -27,15 +28,4 @@ def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
     for count in range(2, most + 1):
         labels = fcluster(tree, count, "maxclust") - 1
         if labels.max() == count - 1:  # ties may leave fewer
-            yield silhouette(apart, labels), labels
-
-
-def silhouette(apart: Floats, labels: Labels) -> float:
-    """As scikit-learn's, for a matrix of distances, without its milliseconds of checks."""
-    rows, sizes = np.arange(len(labels)), np.bincount(labels)
-    sums = apart @ np.eye(len(sizes))[labels]
-    within = sums[rows, labels] / np.maximum(sizes[labels] - 1, 1)
-    sums[rows, labels] = np.inf
-    nearest = (sums / sizes).min(axis=1)
-    scores = (nearest - within) / (np.maximum(nearest, within) + _TINY)
-    return float(np.where(sizes[labels] > 1, scores, 0).mean())
+            yield float(silhouette_score(apart, labels, metric="precomputed")), labels

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flwr_nmi.log.reader import Log
 from flwr_nmi.text import printable
 
-_COSMETIC = ("class_names", "label_mix")
+_COSMETIC = ("class_names", "label_mix", "speedups")
 
 
 def run_names(logs: Sequence[Log]) -> list[str]:

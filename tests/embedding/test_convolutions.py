@@ -60,7 +60,10 @@ def test_an_image_without_a_batch_axis_still_runs():
 )
 def test_a_model_is_tuned_only_if_it_survives(flatten, is_tuned):
     model = Custom(
-        lambda m, x: m.head(flatten(m.conv(x.reshape(-1, 4, 4, 4)).relu(), (-1, 32))),
+        lambda m, x: m.head(
+            flatten(m.conv(m.pool(x.reshape(-1, 1, 8, 8).repeat(1, 4, 1, 1))).relu(), (-1, 32))
+        ),
+        pool=nn.MaxPool2d(2),
         conv=nn.Conv2d(4, 8, 3, 2, 1),
         head=nn.Linear(32, 10),
     )

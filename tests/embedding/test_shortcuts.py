@@ -1,7 +1,9 @@
 """Each shortcut gives the scores of a full pass, and is not taken where it would not."""
 
 import copy
+import logging
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +11,7 @@ from torch import nn
 from transformers import BertConfig, BertForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 from flwr_nmi import DriftMonitor, nmi_mod
-from flwr_nmi.embedding import planning, prefix
-from flwr_nmi.embedding.schedule import Schedule
+from flwr_nmi.embedding import prefix
 from tests.support import PUBLIC, Custom, mean, net, observe, one_round, weights
 
 SIGNALS = ("nmi", "cka", "output_shift", "reversal", "update_norm")
@@ -75,9 +76,7 @@ def counted(module):
 
 
 def without_shortcuts(monkeypatch):
-    monkeypatch.setattr(planning, "trace_schedule", lambda *_: Schedule())
-    monkeypatch.setattr(planning, "ignores_padding", lambda *_: False)
-    monkeypatch.setattr(planning, "with_sampled_head", lambda _, plan, *__: plan)
+    monkeypatch.setitem(globals(), "DriftMonitor", partial(DriftMonitor, speedups=False))
 
 
 CASES = {
@@ -207,3 +206,80 @@ def test_a_weight_that_starts_at_zero_hides_no_step_from_the_trials(monkeypatch)
     quick = scores(model, TEXTS, ("gate", "offset"), batch_size=16)
     without_shortcuts(monkeypatch)
     assert quick == pytest.approx(scores(model, TEXTS, ("gate", "offset"), batch_size=16), abs=1e-6)
+
+
+def in_use(model, data, **options):
+    return DriftMonitor(model, data, **options).describe()["settings"]["speedups"]
+
+
+def spied(monkeypatch, owner, name):
+    """The arguments of every later call of a function."""
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or original(*a, **k))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("case", "skipped"),
+    [
+        ("chain", 2),
+        ("skip", 2),
+        ("in place", 2),
+        ("used early", 0),
+        ("stashed", 2),
+        ("head only", 1),
+    ],
+)
+def test_the_frozen_prefix_is_really_skipped(case, skipped, monkeypatch):
+    """Three of the four clients skip these linear layers. The proof takes one more pass."""
+    build, trained = CASES[case]
+    model, products = build(), {}
+    for speedups in (True, False):
+        with monkeypatch.context() as patch:
+            calls = spied(patch, nn.functional, "linear")
+            scores(model, PUBLIC, trained, rounds=1, speedups=speedups)
+        products[speedups] = sum(len(given[0]) == len(PUBLIC) for given in calls)
+    a_pass = products[False] // 6
+    assert products[True] == products[False] + (a_pass - 3 * skipped if skipped else 0)
+
+
+def test_the_text_speedups_are_named_and_really_taken(monkeypatch):
+    model = gpt().eval()
+    assert in_use(model, TEXTS) == ["batching by length", "frozen prefix", "sampled head"]
+    assert in_use(model, TEXTS, speedups=False) == []
+    for speedups, positions in ((True, LENGTHS.sum()), (False, TEXTS["input_ids"].numel())):
+        monitor = DriftMonitor(model, TEXTS, speedups=speedups)
+        with monkeypatch.context() as patch:
+            calls = spied(patch, nn.functional, "linear")
+            monitor.score(weights(model), weights(model))
+        assert sum(given[0].numel() for given in calls) == 2 * positions * 16
+
+
+@pytest.mark.parametrize("speedups", [True, False])
+def test_the_convolution_speedups_are_named_and_really_taken(speedups, monkeypatch):
+    stem = nn.Conv2d(1, 4, 3, 2, 1), nn.MaxPool2d(2), nn.Conv2d(4, 8, 3, padding=1)
+    model, images = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 10)), PUBLIC.view(-1, 1, 8, 8)
+    monitor = DriftMonitor(model, images, speedups=speedups)
+    named = monitor.describe()["settings"]["speedups"]
+    assert named == ["frozen prefix", "max pooling", "convolutions"] * speedups
+    convolutions = spied(monkeypatch, nn.functional, "conv2d")
+    pools = spied(monkeypatch, nn.functional, "max_pool2d")
+    monitor.score(weights(model), weights(model))
+    assert (len(convolutions), len(pools)) == ((2, 0) if speedups else (4, 2))
+
+
+@pytest.mark.parametrize("speedups", [True, False])
+def test_a_pass_stops_early_only_as_a_speedup(speedups):
+    model = net()
+    rows = counted(model.head)
+    monitor = DriftMonitor(model, PUBLIC, layer="body", task="embedding", speedups=speedups)
+    rows.clear()
+    monitor.score(weights(model), weights(model))
+    assert ("early stop" in monitor.describe()["settings"]["speedups"]) is speedups
+    assert len(rows) == (0 if speedups else 2)
+
+
+def test_a_speedup_that_is_given_up_says_why(caplog):
+    with caplog.at_level(logging.DEBUG, "flwr.nmi"):
+        assert in_use(net(), PUBLIC, embed_fn=lambda model, x: model.body(x)) == []
+    assert '"frozen prefix" is not used: embed_fn or output_fn makes the call' in caplog.text

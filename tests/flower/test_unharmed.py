@@ -15,9 +15,8 @@ from flwr.serverapp import strategy as current
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_nmi import Calibration, DriftMonitor, LegacyNMIStrategy, NMIStrategy, nmi_mod
-from flwr_nmi.isolation import random_fingerprint
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, seed_all, start
-from tests.support import LABELS, PUBLIC, fit, net, observe, one_round, weights
+from tests.support import LABELS, PUBLIC, fit, net, observe, one_round, random_fingerprint, weights
 
 CLIENTS = 4
 LABELLED = TensorDataset(PUBLIC, LABELS[:200])
