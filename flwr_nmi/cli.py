@@ -26,12 +26,12 @@ _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
 
 
 class CommandError(Exception):
-    """Something the user can mend, in one sentence."""
+    """An error that the user can fix, in one sentence."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    gc.set_threshold(100_000)  # a large log is many records and no garbage
+    gc.set_threshold(100_000)  # a large log makes many objects and no garbage, so collect seldom
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
         encoding = "utf-8" if arguments.run is _export else None
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         code = arguments.run(arguments) or 0
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except BrokenPipeError:  # the program that reads our output, such as `head`, has exited
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         return 0 if getattr(arguments, "follow", False) else 130
@@ -137,7 +137,7 @@ def _follow(path: Path, client: str | None, everything: bool) -> Iterator[Render
 def _check(arguments: argparse.Namespace) -> int:
     log = _load(arguments.log)
     verdict = give_verdict(log, client_histories(log.rounds))
-    with suppress(BrokenPipeError):  # the exit code must not depend on who is listening
+    with suppress(BrokenPipeError):  # a closed pipe must not change the exit code
         print(verdict.headline, *verdict.details, sep="\n")
     return _EXIT_CODES[verdict.tone]
 

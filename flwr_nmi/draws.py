@@ -21,7 +21,7 @@ aten = torch.ops.aten
 # A mode acts on one thread, but torch notes in a global flag that one is active.
 _ONE_MODE_AT_A_TIME = threading.RLock()
 
-# Operators that take no generator, with the overload that does.
+# Operators that take no generator, each with its overload that does.
 _WITH_GENERATOR = {
     aten.rand.default: aten.rand.generator,
     aten.randn.default: aten.randn.generator,
@@ -133,10 +133,11 @@ class SharedDraws:
 
 @contextmanager
 def undoing_shared_draws() -> Iterator[SharedDraws]:
-    """Put back what the block draws from NumPy or `random`, which have no per-thread mode.
+    """Undo what the block draws from NumPy or `random`, which have no per-thread mode.
 
-    A generator that moved may have been another thread's doing, so it is only put back if code
-    that ran on this thread refers to one.
+    Another thread may have drawn instead, and would repeat its numbers if the state were restored.
+    So a profiler hook notes the code that runs on this thread, and the state is restored only if
+    that code refers to a generator.
     """
     ran: dict[CodeType, dict[str, Any]] = {}
 
@@ -175,6 +176,6 @@ def _refers_to_generator(code: CodeType, names: dict[str, Any]) -> bool:
 
 
 def _is_generator_method(value: object) -> bool:
-    """As `from random import gauss` gives."""
+    """Whether it is a generator's bound method, as `from random import gauss` gives."""
     owner = getattr(value, "__self__", None) if callable(value) else None
     return isinstance(owner, random.Random | np.random.RandomState)

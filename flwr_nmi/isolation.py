@@ -14,7 +14,7 @@ import torch
 
 @contextmanager
 def isolated_random_state(seed: int | None = None) -> Iterator[None]:
-    """Whatever is drawn inside, from `random`, NumPy or torch, is undrawn afterwards."""
+    """Whatever is drawn inside, from `random`, NumPy or torch, is undone afterwards."""
     python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     try:

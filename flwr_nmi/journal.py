@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr_nmi.guard import logger
-from flwr_nmi.log.ownership import beside
+from flwr_nmi.log.ownership import sidecar
 from flwr_nmi.log.reader import LogError, latest_first, load_log, read_header
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records import RoundReport
@@ -17,7 +17,7 @@ from flwr_nmi.text import describe, plural
 
 
 @dataclass(frozen=True)
-class Past:
+class ResumedRun:
     """A resumed log's rounds. `state` is as of the first `covered` of them."""
 
     rounds: list[RoundReport]
@@ -27,7 +27,7 @@ class Past:
 
 def open_journal(
     folder: str | os.PathLike[str], header: Header, resume: bool
-) -> tuple[LogWriter, Past | None]:
+) -> tuple[LogWriter, ResumedRun | None]:
     """A new log or, with `resume`, the newest one that matches `header`."""
     if resume:
         try:
@@ -42,12 +42,12 @@ def open_journal(
     return LogWriter(folder, header), None
 
 
-def save_beside(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
+def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
     """Replace the state file in one step, so that a kill leaves the old one or the new one."""
-    unfinished = beside(log, "part")
+    unfinished = sidecar(log, "part")
     unfinished.touch(mode=0o600)  # it tells more about the clients than the log does
-    unfinished.write_text(json.dumps({"after": _mark(last), **saved}, separators=(",", ":")))
-    unfinished.replace(beside(log, "state"))
+    unfinished.write_text(json.dumps({"after": _round_id(last), **saved}, separators=(",", ":")))
+    unfinished.replace(sidecar(log, "state"))
 
 
 def _newest_match(folder: Path, header: Header) -> Path:
@@ -64,14 +64,14 @@ def _newest_match(folder: Path, header: Header) -> Path:
     raise LogError(causes[0] if causes else f"{folder} holds no log yet")
 
 
-def _read_past(log: Path, header: Header) -> Past:
+def _read_past(log: Path, header: Header) -> ResumedRun:
     """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
-    rounds, file = load_log(log).rounds, beside(log, "state")
+    rounds, file = load_log(log).rounds, sidecar(log, "state")
     if not rounds:
-        return Past(rounds, MonitorState(), covered=0)
+        return ResumedRun(rounds, MonitorState(), covered=0)
     try:
         saved = json.loads(file.read_text())
-        state, marks = load_state(saved, header), [_mark(report) for report in rounds]
+        state, marks = load_state(saved, header), [_round_id(report) for report in rounds]
         if saved.get("after") not in marks:
             raise ValueError("it was saved after a round that the log does not hold")
     except (OSError, RecursionError, ValueError) as error:
@@ -81,10 +81,10 @@ def _read_past(log: Path, header: Header) -> Past:
             file,
             describe(error),
         )
-        return Past(rounds, MonitorState(), covered=0)
-    return Past(rounds, state, covered=marks.index(saved["after"]) + 1)
+        return ResumedRun(rounds, MonitorState(), covered=0)
+    return ResumedRun(rounds, state, covered=marks.index(saved["after"]) + 1)
 
 
-def _mark(report: RoundReport) -> list[float]:
-    """Tells a round from a repeat of it."""
+def _round_id(report: RoundReport) -> list[float]:
+    """The duration tells a round from a second try at it."""
     return [report.round, report.seconds]

@@ -1,4 +1,4 @@
-"""The front door: one round, from weights to a report."""
+"""`DriftMonitor`: one round, from weights to a report."""
 
 import copy
 import os
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from flwr_nmi.embedding.planning import Wishes
+from flwr_nmi.embedding.planning import ProbeOptions
 from flwr_nmi.embedding.runner import Backend
 from flwr_nmi.embedding.simulator import Calibration, ClientSimulator
 from flwr_nmi.findings.summary import summarize
@@ -23,7 +23,7 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
 from flwr_nmi.names import Presence, name_nodes, pseudonym
-from flwr_nmi.outlets import Callback, Outlets
+from flwr_nmi.outlets import Callback, Recorder
 from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import (
     THRESHOLDS,
@@ -178,12 +178,14 @@ class DriftMonitor:
             raise ValueError("resume=True continues a log, so it needs log_dir")
         self.history: list[RoundReport] = Rounds()
         self.guard = Guard(strict)
-        self._outlets = Outlets(
+        self._recorder = Recorder(
             self.guard, as_functions("callbacks", callbacks), per_client or resume
         )
         check_optional_functions(load_fn=load_fn)
-        wishes = Wishes(as_layer_names(layer), embed_fn, output_fn, task, batch_size, speedups)
-        backend = Backend(model, data, wishes, load_fn, self.settings)
+        options = ProbeOptions(
+            as_layer_names(layer), embed_fn, output_fn, task, batch_size, speedups
+        )
+        backend = Backend(model, data, options, load_fn, self.settings)
         simulator = None
         if calibration is not None:
             simulator = ClientSimulator(calibration, backend, random_state)
@@ -191,7 +193,7 @@ class DriftMonitor:
         self._state = MonitorState()
         self._resumes = resume
         if log_dir is not None:
-            self._outlets.log, past = open_journal(log_dir, self.describe(), resume)
+            self._recorder.log, past = open_journal(log_dir, self.describe(), resume)
             if past and past.rounds:
                 state = replay(self.settings, past.state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
@@ -200,7 +202,7 @@ class DriftMonitor:
     @property
     def log_path(self) -> Path | None:
         """The log's absolute path, or `None` without `log_dir`."""
-        return self._outlets.log.path if self._outlets.log else None
+        return self._recorder.log.path if self._recorder.log else None
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
@@ -270,20 +272,20 @@ class DriftMonitor:
             What `screen` returned for this round, whose clients are then not scored again.
         """
         started, number = time.perf_counter(), self._number(server_round)
-        first_half = screening or Screening()
-        if not (first_half.assessment or self.is_due(server_round)):
+        screened = screening or Screening()
+        if not (screened.assessment or self.is_due(server_round)):
             return self._skip(number)
         replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
-        scorer, state, choice = self._scorer, self._state, first_half.choice
+        scorer, state, choice = self._scorer, self._state, screened.choice
         try:
-            assessment, aggregate = first_half.meet_aggregate(
+            assessment, aggregate = screened.finish_assessment(
                 scorer, state, replies, previous_weights, global_weights
             )
             self._state, report = commit(scorer, state, assessment, aggregate, choice)
         except Exception as error:
             failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
             self._state, report = miss(scorer, state, failed, choice)
-        seconds = first_half.seconds + time.perf_counter() - started
+        seconds = screened.seconds + time.perf_counter() - started
         return self._record(replace(report, seconds=seconds))
 
     def screen(
@@ -333,12 +335,12 @@ class DriftMonitor:
         return measured.score
 
     def for_clients(self) -> "DriftMonitor":
-        """A monitor that can `score` and has no past, to be sent to the clients."""
-        light = copy.copy(self)
-        light.history, light._state = [], MonitorState()
-        light._scorer = replace(self._scorer, simulator=None)
-        light._outlets = Outlets(self.guard, callbacks=[], keeps_state=False)
-        return light
+        """A monitor that can `score` and has no history or state, to be sent to the clients."""
+        for_clients = copy.copy(self)
+        for_clients.history, for_clients._state = [], MonitorState()
+        for_clients._scorer = replace(self._scorer, simulator=None)
+        for_clients._recorder = Recorder(self.guard, callbacks=[], keeps_state=False)
+        return for_clients
 
     def _key(self, name: str) -> str:
         """What stands for a client's name in reports and in the state."""
@@ -356,10 +358,10 @@ class DriftMonitor:
         """The round is not logged, but a resumed run must count on from it."""
         self._state = replace(self._state, numbering=replace(self._state.numbering, last=number))
         if self.history:
-            self._outlets.save_state(self.state_dict, after=self.history[-1])
+            self._recorder.save_state(self.state_dict, after=self.history[-1])
         return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
 
     def _record(self, report: RoundReport) -> RoundReport:
         self.history.append(report)
-        self._outlets.send(report, self.state_dict)
+        self._recorder.send(report, self.state_dict)
         return report

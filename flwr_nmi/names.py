@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from flwr_nmi.text import cap_name
 
 _MOST_NODES = 1_000  # beyond this, those that claimed a name longest ago are forgotten
-_ROUNDS_KEPT = 5  # however large they are
+_ROUNDS_KEPT = 5  # the nodes of this many rounds are kept even beyond that limit
 
 
 @dataclass(frozen=True)
 class Node:
-    """`awaits` is a name whose holder has not answered since this node asked for it.
+    """`awaits` is the name that it asked for, while another node that may be gone still holds it.
 
     A node `is_replaced` once another has taken over its name.
     """
@@ -67,7 +67,9 @@ def name_nodes(
             nodes[node] = Node(name, awaits=None if name == wanted else wanted)
             holders[name] = node
     for node, entry in nodes.items():
-        if entry.awaits and holders.get(entry.awaits) in answered:  # two live nodes: apart for good
+        if (
+            entry.awaits and holders.get(entry.awaits) in answered
+        ):  # both are alive, so each keeps its name
             nodes[node] = replace(entry, awaits=None)
 
     names = {

@@ -6,7 +6,7 @@ from typing import Any
 
 from flwr_nmi.guard import Guard
 from flwr_nmi.isolation import isolated_random_state
-from flwr_nmi.journal import save_beside
+from flwr_nmi.journal import save_sidecar
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records import RoundReport
 
@@ -14,7 +14,7 @@ Callback = Callable[[RoundReport], object]
 
 
 @dataclass
-class Outlets:
+class Recorder:
     """With `keeps_state`, the state is saved beside the log."""
 
     guard: Guard
@@ -35,4 +35,4 @@ class Outlets:
     def save_state(self, state: Callable[[], Mapping[str, Any]], after: RoundReport) -> None:
         if self.log and self.keeps_state:
             with self.guard(f"save its state beside {self.log.path}"):
-                save_beside(self.log.path, state(), after)
+                save_sidecar(self.log.path, state(), after)

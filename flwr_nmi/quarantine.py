@@ -1,4 +1,4 @@
-"""Choose whose replies are kept from the strategy: findings in, names out."""
+"""Choose whose replies are kept from the strategy."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,7 +9,7 @@ from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.text import plural
 
-_ROUNDING = 1e-9  # 0.3 of 10 replies is 3
+_ROUNDING = 1e-9  # so that 0.3 of 10 replies is 3, and not 2.999
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Quarantine:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """`reason` says why fewer are left out than should be, if so."""
+class QuarantineChoice:
+    """Who is left out. If a harmful client had to stay in, `reason` says why."""
 
     left_out: tuple[str, ...] = ()
     reason: str | None = None
@@ -63,7 +63,7 @@ def select_left_out(
     max_share: float,
     fewest: int,
     without_examples: Collection[str] = (),
-) -> Choice:
+) -> QuarantineChoice:
     """The worst of those who `replied`, as far as `max_share` and the `fewest` to keep allow."""
     worst_first = sorted((n for n in replied if n in harmful), key=lambda n: (-harmful[n], n))
     by_share = math.floor(max_share * len(replied) + _ROUNDING)
@@ -75,16 +75,16 @@ def select_left_out(
         left_out.remove(next(name for name in reversed(left_out) if name in with_examples))
         limit = "the others have no examples"
     if len(left_out) == len(worst_first):
-        return Choice(tuple(left_out))
+        return QuarantineChoice(tuple(left_out))
     kept_in = plural(len(worst_first) - len(left_out), "harmful client")
     allowed = f"of {len(replied):,} replies, {len(left_out):,} may be left out"
-    return Choice(tuple(left_out), f"{kept_in} stayed in: {allowed} ({limit})")
+    return QuarantineChoice(tuple(left_out), f"{kept_in} stayed in: {allowed} ({limit})")
 
 
 def record_choice(
-    held: Collection[str], choice: Choice, replied: Collection[str], report: RoundReport
+    held: Collection[str], choice: QuarantineChoice, replied: Collection[str], report: RoundReport
 ) -> tuple[tuple[str, ...], RoundReport]:
-    """Who is held after this round, and the report with its exclusions and returns."""
+    """Who is in quarantine after this round, and the report with its exclusions and returns."""
     left_out = set(choice.left_out)
     returned = tuple(name for name in held if name in replied and name not in left_out)
     report = replace(

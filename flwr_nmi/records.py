@@ -57,7 +57,7 @@ class Status(StrEnum):
 
     @property
     def is_fault(self) -> bool:
-        """Whether something is broken, and not merely out of sight."""
+        """Whether something is broken, as against only not measurable."""
         return self not in (Status.OK, Status.NOT_MEASURABLE, Status.SKIPPED)
 
 
@@ -143,7 +143,7 @@ class ClientScore:
 
     @property
     def is_measured(self) -> bool:
-        """Whether alerts have anything to go on. Head-only training has outputs, but no NMI."""
+        """Whether alerts have any signal to use. Head-only training has outputs, but no NMI."""
         return self.status is Status.OK or self.output_shift is not None
 
     @property
@@ -203,7 +203,7 @@ class RoundReport:
 
     @property
     def is_measured(self) -> bool:
-        """Whether any client was."""
+        """Whether any client was measured."""
         return self.nmi is not None or any(c.is_measured for c in self.clients.values())
 
     def group_numbers(self) -> dict[str, int]:
@@ -211,7 +211,7 @@ class RoundReport:
         return {name: number for number, group in enumerate(self.groups, 1) for name in group}
 
     def held_after(self, held: Iterable[str]) -> tuple[str, ...]:
-        """Who is in quarantine after this round, given who was before it. Not all take part."""
+        """Who is in quarantine after this round. A client that was not sampled stays as it was."""
         released = {*self.returned, *self.departed}
         staying = (name for name in held if name not in released)
         return tuple(dict.fromkeys((*staying, *self.quarantined)))

@@ -16,7 +16,7 @@ from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.rotation import Turns, pick_clients
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.privacy import withhold_clients
-from flwr_nmi.quarantine import Choice, record_choice
+from flwr_nmi.quarantine import QuarantineChoice, record_choice
 from flwr_nmi.records import WITHHELD, RoundReport, Status
 from flwr_nmi.settings import Settings
 from flwr_nmi.state import MonitorState
@@ -74,7 +74,7 @@ def commit(
     state: MonitorState,
     assessment: Assessment,
     aggregate: GlobalModel,
-    choice: Choice | None = None,
+    choice: QuarantineChoice | None = None,
 ) -> tuple[MonitorState, RoundReport]:
     """The next state, and the round's report. `choice` is what quarantine did, if it is on."""
     now, report = replace(assessment.measurements, aggregate=aggregate), assessment.report
@@ -97,7 +97,7 @@ def commit(
 
 
 def miss(
-    scorer: Scorer, state: MonitorState, report: RoundReport, choice: Choice | None = None
+    scorer: Scorer, state: MonitorState, report: RoundReport, choice: QuarantineChoice | None = None
 ) -> tuple[MonitorState, RoundReport]:
     """Finish a round in which nothing was measured. Open alerts stay open."""
     now = Measurements(scorer, state.memories, Replies(report.round))
@@ -127,7 +127,7 @@ def _finish(
     state: MonitorState,
     now: Measurements,
     report: RoundReport,
-    choice: Choice | None,
+    choice: QuarantineChoice | None,
     replied: Collection[str],
     global_is_broken: bool,
 ) -> tuple[MonitorState, RoundReport]:

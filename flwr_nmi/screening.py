@@ -9,23 +9,23 @@ from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_s
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.rotation import pick_clients
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.quarantine import Choice, Quarantine, find_broken, select_left_out
+from flwr_nmi.quarantine import Quarantine, QuarantineChoice, find_broken, select_left_out
 from flwr_nmi.records import UnscorableError
 from flwr_nmi.rounds import Assessment, assess
 from flwr_nmi.state import MonitorState
 from flwr_nmi.weights.reader import Weights
 
-FAILED = Choice(reason="nobody was left out, as the monitor failed")
+FAILED = QuarantineChoice(reason="nobody was left out, as the monitor failed")
 
 
 @dataclass(frozen=True)
 class Screening:
-    """What was done before aggregation: without quarantine, nothing.
+    """What quarantine did before aggregation. Without quarantine it is empty.
 
     There is no `assessment` in a round that `every` leaves out, or if the monitor failed.
     """
 
-    choice: Choice | None = None
+    choice: QuarantineChoice | None = None
     assessment: Assessment | None = None
     seconds: float = 0.0
 
@@ -33,7 +33,7 @@ class Screening:
     def left_out(self) -> tuple[str, ...]:
         return self.choice.left_out if self.choice else ()
 
-    def meet_aggregate(
+    def finish_assessment(
         self,
         scorer: Scorer,
         state: MonitorState,
@@ -45,7 +45,7 @@ class Screening:
         backend, last, done = scorer.backend, state.last_global, self.assessment
         start = done.measurements.start if done else read_start(backend, previous_weights, last)
         aggregate = read_aggregate(backend, global_weights, start, last)
-        against = None if self.choice else aggregate  # quarantine always goes by the start
+        against = None if self.choice else aggregate  # quarantine always uses the starting model
         return done or assess(scorer, state, start, replies, against), aggregate
 
 
@@ -58,7 +58,7 @@ def screen(
     fewest: int,
     is_due: bool,
 ) -> Screening:
-    """Every payload is at least read, and a round with a broken one is scored, due or not."""
+    """Every payload is read. A round with a broken one is scored even if `every` would skip it."""
     failures, settings = scorer.guard.failures, scorer.settings
     picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
     unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)

@@ -20,7 +20,8 @@ from flwr_nmi.text import describe, printable
 _FORMAT, _VERSION = "flwr-nmi-state", 2
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
-# Options that change when and where models are scored, or how loudly, but not what a score means.
+# Options that change when and where models are scored, or how many alerts there are,
+# but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
 _FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups"}
 

@@ -19,7 +19,7 @@ from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import ClientScore, DriftMonitor, NMIStrategy, RoundReport, Status, read_log
 from flwr_nmi.cli import main
 from flwr_nmi.log import writer
-from flwr_nmi.log.ownership import beside
+from flwr_nmi.log.ownership import sidecar
 from tests.flower.apps import message_app, start
 from tests.support import IMAGES, PUBLIC, ROOT, net, observe, one_round, recipe, untimed
 
@@ -58,7 +58,7 @@ def test_a_resumed_run_is_the_unbroken_one(run, first, per_client):
 
 
 def no_state(log):
-    beside(log, "state").unlink()
+    sidecar(log, "state").unlink()
 
 
 def as_first_released(log):
@@ -75,7 +75,7 @@ def as_first_released(log):
     [
         (no_state, 10),
         (as_first_released, 10),
-        (lambda log: beside(log, "state").write_text('{"after'), 10),
+        (lambda log: sidecar(log, "state").write_text('{"after'), 10),
         (lambda log: log.write_bytes(log.read_bytes()[:-1]), 10),
         (lambda log: log.write_bytes(log.read_bytes() + b'{"round":9,"sta'), 10),
         (lambda log: log.write_bytes(log.read_bytes()[:-99]), 9),
@@ -114,8 +114,8 @@ def test_an_earlier_monitor_in_this_process_gives_way():
 def test_a_log_in_use_is_left_alone_until_its_process_is_killed(caplog):
     log = DriftMonitor(net(), PUBLIC, log_dir="logs").log_path
     script = (
-        "import sys, pathlib; from flwr_nmi.log.ownership import Claim; "
-        "claim = Claim(pathlib.Path(sys.argv[1])); print(flush=True); input()"
+        "import sys, pathlib; from flwr_nmi.log.ownership import LogClaim; "
+        "claim = LogClaim(pathlib.Path(sys.argv[1])); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script, log], cwd=ROOT, **pipes) as other:
@@ -194,7 +194,7 @@ def test_the_writer_writes_no_line_that_the_reader_refuses(score):
     ids=["cut", "nested", "no state", "an array's header", "a digit", "the round"],
 )
 def test_a_damaged_state_gets_a_warning_and_is_rebuilt(run, damage, caplog):
-    file = beside(follow(run, slice(8), log_dir="logs").log_path, "state")
+    file = sidecar(follow(run, slice(8), log_dir="logs").log_path, "state")
     file.write_text(damage(file.read_text()))
     history = follow(run, slice(8, 10), log_dir="logs", resume=True).history
     assert "rebuilt from the log" in caplog.text

@@ -12,10 +12,10 @@ from benchmarks.validation.recording import Array
 from benchmarks.validation.replay import Measured, Run, without_profiles
 from benchmarks.validation.runner import Study
 from flwr_nmi import Cause
-from flwr_nmi.findings.alerts.baselines import Baselines, Standing
-from flwr_nmi.findings.alerts.features import features_as_strangers, features_of
+from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
+from flwr_nmi.findings.alerts.features import features_as_new_clients, features_of
 from flwr_nmi.findings.alerts.readings import read
-from flwr_nmi.findings.alerts.symptoms import departure_of, symptoms_of
+from flwr_nmi.findings.alerts.symptoms import deviation_of, symptoms_of
 from flwr_nmi.findings.linear import CONSTANT, LinearModel
 
 _HEALTHY = "healthy"
@@ -33,7 +33,7 @@ class Turns:
 
     names: list[str]
     own: Array
-    as_stranger: Array
+    as_new_client: Array
     labels: Array
     has_past: Array
     symptoms: list[tuple[dict[str, float], str]]
@@ -56,7 +56,7 @@ def fit_tables(turns: Turns) -> dict[str, LinearModel]:
     return {
         "changed": _logistic(names, turns.own[known], labels[known]),
         "outlier": _logistic(
-            names, turns.as_stranger * by_peers, np.where(is_benign, _HEALTHY, labels)
+            names, turns.as_new_client * by_peers, np.where(is_benign, _HEALTHY, labels)
         ),
         "cause": _logistic(list(symptoms[0]), table, np.array(causes)),
     }
@@ -67,9 +67,9 @@ def turns_of(run: Run, has_profiles: bool) -> Turns:
         return rounds if has_profiles else without_profiles(rounds)
 
     found, pasts = [], [Baselines()]
-    for standing, past in _follow(pasts[0], prepared(run.healthy), ()):
+    for z_scores, past in _follow(pasts[0], prepared(run.healthy), ()):
         pasts.append(past)
-        found += [_turns(standing, standing.readings.names, _HEALTHY)] if standing else []
+        found += [_turns(z_scores, z_scores.readings.names, _HEALTHY)] if z_scores else []
     for name, branch in run.trial.branches.items():
         rounds, (culprit, *others) = prepared(run.branches[name]), branch.culprits
         if not others:
@@ -80,44 +80,46 @@ def turns_of(run: Run, has_profiles: bool) -> Turns:
 
 
 def joined(parts: Sequence[Turns]) -> Turns:
-    columns = ("own", "as_stranger", "labels", "has_past")
+    columns = ("own", "as_new_client", "labels", "has_past")
     arrays = (np.concatenate([getattr(part, column) for part in parts]) for column in columns)
-    own, as_stranger, labels, has_past = arrays
+    own, as_new_client, labels, has_past = arrays
     symptoms = [each for part in parts for each in part.symptoms]
-    return Turns(parts[0].names, own, as_stranger, labels, has_past, symptoms)
+    return Turns(parts[0].names, own, as_new_client, labels, has_past, symptoms)
 
 
 def _follow(
     past: Baselines,
     rounds: Sequence[Measured],
     culprits: Container[str],
-) -> Iterator[tuple[Standing | None, Baselines]]:
-    """Each round's standing and the baselines after it, as if every fault were caught at once."""
+) -> Iterator[tuple[ZScores | None, Baselines]]:
+    """Each round's z_scores and the baselines after it, as if every fault were caught at once."""
     suspects: set[str] = set()
     for measured in rounds:
-        standing, report = None, measured.report
+        z_scores, report = None, measured.report
         if clients := {name: s for name, s in report.clients.items() if s.is_measured}:
-            standing = Standing(
+            z_scores = ZScores(
                 past, read(clients, measured.profiles.clients, past.clients), suspects
             )
             is_sound = np.array([name not in culprits for name in clients])
             suspects |= set(compress(clients, ~is_sound))
-            past = standing.learned(report.round, is_sound, renewed=np.zeros_like(is_sound))
-        yield standing, past
+            past = z_scores.learned(report.round, is_sound, renewed=np.zeros_like(is_sound))
+        yield z_scores, past
 
 
-def _turns(standing: Standing, clients: Container[str], label: str) -> Turns:
-    rows = np.array([name in clients for name in standing.readings.names])
-    views = features_of(standing), features_as_strangers(standing)
-    own, as_stranger = (np.column_stack(list(view.values()))[rows] for view in views)
-    has_past = np.asarray(np.isfinite(standing.own[rows]).any(axis=1))
+def _turns(z_scores: ZScores, clients: Container[str], label: str) -> Turns:
+    rows = np.array([name in clients for name in z_scores.readings.names])
+    views = features_of(z_scores), features_as_new_clients(z_scores)
+    own, as_new_client = (np.column_stack(list(view.values()))[rows] for view in views)
+    has_past = np.asarray(np.isfinite(z_scores.own[rows]).any(axis=1))
     names, symptoms = list(views[0]), []
     if label != _HEALTHY:
         for by_past in {False, bool(has_past[0])}:
-            features = dict(zip(names, (own if by_past else as_stranger)[0].tolist(), strict=True))
-            departure = departure_of(standing.readings, int(rows.argmax()), by_past)
-            symptoms.append((symptoms_of(features, departure), label))
-    return Turns(names, own, as_stranger, np.full(rows.sum(), label), has_past, symptoms)
+            features = dict(
+                zip(names, (own if by_past else as_new_client)[0].tolist(), strict=True)
+            )
+            deviation = deviation_of(z_scores.readings, int(rows.argmax()), by_past)
+            symptoms.append((symptoms_of(features, deviation), label))
+    return Turns(names, own, as_new_client, np.full(rows.sum(), label), has_past, symptoms)
 
 
 def _logistic(names: Sequence[str], features: Array, labels: Array) -> LinearModel:

@@ -7,7 +7,7 @@ from benchmarks.validation.replay import Run, with_new_names
 from benchmarks.validation.runner import Study
 from flwr_nmi.findings.linear import CONSTANT, LinearModel
 from flwr_nmi.findings.skew.estimate import features_of, knows_noise, to_scale
-from flwr_nmi.findings.skew.finding import SkewMemory, remember_pulls, scale_of
+from flwr_nmi.findings.skew.finding import SkewMemory, remember_biases, scale_of
 from flwr_nmi.findings.skew.pooling import pool_of
 
 _PARTS = ("skew", "other data", "few classes", "label sets")
@@ -38,7 +38,7 @@ def _examples(run: Run) -> list[Example]:
             report, profiles = measured.report, measured.profiles
             if len(profiles.clients) < 2:
                 continue
-            memory = remember_pulls(memory, report, profiles)
+            memory = remember_biases(memory, report, profiles)
             if report.round in _ROUNDS and (pool := pool_of(memory.clients)) and memory.effort:
                 features = features_of(pool, memory.effort, scale_of(pool, report, run.classes))
                 examples.append((knows_noise(pool), features, to_scale(run.true_skew)))

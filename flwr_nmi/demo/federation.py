@@ -30,7 +30,7 @@ Spoil = Callable[[int, int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
-class Story:
+class Scenario:
     """A federation in which each client holds `classes` classes."""
 
     name: str
@@ -40,25 +40,29 @@ class Story:
     quarantine: Quarantine | None = None
 
 
-def federate(story: Story, folder: Path, on_round: Callable[[RoundReport], object]) -> DriftMonitor:
+def federate(
+    scenario: Scenario, folder: Path, on_round: Callable[[RoundReport], object]
+) -> DriftMonitor:
     with isolated_random_state(seed=0):
         images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
         images = images.float() / 16
         public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
-        shards = [(images[rows], labels[rows]) for rows in _split(private, labels, story.classes)]
+        shards = [
+            (images[rows], labels[rows]) for rows in _split(private, labels, scenario.classes)
+        ]
         nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
-        grid, model = LocalGrid(_client_app(shards, story.spoil), nodes), _new_model()
+        grid, model = LocalGrid(_client_app(shards, scenario.spoil), nodes), _new_model()
 
         monitor = DriftMonitor(
             model,
             TensorDataset(images[public], labels[public]),
             class_names=_CLASS_NAMES,
-            log_dir=folder / story.name,
+            log_dir=folder / scenario.name,
             callbacks=[on_round],
             strict=True,
         )
-        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, story.quarantine)
-        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=story.rounds)
+        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, scenario.quarantine)
+        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=scenario.rounds)
     return monitor
 
 

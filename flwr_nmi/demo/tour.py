@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from flwr_nmi.demo.federation import CLASSES, CLIENTS, PUBLIC_SAMPLES, Story, federate
+from flwr_nmi.demo.federation import CLASSES, CLIENTS, PUBLIC_SAMPLES, Scenario, federate
 from flwr_nmi.quarantine import Quarantine
 from flwr_nmi.records import RoundReport
 from flwr_nmi.text import show_nmi
@@ -36,7 +36,7 @@ def _compare_splits(folder: Path) -> None:
     print(f"\n1. How skewed is the data? After {_ROUNDS} rounds:\n")
     print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}data skew")
     for name, classes in _SPLITS.items():
-        last = _last_round(Story(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
+        last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
         figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
         print(f"{name:<13}{figures} {skew_text(last)}", flush=True)
 
@@ -49,8 +49,8 @@ def _spoil_one_client(folder: Path) -> Path:
         is_swapped = torch.isin(labels, torch.tensor(_SWAPPED)) & is_bad
         return images, torch.where(is_swapped, sum(_SWAPPED) - labels, labels)
 
-    story = Story("bad-client", _FAULT_ROUNDS, spoil=swap)
-    log_path = federate(story, folder, _print_if_news).log_path
+    scenario = Scenario("bad-client", _FAULT_ROUNDS, spoil=swap)
+    log_path = federate(scenario, folder, _print_if_news).log_path
     assert log_path
     return log_path
 
@@ -61,7 +61,7 @@ def _find_groups(folder: Path) -> None:
     def turn(client: int, number: int, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         return images.reshape(-1, 8, 8).rot90(client % 3, (1, 2)).flatten(1), labels
 
-    last = _last_round(Story("groups", _ROUNDS, spoil=turn), folder)
+    last = _last_round(Scenario("groups", _ROUNDS, spoil=turn), folder)
     print("  " + groups_text(last).replace("; ", "\n  "), flush=True)
 
 
@@ -75,14 +75,14 @@ def _compare_quarantine(folder: Path) -> None:
         )
 
     for name, quarantine in (("no-quarantine", None), ("quarantine", Quarantine())):
-        last = _last_round(Story(name, _FAULT_ROUNDS, spoil=flip, quarantine=quarantine), folder)
+        last = _last_round(Scenario(name, _FAULT_ROUNDS, spoil=flip, quarantine=quarantine), folder)
         how = "with quarantine" if quarantine else "without quarantine"
         print(f"  accuracy in round {last.round}, {how}: {last.accuracy:.2f}", flush=True)
     print(*quarantine_lines(last), sep="\n")
 
 
-def _last_round(story: Story, folder: Path) -> RoundReport:
-    return federate(story, folder, on_round=lambda _: None).history[-1]
+def _last_round(scenario: Scenario, folder: Path) -> RoundReport:
+    return federate(scenario, folder, on_round=lambda _: None).history[-1]
 
 
 def _print_if_news(report: RoundReport) -> None:

@@ -15,14 +15,14 @@ Path = tuple[Any, ...]  # the keys and indices that lead to one part of a batch 
 LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
 
 
-def freeze(batch: Any) -> Batch:
+def to_plain(batch: Any) -> Batch:
     """A private copy on the CPU, made of plain containers and tensors."""
-    if isinstance(batch, Tensor):  # a subclass, such as MONAI's, would follow every operation
+    if isinstance(batch, Tensor):  # a subclass, such as MONAI's, would spread to every result
         return batch.as_subclass(Tensor).detach().to("cpu", copy=True)
     if is_table(batch):
-        return freeze(from_table(batch))
+        return to_plain(from_table(batch))
     if isinstance(batch, Mapping):
-        return {key: freeze(value) for key, value in batch.items()}
+        return {key: to_plain(value) for key, value in batch.items()}
     if isinstance(batch, np.ndarray):
         return torch.from_numpy(batch.copy()) if batch.dtype.kind in "biufc" else batch.tolist()
     if not isinstance(batch, list | tuple):
@@ -31,7 +31,7 @@ def freeze(batch: Any) -> Batch:
         return list(batch)
     if all(isinstance(item, Number) for item in batch):
         return torch.tensor(batch)
-    return _like(batch, [freeze(item) for item in batch])
+    return _like(batch, [to_plain(item) for item in batch])
 
 
 def is_table(data: Any) -> bool:
@@ -66,6 +66,7 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
 
 
 def at(value: Any, path: Path) -> Any:
+    """The part that `path` leads to."""
     for key in path:
         is_field = isinstance(key, str) and not isinstance(value, Mapping)
         value = getattr(value, key) if is_field else value[key]
@@ -81,7 +82,7 @@ def duplicate(batch: Any, on_tensor: Callable[[Tensor], Tensor] = torch.clone) -
     if isinstance(batch, Tensor):
         return on_tensor(batch)
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
-        return on_tensor(freeze(batch))
+        return on_tensor(to_plain(batch))
     if type(batch) is dict:
         return {key: duplicate(value, on_tensor) for key, value in batch.items()}
     if type(batch) is list or isinstance(batch, tuple):
@@ -146,7 +147,7 @@ def split(batches: Sequence[Batch], size: int) -> list[Batch]:
     ]
 
 
-def fresh(batch: Batch) -> Batch:
+def shallow_copy(batch: Batch) -> Batch:
     """New containers around the same tensors, for code that pops keys from its batch."""
     return map_columns(lambda column: column, batch)
 

@@ -46,7 +46,7 @@ class BoundCall:
 
 
 class Signature:
-    """A model's parameters. One that takes `*args`, or is TorchScript, shows none."""
+    """A model's parameters. There are none to see if it takes `*args`, or is TorchScript."""
 
     def __init__(self, model: nn.Module) -> None:
         inner: Any = model.get_base_model() if hasattr(model, "peft_config") else model  # type: ignore[operator]
@@ -132,7 +132,7 @@ def _for_the_rest(
     others: list[Any],
     labels: list[Any],
 ) -> Iterator[dict[Any, str]]:
-    """Parameters for the keys that the signature does not name. Flat ones may be mere ids."""
+    """Parameters for the keys that the signature does not name. A 1-D column may be just an id."""
     wide = [key for key in others if parts[key].ndim > 1]
     if not signature.names:
         features = sorted(wide or others, key=means_mask)
@@ -153,7 +153,7 @@ def _for_the_rest(
         spare = [key for key in wide if key not in found]
         if spare and len(spare) == len(optional):
             yield found | dict(zip(spare, optional, strict=True))
-            continue  # the model has a place for each, so leaving them out would be a guess
+            continue  # the model has a parameter for each, so none is left out
         if spare and signature.takes_any_keyword:
             yield found | {key: key for key in spare}
         yield found

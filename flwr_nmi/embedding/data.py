@@ -27,25 +27,26 @@ _EMPTY = "data is empty; pass a few hundred public samples or more"
 class PublicData:
     """`samples` rows, out of the `total` that were offered.
 
-    With `is_whole`, the blocks are a loader's own batches, and both counts are estimates.
+    With `are_loader_batches`, the blocks are a loader's own, which only the user's function can
+    read. Both counts are then estimates.
     """
 
     blocks: list[Batch]
     samples: int
     total: int
     fingerprint: str
-    is_whole: bool = False
+    are_loader_batches: bool = False
 
 
 def read_public_data(
     data: Any, max_samples: int | None, seed: int, keep_batches: bool = False
 ) -> PublicData:
-    """Freeze `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches."""
+    """Copy `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches."""
     # A shuffling loader draws from torch alone. A transform may draw from anything.
-    with PrivateGenerator(seed) if _is_stored(data) else isolated_random_state(seed):
+    with PrivateGenerator(seed) if _is_plain_storage(data) else isolated_random_state(seed):
         rng = np.random.default_rng(seed)
         if keep_batches and _is_loader(data):
-            return _read_whole(data, max_samples, rng)
+            return _read_loader_batches(data, max_samples, rng)
         return _read(data, max_samples, rng)
 
 
@@ -54,22 +55,26 @@ def _is_loader(data: Any) -> bool:
     return isinstance(data, Iterable) and not is_samples
 
 
-def _read_whole(loader: Any, max_samples: int | None, rng: np.random.Generator) -> PublicData:
-    with _rewinding(loader):
+def _read_loader_batches(
+    loader: Any, max_samples: int | None, rng: np.random.Generator
+) -> PublicData:
+    with _restoring_generators(loader):
         blocks, samples, total = sample_batches(loader, max_samples, rng)
     if not blocks:
         raise ValueError(_EMPTY)
-    return PublicData(blocks, samples, total, _fingerprint(map(contents, blocks)), is_whole=True)
+    return PublicData(
+        blocks, samples, total, _fingerprint(map(contents, blocks)), are_loader_batches=True
+    )
 
 
-def _is_stored(data: Any) -> bool:
+def _is_plain_storage(data: Any) -> bool:
     """Whether reading it runs none of the user's code."""
     if type(data) is DataLoader:
         samplers = (data.sampler, data.batch_sampler)
         plain = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
-        return plain and data.collate_fn is default_collate and _is_stored(data.dataset)
+        return plain and data.collate_fn is default_collate and _is_plain_storage(data.dataset)
     if type(data) is Subset:
-        return _is_stored(data.dataset)
+        return _is_plain_storage(data.dataset)
     return _is_one_batch(data) or type(data) in (list, tuple, TensorDataset)
 
 
@@ -82,7 +87,7 @@ def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> Publi
         elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
             blocks, total = _sample_dataset(data, max_samples, rng), len(data)
         else:
-            with _rewinding(data):
+            with _restoring_generators(data):
                 stream = map(_as_batch, data) if isinstance(data, IterableDataset) else data
                 blocks, total = _sample_stream(stream, max_samples, rng)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -117,24 +122,24 @@ def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -
 def _sample_stream(
     stream: Iterable[Any], limit: int | None, rng: np.random.Generator
 ) -> tuple[list[Batch], int]:
-    """Give each row a random ticket and keep the lowest: uniform, in one bounded pass."""
+    """A uniform sample in one pass and bounded memory: the rows with the lowest random keys."""
     kept: list[tuple[Batch, Any]] = []
     total = held = 0
     for batch in stream:
         if isinstance(batch, Tensor | np.ndarray) and limit is not None and len(batch) > limit:
-            tickets = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
-            rows = _lowest(tickets, limit)
-            batch, tickets, total = batches.freeze(batch[rows]), tickets[rows], total + len(batch)
+            keys = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
+            rows = _lowest(keys, limit)
+            batch, keys, total = batches.to_plain(batch[rows]), keys[rows], total + len(batch)
         else:
             if isinstance(batch, Tensor | np.ndarray):
                 _check_fits(batch.nbytes, len(batch))
-            batch = batches.freeze(batch)
-            tickets = rng.random(batches.count_rows(batch))
-            total += len(tickets)
-        if len(tickets):
-            kept.append((batch, tickets))
-            held += len(tickets)
-            _check_fits(batches.count_bytes(batch) // len(tickets) * held, held)
+            batch = batches.to_plain(batch)
+            keys = rng.random(batches.count_rows(batch))
+            total += len(keys)
+        if len(keys):
+            kept.append((batch, keys))
+            held += len(keys)
+            _check_fits(batches.count_bytes(batch) // len(keys) * held, held)
         if limit is not None and held > 2 * limit:
             kept, held = _prune(kept, limit), limit
     if limit is not None and held > limit:
@@ -143,16 +148,16 @@ def _sample_stream(
 
 
 def _prune(kept: list[tuple[Batch, Any]], limit: int) -> list[tuple[Batch, Any]]:
-    highest = np.sort(np.concatenate([tickets for _, tickets in kept]))[limit - 1]
+    highest = np.sort(np.concatenate([keys for _, keys in kept]))[limit - 1]
     return [
-        (batches.take(batch, rows), tickets[rows])
-        for batch, tickets in kept
-        if (rows := np.flatnonzero(tickets <= highest).tolist())
+        (batches.take(batch, rows), keys[rows])
+        for batch, keys in kept
+        if (rows := np.flatnonzero(keys <= highest).tolist())
     ]
 
 
-def _lowest(tickets: Any, limit: int | None) -> list[int]:
-    return sorted(np.argsort(tickets)[:limit].tolist())
+def _lowest(keys: Any, limit: int | None) -> list[int]:
+    return sorted(np.argsort(keys)[:limit].tolist())
 
 
 def _check_fits(size: int, rows: int) -> None:
@@ -164,7 +169,7 @@ def _as_batch(sample: Any) -> Batch:
         sample = {k: np.asarray(v) if _holds_numbers(v) else v for k, v in sample.items()}
     elif isinstance(sample, list) and _holds_numbers(sample):
         sample = np.asarray(sample)
-    return batches.freeze(default_collate([batches.duplicate(sample, batches.freeze)]))
+    return batches.to_plain(default_collate([batches.duplicate(sample, batches.to_plain)]))
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -176,7 +181,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 @contextmanager
-def _rewinding(loader: Any) -> Iterator[None]:
+def _restoring_generators(loader: Any) -> Iterator[None]:
     """A DataLoader may shuffle with a generator that training draws from too."""
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.draws import PrivateGenerator
-from flwr_nmi.embedding.batches import duplicate, fresh
+from flwr_nmi.embedding.batches import duplicate, shallow_copy
 from flwr_nmi.embedding.calling import Call
 from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.layers import OUTPUT, Tap
@@ -38,7 +38,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A model's weights and what it made of the public data."""
+    """A model's weights and its embedding of the public data."""
 
     weights: ModelWeights
     embedding: Embedding
@@ -95,7 +95,7 @@ class Plan:
 AroundFeed = Callable[[nn.Module, int], AbstractContextManager[object]]
 
 
-class _SeenEnough(BaseException):
+class _StopForward(BaseException):
     """Ends a forward pass early. Not an Exception, which the model might catch."""
 
 
@@ -126,7 +126,7 @@ class Embedder:
         if output is not None and not np.isfinite(output).all():
             if not (output < np.inf).all():
                 raise _non_finite(OUTPUT)
-            output = None  # minus infinity is a class that was ruled out: no fault, but no signal
+            output = None  # minus infinity is a masked class: no fault, but it cannot be compared
         return Embedding(arrays, output)
 
 
@@ -150,7 +150,7 @@ def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> 
             stack.enter_context(intercepting(model.get_submodule(plan.head), passes.predict))
         for tap in plan.taps:
             if tap.module is not None and tap.module != plan.head:
-                listener = partial(passes.hear, tap)
+                listener = partial(passes.capture, tap)
                 stack.enter_context(listening(model.get_submodule(tap.module), listener))
         results = []
         for number, feed in enumerate(plan.feeds):
@@ -168,8 +168,8 @@ class _Passes:
     def run(self, feed: Feed) -> list[Tensor]:
         plan, self._feed = self._plan, feed
         self._seen, self._predictions = {}, []
-        batch = duplicate(feed.batch) if plan.copies_input else fresh(feed.batch)
-        with suppress(_SeenEnough):
+        batch = duplicate(feed.batch) if plan.copies_input else shallow_copy(feed.batch)
+        with suppress(_StopForward):
             result = plan.call(self._model, batch)
             for tap in plan.taps:
                 if tap.module is None:
@@ -178,17 +178,17 @@ class _Passes:
         return [*(self._seen[tap] for tap in plan.taps), *self._predictions]
 
     def predict(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
-        """A vocabulary is wide, and only a sample of the positions is compared."""
+        """Run the head at the compared positions alone, and end the pass."""
         for tap in self._plan.taps:
             if tap.module == self._plan.head:
                 self._keep(tap, ((hidden,), {}))
         self._predictions = [head(self._feed.pick(hidden)).float()]
-        raise _SeenEnough
+        raise _StopForward
 
-    def hear(self, tap: Tap, given: Any, output: Any) -> None:
+    def capture(self, tap: Tap, given: Any, output: Any) -> None:
         self._keep(tap, given if tap.takes_input else output)
         if self._plan.stops_early and len(self._seen) == len(self._plan.taps):
-            raise _SeenEnough
+            raise _StopForward
 
     def _keep(self, tap: Tap, value: Any) -> None:
         feed = self._feed

@@ -16,15 +16,16 @@ from flwr_nmi.embedding.batches import tensors_in
 aten = torch.ops.aten
 
 _SQUASHING = {aten.sigmoid, aten.sigmoid_, aten.hardsigmoid, aten.hardsigmoid_, aten._softmax}
-_WEIGHING = {aten.mul, aten.mul_, aten.bmm, aten.mm}
-_NOTE = "_flwr_nmi_origin"
+_WEIGHTING = {aten.mul, aten.mul_, aten.bmm, aten.mm}
+_ORIGIN_ATTRIBUTE = "_flwr_nmi_origin"
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The parameters behind a tensor, a bit for each.
+    """The parameters that a tensor depends on, as bit sets with one bit a parameter.
 
-    `carries` leaves out those that only weigh the values, as a gate or an attention map does.
+    `uses` has all of them. `carries` leaves out those that only weight the values, as a gate or an
+    attention map does. It `is_squashed` if it came out of a sigmoid or a softmax.
     """
 
     uses: int = 0
@@ -51,7 +52,7 @@ class Dataflow(PrivateGenerator):
     def origin(self, tensor: Tensor) -> Origin:
         if bit := self._bits.get(id(tensor)):
             return Origin(bit, bit)
-        origin: Origin = getattr(tensor, _NOTE, Origin())
+        origin: Origin = getattr(tensor, _ORIGIN_ATTRIBUTE, Origin())
         return origin
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,15 +63,19 @@ class Dataflow(PrivateGenerator):
         given = [self.origin(tensor) for tensor in inputs]
         origin = _combine(func.overloadpacket, [origin for origin in given if origin.uses])
         for tensor in tensors_in(result).values():
-            setattr(tensor, _NOTE, origin)
+            setattr(tensor, _ORIGIN_ATTRIBUTE, origin)
             if func._schema.is_mutable and tensor._base is not None:  # as in out[:, i] = x
-                setattr(tensor._base, _NOTE, _combine(None, [origin, self.origin(tensor._base)]))
+                setattr(
+                    tensor._base,
+                    _ORIGIN_ATTRIBUTE,
+                    _combine(None, [origin, self.origin(tensor._base)]),
+                )
         return result
 
 
 def _combine(operator: Any, given: list[Origin]) -> Origin:
     values = [origin for origin in given if not origin.is_squashed]
-    carried = values if operator in _WEIGHING and values else given
+    carried = values if operator in _WEIGHTING and values else given
     return Origin(
         uses=reduce(or_, (origin.uses for origin in given), 0),
         carries=reduce(or_, (origin.carries for origin in carried), 0),

@@ -32,18 +32,18 @@ class UserOutput:
 
 @dataclass(frozen=True)
 class EmbedAndPredict:
-    """With `overhears`, the predictions are those of the call that `embed_fn` itself makes."""
+    """With `reuses_forward`, the predictions are those of the call that `embed_fn` itself makes."""
 
     embed_fn: Call
     predict: Call | None = None
-    overhears: bool = False
+    reuses_forward: bool = False
 
     def __call__(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
-        if self.overhears:
-            heard: list[Any] = []
-            with listening(model, lambda _, output: heard.append(output)):
+        if self.reuses_forward:
+            outputs: list[Any] = []
+            with listening(model, lambda _, output: outputs.append(output)):
                 embedding = self.embed_fn(model, batch)
-            return embedding, heard[0] if len(heard) == 1 else None
+            return embedding, outputs[0] if len(outputs) == 1 else None
         predictions = self.predict(model, batches.duplicate(batch)) if self.predict else None
         return self.embed_fn(model, batch), predictions
 
@@ -56,10 +56,10 @@ def with_predictions(
 ) -> EmbedAndPredict:
     """`embed_fn`, and the model's predictions if they can be had without a guess."""
     model, batch = embedded.model, embedded.batch
-    overhearing = EmbedAndPredict(embed_fn, overhears=True)
+    reusing = EmbedAndPredict(embed_fn, reuses_forward=True)
     is_script = isinstance(model, torch.jit.ScriptModule)
-    if not is_script and overhearing(model, batches.duplicate(batch))[1] is not None:
-        return overhearing
+    if not is_script and reusing(model, batches.duplicate(batch))[1] is not None:
+        return reusing
     with suppress(ValueError):
         call = choose_call(model, [batch], lengths)
         if _gives_the_same_input(call, embedded):
@@ -68,7 +68,7 @@ def with_predictions(
 
 
 def _gives_the_same_input(call: BoundCall, embedded: ForwardTrace) -> bool:
-    """`embed_fn` may prepare the batch, and then a plain call would predict from nonsense."""
+    """`embed_fn` may prepare the batch, and then a plain call would get the wrong input."""
     plain = ForwardTrace(embedded.model, call, embedded.batch, embedded.rows, may_rearrange=False)
     ours, theirs = plain.first_input, embedded.first_input
     return ours is not None and theirs is not None and torch.equal(ours, theirs)

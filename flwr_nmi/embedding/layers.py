@@ -22,7 +22,8 @@ CONVOLUTIONS = nn.modules.conv._ConvNd
 
 @dataclass(frozen=True)
 class Tap:
-    """A watched place: a module's input or output or, with no module, a part of the result.
+    """A point at which activations are captured: a module's input or output or, with no
+    module, a part of the model's result.
 
     With `is_before_decoder`, its positions are the input's and not the decoder's.
     """
@@ -115,14 +116,14 @@ def _module_tap(trace: ForwardTrace, name: str, module: str, takes_input: bool) 
 
 
 def _capture(trace: ForwardTrace, module: nn.Module, takes_input: bool, batch: Batch) -> Any:
-    heard = []
+    captured = []
 
     def keep(given: Any, output: Any) -> None:
-        heard.append(torch.clone(main_tensor(given if takes_input else output)))  # type: ignore[arg-type]
+        captured.append(torch.clone(main_tensor(given if takes_input else output)))  # type: ignore[arg-type]
 
     with listening(module, keep):
         trace.run(batch)
-    return heard[-1]
+    return captured[-1]
 
 
 def _axis(trace: ForwardTrace, name: str, shape: Shape, capture: Any) -> int:

@@ -26,7 +26,7 @@ _PREDICTION_KEYS = (
     "predictions",
 )
 _FEATURE_KEYS = ("last_hidden_state", "sentence_embedding")
-_SHOVE = 30.0  # a change of weights that would throw any raw output far out of [0, 1]
+_PERTURBATION = 30.0  # a change of weights that would throw any raw output far out of [0, 1]
 
 
 class AmbiguousOutputError(ValueError):
@@ -34,7 +34,7 @@ class AmbiguousOutputError(ValueError):
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputAxes:
     """Where the predictions keep their samples and their outputs. With one output, no axis."""
 
     batch_axis: int
@@ -60,9 +60,9 @@ def find_predictions(trace: ForwardTrace, root: Path, inputs: Mapping[Path, str]
             return (*root, key)
     if not parts or any((*root, key) in parts for key in _FEATURE_KEYS):
         return None
-    paths = _last_made(trace, parts)
+    paths = _final_parts(trace, parts)
     paths = [p for p in paths if not _is_auxiliary(trace, p, parts)] or paths
-    labelled = [p for p in paths if _has_its_classes(trace, inputs, parts[p])]
+    labelled = [p for p in paths if _fits_the_labels(trace, inputs, parts[p])]
     paths = labelled or paths
     if len(paths) > 1:
         places = " and ".join(show_path("output", path[len(root) :]) for path in paths[:3])
@@ -73,7 +73,7 @@ def find_predictions(trace: ForwardTrace, root: Path, inputs: Mapping[Path, str]
     return paths[0]
 
 
-def find_layout(trace: ForwardTrace, path: Path, channels_first: bool) -> Layout | None:
+def find_layout(trace: ForwardTrace, path: Path, channels_first: bool) -> OutputAxes | None:
     """The outputs lie along the axis that is as long as the last layer is wide."""
     tensor = at(trace.result, path)
     batch_axis = trace.batch_axis(tuple(tensor.shape), lambda batch: at(trace.run(batch), path))
@@ -86,40 +86,40 @@ def find_layout(trace: ForwardTrace, path: Path, channels_first: bool) -> Layout
         width = head.output[1 if channels_first else -1]
     fitting = [axis for axis in axes if tensor.shape[axis] == width]
     if not axes or (width == 1 and not fitting and len(axes) > 1):
-        return Layout(batch_axis, None)
-    return Layout(batch_axis, (fitting or axes)[0 if channels_first else -1])
+        return OutputAxes(batch_axis, None)
+    return OutputAxes(batch_axis, (fitting or axes)[0 if channels_first else -1])
 
 
-def find_scale(trace: ForwardTrace, path: Path, layout: Layout) -> Scale:
-    """Probabilities stay between 0 and 1, however hard the last weights are shoved."""
+def find_scale(trace: ForwardTrace, path: Path, layout: OutputAxes) -> Scale:
+    """Probabilities stay between 0 and 1, however much the last layer's weights are changed."""
 
     def read(result: Any) -> Tensor:
         return layout(at(result, path), trace.rows).float()
 
     seen = [read(trace.result)]
-    for shove in (_SHOVE, -_SHOVE):
-        if _is_share(seen[-1]):
-            with _shoved(trace, at(trace.result, path), shove):
+    for size in (_PERTURBATION, -_PERTURBATION):
+        if _is_in_unit_range(seen[-1]):
+            with _perturbed(trace, at(trace.result, path), size):
                 seen.append(read(trace.run(trace.batch)))
-    if not _is_share(seen[-1]):
+    if not _is_in_unit_range(seen[-1]):
         return Scale.RAW
     sums = torch.cat(seen).sum(dim=-1)
     is_softmax = seen[0].shape[-1] > 1 and not ((sums - 1).abs() > 0.02).any()
     return Scale.SOFTMAX if is_softmax else Scale.SIGMOID
 
 
-def _is_share(values: Tensor) -> bool:
+def _is_in_unit_range(values: Tensor) -> bool:
     return not ((values < 0) | (values > 1.001)).any()
 
 
 @contextmanager
-def _shoved(trace: ForwardTrace, output: Tensor, shove: float) -> Iterator[None]:
+def _perturbed(trace: ForwardTrace, output: Tensor, size: float) -> Iterator[None]:
     head = next(heads(trace, output), None)
     moved = list(head.module.parameters()) if head else list(trace.flow.used.values())[-2:]
     saved = [parameter.clone() for parameter in moved]
     for parameter in moved:
         noise = torch.randn(parameter.shape, generator=torch.Generator())
-        parameter.add_(noise.to(parameter), alpha=shove)
+        parameter.add_(noise.to(parameter), alpha=size)
     try:
         yield
     finally:
@@ -127,8 +127,8 @@ def _shoved(trace: ForwardTrace, output: Tensor, shove: float) -> Iterator[None]
             parameter.copy_(value)
 
 
-def _last_made(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path]:
-    """Features are behind the predictions, so their parameters are a part of the predictions'."""
+def _final_parts(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path]:
+    """The parts that no other is computed from. Features use a subset of the logits' parameters."""
     firsts: dict[tuple[int, int], Path] = {}  # logits and their softmax count once
     for path, tensor in parts.items():
         uses = trace.flow.origin(tensor).uses
@@ -143,7 +143,7 @@ def _last_made(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path]:
 
 
 def _is_auxiliary(trace: ForwardTrace, path: Path, parts: Mapping[Path, Tensor]) -> bool:
-    """Named so, or with the shape of a head that reads from deeper in the model."""
+    """Whether it is named so, or another head of its shape reads from deeper in the model."""
     head = next(heads(trace, parts[path]), None)
     if words_in(f"{path} {head and head.name}") & {"aux", "auxiliary"}:
         return True
@@ -152,7 +152,7 @@ def _is_auxiliary(trace: ForwardTrace, path: Path, parts: Mapping[Path, Tensor])
     return any(r and r.source.uses != trunk and r.source.uses & trunk == trunk for r in rivals)
 
 
-def _has_its_classes(trace: ForwardTrace, inputs: Mapping[Path, str], output: Tensor) -> bool:
+def _fits_the_labels(trace: ForwardTrace, inputs: Mapping[Path, str], output: Tensor) -> bool:
     """Whether the labels fit it, and no narrower part of the result."""
 
     def fits(tensor: Tensor) -> bool:

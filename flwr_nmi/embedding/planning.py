@@ -58,7 +58,7 @@ _NO_PREDICTIONS = (
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ProbeOptions:
     """The options that say what to run and what to watch."""
 
     layers: Sequence[str] = ()
@@ -77,11 +77,11 @@ class Wishes:
 
 
 def plan_embedding(
-    model: nn.Module, data: PublicData, wishes: Wishes, device: torch.device, seed: int = 0
+    model: nn.Module, data: PublicData, options: ProbeOptions, device: torch.device, seed: int = 0
 ) -> Plan:
     """Raises `ValueError` for a wrong set-up."""
     probe = clone_model(model).to(device).eval()
-    planner = _Planner(probe, Batching(probe, data, wishes.batch_size, device), wishes, seed)
+    planner = _Planner(probe, Batching(probe, data, options.batch_size, device), options, seed)
     with torch.no_grad():
         with PrivateGenerator(seed, noiseless=True) as private, undoing_shared_draws() as shared:
             call = planner.find_call()
@@ -102,8 +102,10 @@ def plan_embedding(
 
 
 class _Planner:
-    def __init__(self, probe: nn.Module, batching: Batching, wishes: Wishes, seed: int) -> None:
-        self._probe, self._batching, self._wishes, self._seed = probe, batching, wishes, seed
+    def __init__(
+        self, probe: nn.Module, batching: Batching, options: ProbeOptions, seed: int
+    ) -> None:
+        self._probe, self._batching, self._options, self._seed = probe, batching, options, seed
         self._units: dict[tuple[torch.Size, ...], int] = {}
 
     def find_call(self) -> Call:
@@ -124,7 +126,7 @@ class _Planner:
         readout = self._find_readout(trace, inputs)
         feeds = batching.feeds(self._probe, call, masking, trace.peak_values)
 
-        copies_input = trace.changes_input or batching.is_whole
+        copies_input = trace.changes_input or batching.are_loader_batches
         for possible in self._possible_taps(trace, readout):
             taps = [placed_against_decoder(trace, tap, masking.decoded) for tap in possible]
             plan = Plan(call, feeds, taps, readout, copies_input, randomness, self._seed)
@@ -132,8 +134,10 @@ class _Planner:
             if not any(noisy):
                 break
         _refuse(taps, noisy, "is mostly random in eval mode, and two models would share its noise")
-        if trace.rows > 2 and not batching.is_whole:
-            self._check_company(plan, trial, masking.feed(batching.other_company(), trace.rows))
+        if trace.rows > 2 and not batching.are_loader_batches:
+            self._check_samples_are_independent(
+                plan, trial, masking.feed(batching.with_other_neighbours(), trace.rows)
+            )
         _refuse(taps, checks.ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
         plan = replace(
             plan, parameter_order=tuple(trace.flow.used), is_compiled=trace.flow.is_compiled
@@ -143,52 +147,52 @@ class _Planner:
     def _with_sampled_units_and_speedups(
         self, plan: Plan, trace: ForwardTrace, feed: Feed, masking: Masking
     ) -> Plan:
-        batching, wishes, readout = self._batching, self._wishes, plan.readout
+        batching, options, readout = self._batching, self._options, plan.readout
         modules_run = [step.name for step in trace.steps]
-        has_function = bool(wishes.embed_fn or wishes.output_fn)
+        has_function = bool(options.embed_fn or options.output_fn)
         trial = Trial(
             self._probe, batching.device, feed, batching.blocks, masking, modules_run, has_function
         )
-        plan = add_speedups(OF_BATCHES if wishes.speedups else {}, plan, trial)
+        plan = add_speedups(OF_BATCHES if options.speedups else {}, plan, trial)
         if readout:
             units = [self._count_units(trace, readout, each) for each in plan.feeds]
             plan = replace(plan, feeds=choose_units(plan.feeds, units, readout.width, self._seed))
-        return add_speedups(OF_PASSES if wishes.speedups else {}, plan, trial)
+        return add_speedups(OF_PASSES if options.speedups else {}, plan, trial)
 
     def _find_call(self) -> Call:
-        probe, wishes, trials = self._probe, self._wishes, self._batching.trials
-        for name, function in (("embed_fn", wishes.embed_fn), ("output_fn", wishes.output_fn)):
+        probe, options, trials = self._probe, self._options, self._batching.trials
+        for name, function in (("embed_fn", options.embed_fn), ("output_fn", options.output_fn)):
             for batch in trials if function else ():
                 try_call(function, probe, batch, name)  # type: ignore[arg-type]
-        predict = UserOutput(wishes.output_fn) if wishes.output_fn else None
-        if wishes.embed_fn is None:
+        predict = UserOutput(options.output_fn) if options.output_fn else None
+        if options.embed_fn is None:
             return predict or choose_call(probe, trials, self._batching.lengths)
-        if predict or wishes.task == EMBEDDING:
-            return EmbedAndPredict(wishes.embed_fn, predict)
-        embedded = self._trace(EmbedAndPredict(wishes.embed_fn))
-        return with_predictions(embedded, wishes.embed_fn, self._batching.lengths)
+        if predict or options.task == EMBEDDING:
+            return EmbedAndPredict(options.embed_fn, predict)
+        embedded = self._trace(EmbedAndPredict(options.embed_fn))
+        return with_predictions(embedded, options.embed_fn, self._batching.lengths)
 
     def _trace(self, call: Call) -> ForwardTrace:
         batch = self._batching.trials[-1]
         rows = self._batching.count_rows(batch, self._probe, call)
-        return ForwardTrace(self._probe, call, batch, rows, not self._batching.is_whole)
+        return ForwardTrace(self._probe, call, batch, rows, not self._batching.are_loader_batches)
 
     def _find_readout(self, trace: ForwardTrace, inputs: Mapping[Path, str]) -> Readout | None:
-        wishes, readout = self._wishes, None
-        if wishes.task == EMBEDDING:
+        options, readout = self._options, None
+        if options.task == EMBEDDING:
             return None
         try:
-            path = find_predictions(trace, PREDICTED if wishes.embed_fn else (), inputs)
+            path = find_predictions(trace, PREDICTED if options.embed_fn else (), inputs)
         except AmbiguousOutputError as error:
-            if wishes.task or not (wishes.embed_fn or set(wishes.layers) - {OUTPUT}):
+            if options.task or not (options.embed_fn or set(options.layers) - {OUTPUT}):
                 raise
             logger.warning("NMI: there are no output signals, as %s.", error)
             return None
         if path is not None:
-            task = TASKS.get(wishes.task or "")
+            task = TASKS.get(options.task or "")
             readout = plan_readout(trace, path, task, inputs, self._batching.blocks[0])
         if readout is None:
-            if wishes.task or wishes.output_fn:
+            if options.task or options.output_fn:
                 raise ValueError(
                     "the model's predictions could not be found; pass output_fn(model, batch) "
                     "returning them as floats, with one row a sample"
@@ -207,19 +211,21 @@ class _Planner:
         return self._units[shapes]
 
     def _possible_taps(self, trace: ForwardTrace, readout: Readout | None) -> Iterable[list[Tap]]:
-        wishes, path = self._wishes, readout.path if readout else ()
-        if wishes.embed_fn:
+        options, path = self._options, readout.path if readout else ()
+        if options.embed_fn:
             return [[result_tap(trace, "embed_fn", EMBEDDED)]]
-        if wishes.layers:
-            return [[named_tap(trace, layer, path) for layer in wishes.layers]]
+        if options.layers:
+            return [[named_tap(trace, layer, path) for layer in options.layers]]
         if readout is None and _is_features(trace):
             return [[result_tap(trace, OUTPUT, path)]]
         return ([tap] for tap in default_taps(trace, path))
 
-    def _check_company(self, plan: Plan, trial: Feed, other_company: Feed) -> None:
-        mixes = checks.mixes_samples(self._probe, plan, trial, other_company)
+    def _check_samples_are_independent(
+        self, plan: Plan, trial: Feed, other_neighbours: Feed
+    ) -> None:
+        mixes = checks.mixes_samples(self._probe, plan, trial, other_neighbours)
         norms = (module for module in self._probe.modules() if isinstance(module, _BatchNorm))
-        is_meant = self._wishes.embed_fn or any(norm.running_mean is None for norm in norms)
+        is_meant = self._options.embed_fn or any(norm.running_mean is None for norm in norms)
         if is_meant and any(mixes):
             logger.warning("NMI: a sample's vector %s; scores depend on batch_size.", _MIXES)
         else:
@@ -227,7 +233,7 @@ class _Planner:
 
 
 def _is_features(trace: ForwardTrace) -> bool:
-    """Whether a model that makes no predictions returns what it has learned."""
+    """Whether a model that makes no predictions returns a vector of features a sample."""
     output = main_tensor(trace.result)
     return output is not None and output.is_floating_point() and output.numel() > trace.rows
 

@@ -13,9 +13,9 @@ from flwr_nmi.embedding.calling import Call
 from flwr_nmi.embedding.feeds import Feed
 from flwr_nmi.embedding.functions import EmbedAndPredict
 from flwr_nmi.embedding.labels import find_labels
-from flwr_nmi.embedding.outputs import Layout, find_layout, find_scale
+from flwr_nmi.embedding.outputs import OutputAxes, find_layout, find_scale
 from flwr_nmi.embedding.tracing import ForwardTrace
-from flwr_nmi.tasks.inference import Clues, infer_task
+from flwr_nmi.tasks.inference import TaskClues, infer_task
 from flwr_nmi.tasks.task import Scale, Task
 
 # The units that are compared: enough for a mean to settle, within a budget for wide outputs.
@@ -24,10 +24,14 @@ _MOST_UNITS, _FEWEST_UNITS, _MOST_VALUES = 1 << 14, 256, 1 << 23
 
 @dataclass(frozen=True)
 class Readout:
-    """`is_assumed` if only the outputs' shape spoke for the task."""
+    """Where a model's predictions are, and what they mean.
+
+    A sample has `units` predictions (its pixels or tokens, or one), each `width` wide. The task
+    `is_assumed` if it was inferred from their shape alone.
+    """
 
     path: Path
-    layout: Layout
+    layout: OutputAxes
     width: int
     units: int
     scale: Scale
@@ -60,7 +64,7 @@ def plan_readout(
     labels = find_labels(data, given, tensor, trace.rows)
     if task is None:
         first = next(iter(tensors_in(trace.batch).values()), torch.empty(0))
-        clues = Clues(
+        clues = TaskClues(
             units=units,
             width=width,
             channels_first=layout.output_axis != tensor.ndim - 1,

@@ -11,7 +11,7 @@ from torch import nn
 from flwr_nmi.eager import running_eagerly
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import CachingEmbedder, Embedder, Randomness
-from flwr_nmi.embedding.planning import Wishes, plan_embedding
+from flwr_nmi.embedding.planning import ProbeOptions, plan_embedding
 from flwr_nmi.embedding.truth import read_truth
 from flwr_nmi.embedding.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.guard import logger
@@ -27,7 +27,7 @@ from flwr_nmi.weights.tensors import ModelWeights, tensors_of
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
 
-Crew = tuple[list[Embedder], CachingEmbedder | None]
+Workers = tuple[list[Embedder], CachingEmbedder | None]
 
 
 class Backend:
@@ -37,19 +37,19 @@ class Backend:
     them, and gives arrays.
     """
 
-    _crew: Crew | None
+    _embedders: Workers | None
 
     def __init__(
         self,
         model: nn.Module,
         data: Any,
-        wishes: Wishes,
+        options: ProbeOptions,
         load_fn: LoadFn | None,
         settings: Settings,
     ) -> None:
         with torch.inference_mode(False):
             self._model, self._device = private_copy(model), _find_device(settings.device)
-            self._prepare(data, wishes, settings)
+            self._prepare(data, options, settings)
             self.reads_deltas = settings.updates == "delta"
             self.reader = WeightReader(self._model, load_fn, self.reads_deltas)
         self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
@@ -115,22 +115,22 @@ class Backend:
     @contextmanager
     def workers(self) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
         """A pool of threads, and the function that runs a model inside it."""
-        self._crew = self._crew or self._hire()
-        with self.eagerly(), worker_pool(*self._crew) as workers:
+        self._embedders = self._embedders or self._build_workers()
+        with self.eagerly(), worker_pool(*self._embedders) as workers:
             yield workers
 
     def __getstate__(self) -> dict[str, Any]:
         """The working copies are made anew, which is far cheaper than sending them."""
-        return vars(self) | {"_crew": None}
+        return vars(self) | {"_embedders": None}
 
-    def _prepare(self, data: Any, wishes: Wishes, settings: Settings) -> None:
+    def _prepare(self, data: Any, options: ProbeOptions, settings: Settings) -> None:
         model, device, seed = self._model, self._device, settings.clustering.random_state
-        has_function = bool(wishes.embed_fn or wishes.output_fn)
+        has_function = bool(options.embed_fn or options.output_fn)
         public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
         is_sample = public.samples < public.total
-        if not public.is_whole:
+        if not public.are_loader_batches:
             _check_enough(public.samples, is_sample, settings)
-        self._plan = plan = plan_embedding(model, public, wishes, device, seed)
+        self._plan = plan = plan_embedding(model, public, options, device, seed)
         samples = sum(feed.kept for feed in plan.feeds)
         _check_enough(samples, is_sample, settings)
         total = max(public.total, samples) if is_sample else samples
@@ -149,10 +149,10 @@ class Backend:
         is_thread_safe = plan.randomness is Randomness.NONE and not has_function
         workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
         self._workers = workers
-        self._crew = self._hire()
+        self._embedders = self._build_workers()
         self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
 
-    def _hire(self) -> Crew:
+    def _build_workers(self) -> Workers:
         plan = self._plan
         with torch.inference_mode(False):
             embedders = [Embedder(self._model, plan, self._device) for _ in range(self._workers)]

@@ -13,8 +13,8 @@ from flwr_nmi.embedding.batches import Batch
 from flwr_nmi.embedding.convolutions import tune_convolutions, tune_pooling
 from flwr_nmi.embedding.embedder import Embedder, Plan, Randomness, agree
 from flwr_nmi.embedding.feeds import Feed, Masking
-from flwr_nmi.embedding.prefix import Prefixes
-from flwr_nmi.embedding.schedule import trace_schedule
+from flwr_nmi.embedding.prefix import PrefixCache
+from flwr_nmi.embedding.schedule import trace_execution_order
 from flwr_nmi.embedding.tracing import listening
 from flwr_nmi.guard import logger
 from flwr_nmi.text import describe
@@ -103,9 +103,9 @@ def _reuse_frozen_prefix(plan: Plan, trial: Trial) -> Plan:
     """Run leading layers that the clients leave unchanged once a round."""
     _require_plain_passes(plan, trial)
     watched = {tap.module for tap in plan.taps if tap.module}
-    schedule = trace_schedule(trial.model, partial(trial.run, plan), watched)
+    schedule = trace_execution_order(trial.model, partial(trial.run, plan), watched)
     _require(bool(schedule.spans), "no module's call can be skipped")
-    return replace(plan, new_prefix_cache=partial(Prefixes, schedule, trial.feed, plan.feeds[0]))
+    return replace(plan, new_prefix_cache=partial(PrefixCache, schedule, trial.feed, plan.feeds[0]))
 
 
 def _sample_the_head(plan: Plan, trial: Trial) -> Plan:

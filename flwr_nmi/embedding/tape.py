@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from flwr_nmi.embedding.schedule import Span
+from flwr_nmi.embedding.schedule import ModuleCall
 from flwr_nmi.embedding.tracing import intercepting
 
 Forward = Callable[..., Any]
 
 
-class OffTapeError(RuntimeError):
+class CacheMissError(RuntimeError):
     """The model made other calls than it did when it was traced, or used a placeholder."""
 
 
@@ -30,17 +30,17 @@ class _Placeholder(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        raise OffTapeError(f"{func} used an output that was not kept")
+        raise CacheMissError(f"{func} used an output that was not kept")
 
 
 @dataclass
-class Tape:
+class ActivationCache:
     """The outputs of `calls`, for as many feeds as fit into `room` bytes.
 
     An output that is not `needed` is played back as a placeholder.
     """
 
-    calls: Sequence[Span]
+    calls: Sequence[ModuleCall]
     needed: Sequence[bool]
     room: int
     feeds: list[list[Any]] = field(default_factory=list)
@@ -87,9 +87,9 @@ class Tape:
         return self._intercepting(model, around) if feed < len(self.feeds) else nullcontext()
 
     def _is_next(self, name: str, place: int) -> bool:
-        """A module may also be called after the tape's end, as a shared activation is."""
+        """A module may also be called after the last cached call, as a shared activation is."""
         if place < len(self.calls) and name != self.calls[place].name:
-            raise OffTapeError(name)
+            raise CacheMissError(name)
         return place < len(self.calls)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Run one batch, and note which modules ran and what fed what."""
+"""Run one batch, and note which modules ran and on which parameters their inputs depend."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -35,7 +35,7 @@ def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None
 
 
 def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[None]:
-    """Hear every call of a module. A hook alone would miss one made through `.forward()`."""
+    """Tell `listener` of every call of a module. A hook would miss one through `.forward()`."""
 
     def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)
@@ -100,16 +100,16 @@ class ForwardTrace:
         axes.sort(key=lambda axis: shape[axis] != self.rows)
         if len(axes) < 2 or not self._may_rearrange:
             return next(iter(axes), None)
-        # Turn the batch by one row, and see along which axis the tensor turns with it.
-        turned = batches.take(self.batch, [self.rows - 1, *range(self.rows - 1)])
+        # Roll the batch by one row, and see along which axis the tensor rolls with it.
+        rolled = batches.take(self.batch, [self.rows - 1, *range(self.rows - 1)])
         before, after = (
-            capture(batch).float().nan_to_num(0, 0, 0) for batch in (self.batch, turned)
+            capture(batch).float().nan_to_num(0, 0, 0) for batch in (self.batch, rolled)
         )
-        misfits = {
+        errors = {
             axis: float((before.roll(shape[axis] // self.rows, axis) - after).abs().sum())
             for axis in axes
         }
-        return min(axes, key=misfits.__getitem__)
+        return min(axes, key=errors.__getitem__)
 
     def run(self, batch: Batch) -> Any:
         return self.call(self.model, batches.duplicate(batch))

@@ -22,11 +22,14 @@ from flwr_nmi.embedding.whole import to_device
 _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
-_TRIAL_ROWS = (2, 5)  # two sizes, so that no call runs by a lucky broadcast
+_TRIAL_ROWS = (2, 5)  # two sizes, so that a wrong call cannot run by broadcasting
 
 
 class Batching:
-    """A loader's own batches stay whole, and a given `batch_size` holds from the first trial."""
+    """The public data on the device: `blocks` hold all of it, and `trials` a few rows each.
+
+    A loader's own batches are not cut, and a given `batch_size` holds for the trials too.
+    """
 
     def __init__(
         self, model: nn.Module, data: PublicData, batch_size: int | None, device: torch.device
@@ -38,11 +41,15 @@ class Batching:
                 raise ValueError("data contains NaN; drop or fill those samples")
             return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-        self.is_whole, self._size, self.device = data.is_whole, batch_size, device
+        self.are_loader_batches, self._size, self.device = (
+            data.are_loader_batches,
+            batch_size,
+            device,
+        )
         self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
         block = self.blocks[0]
         self.lengths = find_lengths(block, next(possible_calls(Signature(model), block)).arguments)
-        if self.is_whole:
+        if self.are_loader_batches:
             self.trials = [block]
         else:
             sizes = [min(batch_size, batches.count_rows(block))] if batch_size else _TRIAL_ROWS
@@ -51,7 +58,11 @@ class Batching:
 
     def alternatives(self) -> Iterator[bool]:
         """Change the batches in one more way at each step, for a model that cannot take them."""
-        if self._size and not self.is_whole and batches.count_rows(self.trials[0]) < self._size:
+        if (
+            self._size
+            and not self.are_loader_batches
+            and batches.count_rows(self.trials[0]) < self._size
+        ):
             self.trials = [fill_up(self.trials[0], self._size)]
             yield True
         if self.lengths and self.device.type != "cpu":  # it may build a mask from the lengths
@@ -64,14 +75,14 @@ class Batching:
 
         self.blocks, self.trials = list(map(moved, self.blocks)), list(map(moved, self.trials))
 
-    def other_company(self) -> Batch:
+    def with_other_neighbours(self) -> Batch:
         """The last trial's first sample, among copies of its second."""
         rows = batches.count_rows(self.trials[-1])
         return batches.take(self.trials[-1], [0, *[1] * (rows - 1)])
 
     def count_rows(self, batch: Batch, model: nn.Module, call: Call) -> int:
-        """The samples in a whole batch are the rows that the user's function gives for it."""
-        if not self.is_whole:
+        """A loader's own batch has as many samples as the user's function gives rows for it."""
+        if not self.are_loader_batches:
             return batches.count_rows(batch)
         output = main_tensor(try_call(call, model, batch, str(call)))
         lengths = {len(column) for column in batches.tensors_in(batch).values() if column.ndim}
@@ -80,7 +91,7 @@ class Batching:
         return shape[1] if is_second else shape[0]
 
     def feeds(self, model: nn.Module, call: Call, masking: Masking, peak_values: int) -> list[Feed]:
-        if self.is_whole:
+        if self.are_loader_batches:
             return [masking.feed(b, self.count_rows(b, model, call)) for b in self.blocks]
         on_cpu = self.device.type == "cpu"
         values = _CPU_BATCH_VALUES if on_cpu else _ACCELERATOR_BATCH_VALUES
@@ -95,7 +106,7 @@ class Batching:
 
 
 def _varied_rows(block: Batch, count: int) -> list[int]:
-    """Rows from all over the block, the first the most padded: a mask must make a difference."""
+    """Rows from all over the block. The first is the most padded, so that a mask matters."""
     rows = np.linspace(0, batches.count_rows(block) - 1, count).astype(int).tolist()
     if padding := find_padding(block, {}):
         rows[0] = int(padding.real(block).sum(dim=1).argmin())

@@ -18,14 +18,14 @@ from flwr_nmi.tasks.regression import REGRESSION
 
 
 @dataclass(frozen=True)
-class Truth:
+class GroundTruth:
     """`labels` has a row for each unit at which `is_labelled` is true."""
 
     labels: Floats
     is_labelled: Mask
 
 
-def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> Truth | None:
+def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> GroundTruth | None:
     """`None` without labels, and for placeholders that are all the same."""
     if readout is None or readout.labels is None:
         return None
@@ -46,7 +46,7 @@ def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> Truth | None:
             )
             return None
     labels = labels[is_labelled]
-    return Truth(labels, is_labelled) if len(labels) and (labels != labels[0]).any() else None
+    return GroundTruth(labels, is_labelled) if len(labels) and (labels != labels[0]).any() else None
 
 
 def _by_unit(readout: Readout, feed: Feed) -> Tensor:

@@ -24,7 +24,7 @@ def sample_batches(
     held = total = 0
     for batch in loader:
         rows = _estimate_rows(batch, loader)
-        kept.append((rng.random(), rows, batches.duplicate(batch, batches.freeze)))
+        kept.append((rng.random(), rows, batches.duplicate(batch, batches.to_plain)))
         held, total = held + rows, total + rows
         while limit is not None and held > limit and len(kept) > 1:
             held -= kept.pop(max(range(len(kept)), key=lambda index: kept[index][0]))[1]
@@ -39,7 +39,7 @@ def contents(batch: Batch) -> Iterator[Any]:
         if isinstance(leaf, Tensor):
             yield leaf.detach().cpu() if leaf.layout is torch.strided else str(leaf.shape)
         else:
-            yield batches.freeze(leaf) if isinstance(leaf, np.ndarray) else leaf
+            yield batches.to_plain(leaf) if isinstance(leaf, np.ndarray) else leaf
 
 
 def to_device(batch: Batch, device: torch.device, staying: Tensor | None = None) -> Batch:

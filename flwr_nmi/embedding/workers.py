@@ -1,7 +1,7 @@
 """Threads that each own a copy of the model.
 
 One model a thread, with single-threaded libraries, is much faster than one model on all
-cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise fight each other.
+cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise compete for the cores.
 """
 
 import threading
@@ -38,7 +38,7 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 
 @contextmanager
 def worker_pool(
-    embedders: list[Embedder], prefixes: CachingEmbedder | None
+    embedders: list[Embedder], prefix_cache: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
     """A pool, and the function that embeds inside it. Thread settings are restored after."""
     threads = torch.get_num_threads()
@@ -52,8 +52,10 @@ def worker_pool(
         torch.set_num_threads(share)
 
     def embed(weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
-        if prefixes and base:
-            return Snapshot(weights, prefixes.embed(own.embedder, weights.tensors, base.tensors))
+        if prefix_cache and base:
+            return Snapshot(
+                weights, prefix_cache.embed(own.embedder, weights.tensors, base.tensors)
+            )
         return Snapshot(weights, own.embedder.embed(weights.tensors))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)

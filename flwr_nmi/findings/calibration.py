@@ -26,7 +26,7 @@ _LEAST_GAP = math.log(1.25)
 
 
 @dataclass(frozen=True)
-class Evidence:
+class CalibrationRound:
     """One calibration round."""
 
     clients: tuple[ClientScore, ...]
@@ -47,7 +47,7 @@ class CalibrationMemory:
     """`generator` is the state, as JSON, of the private generator that draws the splits."""
 
     rounds: int = 0
-    evidence: tuple[Evidence, ...] = ()
+    evidence: tuple[CalibrationRound, ...] = ()
     latest: CalibratedBand = field(default_factory=lambda: CalibratedBand(None, _NOT_YET))
     generator: str | None = None
 
@@ -97,12 +97,12 @@ def _simulate_clients(
 
     sizes = np.quantile(known_sizes, (np.arange(count) + 0.5) / count)
     simulated = {level: tuple(simulate(level, size) for size in sizes) for level in SKEWS}
-    evidence = (*memory.evidence, Evidence(clients, simulated))[-_POOLED_ROUNDS:]
+    evidence = (*memory.evidence, CalibrationRound(clients, simulated))[-_POOLED_ROUNDS:]
     generator = json.dumps(rng.bit_generator.state)
     return CalibrationMemory(memory.rounds, evidence, judge(evidence), generator)
 
 
-def judge(evidence: Sequence[Evidence]) -> CalibratedBand:
+def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
     """Each level's offset from the federation is averaged over rounds; the smallest wins."""
     offsets: dict[Band, list[float]] = {level: [] for level in Band}
     gap_variances = []

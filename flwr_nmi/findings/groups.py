@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.findings.ledger import ClientTable, RowLimits
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.partitions import partitions, unit_rows
@@ -23,15 +23,15 @@ _MOST_ALIKE = 0.5  # the cosine between two groups
 
 _FIRST_ROUND, _FEWEST_CLIENTS, _MOST_GROUPS = 3, 4, 8
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
-_LIMITS = Limits(returning=1_000, newcomers=100)
+_LIMITS = RowLimits(returning=1_000, newcomers=100)
 
 
 @dataclass(frozen=True)
 class GroupMemory:
-    """Each client's sums over its turns, in which older turns fade."""
+    """Each client's sums over its turns, with exponential decay."""
 
     rounds: int = 0
-    clients: Ledger = field(default_factory=Ledger)
+    clients: ClientTable = field(default_factory=ClientTable)
 
 
 def find_groups(
@@ -52,7 +52,7 @@ def find_groups(
     return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
 
 
-def _add_round(memory: GroupMemory, profiles: Profiles) -> Ledger:
+def _add_round(memory: GroupMemory, profiles: Profiles) -> ClientTable:
     names, found = list(profiles.clients), profiles.clients.values()
     sketches, shares = (
         np.array([p.sketch for p in found]),
@@ -73,8 +73,8 @@ def _add_round(memory: GroupMemory, profiles: Profiles) -> Ledger:
     return memory.clients.written(memory.rounds, names, _LIMITS, **sums)
 
 
-def _label(clients: Ledger) -> Labels | None:
-    """Each client's group, if the best known clients fall into distinct ones."""
+def _label(clients: ClientTable) -> Labels | None:
+    """Each client's group, if the clients with the most turns fall into distinct ones."""
     known = np.argsort(clients.columns["weight"], kind="stable")[-_MOST_CLUSTERED:]
     weights = clients.columns["weight"][known]
     shares = clients.columns["shares"][known] / weights[:, None]
@@ -98,7 +98,7 @@ def _label(clients: Ledger) -> Labels | None:
 
 
 def _simplest(splits: Sequence[tuple[float, Labels]]) -> Labels | None:
-    """A further group has to earn its place: a few clients always agree a little by chance."""
+    """The fewest groups that score nearly the best: a few clients always agree by chance."""
     best = max((score for score, _ in splits), default=0.0)
     return next((labels for score, labels in splits if score >= best - _CLEAR_GAIN), None)
 
@@ -110,7 +110,7 @@ def _are_distinct(directions: Floats, labels: Labels) -> bool:
 
 
 def _mix_distance(shares: Floats, labels: Labels) -> float:
-    """How much of the groups' difference is a pull toward classes of their own."""
+    """How much of the groups' difference comes from their label mixes."""
     return float(np.abs(_group_means(shares, labels)[labels]).sum(axis=1).mean()) / 2
 
 

@@ -10,7 +10,7 @@ from flwr_nmi.causes import Cause
 from flwr_nmi.records import WITHHELD, AlertKind, Band, Health, RoundReport, Status
 from flwr_nmi.text import plural, show_name
 
-_RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation is news
+_RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation needs attention
 _MOST_NAMED = 3
 _MANY_SILENT, _LONG_SILENT = 1 / 3, 3  # a share of the sampled clients, and turns in a row
 
@@ -118,7 +118,7 @@ def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
 
 
 def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
-    """No fault, but worth a word. Without a skew, the lowest round's drift says the most."""
+    """Heterogeneity to mention in a healthy verdict: groups, the skew, or else the worst drift."""
     if report.groups:
         return f"the clients fall into {len(report.groups)} groups"
     if skew := report.skew_band or report.calibrated_band:
@@ -157,7 +157,7 @@ def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mappin
 def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[str, Trouble]:
     broken = {}
     for name, trouble in before.items():
-        # An old error reply is no news, and its node may have gained a name since.
+        # An error reply expires: it may be under a node id, while the client now has a name.
         kept = _while_recent(trouble) if trouble.kind == Status.FAILED else trouble
         if kept and name not in report.clients and name not in report.departed:
             broken[name] = kept

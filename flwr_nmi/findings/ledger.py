@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from flwr_nmi.metrics.arrays import Counts, Floats
 
 _MOST_BYTES = 16 << 20
-_ROUNDS_ALWAYS_KEPT = 2  # however large they are
+_ROUNDS_ALWAYS_KEPT = 2  # the clients of this many rounds are kept even beyond the limits
 
 
 @dataclass(frozen=True)
-class Limits:
+class RowLimits:
     """Clients that came only once have a limit of their own, so they cannot crowd out the rest."""
 
     returning: int
@@ -27,7 +27,7 @@ def _no_counts() -> Counts:
 
 
 @dataclass(frozen=True, eq=False)
-class Ledger:
+class ClientTable:
     """The rows run from the client that was seen longest ago to the latest.
 
     Parameters
@@ -57,22 +57,22 @@ class Ledger:
         return self._take(self.last_seen, names)
 
     def recall(self, column: str, names: Sequence[str], shape: Sequence[int] = ()) -> Floats:
-        """A row of `shape` for each name. A stranger's is all zeros."""
+        """A row of `shape` for each name. An unknown client's is all zeros."""
         if column not in self.columns:
             return np.zeros((len(names), *shape), np.float32)
         return self._take(self.columns[column], names)
 
     def written(
-        self, number: int, names: Sequence[str], limits: Limits, **columns: Floats
-    ) -> "Ledger":
-        """The ledger after round `number`, with new rows for `names`. Other columns carry on."""
+        self, number: int, names: Sequence[str], limits: RowLimits, **columns: Floats
+    ) -> "ClientTable":
+        """The table after round `number`, with new rows for `names`. Other columns carry on."""
         if not names:
             return self
         carried = self.columns.keys() - columns.keys()
         columns |= {name: self.recall(name, names) for name in carried}
         row_bytes = sum(column.nbytes for column in columns.values()) // len(names)
-        kept = self._survivors(names, limits, affordable=_MOST_BYTES // max(row_bytes, 1))
-        return Ledger(
+        kept = self._rows_to_keep(names, limits, affordable=_MOST_BYTES // max(row_bytes, 1))
+        return ClientTable(
             (*(self.names[row] for row in kept.tolist()), *names),
             np.concatenate([self.turns[kept], self.turns_of(names) + 1]),
             np.concatenate([self.last_seen[kept], np.full(len(names), number % 2**31, np.int32)]),
@@ -84,7 +84,7 @@ class Ledger:
             return np.concatenate([np.zeros((len(kept), *new.shape[1:]), new.dtype), new])
         return np.concatenate([self.columns[column][kept], new])
 
-    def _survivors(self, rewritten: Sequence[str], limits: Limits, affordable: int) -> Any:
+    def _rows_to_keep(self, rewritten: Sequence[str], limits: RowLimits, affordable: int) -> Any:
         is_kept = np.ones(len(self.names), bool)
         is_kept[[self._rows[name] for name in rewritten if name in self._rows]] = False
         least = _ROUNDS_ALWAYS_KEPT * len(rewritten)

@@ -1,4 +1,4 @@
-"""Watch the global model itself. Clients that all go wrong together look alike to each other."""
+"""Watch the global model itself. If all clients go wrong together, none stands out."""
 
 from dataclasses import dataclass, replace
 
@@ -12,8 +12,8 @@ from flwr_nmi.records import RoundReport
 
 # Shares of the model's best skill, chosen on the validation study's tuning runs.
 _RUINED, _REPAIRED = 0.45, 0.7
-_LOPSIDED, _LOPSIDED_ROUNDS = 0.3, 5  # a lean this strong and this lasting is ruin too
-_LEARNED = 0.2  # the least skill that can be lost
+_LOPSIDED, _LOPSIDED_ROUNDS = 0.3, 5  # a bias this strong and lasting is damage too
+_LEARNED = 0.2  # below this skill, a model has nothing to lose
 _GUESSING = 0.05
 _SURE = 0.5  # of the way from a guess to certainty
 _FEWEST_SURE = 0.1  # of the public data
@@ -27,7 +27,7 @@ class Peak:
 
 
 @dataclass(frozen=True, eq=False)
-class Answers:
+class PredictedClasses:
     """A class for each public sample, and how sure the model was of it."""
 
     classes: Labels
@@ -36,12 +36,15 @@ class Answers:
 
 @dataclass(frozen=True)
 class QualityMemory:
-    """With labels, the `peak` is the standard. Without, it is the model's `surest` answers."""
+    """What the model is compared with: its `peak` grade or, without labels, its `surest` answers.
+
+    `lopsided_rounds` counts the rounds in a row in which a bias toward some classes ruined it.
+    """
 
     peak: Peak | None = None
     lopsided_rounds: int = 0
-    surest: Answers | None = None
-    latest: Answers | None = None
+    surest: PredictedClasses | None = None
+    latest: PredictedClasses | None = None
     damaged_since: int | None = None
     damage: str | None = None
 
@@ -101,22 +104,24 @@ def judge_by_answers(
     return _with_damage(replace(memory, surest=surest, latest=now), report, damage)
 
 
-def _answers(outputs: Predictions) -> Answers:
+def _answers(outputs: Predictions) -> PredictedClasses:
     guess = 1 / len(outputs.shares)
-    shares = outputs.evened(np.full(len(outputs.shares), guess))
+    shares = outputs.rebalanced(np.full(len(outputs.shares), guess))
     shares = shares[:, :: (shares.shape[1] - 1) // _MOST_ANSWERS + 1]
     sureness = (shares.max(axis=0) - guess) / (1 - guess)
     classes = shares.argmax(axis=0).astype(np.min_scalar_type(len(shares)))
-    return Answers(classes, sureness.astype(np.float16))
+    return PredictedClasses(classes, sureness.astype(np.float16))
 
 
-def _surest(surest: Answers | None, before: Answers, now: Answers) -> Answers:
-    """An answer counts once it has stood for two rounds."""
+def _surest(
+    surest: PredictedClasses | None, before: PredictedClasses, now: PredictedClasses
+) -> PredictedClasses:
+    """An answer counts only once the model has given it in two rounds running."""
     held = np.minimum(before.sureness, now.sureness) * (before.classes == now.classes)
     if surest is None:
-        return Answers(now.classes, held)
+        return PredictedClasses(now.classes, held)
     classes = np.where(held > surest.sureness, now.classes, surest.classes)
-    return Answers(classes, np.maximum(held, surest.sureness))
+    return PredictedClasses(classes, np.maximum(held, surest.sureness))
 
 
 def _with_damage(

@@ -38,7 +38,7 @@ def read_score(
         return None
     fields = {key.removeprefix(PREFIX): v for key, v in scalars.items() if key.startswith(PREFIX)}
     layers = {k.removeprefix(_LAYER): v for k, v in scalars.items() if k.startswith(_LAYER)}
-    if header and not _is_like(header, fields.get("setup"), layers):
+    if header and not _matches(header, fields.get("setup"), layers):
         return _OTHER_SETUP
     try:
         sent = {key: fields[key] for key in _SELF_REPORTED if key in fields}
@@ -53,7 +53,7 @@ def read_score(
     return replace(score, reason=reason, nmi=None, ami=None, cka=None, layers=None)
 
 
-def _is_like(header: Header, setup: object, layers: Mapping[str, Any]) -> bool:
-    """A mod of the first release sends no fingerprint, and is taken at its word."""
+def _matches(header: Header, setup: object, layers: Mapping[str, Any]) -> bool:
+    """A mod of the first release sends no fingerprint, and is trusted to match."""
     is_same = setup is None or setup == scoring_fingerprint(header)
     return is_same and layers.keys() <= set(header["settings"]["layers"])

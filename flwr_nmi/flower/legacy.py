@@ -21,7 +21,7 @@ from flwr_nmi.records import NO_REPLY, ClientScore, Status
 Results = list[tuple[ClientProxy, FitRes]]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 
-_BLIND = ClientScore(
+_ONLY_THE_SUM = ClientScore(
     Status.NOT_MEASURABLE,
     "the server sees one model for all clients, as under secure aggregation; "
     "score on the clients, with mods=[secaggplus_mod, nmi_mod(monitor)]",
@@ -98,7 +98,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        self._move_on(parameters)
+        self._close_open_round(parameters)
         return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(
@@ -112,10 +112,10 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
-        self._move_on(parameters)
+        self._close_open_round(parameters)
         return self.strategy.evaluate(server_round, parameters)
 
-    def _move_on(self, parameters: Parameters) -> None:
+    def _close_open_round(self, parameters: Parameters) -> None:
         if self._open:
             with self.monitor.guard("close a round"):
                 self._close_missed_round(self._payload(parameters))
@@ -124,19 +124,19 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         return from_parameters(parameters, self._inner_option("bytes_to_ndarray", None))
 
     def _keep_results(self, results: Results) -> list[Reply]:
-        blind = self._is_blind([result.parameters for _, result in results])
+        is_summed = self._is_secure_aggregation([result.parameters for _, result in results])
         return [
             Reply(
                 str(proxy.cid),
-                _BLIND if blind else self._payload(result.parameters),
+                _ONLY_THE_SUM if is_summed else self._payload(result.parameters),
                 result.num_examples,
                 dict(result.metrics),
-                is_summed=blind,
+                is_summed=is_summed,
             )
             for proxy, result in results
         ]
 
-    def _is_blind(self, sent: list[Parameters]) -> bool:
+    def _is_secure_aggregation(self, sent: list[Parameters]) -> bool:
         """Secure aggregation hands every client the aggregate, which would score a perfect 1."""
         if len(sent) < 2 or not sent[0].tensors or any(p.tensors != sent[0].tensors for p in sent):
             return False
@@ -157,7 +157,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         missing = sorted(sampled - {str(proxy.cid) for proxy, _ in (*results, *named)})
         if not sampled:  # the server never called configure_fit
             missing = [f"unknown-{number + 1}" for number in range(len(errors))]
-        is_secure = self._is_blind([result.parameters for _, result in results])
+        is_secure = self._is_secure_aggregation([result.parameters for _, result in results])
         score = _outcome_of_missing(len(missing), errors, is_secure)
         if self.monitor.settings.per_client:
             causes = dict.fromkeys(map(from_exception, errors))
@@ -184,6 +184,6 @@ def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bo
 
 
 def _as_without_mods(result: FitRes) -> FitRes:
-    """Many apps average every fit metric, and would trip over a name."""
+    """Many apps average every fit metric, and would fail on a name."""
     metrics = without_added_scalars(result.metrics)
     return result if len(metrics) == len(result.metrics) else replace(result, metrics=metrics)

@@ -11,7 +11,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class _Detour:
+class _Redirect:
     original: Callable[..., Any]
     target: Callable[..., Any]
 
@@ -27,13 +27,13 @@ class _Detour:
 def rerouted(strategy: object, wrapper: object, names: Iterable[str]) -> Iterator[None]:
     """Shadow the named methods on this one instance, and remove every trace afterwards."""
     attributes = vars(strategy)
-    detours = {name: _Detour(getattr(strategy, name), getattr(wrapper, name)) for name in names}
-    shadowed = {name: attributes[name] for name in detours if name in attributes}
-    attributes.update(detours)
+    redirects = {name: _Redirect(getattr(strategy, name), getattr(wrapper, name)) for name in names}
+    shadowed = {name: attributes[name] for name in redirects if name in attributes}
+    attributes.update(redirects)
     try:
         yield
     finally:
-        for name in detours:
+        for name in redirects:
             attributes.pop(name, None)
         attributes.update(shadowed)
 
@@ -41,4 +41,4 @@ def rerouted(strategy: object, wrapper: object, names: Iterable[str]) -> Iterato
 def own_method(strategy: object, name: str) -> Callable[..., Any]:
     """The strategy's method itself, rerouted or not."""
     method: Callable[..., Any] = getattr(strategy, name)
-    return method.original if isinstance(method, _Detour) else method
+    return method.original if isinstance(method, _Redirect) else method

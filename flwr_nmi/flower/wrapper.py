@@ -13,7 +13,7 @@ from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.names import Presence
-from flwr_nmi.quarantine import Choice, Quarantine
+from flwr_nmi.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.records import ClientScore, RoundReport, Status
 from flwr_nmi.screening import FAILED, Screening
 from flwr_nmi.text import describe
@@ -28,7 +28,9 @@ BYPASSED = (
     "them on self; or call monitor.observe where the app aggregates"
 )
 _SUMMED = "quarantine is refused, as secure aggregation has summed the replies already"
-_OVERRULED = Choice(reason="nobody was left out, as the strategy could not aggregate without them")
+_STRATEGY_NEEDS_ALL = QuarantineChoice(
+    reason="nobody was left out, as the strategy could not aggregate without them"
+)
 _HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack of clients"
 
 
@@ -155,15 +157,15 @@ class Wrapper(Generic[Inner]):
             logger.warning(
                 "NMI: without those in quarantine, the strategy raised %s.", describe(error)
             )
-        return without(()), replace(screening, choice=_OVERRULED)
+        return without(()), replace(screening, choice=_STRATEGY_NEEDS_ALL)
 
     def _screen(
         self, server_round: int, replies: Mapping[str, Reply], quarantine: Quarantine, failures: int
     ) -> tuple[list[str], Screening]:
         if any(reply.is_summed for reply in replies.values()):
             self.monitor.guard.warn_once(_SUMMED)
-            return [], Screening(Choice(reason=_SUMMED))
-        weights, options = self._sort(replies)
+            return [], Screening(QuarantineChoice(reason=_SUMMED))
+        weights, options = self._monitor_arguments(replies)
         fewest = fewest_replies(self.strategy, failures)
         return self.monitor.screen(server_round, weights, quarantine, fewest=fewest, **options)
 
@@ -177,7 +179,7 @@ class Wrapper(Generic[Inner]):
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
-        weights, options = self._sort(replies)
+        weights, options = self._monitor_arguments(replies)
         report = self.monitor.observe(
             server_round, aggregate, weights, screening=screening, **options
         )
@@ -190,7 +192,9 @@ class Wrapper(Generic[Inner]):
         self._show(report)
         return report.metrics()
 
-    def _sort(self, replies: Mapping[str, Reply]) -> tuple[dict[str, Payload], dict[str, Any]]:
+    def _monitor_arguments(
+        self, replies: Mapping[str, Reply]
+    ) -> tuple[dict[str, Payload], dict[str, Any]]:
         """The weights to score, and the monitor's other arguments."""
         thresholds, header = self.monitor.settings.thresholds, self.monitor.describe()
         outcomes = {

@@ -1,4 +1,4 @@
-"""Follow a live log through new runs and housekeeping, as `tail -F` does."""
+"""Follow a live log through new runs and moved or emptied files, as `tail -F` does."""
 
 import time
 from collections.abc import Iterator

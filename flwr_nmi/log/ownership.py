@@ -1,4 +1,4 @@
-"""One writer to a log: a lock between processes, and a hand-over within one."""
+"""Keep a log to one writer: by a lock between processes, and by a hand-over within one."""
 
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -7,14 +7,14 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from flwr_nmi.guard import logger
 
-_claims: "WeakValueDictionary[Path, Claim]" = WeakValueDictionary()
+_claims: "WeakValueDictionary[Path, LogClaim]" = WeakValueDictionary()
 
 
 class InUseError(OSError):
     """Another process is writing to the log."""
 
 
-class Claim:
+class LogClaim:
     """The right to append to a log. It ends with this object, or with its process.
 
     An earlier claim in this process gives way, as when a notebook cell is run again.
@@ -33,13 +33,13 @@ class Claim:
 
     @property
     def is_visible(self) -> bool:
-        """False once housekeeping has removed the lock's file, which others would look for."""
+        """False once the lock's file has been deleted, so that other processes cannot see it."""
         return self._lock is None or Path(self._lock.lock_file).exists()
 
 
 def _lock(log: Path) -> BaseFileLock | None:
     """`None` on a file system without locks, as some network and cluster ones are."""
-    path = beside(log, "lock")
+    path = sidecar(log, "lock")
     path.touch()  # if the folder is not writable, that is the error to give
     # The library's fallback is a marker file, which would shut a killed run out of its own log.
     lock = FileLock(path, thread_local=False, fallback_to_soft=False)
@@ -58,6 +58,6 @@ def _lock(log: Path) -> BaseFileLock | None:
     return lock
 
 
-def beside(log: Path, kind: str) -> Path:
+def sidecar(log: Path, kind: str) -> Path:
     """A hidden file that belongs to a log."""
     return log.with_name(f".{log.stem}.{kind}")

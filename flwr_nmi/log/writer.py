@@ -1,4 +1,4 @@
-"""Write a run's log so that every finished round survives a crash, and housekeeping too."""
+"""Write a run's log so that every finished round survives a crash, or the file being moved."""
 
 import codecs
 import json
@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from flwr_nmi.guard import logger
 from flwr_nmi.jsonable import to_line
-from flwr_nmi.log.ownership import Claim, InUseError
+from flwr_nmi.log.ownership import InUseError, LogClaim
 from flwr_nmi.log.reader import FORMAT, MAX_LINE, VERSION, decode_round
 from flwr_nmi.records import RoundReport, Status
 from flwr_nmi.text import describe
@@ -32,7 +32,7 @@ class LogWriter:
     ) -> None:
         self._folder, self._header = Path(folder).expanduser().resolve(), dict(header)
         self._waiting: deque[bytes] = deque()
-        self._claim: Claim | None = None
+        self._claim: LogClaim | None = None
         self._size = -1  # of the file as this writer left it
         if existing:
             self.path = existing
@@ -94,9 +94,9 @@ class LogWriter:
         self._attach()
 
     def _attach(self) -> None:
-        """Claim the file, and see that it has a header and ends with a whole line."""
+        """LogClaim the file, and see that it has a header and ends with a whole line."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._claim, self._size = Claim(self.path), -1
+        self._claim, self._size = LogClaim(self.path), -1
         with self.path.open("a+b") as file:
             if file.tell() == 0:
                 created = datetime.now(UTC).isoformat(timespec="seconds")

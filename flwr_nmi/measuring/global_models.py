@@ -39,7 +39,7 @@ class LastGlobalModel(SavedGlobalModel):
 
 
 class GlobalModel:
-    """It is run when first needed, and only once. `problem` says what is wrong with it."""
+    """A global model, which is run once, when first needed. `problem` says if it is broken."""
 
     def __init__(
         self, role: Literal["starting", "global"], last: LastGlobalModel | None = None
@@ -137,7 +137,7 @@ def _is_mean_delta(aggregate: ModelWeights, start: ModelWeights) -> bool:
 
 
 def _check_nothing_is_lost(weights: ModelWeights, last: LastGlobalModel) -> None:
-    """A restored monitor has only its template in place of what was sent before the restart."""
+    """Tensors that were last sent before a restart are lost, unless the app's model has them."""
     if last.snapshot is not None:
         return
     for name, expected in last.inherited.items():

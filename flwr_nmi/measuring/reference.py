@@ -58,7 +58,7 @@ class Reference:
             profile = self.profiler(outputs.client)
         signals = Comparison(embeddings, update, outputs, profile).signals()
         if status is Status.OK:
-            self._check_is_no_delta(client, signals.get("update_norm", 0.0))
+            self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
         if status is Status.OK and embeddings is None:
             status = Status.NOT_MEASURABLE
             reason = (
@@ -90,7 +90,7 @@ class Reference:
 
     def _embeddings(self, client: Snapshot) -> EmbeddingPair | None:
         representation = Representation(client.embedding.layers[0])
-        if self._is_blind(client, 0):
+        if self._layer_cannot_show_change(client, 0):
             return None
         clustering, average = self._clusterings[0], self._settings.clustering.average
         partition = clustering.cluster(representation)
@@ -102,10 +102,10 @@ class Reference:
             return OutputPair(outputs, self._start_outputs)
         return None
 
-    def _check_is_no_delta(self, client: Snapshot, moved: float) -> None:
+    def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""
         if self._settings.updates != "weights" or moved <= self._start_norm / 2:
-            return  # this test is free, and spares nearly every client the next
+            return  # nearly every client passes this test, which needs no further norm
         size = client.weights.norm()
         # A narrow sub-model is small too, but what it holds is a part of the start.
         overlap = (size**2 + self._start_norm**2 - moved**2) / 2
@@ -120,7 +120,9 @@ class Reference:
         if len(self._layers) == 1:
             return None
         others = (
-            None if self._is_blind(client, index) else self._layer_nmi(client, index)
+            None
+            if self._layer_cannot_show_change(client, index)
+            else self._layer_nmi(client, index)
             for index in range(1, len(self._layers))
         )
         return dict(zip(self._layers, (first, *others), strict=True))
@@ -133,7 +135,7 @@ class Reference:
                 return overlap.nmi(self._settings.clustering.average)
         return None
 
-    def _is_blind(self, client: Snapshot, index: int) -> bool:
+    def _layer_cannot_show_change(self, client: Snapshot, index: int) -> bool:
         if self._start:
             return _differs_only_later(client, self._start, index, tolerance=0.0)
         return _differs_only_later(client, self.model, index, client.weights.averaging_error)

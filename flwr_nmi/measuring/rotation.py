@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 Turns = Mapping[str, int]  # each client's latest turn, counted over all clients
 
-_MOST_REMEMBERED = 1_000  # one that is forgotten has waited longest, and so is first in line
+_MOST_REMEMBERED = 1_000  # a client that is forgotten counts as having waited longest
 
 
 def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple[Turns, list[str]]:

@@ -31,7 +31,7 @@ _NO_REFERENCE = "there is no sound model to compare with"
 
 @dataclass(frozen=True)
 class Scorer:
-    """It holds nothing that changes from round to round."""
+    """Scores payloads. It holds nothing that changes from round to round."""
 
     backend: Backend
     settings: Settings
@@ -69,7 +69,7 @@ class Scorer:
             return scores, reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
-        """What a client's payload is laid over."""
+        """The weights that stand in for whatever a client's payload leaves out."""
         return start.weights or against.weights or self.backend.template
 
     def score_weights(self, weights: ModelWeights, reference: Reference) -> ClientMeasurement:
@@ -102,7 +102,7 @@ class Scorer:
     def _prepare_reference(
         self, embed: Embed, start: GlobalModel, against: GlobalModel
     ) -> Reference | None:
-        """If the aggregate is broken, the starting model stands in: somebody broke it."""
+        """If the aggregate is broken, the starting model is used, to show which client broke it."""
         start.run(embed)
         for candidate in (against, start):
             if (model := candidate.run(embed)) and not candidate.problem:

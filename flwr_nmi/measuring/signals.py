@@ -28,7 +28,7 @@ class AlertScale:
     noise : float
         How far a healthy client moves on that scale between two rounds, as a rule.
     weight : float
-        Its say in the rule for models that are no classifiers.
+        Its weight in the rule for models that are no classifiers.
     """
 
     to_drift: Callable[[float], float]

@@ -10,7 +10,7 @@ from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 _STARTS = 5
 _SEARCH_ROWS = 2_000
 _MAX_STEPS = 300
-_SETTLED = 1_000  # converged once at most one point in this many changes cluster
+_CONVERGED = 1_000  # converged once at most one point in this many changes cluster
 
 
 def best_partition(points: Floats, k: int, seed: int) -> Labels:
@@ -25,17 +25,17 @@ def best_partition(points: Floats, k: int, seed: int) -> Labels:
     candidates = []
     for _ in range(_STARTS):
         seeds = sample[rng.choice(len(sample), min(3 * k, len(sample)), replace=False)]
-        rough = _Partition(sample, _nearest(sample, seeds), len(seeds)).settle(steps=4)
-        candidates.append(_Partition(sample, _nearest(sample, rough.merged(k)), k).settle())
+        rough = _Partition(sample, _nearest(sample, seeds), len(seeds)).converge(steps=4)
+        candidates.append(_Partition(sample, _nearest(sample, rough.merged(k)), k).converge())
     best = max(candidates, key=_Partition.tightness)
-    return _Partition(points, _nearest(points, best.centres()), k).settle().complete_labels()
+    return _Partition(points, _nearest(points, best.centres()), k).converge().complete_labels()
 
 
 def follow_anchor(points: Floats, anchor: Labels, k: int) -> Labels:
     """Run k-means on `points`, starting from the means of the `anchor` partition."""
     partition = _Partition(points, anchor, k)
     partition.reassign_without_self()
-    return partition.settle().complete_labels()
+    return partition.converge().complete_labels()
 
 
 def _closeness(points: Floats, centres: Floats) -> Floats:
@@ -68,12 +68,12 @@ class _Partition:
         """The variance that the clusters explain: the total, less the k-means objective."""
         return float((self.sums * self.centres()).sum(dtype=np.float64))
 
-    def settle(self, steps: int = _MAX_STEPS) -> "_Partition":
+    def converge(self, steps: int = _MAX_STEPS) -> "_Partition":
         """Lloyd's algorithm."""
         for _ in range(steps):
             self._fill_empty_clusters()
             closeness = _closeness(self.points, self.centres())
-            if self._move_to_closest(closeness) * _SETTLED <= len(self.points):
+            if self._move_to_closest(closeness) * _CONVERGED <= len(self.points):
                 break
         return self
 
@@ -86,11 +86,11 @@ class _Partition:
         return self.labels
 
     def reassign_without_self(self) -> None:
-        """Assign each point as if it had had no say in the centres.
+        """Assign each point as if it had been left out of the centres.
 
         A point pulls its own centre, so in a wide space plain k-means never leaves its
         start and noise would score near 1. Distances also drop each centre's sampling
-        error, or unrelated points would all flock to the largest cluster.
+        error, or unrelated points would all go to the largest cluster.
         """
         squares = np.einsum("ij,ij->i", self.points, self.points)
         distances = squares - 2 * _closeness(self.points, self.centres())
@@ -137,8 +137,8 @@ class _Partition:
             self.sums[self.sizes == 0] = 0
             errors = np.square(self.points - self.centres()[self.labels]).sum(axis=1)
             farthest = errors.argmax()
-            twins = np.square(self.points - self.points[farthest]).sum(axis=1) < 1e-10
-            movers = (twins & (self.labels == self.labels[farthest])).nonzero()[0]
+            duplicates = np.square(self.points - self.points[farthest]).sum(axis=1) < 1e-10
+            movers = (duplicates & (self.labels == self.labels[farthest])).nonzero()[0]
             if len(movers) == self.sizes[self.labels[farthest]]:
                 return  # only rounding error is left to split
             self._move(movers, np.full(len(movers), self.sizes.argmin()))

@@ -17,8 +17,8 @@ LEAST_PROBABILITY = 1e-30
 class Grade:
     """Outputs against their labels.
 
-    `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` forgives a lean toward some
-    classes or values, which skewed clients cause in every round and the next round undoes.
+    `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` is the same once any bias
+    toward some classes or values is taken out: skewed clients cause one that the next round undoes.
     """
 
     accuracy: float | None
@@ -53,7 +53,7 @@ class Outputs(ABC):
 
     @cached_property
     def _as_start(self) -> tuple[Floats, float]:
-        """The same for every client."""
+        """The centred values and their squared norm, which every client is compared with."""
         flat = self._contrast.ravel().astype(np.float64)
         return flat, float(flat @ flat)
 
@@ -83,18 +83,21 @@ class Predictions(Outputs):
     def grade(self, labels: Floats) -> Grade:
         truth = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(np.intp)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
-        answers, fair_answers = self.shares.argmax(axis=0), self.evened(prior).argmax(axis=0)
+        answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
         chances = np.maximum(self.shares[truth, np.arange(len(truth))], LEAST_PROBABILITY)
         accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
         return Grade(accuracy, loss, kappa(answers, truth), kappa(fair_answers, truth))
 
-    def evened(self, prior: Floats) -> Floats:
-        """The shares without any lean away from `prior`, where there are few enough classes."""
+    def rebalanced(self, prior: Floats) -> Floats:
+        """The shares, reweighted to have the mean `prior`, where there are few enough classes."""
         return self.shares if len(prior) > MOST_CLASSES else rebalance(self.shares, prior)[0]
 
 
 def kappa(answers: Labels, truth: Labels) -> float:
-    """Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives."""
+    """Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives.
+
+    scikit-learn's builds a confusion matrix, which is far too large for a vocabulary.
+    """
     classes = max(answers.max(), truth.max()) + 1
     counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
     by_chance = float(counts[0] @ counts[1]) / len(truth) ** 2

@@ -1,4 +1,4 @@
-"""Take a classifier's lean toward some classes out of its predictions."""
+"""Take a classifier's bias toward some classes out of its predictions."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no furth
 
 
 def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
-    """Weigh each class so that the mean of `shares`, of shape (n_classes, n), nears `prior`.
+    """Reweight each class so that the mean of `shares`, of shape (n_classes, n), nears `prior`.
 
     Returns the new shares and the weights. It is iterative proportional fitting, stopped early.
     """

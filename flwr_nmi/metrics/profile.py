@@ -50,7 +50,7 @@ class Profile:
 
 
 class Profiler:
-    """Holds what is the same for every client of a round."""
+    """Makes each client's `Profile` against one starting model."""
 
     def __init__(self, start: Predictions) -> None:
         self._rows, self._signs, self._buckets = _draw(*start.values.shape)
@@ -77,7 +77,7 @@ class Profiler:
         )
 
     def _sampled(self, outputs: Predictions) -> tuple[Floats, Floats]:
-        """`take` keeps each class in one piece, where an index would lay them out by sample."""
+        """`take` keeps each class contiguous in memory, which indexing would not."""
         return outputs.shares.take(self._rows, axis=1), outputs.values.take(self._rows, axis=1)
 
     def _sketch(self, moved: Floats) -> Floats:

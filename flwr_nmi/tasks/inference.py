@@ -24,7 +24,7 @@ _FEW_FEATURES = 32  # up to here, a classifier may well have as many classes as 
 
 
 @dataclass(frozen=True)
-class Clues:
+class TaskClues:
     """What the trial run showed. `units` counts the pixels or tokens of one sample."""
 
     units: int
@@ -37,8 +37,8 @@ class Clues:
     problem_type: str | None
 
 
-def infer_task(clues: Clues) -> tuple[Task, bool]:
-    """The task, and whether more than the outputs' shape speaks for it."""
+def infer_task(clues: TaskClues) -> tuple[Task, bool]:
+    """The task, and whether there is more evidence for it than the outputs' shape."""
     if clues.problem_type in _PROBLEM_TYPES:
         return _PROBLEM_TYPES[clues.problem_type], True
     classes = _by_shape(clues)
@@ -54,13 +54,13 @@ def infer_task(clues: Clues) -> tuple[Task, bool]:
     return classes, False
 
 
-def _by_shape(clues: Clues) -> Task:
+def _by_shape(clues: TaskClues) -> Task:
     if clues.units == 1:
         return CLASSIFICATION
     return LANGUAGE if clues.takes_tokens else SEGMENTATION
 
 
-def _by_labels(clues: Clues, labels: Tensor) -> Task | None:
+def _by_labels(clues: TaskClues, labels: Tensor) -> Task | None:
     """None if the labels name one class for each unit."""
     is_whole = bool((labels == labels.long()).all())
     is_binary = is_whole and bool(((labels == 0) | (labels == 1)).all())

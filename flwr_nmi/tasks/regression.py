@@ -29,7 +29,7 @@ class Estimates(Outputs):
 
 
 def _bounded(change: Floats, start: Floats) -> float:
-    """Bounded output by output, so that one which was constant cannot drown the others."""
+    """Bounded output by output, so that one which was constant cannot dominate the mean."""
     moved = np.abs(change).mean(axis=1)
     return float((moved / (moved + start.std(axis=1) + _TINY)).mean())
 

@@ -1,4 +1,4 @@
-"""What a task has to say about a model's outputs."""
+"""How a task reads a model's outputs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _LEAST_COMPLEMENT = 2.0**-24  # nearer to 1 than this, a float32 is 1
 
 
 class Scale(StrEnum):
-    """What the model's last step left. Log-probabilities are logits."""
+    """What the model's outputs are. Log-probabilities count as raw logits."""
 
     RAW = "raw values"
     SOFTMAX = "softmax probabilities"

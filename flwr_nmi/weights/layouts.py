@@ -14,7 +14,7 @@ from flwr_nmi.weights.tensors import plain_name, tensors_of
 _REMEDY = "pass load_fn(model, weights) if the app sends its own format"
 
 
-class Layouts:
+class PayloadLayouts:
     """The orders and subsets in which apps send a model's tensors.
 
     With `allow_extras`, a payload that covers the model may go on with other tensors,

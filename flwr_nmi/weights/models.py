@@ -41,11 +41,11 @@ def clone_model(model: nn.Module) -> nn.Module:
     }
     with torch.no_grad():  # or a TorchScript copy would send gradients to the original
         clone = copy.deepcopy(model, computed)
-    _cut_ties(clone, model)
+    _rebind_forwards(clone, model)
     return clone
 
 
-def _cut_ties(clone: nn.Module, model: nn.Module) -> None:
+def _rebind_forwards(clone: nn.Module, model: nn.Module) -> None:
     """deepcopy shares functions, so a replaced `forward` would still run the caller's model."""
     copies = {id(old): new for old, new in zip(model.modules(), clone.modules(), strict=False)}
     for module in clone.modules():

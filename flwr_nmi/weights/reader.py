@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flwr_nmi.draws import PrivateGenerator, undoing_shared_draws
 from flwr_nmi.records import Status, UnscorableError
 from flwr_nmi.text import describe
-from flwr_nmi.weights.layouts import Layouts
+from flwr_nmi.weights.layouts import PayloadLayouts
 from flwr_nmi.weights.models import clone_model
 from flwr_nmi.weights.norms import BatchNorms
 from flwr_nmi.weights.tensors import (
@@ -34,10 +34,10 @@ class WeightReader:
 
     def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
         self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
-        self._layouts = Layouts(model, allow_extras=reads_deltas)
+        self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
         self.batch_norms = BatchNorms(model)
         first = first_names(model)
-        self._untied = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
+        self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
         # Attention masks and quantization observers are infinite by design.
         self._may_be_infinite = set(non_finite(self.template.tensors)) - set(
             self.template.parameters
@@ -46,7 +46,7 @@ class WeightReader:
     @cached_property
     def template(self) -> ModelWeights:
         tensors = tensors_of(self._model)
-        initial = {name: tensors[name].detach().cpu() for name in self._untied.values()}
+        initial = {name: tensors[name].detach().cpu() for name in self._first_name.values()}
         parameters = tuple(name for name, _ in self._model.named_parameters() if name in initial)
         return ModelWeights(initial, frozenset(), parameters)
 
@@ -65,9 +65,9 @@ class WeightReader:
             sent = self._layouts.name(_as_tensors(weights))
         else:
             sent = self._sent_through(self._load_fn, weights, base, delta)
-        new = {self._untied[key]: value for key, value in sent.items()}
+        new = {self._first_name[key]: value for key, value in sent.items()}
         for name, value in new.items():
-            _check_is_no_code(name, value, base[name])
+            _check_is_not_quantized(name, value, base[name])
             value = (base[name] + value if delta else value).to(base[name].dtype)
             new[name] = base[name] if torch.equal(value, base[name]) else value
         sound = {} if onto is self.template else base
@@ -93,7 +93,8 @@ class WeightReader:
         zeros = {name: t.new_zeros(()).expand_as(t) for name, t in base.items()}
         onto, other = (zeros, base) if delta else (base, zeros)
         sent = self._load_with(load_fn, weights, onto)
-        # No change may mean an unchanged model. No change to another state means nothing loads.
+        # If `load_fn` changed nothing, load the payload over different weights, to tell an
+        # unchanged model from a loader that does nothing.
         if not sent and not self._load_with(load_fn, weights, other):
             raise UnscorableError(
                 Status.INCOMPATIBLE,
@@ -113,7 +114,7 @@ class WeightReader:
             reason = f"load_fn raised {describe(error)}"
             raise UnscorableError(Status.INCOMPATIBLE, reason) from error
         loaded = self._layouts.name(_as_tensors(tensors_of(model))).items()
-        return {n: t for n, t in loaded if not torch.equal(t, base[self._untied[n]])}
+        return {n: t for n, t in loaded if not torch.equal(t, base[self._first_name[n]])}
 
 
 def is_numbered(keys: Iterable[Any]) -> bool:
@@ -121,7 +122,7 @@ def is_numbered(keys: Iterable[Any]) -> bool:
     return all(key == str(index) for index, key in enumerate(keys))
 
 
-def _check_is_no_code(name: str, value: Tensor, expected: Tensor) -> None:
+def _check_is_not_quantized(name: str, value: Tensor, expected: Tensor) -> None:
     if expected.is_floating_point() and not value.is_floating_point():
         raise UnscorableError(
             Status.INCOMPATIBLE,

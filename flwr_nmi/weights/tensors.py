@@ -46,7 +46,7 @@ class ModelWeights:
     def update_from(self, start: "ModelWeights", order: Sequence[str]) -> Update:
         """`order` names the parameters as a pass uses them."""
         moved = {name: self.distance(start, [name]) for name in self.parameters}
-        # Blank inputs move a layer's bias and not its weights, which is worth seeing.
+        # A layer counts as trained if only its bias moved, as happens under blank inputs.
         trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
         matrices = (name for name in order if name in moved and self.tensors[name].ndim > 1)
         by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
@@ -81,9 +81,9 @@ class ModelWeights:
         return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
 
     def copy(self, base: "ModelWeights") -> "ModelWeights":
-        """Safe to keep: a payload may share its memory with a model that trains on in place.
+        """A copy that is safe to keep, as a payload may share memory with a model that trains on.
 
-        What it shares with `base`, which it was read onto, is safe already.
+        Tensors that it shares with `base`, which it was loaded onto, need no copying.
         """
         own = {name: t.clone() for name, t in self.tensors.items() if t is not base.tensors[name]}
         return replace(self, tensors=self.tensors | own)

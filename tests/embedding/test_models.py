@@ -10,7 +10,7 @@ from torch import nn
 from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.embedding.data import read_public_data
 from flwr_nmi.embedding.embedder import Embedder
-from flwr_nmi.embedding.planning import Wishes, plan_embedding
+from flwr_nmi.embedding.planning import ProbeOptions, plan_embedding
 from tests.support import PUBLIC, Custom, net, observe, one_round
 
 CPU = torch.device("cpu")
@@ -18,8 +18,8 @@ PICTURES = PUBLIC.reshape(-1, 1, 8, 8)
 
 
 def embed(model, data, *layers, batch_size=None):
-    wishes = Wishes(layers, batch_size=batch_size)
-    plan = plan_embedding(model, read_public_data(data, None, 0), wishes, CPU)
+    options = ProbeOptions(layers, batch_size=batch_size)
+    plan = plan_embedding(model, read_public_data(data, None, 0), options, CPU)
     return Embedder(model, plan, CPU).embed({}).layers
 
 

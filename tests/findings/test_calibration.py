@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import Band, Calibration, ClientScore, DriftMonitor, Status
 from flwr_nmi.embedding.simulator import LabelledPool
-from flwr_nmi.findings.calibration import Evidence, judge
+from flwr_nmi.findings.calibration import CalibrationRound, judge
 from tests.support import IMAGES, LABELS, PUBLIC, fit, net, observe, one_round, recipe
 
 LABELLED = TensorDataset(IMAGES, LABELS)
@@ -72,7 +72,9 @@ def test_verdicts(real, step, band, reason):
     def around(nmi):
         return [ClientScore(Status.OK, nmi=nmi + noise) for noise in (-0.005, 0, 0.005)]
 
-    verdict = judge([Evidence(around(real), {b: around(0.9 - step * b.level) for b in Band})])
+    verdict = judge(
+        [CalibrationRound(around(real), {b: around(0.9 - step * b.level) for b in Band})]
+    )
     assert verdict.band is band
     assert verdict.reason is reason is None or reason in verdict.reason
 

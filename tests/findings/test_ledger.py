@@ -1,9 +1,9 @@
 import numpy as np
 
-from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.findings.ledger import ClientTable, RowLimits
 from flwr_nmi.jsonable import from_data, to_data
 
-LIMITS = Limits(returning=5, newcomers=4)
+LIMITS = RowLimits(returning=5, newcomers=4)
 
 
 def write(ledger, number, *names):
@@ -11,7 +11,7 @@ def write(ledger, number, *names):
 
 
 def test_a_row_is_replaced_and_a_strangers_is_zeros():
-    first = write(Ledger(), 1, "a", "b")
+    first = write(ClientTable(), 1, "a", "b")
     second = write(first, 2, "a")
     assert second.recall("value", ["a", "b", "c"], [2]).tolist() == [[2, 2], [1, 1], [0, 0]]
     assert second.turns_of(["a", "b", "c"]).tolist() == [2, 1, 0]
@@ -19,7 +19,7 @@ def test_a_row_is_replaced_and_a_strangers_is_zeros():
 
 
 def test_clients_that_come_once_do_not_crowd_out_one_that_returns():
-    ledger = write(write(Ledger(), 1, "regular"), 2, "regular")
+    ledger = write(write(ClientTable(), 1, "regular"), 2, "regular")
     for number in range(3, 100):
         ledger = write(ledger, number, f"visitor-{number}")
     assert "regular" in ledger
@@ -27,7 +27,7 @@ def test_clients_that_come_once_do_not_crowd_out_one_that_returns():
 
 
 def test_it_survives_json_exactly():
-    ledger = Ledger().written(1, ["a"], LIMITS, value=np.array([[1 / 3]], np.float16))
-    restored = from_data(Ledger, to_data(ledger))
+    ledger = ClientTable().written(1, ["a"], LIMITS, value=np.array([[1 / 3]], np.float16))
+    restored = from_data(ClientTable, to_data(ledger))
     assert restored.columns["value"].tobytes() == ledger.columns["value"].tobytes()
     assert restored.names == ("a",)

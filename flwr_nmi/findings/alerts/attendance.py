@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flwr_nmi.findings.alerts.baselines import LIMITS
-from flwr_nmi.findings.ledger import Ledger
+from flwr_nmi.findings.ledger import ClientTable
 
 _GAPS_AWAY = 5  # a client that is sampled at random stays away this long once in 150 times
 _ROUNDS_REMEMBERED = 5
@@ -14,11 +14,11 @@ _ROUNDS_REMEMBERED = 5
 
 @dataclass(frozen=True)
 class Attendance:
-    """`gap` is the usual number of scored rounds between two turns of one client."""
+    """A turn is a round in which a client takes part. `gap` is the usual rounds between two."""
 
     rounds: int = 0
     gap: float = 1.0
-    clients: Ledger = field(default_factory=Ledger)
+    clients: ClientTable = field(default_factory=ClientTable)
 
     def after(self, present: Sequence[str]) -> "Attendance":
         rounds, returns = self.rounds + 1, self.clients.turns_of(present)

@@ -1,7 +1,7 @@
 """Set each reading against the client's own past and against its peers, as z-scores.
 
 A reading is taken as the client's own level plus a level common to the round, so that neither
-convergence nor the luck of sampling counts against anyone.
+convergence nor which clients were sampled makes a client stand out.
 """
 
 from collections.abc import Container, Mapping
@@ -11,20 +11,20 @@ import numpy as np
 
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
 from flwr_nmi.findings.alerts.robust import medians, slopes, spreads
-from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.findings.ledger import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats, Mask
 
-LIMITS = Limits(returning=10_000, newcomers=1_000)
+LIMITS = RowLimits(returning=10_000, newcomers=1_000)
 
 _LEVEL_TURNS, _NOISE_TURNS, _NOISE_ROUNDS = 4, 10, 6  # how far back each mean reaches
-_BORROWED_TURNS = 3  # of the federation's noise, in each client's own
+_BORROWED_TURNS = 3  # the federation's noise counts as this many turns in each client's own
 _LEAST_NOISE = 0.7  # of a reading's usual noise
-_WORST_TURN = 3.0  # standard deviations: one wild turn must not deafen us to the next
-_STALENESS = 0.4  # when the federation moves, each client follows it give or take this share
+_WORST_TURN = 3.0  # standard deviations: one outlier must not inflate the noise estimate
+_STALENESS = 0.4  # when the federation moves, a client's level is uncertain by this share
 _COMMON_ROUNDS = 10
 _FEWEST_PEERS, _MOST_PEERS = 3, 64
 _STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
-_NO_UPDATE = -20.0  # the logarithm of a norm of 0, give or take
+_NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
 
 
@@ -32,12 +32,12 @@ _WIDTH = [len(NAMES)]
 class Baselines:
     """`common` holds each reading's level in the last rounds, and `noise` the clients' usual."""
 
-    clients: Ledger = field(default_factory=Ledger)
+    clients: ClientTable = field(default_factory=ClientTable)
     common: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     noise: Floats = field(default_factory=lambda: USUAL_NOISE)
 
 
-class Standing:
+class ZScores:
     """One round against the baselines. Each array has shape (n_clients, len(NAMES)).
 
     Attributes
@@ -56,7 +56,7 @@ class Standing:
         self._scatter = clients.recall("scatter", names, _WIDTH)
         self._setting = clients.recall("setting", names, _WIDTH)  # the common level back then
         is_trusted = np.array([name not in suspects for name in names])
-        is_trusted &= ~(readings["update_norm"] < _NO_UPDATE)  # however many they are
+        is_trusted &= ~(readings["update_norm"] < _NO_UPDATE)  # even if most have stalled
         usual = np.where(self.turns > 0, self._level, np.nan)
 
         self.common = self._common_level(usual, is_trusted)
@@ -90,7 +90,7 @@ class Standing:
             "log size": np.nan_to_num(self.readings.log_sizes, nan=-1),
         }
         columns = {name: column.astype(np.float32) for name, column in columns.items()}
-        columns |= self._habits(trusted, renewed)
+        columns |= self._class_profiles(trusted, renewed)
         clients = self._past.clients.written(number, self.readings.names, LIMITS, **columns)
 
         common = dict(self._past.common)
@@ -102,15 +102,15 @@ class Standing:
         return Baselines(clients, common, noise)
 
     def _common_level(self, usual: Floats, is_trusted: Mask) -> Floats:
-        """What all clients did. Comparing changes makes it moot who was sampled."""
+        """The round's level of each reading, from the clients' changes, so whoever was sampled."""
         values = self.readings.values
         votes = (values - usual)[is_trusted]
         counts = np.isfinite(votes).sum(axis=0)
         last = np.array([self._past.common.get(name, [np.nan])[-1] for name in NAMES])
         # Last round breaks the tie between two clients.
         by_change = medians(np.vstack([votes, np.where(counts < _FEWEST_PEERS, last, np.nan)]))
-        strangers = values[is_trusted]
-        by_value = medians(strangers if len(strangers) >= _FEWEST_PEERS else values)
+        trusted = values[is_trusted]
+        by_value = medians(trusted if len(trusted) >= _FEWEST_PEERS else values)
         is_known = (counts > 0) | (~is_trusted.any() & np.isfinite(last))
         return np.where(is_known & np.isfinite(values).any(axis=0), by_change, by_value)
 
@@ -133,7 +133,7 @@ class Standing:
             self.readings.log_sizes, np.where(earlier_sizes < 0, np.nan, earlier_sizes)
         )
         is_peer = np.append(is_trusted, np.ones(len(absent), bool))
-        if is_peer.sum() < _FEWEST_PEERS:  # suspects are better than nobody
+        if is_peer.sum() < _FEWEST_PEERS:  # too few are trusted, so suspects count as peers too
             is_peer[:] = True
 
         slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -_STEEPEST, _STEEPEST)
@@ -142,13 +142,17 @@ class Standing:
         scores = rows[: len(present)] / np.hypot(spreads(rows[is_peer]), USUAL_NOISE)
         return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
 
-    def _habits(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
-        clients, names, habits = self._past.clients, self.readings.names, self.readings.habits
+    def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
+        clients, names, class_profiles = (
+            self._past.clients,
+            self.readings.names,
+            self.readings.class_profiles,
+        )
         turns = np.where(renewed, 0, clients.recall("profiles", names))
         learns = trusted & self.readings.has_profile
         columns = {"profiles": (turns + learns).astype(np.float32)}
         rate = (learns / np.minimum(turns + 1, _LEVEL_TURNS)).astype(np.float32)
-        for part, new in vars(habits).items() if habits else ():
+        for part, new in vars(class_profiles).items() if class_profiles else ():
             usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
             columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
         return columns

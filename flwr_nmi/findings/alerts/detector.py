@@ -11,10 +11,10 @@ import numpy as np
 from flwr_nmi.causes import Cause
 from flwr_nmi.findings.alerts import sentences
 from flwr_nmi.findings.alerts.attendance import Attendance
-from flwr_nmi.findings.alerts.baselines import Baselines, Standing
+from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
 from flwr_nmi.findings.alerts.diagnosis import Diagnosis
-from flwr_nmi.findings.alerts.episodes import Episode, Event, follow
-from flwr_nmi.findings.alerts.evidence import Evidence, weigh
+from flwr_nmi.findings.alerts.episodes import Episode, Transition, follow
+from flwr_nmi.findings.alerts.evidence import TurnVerdict, weigh
 from flwr_nmi.findings.alerts.forgetting import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.sentences import Figures, typical
@@ -26,11 +26,11 @@ from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.settings import Settings
 
-# The thresholds are set for a run of this many turns. A larger one has more chances of bad luck.
+# The thresholds are set for a run of this many turns. A longer one risks more false alerts.
 _USUAL_ROUNDS, _USUAL_TURNS = 50, 500
 _STRICTER_BY = 0.07  # for each e-fold of turns beyond those
 _FIRST_VERDICT = 3  # scored rounds; before that, most faults would go unseen
-_LOUDEST = 1e6  # so that no turn is taken for an escalation
+_HIGHEST_LEVEL = 1e6  # for an alert that is rebuilt from a log, so that no turn seems worse
 
 Clients = Mapping[str, ClientScore]
 
@@ -63,7 +63,7 @@ class AlertMemory:
 
     @property
     def harmful(self) -> dict[str, float]:
-        """The clients with an open alert whose updates seem to do harm, and how loud each is."""
+        """The clients with an open alert whose updates seem to do harm, and each one's level."""
         return {name: e.level for name, e in self.open.items() if e.diagnosis.is_harmful}
 
 
@@ -93,7 +93,7 @@ class AlertDetector:
         if clients := _comparable(report, memory.reference):
             memory, report = self._judge(memory, report, clients, profiles or Profiles())
         if report.clients:
-            memory, report = _take_attendance(memory, report)
+            memory, report = _close_for_departed(memory, report)
         ongoing = {name: episode.since for name, episode in memory.open.items()}
         is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
         report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
@@ -101,7 +101,7 @@ class AlertDetector:
         return report
 
     def recall(self, report: RoundReport) -> None:
-        """Learn from a logged round. What the log says is open, is open."""
+        """Learn from a logged round. The open alerts are taken from the log, not found anew."""
         self.review(report)
         found = self.memory.open
         episodes = {
@@ -119,32 +119,34 @@ class AlertDetector:
         profiles: Profiles,
     ) -> tuple[AlertMemory, RoundReport]:
         readings = read(clients, profiles.clients, past.baselines.clients)
-        standing = Standing(past.baselines, readings, suspects=past.episodes)
+        z_scores = ZScores(past.baselines, readings, suspects=past.episodes)
         strictness = self._strictness(len(clients), past.rounds)
-        evidence = weigh(standing, strictness, past.rounds) if self.sensitivity else {}
+        evidence = weigh(z_scores, strictness, past.rounds) if self.sensitivity else {}
         episodes, events = _follow_all(past, report.round, evidence, profiles)
 
         memory = replace(
-            _learn(past, standing, episodes, events),
+            _learn(past, z_scores, episodes, events),
             figures=typical(clients.values()),
             reference=report.reference if report.status is Status.OK else past.reference,
             prior=usual_prior(past.prior, profiles.prior, is_calm=not past.episodes),
         )
-        memory, shifts = self._find_shift(past, memory, standing, report.round)
+        memory, shifts = self._find_shift(past, memory, z_scores, report.round)
         return memory, replace(
             report,
             alerts=(*shifts, *self._alerts(memory, events, clients)),
-            recovered=tuple(name for name, event in events.items() if event is Event.RECOVERED),
+            recovered=tuple(
+                name for name, event in events.items() if event is Transition.RECOVERED
+            ),
             unjudged=_why_unjudged(memory, evidence) if self.sensitivity else None,
         )
 
     def _find_shift(
-        self, past: AlertMemory, memory: AlertMemory, standing: Standing, number: int
+        self, past: AlertMemory, memory: AlertMemory, z_scores: ZScores, number: int
     ) -> tuple[AlertMemory, list[Alert]]:
-        names = standing.readings.names
+        names = z_scores.readings.names
         if not self.sensitivity or sum(name not in past.episodes for name in names) < 2:
             return memory, []
-        measured = compress(NAMES, np.isfinite(standing.common))
+        measured = compress(NAMES, np.isfinite(z_scores.common))
         common = {name: memory.baselines.common[name] for name in measured}
         shift, has_shifted = find_shift(past.shift, common, 1 / self.sensitivity)
         memory = replace(memory, shift=shift)
@@ -158,10 +160,12 @@ class AlertDetector:
         return allowance / (self.sensitivity or 1)
 
     def _alerts(
-        self, memory: AlertMemory, events: Mapping[str, Event], clients: Clients
+        self, memory: AlertMemory, events: Mapping[str, Transition], clients: Clients
     ) -> list[Alert]:
-        """The loudest first."""
-        news = (Event.OPENED, Event.EXPLAINED) if self.name_clients else (Event.OPENED,)
+        """The highest level first."""
+        news = (
+            (Transition.OPENED, Transition.EXPLAINED) if self.name_clients else (Transition.OPENED,)
+        )
         names = [name for name, event in events.items() if event in news]
         if not names:
             return []
@@ -175,15 +179,15 @@ class AlertDetector:
 
 
 def _follow_all(
-    past: AlertMemory, number: int, evidence: Mapping[str, Evidence], profiles: Profiles
-) -> tuple[dict[str, Episode], dict[str, Event]]:
+    past: AlertMemory, number: int, evidence: Mapping[str, TurnVerdict], profiles: Profiles
+) -> tuple[dict[str, Episode], dict[str, Transition]]:
     episodes, events = dict(past.episodes), {}
     for name, turn in evidence.items():
         if name in past.accepted:
             turn = replace(turn, outlier=None)
         episode = episodes.pop(name, None)
-        is_loud = episode and episode.is_open and turn.suspicion
-        if episode and is_loud and restores_classes(name, profiles, past.prior):
+        is_suspect = episode and episode.is_open and turn.suspicion
+        if episode and is_suspect and restores_classes(name, profiles, past.prior):
             episode = replace(episode, diagnosis=replace(episode.diagnosis, harm=0.0))
         else:
             episode, events[name] = follow(episode, number, turn)
@@ -194,26 +198,28 @@ def _follow_all(
 
 def _learn(
     past: AlertMemory,
-    standing: Standing,
+    z_scores: ZScores,
     episodes: Mapping[str, Episode],
-    events: Mapping[str, Event],
+    events: Mapping[str, Transition],
 ) -> AlertMemory:
     """Add the round to the baselines of all who are not under suspicion."""
-    names = standing.readings.names
-    normal = [name for name, event in events.items() if event is Event.BECAME_NORMAL]
-    recovered = (name for name, event in events.items() if event is Event.RECOVERED)
+    names = z_scores.readings.names
+    normal = [name for name, event in events.items() if event is Transition.BECAME_NORMAL]
+    recovered = (name for name, event in events.items() if event is Transition.RECOVERED)
     # An outlier's past may hold the very fault that it has recovered from.
     outliers = [n for n in recovered if past.episodes[n].kind is AlertKind.CLIENT_OUTLIER]
     is_trusted = np.array([name not in episodes for name in names])
     is_renewed = np.array([name in normal or name in outliers for name in names])
-    baselines = standing.learned(past.rounds, is_trusted, is_renewed)
+    baselines = z_scores.learned(past.rounds, is_trusted, is_renewed)
     accepted = tuple(n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
     return replace(
         past, baselines=baselines, episodes=episodes, accepted=accepted, rounds=past.rounds + 1
     )
 
 
-def _take_attendance(memory: AlertMemory, report: RoundReport) -> tuple[AlertMemory, RoundReport]:
+def _close_for_departed(
+    memory: AlertMemory, report: RoundReport
+) -> tuple[AlertMemory, RoundReport]:
     """Close what is open for a client that has left."""
     present = {name: s for name, s in report.clients.items() if s.status is not Status.FAILED}
     attendance = memory.attendance.after(list(present))
@@ -227,7 +233,7 @@ def _take_attendance(memory: AlertMemory, report: RoundReport) -> tuple[AlertMem
     return memory, replace(report, departed=departed)
 
 
-def _why_unjudged(memory: AlertMemory, evidence: Mapping[str, Evidence]) -> str | None:
+def _why_unjudged(memory: AlertMemory, evidence: Mapping[str, TurnVerdict]) -> str | None:
     if memory.rounds < _FIRST_VERDICT:
         return f"it takes {_FIRST_VERDICT} scored rounds to judge the clients"
     if len(evidence) == 1 and len(memory.baselines.clients.names) == 1:
@@ -251,7 +257,9 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
 
 def _as_logged(found: Episode | None, since: int, is_harmful: bool) -> Episode:
     unknown = Diagnosis(turns=2, chances=np.zeros(len(Cause)), harm=0.0, new_flow=None)
-    episode = found or Episode(AlertKind.CLIENT_CHANGED, since, _LOUDEST, unknown, is_open=True)
+    episode = found or Episode(
+        AlertKind.CLIENT_CHANGED, since, _HIGHEST_LEVEL, unknown, is_open=True
+    )
     diagnosis = replace(episode.diagnosis, harm=1.0) if is_harmful else episode.diagnosis
     return replace(episode, since=since, diagnosis=diagnosis)
 

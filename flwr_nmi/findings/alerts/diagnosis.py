@@ -9,17 +9,18 @@ from flwr_nmi.findings.alerts.evidence import Suspicion
 from flwr_nmi.findings.alerts.readings import relabellings
 from flwr_nmi.metrics.arrays import Floats
 
-_SURE = 0.6
+_LEAST_CHANCE = 0.6
 _TURNS_POOLED = 3
 _BENIGN, _HARMFUL = 0.6, 0.6
-_RIVAL, _WAY_BACK = 0.8, 0.25  # of the clearest pair's flow: to name another pair, and a swap
+# The flow that is needed, as a share of the clearest pair's: to name another pair, and a swap.
+_ANOTHER_PAIR, _SWAP = 0.8, 0.25
 _MOST_PAIRS = 10
 _IS_BENIGN = np.array([cause.is_benign for cause in Cause])
 
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """Means over the last few turns; see `Suspicion`."""
+    """The means of a client's last few `Suspicion`s."""
 
     turns: int
     chances: Floats
@@ -28,7 +29,7 @@ class Diagnosis:
 
     @property
     def cause(self) -> Cause | None:
-        return list(Cause)[self.chances.argmax()] if self.chances.max() >= _SURE else None
+        return list(Cause)[self.chances.argmax()] if self.chances.max() >= _LEAST_CHANCE else None
 
     @property
     def is_benign(self) -> bool:
@@ -46,8 +47,8 @@ class Diagnosis:
         moved = relabellings(self.new_flow.astype(np.float32))
         sizes, top = moved.max(axis=1), moved.max()
         sources = np.argsort(-sizes, kind="stable")[:_MOST_PAIRS].tolist()
-        pairs = [(a, int(moved[a].argmax())) for a in sources if sizes[a] > _RIVAL * top]
-        returns = [(b, a) for a, b in pairs if moved[b, a] > _WAY_BACK * top]
+        pairs = [(a, int(moved[a].argmax())) for a in sources if sizes[a] > _ANOTHER_PAIR * top]
+        returns = [(b, a) for a, b in pairs if moved[b, a] > _SWAP * top]
         return tuple(dict.fromkeys(pairs + returns))
 
 

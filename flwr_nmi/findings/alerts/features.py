@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from flwr_nmi.findings.alerts.baselines import Standing
+from flwr_nmi.findings.alerts.baselines import ZScores
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
 
-_KNEE, _MOST = 2.0, 3.5  # beyond two standard deviations, a z-score counts ever less
+_LINEAR_UP_TO, _MOST = 2.0, 3.5  # beyond two standard deviations, a z-score counts ever less
 
 # They depend on the aggregate and on the watched layer, so no fitted weight would carry over.
 _LEFT_OUT = {signal.name for signal in SIGNALS if not signal.from_start}
@@ -24,22 +24,22 @@ _LEVELS = (
 )
 
 
-def features_of(standing: Standing) -> dict[str, Floats]:
+def features_of(z_scores: ZScores) -> dict[str, Floats]:
     """Arrays of shape (n_clients,), by the clients' own pasts and by their peers."""
-    own = np.where(np.isnan(standing.own), standing.peers, standing.own)
-    scores = _rises_and_falls("own", own) | _rises_and_falls("peers", standing.peers)
-    return scores | _levels(standing) | _doubts(standing, standing.turns.max(axis=1))
+    own = np.where(np.isnan(z_scores.own), z_scores.peers, z_scores.own)
+    scores = _rises_and_falls("own", own) | _rises_and_falls("peers", z_scores.peers)
+    return scores | _levels(z_scores) | _uncertainty(z_scores, z_scores.turns.max(axis=1))
 
 
-def features_as_strangers(standing: Standing) -> dict[str, Floats]:
-    """The same, as if no client had a past: one that was always at fault has none to go by."""
-    peers = np.where(_NEEDS_A_PAST, 0, standing.peers)
+def features_as_new_clients(z_scores: ZScores) -> dict[str, Floats]:
+    """The same, as if no client had a past. It is needed for one that was always at fault."""
+    peers = np.where(_NEEDS_A_PAST, 0, z_scores.peers)
     scores = _rises_and_falls("own", peers) | _rises_and_falls("peers", peers)
-    return scores | _levels(standing) | _doubts(standing, np.zeros(len(peers)))
+    return scores | _levels(z_scores) | _uncertainty(z_scores, np.zeros(len(peers)))
 
 
 def _rises_and_falls(view: str, scores: Floats) -> dict[str, Floats]:
-    scaled = np.clip(np.arcsinh(np.nan_to_num(scores) / _KNEE), -_MOST, _MOST)
+    scaled = np.clip(np.arcsinh(np.nan_to_num(scores) / _LINEAR_UP_TO), -_MOST, _MOST)
     rises, falls = np.maximum(scaled, 0), np.maximum(-scaled, 0)
     features = {}
     for column, name in enumerate(NAMES):
@@ -50,12 +50,12 @@ def _rises_and_falls(view: str, scores: Floats) -> dict[str, Floats]:
     return features | {f"{view}: largest": np.maximum(sizes.max(axis=1) - _LARGE, 0)}
 
 
-def _doubts(standing: Standing, turns: Floats) -> dict[str, Floats]:
-    """What makes a z-score less sure: a short past, and a restless federation."""
-    unrest = np.log(standing.usual_noise[_CORE] / USUAL_NOISE[_CORE] + _LEAST_UNREST).mean()
+def _uncertainty(z_scores: ZScores, turns: Floats) -> dict[str, Floats]:
+    """What makes a z-score less sure: a short past, and a noisy federation ("unrest")."""
+    unrest = np.log(z_scores.usual_noise[_CORE] / USUAL_NOISE[_CORE] + _LEAST_UNREST).mean()
     return {"short past": 1 / np.maximum(turns, 1), "unrest": np.full(len(turns), unrest)}
 
 
-def _levels(standing: Standing) -> dict[str, Floats]:
+def _levels(z_scores: ZScores) -> dict[str, Floats]:
     """The readings whose size means the same for any model."""
-    return {f"level: {name}": np.nan_to_num(standing.readings[name]) for name in _LEVELS}
+    return {f"level: {name}": np.nan_to_num(z_scores.readings[name]) for name in _LEVELS}

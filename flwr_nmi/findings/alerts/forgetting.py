@@ -1,7 +1,7 @@
 """Tell a client that teaches the model wrong from one that teaches it what it has forgotten.
 
 While a class's only holder is at fault or left out, the model loses that class. The client then
-looks ever stranger, even once it is repaired, and would never get back in.
+deviates more and more, even once it is repaired, and would never get back in.
 """
 
 from flwr_nmi.findings.alerts.readings import gains

@@ -1,4 +1,4 @@
-"""The numbers that alerts watch, each on a scale where a healthy client's noise is about even."""
+"""The numbers that alerts watch, each on a scale where a healthy client's noise is constant."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from flwr_nmi.findings.ledger import Ledger
+from flwr_nmi.findings.ledger import ClientTable
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.profile import Profile
@@ -37,7 +37,7 @@ _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Habits:
+class ClassProfiles:
     """What each client does to the classes: `flow`, `shares` and `offsets`, as in a `Profile`."""
 
     flow: Floats
@@ -53,7 +53,7 @@ class Readings:
     ----------
     values : array of shape (n_clients, len(NAMES))
         NaN where a reading is missing.
-    habits, usual : Habits, optional
+    class_profiles, usual : ClassProfiles, optional
         A classifier's in this round, and in the clients' past turns. Unknown rows are zeros.
     """
 
@@ -61,15 +61,15 @@ class Readings:
     values: Floats
     log_sizes: Floats
     has_profile: Mask
-    habits: Habits | None = None
-    usual: Habits | None = None
+    class_profiles: ClassProfiles | None = None
+    usual: ClassProfiles | None = None
 
     def __getitem__(self, name: str) -> Floats:
         return self.values[:, NAMES.index(name)]
 
 
 def read(
-    clients: Mapping[str, ClientScore], profiles: Mapping[str, Profile], past: Ledger
+    clients: Mapping[str, ClientScore], profiles: Mapping[str, Profile], past: ClientTable
 ) -> Readings:
     names = list(clients)
     values = np.full((len(names), len(NAMES)), np.nan)
@@ -79,8 +79,10 @@ def read(
     if not has_profile.any():
         return Readings(names, values, log_sizes, has_profile)
 
-    now = _habits([profiles.get(name) for name in names])
-    usual = Habits(*(past.recall(part, names, new.shape[1:]) for part, new in vars(now).items()))
+    now = _class_profiles([profiles.get(name) for name in names])
+    usual = ClassProfiles(
+        *(past.recall(part, names, new.shape[1:]) for part, new in vars(now).items())
+    )
     has_past = past.recall("profiles", names) > 0
     ever, new = _of_flow(now.flow), _of_change(now, usual)
     new[~has_past] = np.nan
@@ -117,7 +119,7 @@ def _on_scales(score: ClientScore) -> list[float]:
     return [np.nan if value is None else scale.to_drift(value) for scale, value in found]
 
 
-def _habits(profiles: Sequence[Profile | None]) -> Habits:
+def _class_profiles(profiles: Sequence[Profile | None]) -> ClassProfiles:
     classes = next(len(profile.offsets) for profile in profiles if profile)
     flow = np.zeros((len(profiles), classes, classes), np.float32)
     shares, offsets = np.zeros((2, len(profiles), classes), np.float32)
@@ -128,7 +130,7 @@ def _habits(profiles: Sequence[Profile | None]) -> Habits:
                 profile.share_change,
                 profile.offsets,
             )
-    return Habits(flow, shares, offsets)
+    return ClassProfiles(flow, shares, offsets)
 
 
 def _of_flow(flow: Floats) -> Floats:
@@ -136,7 +138,7 @@ def _of_flow(flow: Floats) -> Floats:
     return np.column_stack([np.log(top + _LEAST_FLOW), np.arcsinh(out / _LEAST_FLOW / 2)])
 
 
-def _of_change(now: Habits, usual: Habits) -> Floats:
+def _of_change(now: ClassProfiles, usual: ClassProfiles) -> Floats:
     change = now.flow - usual.flow
     new_flow = between_classes(change)
     top, lost = new_flow.max(axis=(1, 2)), -np.einsum("nkk->nk", change)

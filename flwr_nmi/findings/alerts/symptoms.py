@@ -1,4 +1,4 @@
-"""What the table of causes sees of one suspect turn. It is the shape that tells them apart."""
+"""What the table of causes sees of one suspect turn. Causes differ in the shape of the change."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _TINY = 1e-9
 
 
 @dataclass(frozen=True)
-class Departure:
+class Deviation:
     """How a turn differs from the client's usual one, as in a `Profile`."""
 
     flow: Floats
@@ -31,18 +31,18 @@ class Departure:
     usual_shares: Floats
 
 
-def departure_of(readings: Readings, row: int, by_past: bool) -> Departure | None:
+def deviation_of(readings: Readings, row: int, by_past: bool) -> Deviation | None:
     """Unless `by_past`, all that the client does to the classes counts as new."""
-    now, usual = readings.habits, readings.usual
+    now, usual = readings.class_profiles, readings.usual
     if now is None or usual is None or not readings.has_profile[row]:
         return None
     flow, shares = by_past * usual.flow[row], by_past * usual.shares[row].astype(np.float32)
-    return Departure(now.flow[row] - flow, now.shares[row] - shares, shares)
+    return Deviation(now.flow[row] - flow, now.shares[row] - shares, shares)
 
 
-def symptoms_of(features: Mapping[str, float], departure: Departure | None) -> dict[str, float]:
-    """The turn's `features`, the shape of its departure, and the products of the main ones."""
-    shape = _shape(departure) if departure else {}
+def symptoms_of(features: Mapping[str, float], deviation: Deviation | None) -> dict[str, float]:
+    """The turn's `features`, the shape of its deviation, and the products of the main ones."""
+    shape = _shape(deviation) if deviation else {}
     main = {name: features[f"own: {name} up"] - features[f"own: {name} down"] for name in _SIGNED}
     main |= {f"level: {n}": features[f"level: {n}"] - centre for n, centre in _CENTRES.items()}
     main |= shape
@@ -52,9 +52,9 @@ def symptoms_of(features: Mapping[str, float], departure: Departure | None) -> d
     }
 
 
-def _shape(departure: Departure) -> dict[str, float]:
+def _shape(deviation: Deviation) -> dict[str, float]:
     """Each lies between -1 and 1."""
-    flow, shares, usual = departure.flow, departure.shares, departure.usual_shares
+    flow, shares, usual = deviation.flow, deviation.shares, deviation.usual_shares
     energy, lost = (flow**2).sum() + _TINY, -flow.diagonal()
     gained, moved = gains(flow), between_classes(flow)
     peaks, targets = moved.max(axis=1), moved.argmax(axis=1)

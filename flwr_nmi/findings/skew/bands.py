@@ -13,8 +13,8 @@ from flwr_nmi.records import SKEWS, Band
 class SkewScale:
     """The skew that each band's split gives a federation of this shape.
 
-    With two classes no client can lie as far from the rest as with ten, and small clients differ
-    by chance alone, so the bands cannot have fixed cuts.
+    The bands have no fixed thresholds: with two classes no client can lie as far from the rest as
+    with ten, and small clients differ by chance alone.
     """
 
     classes: int

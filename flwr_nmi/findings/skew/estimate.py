@@ -1,7 +1,7 @@
-"""From the clients' pooled pulls to the federation's skew, and to each client's label mix.
+"""From the clients' class biases to the federation's skew, and to each client's label mix.
 
-The size of the pull depends on how hard the clients train. Its shape does not: under strong skew
-a few classes are pulled far up and most a little down. The estimate uses both.
+The size of a bias depends on how hard the clients train. Its shape does not: under strong skew
+a few classes go far up and most a little down. The estimate uses both.
 """
 
 import math
@@ -14,35 +14,35 @@ from scipy.special import softmax
 
 from flwr_nmi.findings.linear import fitted
 from flwr_nmi.findings.skew.bands import SkewScale
-from flwr_nmi.findings.skew.pooling import Pool, Pull
+from flwr_nmi.findings.skew.pooling import ClassBias, PooledBiases
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import Band
 
-_FLOOR = 0.05  # keeps IID, where the skew is all but 0, from ruling a logarithmic scale
+_FLOOR = 0.05  # keeps IID, where the skew is all but 0, from dominating a logarithmic scale
 _ENOUGH_REPEATS = 1.5
 _MOST_GAIN = 100.0
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Effort:
+class TrainingEffort:
     """How hard the clients train, as their usual output shift and unexplained shift."""
 
     shift: float
     unexplained: float
 
 
-def estimate_skew(pool: Pool, effort: Effort, scale: SkewScale) -> float:
+def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> float:
     returning, once = fitted("skew")(features_of(pool, effort, scale))
     return from_scale(returning if knows_noise(pool) else once)
 
 
-def knows_noise(pool: Pool) -> bool:
-    """Where no client comes twice, noise passes for skew, and other weights allow for that."""
+def knows_noise(pool: PooledBiases) -> bool:
+    """Noise is measured on clients that return. Without any, other fitted weights allow for it."""
     return pool.repeats >= _ENOUGH_REPEATS
 
 
-def features_of(pool: Pool, effort: Effort, scale: SkewScale) -> dict[str, float]:
+def features_of(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> dict[str, float]:
     """Nine numbers and their products. Each is held to the range that the model was fitted on."""
     weights, spread = pool.weights, scale.classes * math.sqrt(pool.shares.variance)
     mixes = softmax(pool.offsets.means * pool.offsets.trust, axis=1)
@@ -61,12 +61,12 @@ def features_of(pool: Pool, effort: Effort, scale: SkewScale) -> dict[str, float
     return plain | {f"{a} x {b}": plain[a] * plain[b] for a, b in pairs}
 
 
-def estimate_mixes(pool: Pool, prior: Floats, skew: float) -> Floats:
+def estimate_mixes(pool: PooledBiases, prior: Floats, skew: float) -> Floats:
     """Each client's class shares: its offsets give the direction, and `skew` the distance."""
 
     def mixes(gain: float) -> Floats:
-        pulled = np.log(prior + _TINY) + gain * pool.offsets.means * pool.offsets.trust
-        shares: Floats = softmax(pulled, axis=1)
+        logits = np.log(prior + _TINY) + gain * pool.offsets.means * pool.offsets.trust
+        shares: Floats = softmax(logits, axis=1)
         return shares
 
     def excess(gain: float) -> float:
@@ -100,6 +100,6 @@ def _within(value: float, low: float, high: float) -> float:
     return min(max(2 * (value - low) / (high - low) - 1, -1.0), 1.0)
 
 
-def _moment(pull: Pull, weights: Floats, order: int) -> float:
-    variance = float(weights @ (pull.means**2).mean(axis=1))
-    return float(weights @ (pull.means**order).mean(axis=1)) / math.pow(variance + _TINY, order / 2)
+def _moment(bias: ClassBias, weights: Floats, order: int) -> float:
+    variance = float(weights @ (bias.means**2).mean(axis=1))
+    return float(weights @ (bias.means**order).mean(axis=1)) / math.pow(variance + _TINY, order / 2)

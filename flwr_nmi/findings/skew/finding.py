@@ -7,25 +7,25 @@ from statistics import fmean, median
 from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.ledger import Ledger
+from flwr_nmi.findings.ledger import ClientTable
 from flwr_nmi.findings.skew.bands import SkewScale
 from flwr_nmi.findings.skew.estimate import (
-    Effort,
+    TrainingEffort,
     distances,
     estimate_mixes,
     estimate_skew,
     from_scale,
     to_scale,
 )
-from flwr_nmi.findings.skew.pooling import Pool, add_round, pool_of
+from flwr_nmi.findings.skew.pooling import PooledBiases, add_round, pool_of
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records import AT_LEAST, Band, RoundReport
 
-_FIRST_ROUND = 3  # before it, a client's pull cannot be told from one round's noise
-_SETTLED_ROUND = 5  # from here on, a reading may stand for rounds that show nothing
+_FIRST_ROUND = 3  # before it, a client's class bias cannot be told from one round's noise
+_SETTLED_ROUND = 5  # from here on, an estimate is kept for later rounds that show nothing
 _EFFORT_DECAY = 0.7
-_LEAST_EFFORT = Effort(shift=0.04, unexplained=0.012)
+_LEAST_EFFORT = TrainingEffort(shift=0.04, unexplained=0.012)
 _USUAL_SAMPLES = 300  # a client's, where none says
 _LEAST_OF_CHANCE, _USUAL_ERROR = 0.3, 0.05
 _CALIBRATION_SHARE = 1 / 3
@@ -35,7 +35,7 @@ _BARELY = "local training barely changes the predictions, which hides any skew"
 
 
 @dataclass(frozen=True)
-class Reading:
+class SkewEstimate:
     """A skew and its band. `reason` says why there is none, or what qualifies it."""
 
     round: int = 0
@@ -46,12 +46,12 @@ class Reading:
 
 @dataclass(frozen=True)
 class SkewMemory:
-    """`firm` is the last reading from clients that trained hard enough to show their labels."""
+    """`firm` is the last estimate from clients that trained hard enough to show their labels."""
 
     rounds: int = 0
-    clients: Ledger = field(default_factory=Ledger)
-    effort: Effort | None = None
-    firm: Reading | None = None
+    clients: ClientTable = field(default_factory=ClientTable)
+    effort: TrainingEffort | None = None
+    firm: SkewEstimate | None = None
 
 
 def find_skew(
@@ -62,81 +62,85 @@ def find_skew(
     label_mix: bool = False,
     calibrated_level: float | None = None,
 ) -> tuple[SkewMemory, RoundReport]:
-    """`suspects` have no say: their pull is not that of their labels."""
+    """`suspects` are left out: a faulty client's class bias does not show its label mix."""
     profiles = profiles.without(suspects)
     if profiles.prior is None or len(profiles.clients) < 2:
         why = profiles.why_none if profiles.prior is None else "it takes two sound clients a round"
-        return memory, _with(report, _held(memory.firm, why))
-    memory = remember_pulls(memory, report, profiles)
+        return memory, _with_estimate(report, _last_firm(memory.firm, why))
+    memory = remember_biases(memory, report, profiles)
     pool = pool_of(memory.clients, left_out=suspects)
     if memory.rounds < _FIRST_ROUND or pool is None or memory.effort is None:
-        return memory, _with(report, Reading(reason=f"it takes {_FIRST_ROUND} scored rounds"))
+        return memory, _with_estimate(
+            report, SkewEstimate(reason=f"it takes {_FIRST_ROUND} scored rounds")
+        )
 
     scale = scale_of(pool, report, len(profiles.prior))
     skew = estimate_skew(pool, memory.effort, scale)
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
-        skew = _sharpened(skew, scale.at(calibrated_level), is_firm)
-    reading = Reading(report.round, round(skew, _DECIMALS), scale.band(skew))
+        skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
+    estimate = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
     if is_firm and memory.rounds >= _SETTLED_ROUND:
-        memory = replace(memory, firm=reading)
-    if not is_firm and (calibrated_level is None or reading.band is Band.IID):
-        return memory, _with(report, _from_little_effort(reading, memory.firm))
+        memory = replace(memory, firm=estimate)
+    if not is_firm and (calibrated_level is None or estimate.band is Band.IID):
+        return memory, _with_estimate(report, _from_little_effort(estimate, memory.firm))
     mixes = estimate_mixes(pool, profiles.prior, skew)
-    return memory, _with_clients(_with(report, reading), pool, mixes, label_mix)
+    return memory, _with_clients(_with_estimate(report, estimate), pool, mixes, label_mix)
 
 
-def remember_pulls(memory: SkewMemory, report: RoundReport, profiles: Profiles) -> SkewMemory:
+def remember_biases(memory: SkewMemory, report: RoundReport, profiles: Profiles) -> SkewMemory:
     shift = fmean(report.clients[name].output_shift or 0.0 for name in profiles.clients)
     unexplained = fmean(profile.unexplained for profile in profiles.clients.values())
     if before := memory.effort:
         shift += _EFFORT_DECAY * (before.shift - shift)
         unexplained += _EFFORT_DECAY * (before.unexplained - unexplained)
     clients = add_round(memory.clients, memory.rounds, profiles.clients)
-    return SkewMemory(memory.rounds + 1, clients, Effort(shift, unexplained), memory.firm)
+    return SkewMemory(memory.rounds + 1, clients, TrainingEffort(shift, unexplained), memory.firm)
 
 
-def scale_of(pool: Pool, report: RoundReport, classes: int) -> SkewScale:
+def scale_of(pool: PooledBiases, report: RoundReport, classes: int) -> SkewScale:
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
     return SkewScale(classes, len(pool.names), median(sizes or [_USUAL_SAMPLES]))
 
 
-def _sharpened(skew: float, calibrated: float, is_firm: bool) -> float:
-    """Simulated clients train as little as the real ones, so they need no effort to be read."""
+def _with_calibration(skew: float, calibrated: float, is_firm: bool) -> float:
+    """Blend in the calibrated skew, which holds even where the clients barely train."""
     if not is_firm:
         return max(skew, calibrated)
     return from_scale(to_scale(skew) + _CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew)))
 
 
 def _is_below_chance(skew: float, scale: SkewScale) -> bool:
-    """Small clients differ by chance alone. If not even that shows, something holds them back."""
+    """Small clients differ by chance alone. If not even that shows, they train too little."""
     chance = scale.typical(Band.IID)
     return skew < min(_LEAST_OF_CHANCE * chance, chance - _USUAL_ERROR)
 
 
-def _is_enough(effort: Effort) -> bool:
+def _is_enough(effort: TrainingEffort) -> bool:
     return effort.shift >= _LEAST_EFFORT.shift and effort.unexplained >= _LEAST_EFFORT.unexplained
 
 
-def _from_little_effort(reading: Reading, firm: Reading | None) -> Reading:
-    """What little shows is a lower bound. A model that has converged keeps its earlier reading."""
+def _from_little_effort(estimate: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
+    """Clients that barely train give a lower bound. A converged model keeps its last estimate."""
     to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
-    if reading.band and reading.band.level > to_beat:
-        return replace(reading, reason=f"{AT_LEAST}, as {_BARELY}")
-    return _held(firm, _BARELY)
+    if estimate.band and estimate.band.level > to_beat:
+        return replace(estimate, reason=f"{AT_LEAST}, as {_BARELY}")
+    return _last_firm(firm, _BARELY)
 
 
-def _held(firm: Reading | None, why: str) -> Reading:
+def _last_firm(firm: SkewEstimate | None, why: str) -> SkewEstimate:
     if firm is None:
-        return Reading(reason=why)
+        return SkewEstimate(reason=why)
     return replace(firm, reason=f"last read in round {firm.round}, as {why}")
 
 
-def _with(report: RoundReport, reading: Reading) -> RoundReport:
-    return replace(report, skew=reading.skew, skew_band=reading.band, skew_reason=reading.reason)
+def _with_estimate(report: RoundReport, estimate: SkewEstimate) -> RoundReport:
+    return replace(report, skew=estimate.skew, skew_band=estimate.band, skew_reason=estimate.reason)
 
 
-def _with_clients(report: RoundReport, pool: Pool, mixes: Floats, label_mix: bool) -> RoundReport:
+def _with_clients(
+    report: RoundReport, pool: PooledBiases, mixes: Floats, label_mix: bool
+) -> RoundReport:
     clients, apart = dict(report.clients), distances(mixes, pool.weights)
     for name, mix, skew in zip(pool.names, mixes, apart.tolist(), strict=True):
         if name in clients and clients[name].is_measured:

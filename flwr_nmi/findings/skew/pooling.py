@@ -1,4 +1,4 @@
-"""Pool each client's pull toward its own classes over its turns, and tell it from noise."""
+"""Average each client's bias toward its own classes over its turns, and tell it from noise."""
 
 import math
 from collections.abc import Container, Mapping
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flwr_nmi.findings.ledger import Ledger, Limits
+from flwr_nmi.findings.ledger import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
 
-_TURN_DECAY = 0.7  # a lasting change has the larger say after two turns
+_TURN_DECAY = 0.7  # a lasting change outweighs the past after two turns
 _ROUND_DECAY = 0.9  # for a client that has not been seen since
 _LEAST_LASTING = 0.02  # of the variance; the estimate of noise is itself noisy
-_LIMITS = Limits(returning=400, newcomers=100)
+_LIMITS = RowLimits(returning=400, newcomers=100)
 _TINY = 1e-12
 
 
 @dataclass(frozen=True)
-class Pull:
-    """One measure of the pull toward each class.
+class ClassBias:
+    """One measure of each client's bias toward each class.
 
     Parameters
     ----------
@@ -36,34 +36,34 @@ class Pull:
 
 
 @dataclass(frozen=True)
-class Pool:
+class PooledBiases:
     """`weights` sum to 1. `repeats` is how many turns' worth of evidence there is about noise."""
 
     names: tuple[str, ...]
     weights: Floats
     repeats: float
-    offsets: Pull
-    shares: Pull
-    logits: Pull
+    offsets: ClassBias
+    shares: ClassBias
+    logits: ClassBias
 
 
-def add_round(ledger: Ledger, number: int, profiles: Mapping[str, Profile]) -> Ledger:
-    """What all clients did is the model's learning, so each is set against the round's mean."""
+def add_round(table: ClientTable, number: int, profiles: Mapping[str, Profile]) -> ClientTable:
+    """The round's mean is subtracted: what all clients share is learning, and not skew."""
     names = list(profiles)
-    pulls = np.array([(p.offsets, p.share_change, p.logit_change) for p in profiles.values()])
-    pulls = (pulls - pulls.mean(axis=0)) * math.sqrt(len(names) / (len(names) - 1))
-    sums = _TURN_DECAY * ledger.recall("sums", names, pulls.shape[1:]) + pulls
-    squares = _TURN_DECAY * ledger.recall("squares", names, [3]) + (pulls**2).mean(axis=2)
-    return ledger.written(
+    biases = np.array([(p.offsets, p.share_change, p.logit_change) for p in profiles.values()])
+    biases = (biases - biases.mean(axis=0)) * math.sqrt(len(names) / (len(names) - 1))
+    sums = _TURN_DECAY * table.recall("sums", names, biases.shape[1:]) + biases
+    squares = _TURN_DECAY * table.recall("squares", names, [3]) + (biases**2).mean(axis=2)
+    return table.written(
         number, names, _LIMITS, sums=sums.astype(np.float32), squares=squares.astype(np.float32)
     )
 
 
-def pool_of(ledger: Ledger, left_out: Container[str] = ()) -> Pool | None:
-    rows = [row for row, name in enumerate(ledger.names) if name not in left_out]
+def pool_of(table: ClientTable, left_out: Container[str] = ()) -> PooledBiases | None:
+    rows = [row for row, name in enumerate(table.names) if name not in left_out]
     if len(rows) < 2:
         return None
-    turns, seen = ledger.turns[rows], ledger.last_seen[rows]
+    turns, seen = table.turns[rows], table.last_seen[rows]
     weights = _ROUND_DECAY ** np.abs(seen[-1] - seen)
     weights /= weights.sum()
     total = (1 - _TURN_DECAY**turns) / (1 - _TURN_DECAY)
@@ -71,14 +71,14 @@ def pool_of(ledger: Ledger, left_out: Container[str] = ()) -> Pool | None:
     noise_left = total_of_squares / total**2  # the share of the noise that stays in a mean
     freedom = total * (1 - noise_left)
 
-    def pull(index: int) -> Pull:
-        means = ledger.columns["sums"][rows, index] / total[:, None]
+    def bias(index: int) -> ClassBias:
+        means = table.columns["sums"][rows, index] / total[:, None]
         sizes = (means**2).mean(axis=1)
-        scatter = np.maximum(ledger.columns["squares"][rows, index] - sizes * total, 0)
+        scatter = np.maximum(table.columns["squares"][rows, index] - sizes * total, 0)
         noise = noise_left * float(weights @ scatter) / max(float(weights @ freedom), _TINY)
         variance = max(weights @ (sizes - noise), _LEAST_LASTING * (weights @ sizes), _TINY)
-        return Pull(means, float(variance), np.sqrt(variance / (variance + noise))[:, None])
+        return ClassBias(means, float(variance), np.sqrt(variance / (variance + noise))[:, None])
 
-    names = tuple(ledger.names[row] for row in rows)
+    names = tuple(table.names[row] for row in rows)
     repeats = float(freedom @ weights / weights.max())
-    return Pool(names, weights, repeats, pull(0), pull(1), pull(2))
+    return PooledBiases(names, weights, repeats, bias(0), bias(1), bias(2))
