@@ -15,9 +15,9 @@ from benchmarks.tables import machine, table
 from benchmarks.timing import race
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.findings.alerts.detector import AlertDetector
-from flwr_nmi.findings.summary import summarize
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records import THRESHOLDS
+from flwr_nmi.records.reports import THRESHOLDS
+from flwr_nmi.rounds.summary import summarize
 
 
 def synthetic_log(folder: Path, clients: int, rounds: int, participation: float = 1.0) -> Path:

@@ -4,19 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flwr_nmi.causes import Cause
-    from flwr_nmi.embedding.simulator import Calibration
+    from flwr_nmi.backend.simulator import Calibration
     from flwr_nmi.flower.client_name import client_name_mod
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
-    from flwr_nmi.flower.mods import nmi_mod
+    from flwr_nmi.flower.scoring_mod import nmi_mod
     from flwr_nmi.flower.strategy import NMIStrategy
     from flwr_nmi.log.reader import LogError, read_log
     from flwr_nmi.metrics.alignment import cka
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
     from flwr_nmi.monitor import DriftMonitor
-    from flwr_nmi.quarantine import Quarantine
-    from flwr_nmi.records import (
+    from flwr_nmi.records.causes import Cause
+    from flwr_nmi.records.reports import (
         Alert,
         AlertKind,
         Band,
@@ -26,34 +25,35 @@ if TYPE_CHECKING:
         Status,
         band,
     )
+    from flwr_nmi.rounds.quarantine import Quarantine
     from flwr_nmi.views.table import to_dataframe
 
 # Imported on first use, so that reading a log loads neither torch nor Flower, and
 # `client_name_mod` loads nothing but Flower.
 _HOMES = {
-    "Alert": "records",
-    "AlertKind": "records",
-    "Band": "records",
-    "Calibration": "embedding.simulator",
-    "Cause": "causes",
-    "ClientScore": "records",
+    "Alert": "records.reports",
+    "AlertKind": "records.reports",
+    "Band": "records.reports",
+    "Calibration": "backend.simulator",
+    "Cause": "records.causes",
+    "ClientScore": "records.reports",
     "DriftMonitor": "monitor",
-    "Health": "records",
+    "Health": "records.reports",
     "LegacyNMIStrategy": "flower.legacy",
     "LogError": "log.reader",
     "NMIRepresentations": "metrics.representations",
     "NMIStrategy": "flower.strategy",
-    "Quarantine": "quarantine",
-    "RoundReport": "records",
-    "Status": "records",
+    "Quarantine": "rounds.quarantine",
+    "RoundReport": "records.reports",
+    "Status": "records.reports",
     "ami": "metrics.information",
-    "band": "records",
+    "band": "records.reports",
     "cka": "metrics.alignment",
     "client_name_mod": "flower.client_name",
     "entropy": "metrics.information",
     "mutual_information": "metrics.information",
     "nmi": "metrics.information",
-    "nmi_mod": "flower.mods",
+    "nmi_mod": "flower.scoring_mod",
     "read_log": "log.reader",
     "to_dataframe": "views.table",
 }

@@ -14,7 +14,7 @@ from rich.console import Console, RenderableType
 
 from flwr_nmi.log.following import follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
-from flwr_nmi.text import printable
+from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.comparison import differences
 from flwr_nmi.views.table import write_csv

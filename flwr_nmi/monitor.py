@@ -11,21 +11,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from flwr_nmi.embedding.planning import ProbeOptions
-from flwr_nmi.embedding.runner import Backend
-from flwr_nmi.embedding.simulator import Calibration, ClientSimulator
-from flwr_nmi.findings.summary import summarize
-from flwr_nmi.guard import Guard
-from flwr_nmi.journal import open_journal
+from flwr_nmi.backend.backend import Backend
+from flwr_nmi.backend.payloads.reader import LoadFn, Weights
+from flwr_nmi.backend.probing.planning import ProbeOptions
+from flwr_nmi.backend.simulator import Calibration, ClientSimulator
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
-from flwr_nmi.names import Presence, name_nodes, pseudonym
-from flwr_nmi.outlets import Callback, Recorder
-from flwr_nmi.quarantine import Quarantine
-from flwr_nmi.records import (
+from flwr_nmi.records.reports import (
     THRESHOLDS,
     ClientScore,
     RoundReport,
@@ -34,8 +29,14 @@ from flwr_nmi.records import (
     UnscorableError,
     check_thresholds,
 )
-from flwr_nmi.rounds import commit, miss, replay
-from flwr_nmi.screening import FAILED, Screening, screen
+from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
+from flwr_nmi.rounds.quarantine import Quarantine
+from flwr_nmi.rounds.recording import Callback, Recorder, open_journal
+from flwr_nmi.rounds.screening import FAILED, Screening, screen
+from flwr_nmi.rounds.state import MonitorState, load_state, save_state
+from flwr_nmi.rounds.steps import commit, miss, replay
+from flwr_nmi.rounds.summary import summarize
+from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
@@ -45,8 +46,6 @@ from flwr_nmi.settings import (
     as_layer_names,
     check_optional_functions,
 )
-from flwr_nmi.state import MonitorState, load_state, save_state
-from flwr_nmi.weights.reader import LoadFn, Weights
 
 
 class DriftMonitor:

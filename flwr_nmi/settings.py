@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from flwr_nmi.metrics.representations import NMIRepresentations
-from flwr_nmi.text import cap_name
+from flwr_nmi.runtime.text import cap_name
 
 Updates = Literal["weights", "delta"]
 ReferenceOption = Literal["aggregated", "previous"]

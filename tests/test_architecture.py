@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -51,7 +52,12 @@ def test_no_import_is_hidden_in_a_string():
 
 
 @pytest.mark.parametrize(
-    ("library", "allowed"), [("flwr", {"flower", "demo"}), ("plotly", {"views"})]
+    ("library", "allowed"),
+    [
+        ("flwr", {"flower", "demo"}),
+        ("plotly", {"views"}),
+        ("torch", {"backend", "runtime", "monitor", "flower", "demo"}),
+    ],
 )
 def test_a_library_stays_in_its_place(library, allowed):
     users = {part_of(path) for path in MODULES for name in imports_of(path) if name[0] == library}
@@ -73,3 +79,9 @@ def test_the_name_mod_loads_no_library_that_flower_has_not():
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert set(loaded) - sys.stdlib_module_names == {"flwr_nmi"}
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in MODULES for node in ast.walk(ast.parse(path.read_text())))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -13,9 +13,13 @@ from benchmarks.validation.replay import Measured, Run, without_profiles
 from benchmarks.validation.runner import Study
 from flwr_nmi import Cause
 from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
-from flwr_nmi.findings.alerts.features import features_as_new_clients, features_of
+from flwr_nmi.findings.alerts.features import (
+    deviation_of,
+    features_as_new_clients,
+    features_of,
+    symptoms_of,
+)
 from flwr_nmi.findings.alerts.readings import read
-from flwr_nmi.findings.alerts.symptoms import deviation_of, symptoms_of
 from flwr_nmi.findings.linear import CONSTANT, LinearModel
 
 _HEALTHY = "healthy"

@@ -9,14 +9,14 @@ import numpy as np
 from benchmarks.validation.recording import Array, RecordedRound
 from benchmarks.validation.trials import Trial
 from flwr_nmi import ClientScore, RoundReport, Status
-from flwr_nmi.findings.summary import summarize
+from flwr_nmi.backend.payloads.weights import Update
 from flwr_nmi.measuring.comparison import Comparison, OutputPair
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.outputs import Predictions
 from flwr_nmi.metrics.profile import Profiler
-from flwr_nmi.records import THRESHOLDS, UnscorableError
-from flwr_nmi.weights.tensors import Update
+from flwr_nmi.records.reports import THRESHOLDS, UnscorableError
+from flwr_nmi.rounds.summary import summarize
 
 
 @dataclass(frozen=True)

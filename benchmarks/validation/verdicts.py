@@ -13,7 +13,7 @@ from flwr_nmi import Alert, RoundReport
 from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
 from flwr_nmi.findings.health import HealthMemory, judge_health
 from flwr_nmi.findings.quality import QualityMemory, judge_by_answers, judge_by_labels
-from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.outputs import Predictions
 
 FIRST_TURN = "flip on a first turn"
 

@@ -16,10 +16,10 @@ from torch.utils.data import TensorDataset
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import client_name_mod
 from flwr_nmi.flower.strategy import NMIStrategy
-from flwr_nmi.isolation import isolated_random_state
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.quarantine import Quarantine
-from flwr_nmi.records import RoundReport
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.rounds.quarantine import Quarantine
+from flwr_nmi.runtime.random_state import isolated_random_state
 
 CLIENTS = CLASSES = 10
 PUBLIC_SAMPLES = 400

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from flwr_nmi.demo.federation import CLASSES, CLIENTS, PUBLIC_SAMPLES, Scenario, federate
-from flwr_nmi.quarantine import Quarantine
-from flwr_nmi.records import RoundReport
-from flwr_nmi.text import show_nmi
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.rounds.quarantine import Quarantine
+from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
 from flwr_nmi.views.phrases import groups_text, skew_text
 

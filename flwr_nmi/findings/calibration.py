@@ -12,10 +12,10 @@ from statistics import fmean, variance
 
 import numpy as np
 
-from flwr_nmi.embedding.simulator import ClientSimulator
+from flwr_nmi.backend.simulator import ClientSimulator
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records import SKEWS, Band, ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import SKEWS, Band, ClientScore, RoundReport, Status
 
 _POOLED_ROUNDS = 10
 _NOT_YET = "no round has been scored yet"

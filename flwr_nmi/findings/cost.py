@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flwr_nmi.embedding.workers import Embed
+from flwr_nmi.backend.payloads.weights import ModelWeights, WeightedMean
+from flwr_nmi.backend.workers import Embed
 from flwr_nmi.findings.finding import Finding, NoMemory
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records import Alert, RoundReport, UnscorableError
-from flwr_nmi.text import plural
-from flwr_nmi.weights.tensors import ModelWeights, WeightedMean
+from flwr_nmi.records.reports import Alert, RoundReport, UnscorableError
+from flwr_nmi.runtime.text import plural
 
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records import RoundReport
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.settings import Settings
 
 Memory = TypeVar("Memory")

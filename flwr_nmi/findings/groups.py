@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.ledger import ClientTable, RowLimits
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.partitions import partitions, unit_rows
-from flwr_nmi.records import RoundReport
+from flwr_nmi.records.reports import RoundReport
 
 # Chosen on the validation study's tuning runs.
 _DECAY = 0.85

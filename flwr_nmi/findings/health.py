@@ -6,9 +6,9 @@ It is judged from reports alone, so a log that holds no verdict gets the same on
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from flwr_nmi.causes import Cause
-from flwr_nmi.records import WITHHELD, AlertKind, Band, Health, RoundReport, Status
-from flwr_nmi.text import plural, show_name
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.runtime.text import plural, show_name
 
 _RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation needs attention
 _MOST_NAMED = 3

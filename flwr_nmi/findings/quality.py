@@ -7,8 +7,8 @@ import numpy as np
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
-from flwr_nmi.metrics.predictions import Grade, Predictions, kappa
-from flwr_nmi.records import RoundReport
+from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
+from flwr_nmi.records.reports import RoundReport
 
 # Shares of the model's best skill, chosen on the validation study's tuning runs.
 _RUINED, _REPAIRED = 0.45, 0.7

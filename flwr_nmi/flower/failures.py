@@ -2,8 +2,8 @@
 
 import re
 
-from flwr_nmi.records import NO_REPLY, ClientScore, Status
-from flwr_nmi.text import printable
+from flwr_nmi.records.reports import NO_REPLY, ClientScore, Status
+from flwr_nmi.runtime.text import printable
 
 TIMED_OUT = ClientScore(Status.FAILED, f"{NO_REPLY} came before the round's timeout")
 

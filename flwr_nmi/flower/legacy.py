@@ -13,10 +13,10 @@ from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.failures import failure, from_exception
 from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
-from flwr_nmi.guard import logger
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.quarantine import Quarantine
-from flwr_nmi.records import NO_REPLY, ClientScore, Status
+from flwr_nmi.records.reports import NO_REPLY, ClientScore, Status
+from flwr_nmi.rounds.quarantine import Quarantine
+from flwr_nmi.runtime.guard import logger
 
 Results = list[tuple[ClientProxy, FitRes]]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]

@@ -9,7 +9,7 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from flwr.common import Parameters
 
-from flwr_nmi.weights.reader import is_numbered
+from flwr_nmi.backend.payloads.reader import is_numbered
 
 _LEGACY_PLACEHOLDER = "_empty"
 

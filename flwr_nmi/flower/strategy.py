@@ -15,7 +15,7 @@ from flwr_nmi.flower.payloads import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted
 from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.quarantine import Quarantine
+from flwr_nmi.rounds.quarantine import Quarantine
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 

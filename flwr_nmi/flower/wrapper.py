@@ -6,17 +6,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.client_name import NAME_KEY
-from flwr_nmi.flower.envelope import read_score
 from flwr_nmi.flower.failures import TIMED_OUT
 from flwr_nmi.flower.limits import check_allows_quarantine, fewest_replies, layers_of
 from flwr_nmi.flower.payloads import Payload
-from flwr_nmi.guard import logger
+from flwr_nmi.flower.scoring_mod import read_score
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.names import Presence
-from flwr_nmi.quarantine import Quarantine, QuarantineChoice
-from flwr_nmi.records import ClientScore, RoundReport, Status
-from flwr_nmi.screening import FAILED, Screening
-from flwr_nmi.text import describe
+from flwr_nmi.records.reports import ClientScore, RoundReport, Status
+from flwr_nmi.rounds.names import Presence
+from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
+from flwr_nmi.rounds.screening import FAILED, Screening
+from flwr_nmi.runtime.guard import logger
+from flwr_nmi.runtime.text import describe
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")

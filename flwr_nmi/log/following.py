@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from flwr_nmi.log.reader import MAX_LINE, Log, LogNotFoundError, find_log, open_log
-from flwr_nmi.records import RoundReport
+from flwr_nmi.records.reports import RoundReport
 
 POLL_SECONDS = 0.3
 

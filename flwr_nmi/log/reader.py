@@ -14,8 +14,8 @@ from typing import Any, TextIO
 
 import msgspec
 
-from flwr_nmi.jsonable import from_data
-from flwr_nmi.records import THRESHOLDS, RoundReport, Rounds, check_thresholds
+from flwr_nmi.records.reports import THRESHOLDS, RoundReport, Rounds, check_thresholds
+from flwr_nmi.records.serialization import from_data
 
 FORMAT, VERSION = "flwr-nmi-log", 1
 MAX_LINE = 32 << 20

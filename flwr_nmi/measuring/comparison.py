@@ -1,17 +1,26 @@
-"""One client's model beside the round's global models: what the signals are computed from."""
+"""Compare one client's model with the round's global models."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from flwr_nmi.backend.backend import Backend
+from flwr_nmi.backend.payloads.weights import Update
+from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
-from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 from flwr_nmi.metrics.information import Average, Overlap
-from flwr_nmi.metrics.predictions import Outputs
-from flwr_nmi.metrics.profile import Profile
-from flwr_nmi.records import ClientScore
-from flwr_nmi.weights.tensors import Update
+from flwr_nmi.metrics.outputs import Outputs, Predictions
+from flwr_nmi.metrics.profile import Profile, Profiler
+from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
+from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
+from flwr_nmi.settings import Settings
+
+_PART_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -85,3 +94,133 @@ def _thinned(rows: Any, limit: int) -> Any:
         return rows
     affordable = limit // rows[:1].nbytes
     return rows[:: math.ceil(len(rows) / affordable)].copy() if affordable else None
+
+
+class Reference:
+    """The reference model, clustered once, and the model that the round started from."""
+
+    def __init__(
+        self, model: Snapshot, start: Snapshot | None, backend: Backend, settings: Settings
+    ) -> None:
+        self.model, self._start = model, start
+        self._backend, self._layers, self._settings = backend, backend.layers, settings
+        first = Representation(model.embedding.layers[0])
+        self._gram = Gram(first.points)
+        self._clusterings = {0: Clustering(first, settings.clustering)}
+        for index, layer in enumerate(model.embedding.layers[1:], start=1):
+            with suppress(CollapsedError):
+                self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
+        self._start_norm = start.weights.norm() if start else 0.0
+        self._start_outputs = backend.read(start.embedding.output) if start else None
+        self.profiler = None
+        if isinstance(self._start_outputs, Predictions) and backend.why_no_profile is None:
+            self.profiler = Profiler(self._start_outputs)
+
+    @property
+    def clustering(self) -> SavedClustering:
+        return self._clusterings[0].saved()
+
+    def measure(self, client: Snapshot) -> ClientMeasurement:
+        """A client with no NMI keeps the signals that are measured from the starting model."""
+        embeddings, status, reason = None, Status.OK, None
+        try:
+            embeddings = self._embeddings(client)
+        except CollapsedError as error:
+            status, reason = Status.COLLAPSED, str(error)
+        order = self._backend.parameter_order
+        update = client.weights.update_from(self._start.weights, order) if self._start else None
+        outputs, profile = self._outputs(client), None
+        if self.profiler and outputs and isinstance(outputs.client, Predictions):
+            profile = self.profiler(outputs.client)
+        signals = Comparison(embeddings, update, outputs, profile).signals()
+        if status is Status.OK:
+            self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
+        if status is Status.OK and embeddings is None:
+            status = Status.NOT_MEASURABLE
+            reason = (
+                f'its weights differ only after the watched layer ("{self._layers[0]}"), so it '
+                'has no NMI; for one, watch a later layer, such as layer="output"'
+            )
+        score = replace(ClientScore(status, reason), **signals)  # type: ignore[arg-type]
+        if score.nmi is not None:
+            layers = self._all_layers(client, score.nmi)
+            score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
+        partition = embeddings.partition if embeddings else None
+        return ClientMeasurement(score, profile, client.embedding.output, partition)
+
+    def nmi_to_model(self, other: Snapshot) -> float | None:
+        """The NMI of the reference and the round's other global model."""
+        if _differs_only_later(other, self.model, 0, other.weights.averaging_error):
+            return None
+        return self._layer_nmi(other, 0)
+
+    def nmi_to_clustering(self, saved: SavedClustering) -> float | None:
+        """The NMI of the reference and a model of which only the clusters are known."""
+        options = self._settings.clustering
+        with suppress(CollapsedError):
+            earlier = Clustering(saved, options)
+            return earlier.overlap(Representation(self.model.embedding.layers[0])).nmi(
+                options.average
+            )
+        return None
+
+    def _embeddings(self, client: Snapshot) -> EmbeddingPair | None:
+        representation = Representation(client.embedding.layers[0])
+        if self._layer_cannot_show_change(client, 0):
+            return None
+        clustering, average = self._clusterings[0], self._settings.clustering.average
+        partition = clustering.cluster(representation)
+        overlap = Overlap(clustering.labels, partition)
+        return EmbeddingPair(partition, overlap, average, Gram(representation.points), self._gram)
+
+    def _outputs(self, client: Snapshot) -> OutputPair | None:
+        if self._start_outputs and (outputs := self._backend.read(client.embedding.output)):
+            return OutputPair(outputs, self._start_outputs)
+        return None
+
+    def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
+        """A delta has the shapes of weights, but lies far closer to zero than to the start."""
+        if self._settings.updates != "weights" or moved <= self._start_norm / 2:
+            return  # nearly every client passes this test, which needs no further norm
+        size = client.weights.norm()
+        # A narrow sub-model is small too, but what it holds is a part of the start.
+        overlap = (size**2 + self._start_norm**2 - moved**2) / 2
+        is_part_of_start = abs(overlap - size**2) < _PART_TOLERANCE * size**2
+        if size < moved / 4 and not is_part_of_start:
+            raise UnscorableError(
+                Status.INCOMPATIBLE,
+                'its weights are so small that they look like a delta; if so, pass updates="delta"',
+            )
+
+    def _all_layers(self, client: Snapshot, first: float) -> dict[str, float | None] | None:
+        if len(self._layers) == 1:
+            return None
+        others = (
+            None
+            if self._layer_cannot_show_change(client, index)
+            else self._layer_nmi(client, index)
+            for index in range(1, len(self._layers))
+        )
+        return dict(zip(self._layers, (first, *others), strict=True))
+
+    def _layer_nmi(self, other: Snapshot, index: int) -> float | None:
+        if index in self._clusterings:
+            with suppress(CollapsedError):
+                representation = Representation(other.embedding.layers[index])
+                overlap = self._clusterings[index].overlap(representation)
+                return overlap.nmi(self._settings.clustering.average)
+        return None
+
+    def _layer_cannot_show_change(self, client: Snapshot, index: int) -> bool:
+        if self._start:
+            return _differs_only_later(client, self._start, index, tolerance=0.0)
+        return _differs_only_later(client, self.model, index, client.weights.averaging_error)
+
+
+def _differs_only_later(a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
+    """Whether the weights differ in ways that this layer cannot show."""
+    x, y = (model.embedding.layers[index] for model in (a, b))
+    is_same = (
+        np.abs(x - y).max() <= tolerance * np.abs(y).max() if tolerance else np.array_equal(x, y)
+    )
+    return bool(is_same) and not a.weights.equals(b.weights, tolerance)

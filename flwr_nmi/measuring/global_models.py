@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal
 
-from flwr_nmi.embedding.embedder import Snapshot
-from flwr_nmi.embedding.runner import Backend
-from flwr_nmi.embedding.workers import Embed
+from flwr_nmi.backend.backend import Backend
+from flwr_nmi.backend.payloads.reader import Weights
+from flwr_nmi.backend.payloads.weights import ModelWeights
+from flwr_nmi.backend.running.passes import Snapshot
+from flwr_nmi.backend.workers import Embed
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
-from flwr_nmi.records import Status, UnscorableError
-from flwr_nmi.weights.reader import Weights
-from flwr_nmi.weights.tensors import ModelWeights
+from flwr_nmi.records.reports import Status, UnscorableError
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,8 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flwr_nmi.measuring.comparison import ClientMeasurement
+from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel
-from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
 
-from flwr_nmi.jsonable import from_data, to_line
-from flwr_nmi.records import ClientScore, Status
-from flwr_nmi.text import MAX_REASON, describe, printable
-from flwr_nmi.weights.reader import Weights
+from flwr_nmi.backend.payloads.reader import Weights
+from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.serialization import from_data, to_line
+from flwr_nmi.runtime.text import MAX_REASON, describe, printable
 
 _MOST_LAYERS = 1_000
 

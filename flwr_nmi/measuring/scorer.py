@@ -8,20 +8,19 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 
-from flwr_nmi.embedding.embedder import Snapshot
-from flwr_nmi.embedding.runner import Backend
-from flwr_nmi.embedding.simulator import ClientSimulator
-from flwr_nmi.embedding.workers import Embed
-from flwr_nmi.guard import Guard
-from flwr_nmi.measuring.comparison import ClientMeasurement
+from flwr_nmi.backend.backend import Backend
+from flwr_nmi.backend.payloads.layouts import NEVER_SENT
+from flwr_nmi.backend.payloads.reader import Weights
+from flwr_nmi.backend.payloads.weights import ModelWeights
+from flwr_nmi.backend.running.passes import Snapshot
+from flwr_nmi.backend.simulator import ClientSimulator
+from flwr_nmi.backend.workers import Embed
+from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
-from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.metrics.arrays import CollapsedError
-from flwr_nmi.records import ClientScore, Status, UnscorableError
+from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
+from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import Settings
-from flwr_nmi.weights.norms import NEVER_SENT
-from flwr_nmi.weights.reader import Weights
-from flwr_nmi.weights.tensors import ModelWeights
 
 Load = Callable[[], ModelWeights]
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from flwr_nmi.records import ClientScore
-from flwr_nmi.text import show_nmi
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.runtime.text import show_nmi
 
 _DECIMALS = 5  # more would only lengthen the log
 

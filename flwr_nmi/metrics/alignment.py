@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from flwr_nmi.memory import require_memory
 from flwr_nmi.metrics.arrays import Floats, as_matrix, check_same_length, standardize
+from flwr_nmi.runtime.memory import require_memory
 
 Kernel = Literal["linear", "rbf"]
 

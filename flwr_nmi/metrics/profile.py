@@ -11,9 +11,8 @@ from functools import lru_cache
 import numpy as np
 
 from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.outputs import Predictions, rebalance
 from flwr_nmi.metrics.partitions import unit_rows
-from flwr_nmi.metrics.predictions import Predictions
-from flwr_nmi.metrics.priors import rebalance
 
 _ROWS, _ROWS_A_CLASS = 512, 20  # enough for a mean over a class to settle
 _SKETCH_SIZE = 256

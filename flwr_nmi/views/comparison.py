@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.text import printable
+from flwr_nmi.runtime.text import printable
 
 _COSMETIC = ("class_names", "label_mix", "speedups")
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flwr_nmi.records import AT_LEAST, RoundReport, Status
-from flwr_nmi.text import plural, printable, show_name, show_nmi
+from flwr_nmi.records.reports import AT_LEAST, RoundReport, Status
+from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
     calibration_text,
     groups_text,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from flwr_nmi.text import printable
+from flwr_nmi.runtime.text import printable
 
 
 def tag(name: str, text: object, style: str = "") -> str:

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import RoundReport
-from flwr_nmi.text import show_name, show_nmi
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.runtime.text import show_name, show_nmi
 from flwr_nmi.views.clients import client_histories
-from flwr_nmi.views.glossary import explain
 from flwr_nmi.views.markup import table, tag, wrap
+from flwr_nmi.views.phrases import explain
 from flwr_nmi.views.rich_tables import figure
 from flwr_nmi.views.verdict import give_verdict
 

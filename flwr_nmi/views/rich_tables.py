@@ -7,7 +7,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from flwr_nmi.views.glossary import explain
+from flwr_nmi.views.phrases import explain
 
 _NUMBERS = {"round", "NMI", "min", "mean", "AMI", "CKA", "update", "examples", "scored"}
 _NUMBERS |= {"accuracy", "loss", "skew", "reversal", "its own", "peers"}

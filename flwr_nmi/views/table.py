@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from flwr_nmi.log.reader import read_log
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records import RoundReport
-from flwr_nmi.text import printable, show_name
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.runtime.text import printable, show_name
 
 if TYPE_CHECKING:
     import pandas

@@ -9,14 +9,26 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from flwr_nmi.log.reader import Log, LogError
-from flwr_nmi.records import ClientScore, RoundReport, Status
-from flwr_nmi.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.answers import about_a_client, confusions, main_classes
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, client_histories, lowest_first
+from flwr_nmi.records.reports import ClientScore, RoundReport, Status
+from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.views.clients import (
+    STORY_SIGNALS,
+    ClientHistory,
+    Event,
+    client_histories,
+    events_of,
+    lowest_first,
+)
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
-from flwr_nmi.views.events import Event, events_of
 from flwr_nmi.views.rich_tables import figure, footnotes, table
-from flwr_nmi.views.verdict import MOST_EXPLAINED, Verdict, give_verdict
+from flwr_nmi.views.verdict import (
+    MOST_EXPLAINED,
+    Verdict,
+    about_a_client,
+    confusions,
+    give_verdict,
+    main_classes,
+)
 
 _FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _EVENTS, _CLASSES = 3, 8, 5, 4, 10
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}

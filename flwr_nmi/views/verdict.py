@@ -1,4 +1,4 @@
-"""The lines at the top of every view: the run's health, and its latest readings."""
+"""The top of every view: the run's health, and the answers to an operator's questions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,33 @@ from typing import Literal
 
 from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import Health, RoundReport
-from flwr_nmi.text import printable
-from flwr_nmi.views.answers import about_a_client, about_the_run
+from flwr_nmi.records.causes import advice
+from flwr_nmi.records.reports import AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory
+from flwr_nmi.views.phrases import (
+    NOT_RECORDED,
+    calibration_text,
+    groups_text,
+    names_text,
+    skew_text,
+)
+
+_FOR_STATUS = {
+    Status.FAILED: "Check that the site is up and reachable, and read its own log.",
+    Status.NON_FINITE: "Have the site look for NaN in its data, and lower its learning rate.",
+    Status.INCOMPATIBLE: "Check that the site runs the same version of the app and the model.",
+    Status.COLLAPSED: "Have the site check the scale of its inputs, and lower its learning rate.",
+}
+_FOR_SKEW = {
+    Band.MODERATE: "If accuracy stalls, try fewer local steps or more clients a round.",
+    Band.HIGH: "If accuracy stalls, try FedProx or a server optimizer such as FedAdam.",
+    Band.EXTREME: "If accuracy stalls, try FedProx, or personalize the model for each client.",
+}
+_FOR_DAMAGE = (
+    "Look for what the clients share: a release, a data source or a learning rate. "
+    "Then go back to a checkpoint from before that round."
+)
 
 MOST_EXPLAINED = 3
 
@@ -20,6 +43,87 @@ _SHOWN_AS: dict[Health, tuple[Tone, str]] = {
     Health.NEEDS_ATTENTION: ("bad", "Needs attention"),
     Health.CANNOT_TELL: ("unknown", "Cannot tell"),
 }
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`term` is the glossary's word for the topic."""
+
+    topic: str
+    text: str
+    term: str | None = None
+    advice: str | None = None
+    client: str | None = None
+
+
+def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
+    last = rounds[-1]
+    remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band else None
+    answers = [Answer("Data skew", skew_text(last), "skew", remedy), _about_the_model(rounds)]
+    if last.groups:
+        remedy = "Ask what each group's sites share. Align their data, or train a model for each."
+        answers.append(Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy))
+    if last.quarantine_is_on:
+        text = f"{names_text(last.quarantined) or 'nobody'} left out in round {last.round}"
+        reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
+        answers.append(Answer("Quarantine", text + reason, "quarantine"))
+    if last.nmi is not None:
+        clients = plural(last.counts.get(Status.OK, 0), "client")
+        text = f"NMI {show_nmi(last.nmi)} over {clients} in round {last.round}"
+        answers.append(Answer("Drift", f"{text} (drift band: {last.band})", "drift band"))
+    if last.reason:
+        answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
+    if last.calibrated_band or last.calibration_reason:
+        answers.append(Answer("Calibrated band", calibration_text(last)))
+    return answers
+
+
+def about_a_client(history: ClientHistory) -> Answer | None:
+    """What is wrong with a client that needs attention, and what to try."""
+    if history.trouble is None:
+        return None
+    if history.trouble in tuple(AlertKind) and history.alerts:
+        alert = history.alerts[-1]
+        text, remedy = printable(alert.message), advice(alert.cause)
+    else:
+        text = f"{show_name(history.name)}: {printable(history.last.reason or history.trouble)}."
+        remedy = _FOR_STATUS.get(history.last.status, advice(None))
+    return Answer(history.state, text, history.trouble, remedy, history.name)
+
+
+def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
+    pairs = dict.fromkeys(pair for alert in reversed(history.alerts) for pair in alert.classes)
+    return [f"{show_class(a, class_names)} as {show_class(b, class_names)}" for a, b in pairs]
+
+
+def main_classes(history: ClientHistory, class_names: Sequence[str]) -> list[tuple[str, float]]:
+    """Its label mix, the largest share first, where that was recorded."""
+    mix = next((s.label_mix for _, s in reversed(history.turns) if s.label_mix), ())
+    largest = sorted(enumerate(mix), key=lambda item: -item[1])
+    return [(show_class(index, class_names), share) for index, share in largest]
+
+
+def _about_the_model(rounds: Sequence[RoundReport]) -> Answer:
+    last, remedy = rounds[-1], _FOR_DAMAGE if rounds[-1].damage else None
+    graded = [report for report in rounds if report.loss is not None]
+    if not graded:
+        text = "its accuracy is not measured, which takes labels in the public data"
+        return Answer(
+            "Model", text if last.health else f"its accuracy is {NOT_RECORDED}", None, remedy
+        )
+    now = graded[-1]
+    if now.accuracy is None:
+        term, best = "loss", min(graded, key=lambda report: report.loss or 0.0)
+        figures = [f"{report.loss:.3g}" for report in (now, best)]
+    else:
+        term, best = "accuracy", max(graded, key=lambda report: report.accuracy or 0.0)
+        figures = [f"{report.accuracy:.1%}" for report in (now, best)]
+    peak = (
+        "its best so far" if len(set(figures)) == 1 else f"best {figures[1]}, in round {best.round}"
+    )
+    return Answer(
+        "Model", f"public {term} {figures[0]} in round {now.round} ({peak})", term, remedy
+    )
 
 
 @dataclass(frozen=True)

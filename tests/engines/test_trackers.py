@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from flwr_nmi.text import metric_key
+from flwr_nmi.runtime.text import metric_key
 from tests.loopback import private_environment
 from tests.support import net, observe, one_round, recipe
 

@@ -5,7 +5,7 @@ import pytest
 
 from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.findings.alerts.detector import AlertDetector
-from flwr_nmi.privacy import withhold_clients
+from flwr_nmi.rounds.privacy import withhold_clients
 
 
 def score(rng, drift, size=100):

@@ -4,7 +4,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.validation.federation import Federation, Setup
 from flwr_nmi import Band, Calibration, ClientScore, DriftMonitor, Status
-from flwr_nmi.embedding.simulator import LabelledPool
+from flwr_nmi.backend.simulator import LabelledPool
 from flwr_nmi.findings.calibration import CalibrationRound, judge
 from tests.support import IMAGES, LABELS, PUBLIC, fit, net, observe, one_round, recipe
 

@@ -5,7 +5,7 @@ from sklearn.metrics import silhouette_score
 from flwr_nmi import read_log
 from flwr_nmi.findings import groups
 from flwr_nmi.metrics.partitions import partitions, unit_rows
-from flwr_nmi.records import WITHHELD
+from flwr_nmi.records.reports import WITHHELD
 from tests.support import digits, federate
 
 ROTATED = digits(clients=9, grouping="3 rotations")

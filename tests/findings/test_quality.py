@@ -8,7 +8,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from benchmarks.validation.faults import REPORTED
 from flwr_nmi import DriftMonitor, Health, RoundReport, Status
 from flwr_nmi.findings.quality import QualityMemory, judge_by_labels
-from flwr_nmi.metrics.predictions import Grade
+from flwr_nmi.metrics.outputs import Grade
 from tests.support import LABELS, PUBLIC, digits, federate, fit, net
 
 Y = LABELS[: len(PUBLIC)]

@@ -7,10 +7,11 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from flwr_nmi import DriftMonitor, Health, nmi, rounds, state
+from flwr_nmi import DriftMonitor, Health, nmi
 from flwr_nmi.findings.finding import Finding, NoMemory
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring import scorer
+from flwr_nmi.rounds import state, steps
 from tests.support import PUBLIC, net, observe, one_round
 
 
@@ -29,7 +30,7 @@ def find_least_alike(memory, now, report):
 @pytest.fixture
 def listed(monkeypatch):
     def add(finding):
-        for module in (rounds, state):
+        for module in (steps, state):
             monkeypatch.setattr(module, "FINDINGS", (*FINDINGS, finding))
 
     return add

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.validation.federation import Federation
 from flwr_nmi import Band, Calibration, DriftMonitor, read_log
-from flwr_nmi.findings.skew.bands import SkewScale
-from flwr_nmi.records import SKEWS
+from flwr_nmi.findings.skew.estimate import SkewScale
+from flwr_nmi.records.reports import SKEWS
 from flwr_nmi.views.console import round_lines
 from tests.support import digits, federate
 

@@ -25,11 +25,11 @@ from flwr_nmi import (
     client_name_mod,
     read_log,
 )
-from flwr_nmi.embedding.embedder import Embedder
+from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.flower.limits import fewest_replies
-from flwr_nmi.quarantine import select_left_out
-from flwr_nmi.records import WITHHELD
+from flwr_nmi.records.reports import WITHHELD
+from flwr_nmi.rounds.quarantine import select_left_out
 from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all
 from tests.support import PUBLIC, digits, mean, net, one_round, recipe
 

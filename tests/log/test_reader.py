@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from flwr_nmi import Band, DriftMonitor, LogError, Status, read_log
-from flwr_nmi.jsonable import to_line
 from flwr_nmi.log.reader import MAX_LINE, open_log
+from flwr_nmi.records.serialization import to_line
 from tests.support import PUBLIC, SAMPLE_LOG, net
 
 TEXT = SAMPLE_LOG.read_text()

@@ -5,9 +5,9 @@ from flwr.app import RecordDict
 
 from flwr_nmi import ClientScore, DriftMonitor, read_log, to_dataframe
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.envelope import add_score, read_score
+from flwr_nmi.flower.scoring_mod import add_score, read_score
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records import THRESHOLDS
+from flwr_nmi.records.reports import THRESHOLDS
 from tests.support import PUBLIC, ROOT, net, observe, one_round
 
 

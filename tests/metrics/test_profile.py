@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flwr_nmi.metrics.predictions import Predictions
+from flwr_nmi.metrics.outputs import Predictions
 from flwr_nmi.metrics.profile import Profiler
 
 RNG = np.random.default_rng(0)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from flwr_nmi import Alert, AlertKind, ClientScore, RoundReport, Status, band
-from flwr_nmi.findings.summary import summarize
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records import THRESHOLDS
+from flwr_nmi.records.reports import THRESHOLDS
+from flwr_nmi.rounds.summary import summarize
 
 NAMES = [
     "</script><script>window.owned=1</script>",

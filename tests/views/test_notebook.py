@@ -1,5 +1,5 @@
 from flwr_nmi import read_log
-from flwr_nmi.records import Rounds
+from flwr_nmi.records.reports import Rounds
 from tests.support import SAMPLE_LOG
 from tests.views.names import awkward_log
 

@@ -11,7 +11,7 @@ from flwr_nmi import Band, ClientScore, RoundReport, Status, read_log
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import Log
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records import WITHHELD
+from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.views.clients import client_histories as client_stories
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import give_verdict

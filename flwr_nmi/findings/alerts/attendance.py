@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flwr_nmi.findings.alerts.baselines import LIMITS
-from flwr_nmi.findings.ledger import ClientTable
+from flwr_nmi.findings.client_table import ClientTable
 
 _GAPS_AWAY = 5  # a client that is sampled at random stays away this long once in 150 times
 _ROUNDS_REMEMBERED = 5

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
-from flwr_nmi.findings.alerts.robust import medians, slopes, spreads
-from flwr_nmi.findings.ledger import ClientTable, RowLimits
+from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats, Mask
 
 LIMITS = RowLimits(returning=10_000, newcomers=1_000)
@@ -26,6 +25,9 @@ _FEWEST_PEERS, _MOST_PEERS = 3, 64
 _STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
+
+MAD_TO_SD = 1.4826
+_SLOPE_POINTS = 24
 
 
 @dataclass(frozen=True)
@@ -156,3 +158,27 @@ class ZScores:
             usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
             columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
         return columns
+
+
+def medians(rows: Floats) -> Floats:
+    """As `np.nanmedian` along the first axis, but far quicker, and silent on an empty column."""
+    if not len(rows):
+        return np.full(rows.shape[1], np.nan)
+    ordered, counts = np.sort(rows, axis=0), np.isfinite(rows).sum(axis=0)
+    columns = np.arange(rows.shape[1])
+    middle: Floats = (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2
+    return middle
+
+
+def spreads(deviations: Floats) -> Floats:
+    """Standard deviations around 0."""
+    return MAD_TO_SD * medians(np.abs(deviations))
+
+
+def slopes(x: Floats, rows: Floats) -> Floats:
+    """Theil and Sen's slope of each column on `x`, over points spread evenly along `x`."""
+    order = np.argsort(x)[: np.isfinite(x).sum()]
+    chosen = order[:: len(order) // _SLOPE_POINTS + 1]
+    low, high = np.nonzero(x[chosen, None] < x[None, chosen])
+    low, high = chosen[low], chosen[high]
+    return np.nan_to_num(medians((rows[high] - rows[low]) / (x[high] - x[low])[:, None]))

@@ -8,14 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from flwr_nmi.causes import Cause
 from flwr_nmi.findings.alerts import sentences
 from flwr_nmi.findings.alerts.attendance import Attendance
 from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
-from flwr_nmi.findings.alerts.diagnosis import Diagnosis
-from flwr_nmi.findings.alerts.episodes import Episode, Transition, follow
+from flwr_nmi.findings.alerts.episodes import (
+    Diagnosis,
+    Episode,
+    Transition,
+    follow,
+    restores_classes,
+    usual_prior,
+)
 from flwr_nmi.findings.alerts.evidence import TurnVerdict, weigh
-from flwr_nmi.findings.alerts.forgetting import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.sentences import Figures, typical
 from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
@@ -23,7 +27,8 @@ from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.settings import Settings
 
 # The thresholds are set for a run of this many turns. A longer one risks more false alerts.

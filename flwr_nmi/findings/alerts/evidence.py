@@ -11,14 +11,18 @@ from dataclasses import astuple, dataclass
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from flwr_nmi.causes import Cause
 from flwr_nmi.findings.alerts.baselines import ZScores
-from flwr_nmi.findings.alerts.features import features_as_new_clients, features_of
+from flwr_nmi.findings.alerts.features import (
+    deviation_of,
+    features_as_new_clients,
+    features_of,
+    symptoms_of,
+)
 from flwr_nmi.findings.alerts.readings import NAMES, Readings
-from flwr_nmi.findings.alerts.symptoms import deviation_of, symptoms_of
 from flwr_nmi.findings.linear import fitted
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats, Mask
+from flwr_nmi.records.causes import Cause
 
 
 @dataclass(frozen=True)

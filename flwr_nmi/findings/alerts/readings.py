@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from flwr_nmi.findings.ledger import ClientTable
+from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.profile import Profile
-from flwr_nmi.records import ClientScore
+from flwr_nmi.records.reports import ClientScore
 
 _SCALES = {signal.name: signal.scale for signal in SIGNALS if signal.scale}
 

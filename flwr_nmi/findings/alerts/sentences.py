@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
-from flwr_nmi.causes import symptom
 from flwr_nmi.findings.alerts.episodes import Episode
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records import Alert, AlertKind, ClientScore
-from flwr_nmi.text import show_class, show_name
+from flwr_nmi.records.causes import symptom
+from flwr_nmi.records.reports import Alert, AlertKind, ClientScore
+from flwr_nmi.runtime.text import show_class, show_name
 
 Figures = Mapping[str, float]  # the signals that sentences quote, by name
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from flwr_nmi.findings.alerts.baselines import MAD_TO_SD
 from flwr_nmi.findings.alerts.evidence import Thresholds
-from flwr_nmi.findings.alerts.robust import MAD_TO_SD
 from flwr_nmi.measuring.signals import SIGNALS
 
 SHIFTED = Thresholds(3.5, 6.0)  # in standard deviations; chosen on the study's tuning runs

@@ -6,17 +6,16 @@ a few classes go far up and most a little down. The estimate uses both.
 
 import math
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
 
 from flwr_nmi.findings.linear import fitted
-from flwr_nmi.findings.skew.bands import SkewScale
 from flwr_nmi.findings.skew.pooling import ClassBias, PooledBiases
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records import Band
+from flwr_nmi.records.reports import SKEWS, Band
 
 _FLOOR = 0.05  # keeps IID, where the skew is all but 0, from dominating a logarithmic scale
 _ENOUGH_REPEATS = 1.5
@@ -30,6 +29,32 @@ class TrainingEffort:
 
     shift: float
     unexplained: float
+
+
+@dataclass(frozen=True)
+class SkewScale:
+    """The skew that each band's split gives a federation of this shape.
+
+    The bands have no fixed thresholds: with two classes no client can lie as far from the rest as
+    with ten, and small clients differ by chance alone.
+    """
+
+    classes: int
+    clients: float
+    samples: float
+
+    def typical(self, band: Band) -> float:
+        by_chance = math.sqrt((self.classes - 1) / (2 * math.pi * self.samples))
+        total = math.hypot(_dirichlet_distance(SKEWS[band], self.classes), by_chance)
+        return total * math.sqrt(1 - 1 / self.clients)  # each client is part of the mean
+
+    def at(self, level: float) -> float:
+        """The skew at a level from 0 to 4, which may lie between two bands."""
+        return float(np.interp(level, range(len(Band)), [self.typical(band) for band in Band]))
+
+    def band(self, skew: float) -> Band:
+        cuts = [(low + high) / 2 for low, high in pairwise(map(self.typical, Band))]
+        return list(Band)[int(np.searchsorted(cuts, skew))]
 
 
 def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> float:
@@ -103,3 +128,12 @@ def _within(value: float, low: float, high: float) -> float:
 def _moment(bias: ClassBias, weights: Floats, order: int) -> float:
     variance = float(weights @ (bias.means**2).mean(axis=1))
     return float(weights @ (bias.means**order).mean(axis=1)) / math.pow(variance + _TINY, order / 2)
+
+
+def _dirichlet_distance(alpha: float | None, classes: int) -> float:
+    """The expected total variation from the uniform mix, by the mean deviation of a beta."""
+    if alpha is None:
+        return 0.0
+    rest = alpha * (classes - 1)
+    log_beta = math.lgamma(alpha) + math.lgamma(rest) - math.lgamma(alpha + rest)
+    return math.exp(-alpha * math.log(classes) + rest * math.log1p(-1 / classes) - log_beta) / alpha

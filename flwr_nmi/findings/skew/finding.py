@@ -6,10 +6,10 @@ from statistics import fmean, median
 
 from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
+from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.ledger import ClientTable
-from flwr_nmi.findings.skew.bands import SkewScale
 from flwr_nmi.findings.skew.estimate import (
+    SkewScale,
     TrainingEffort,
     distances,
     estimate_mixes,
@@ -20,7 +20,7 @@ from flwr_nmi.findings.skew.estimate import (
 from flwr_nmi.findings.skew.pooling import PooledBiases, add_round, pool_of
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records import AT_LEAST, Band, RoundReport
+from flwr_nmi.records.reports import AT_LEAST, Band, RoundReport
 
 _FIRST_ROUND = 3  # before it, a client's class bias cannot be told from one round's noise
 _SETTLED_ROUND = 5  # from here on, an estimate is kept for later rounds that show nothing

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flwr_nmi.findings.ledger import ClientTable, RowLimits
+from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
 

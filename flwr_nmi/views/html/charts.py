@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from flwr_nmi.records import Band, RoundReport
-from flwr_nmi.text import show_name
-from flwr_nmi.views.clients import ClientHistory
-from flwr_nmi.views.events import Event
+from flwr_nmi.records.reports import Band, RoundReport
+from flwr_nmi.runtime.text import show_name
+from flwr_nmi.views.clients import ClientHistory, Event
 
 BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 _GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"

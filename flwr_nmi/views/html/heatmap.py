@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from flwr_nmi.records import RoundReport
-from flwr_nmi.text import printable, show_name
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure
 

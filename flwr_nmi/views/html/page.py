@@ -7,14 +7,13 @@ from string import Template
 from plotly.offline import get_plotlyjs
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import RoundReport
-from flwr_nmi.views.answers import about_the_run
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.comparison import differences, run_names
 from flwr_nmi.views.html.charts import Series, lines_chart, series_chart
 from flwr_nmi.views.html.sections import chart, note, run_sections
 from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.verdict import give_verdict
+from flwr_nmi.views.verdict import about_the_run, give_verdict
 
 _NOT_A_RANKING = (
     "Lower drift is not better: clients that barely learn, as under a huge proximal term, drift "

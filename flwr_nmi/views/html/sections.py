@@ -7,17 +7,15 @@ from typing import Any
 import plotly.graph_objects as go
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records import WITHHELD
-from flwr_nmi.text import plural, show_name
-from flwr_nmi.views.answers import Answer, about_a_client, about_the_run
-from flwr_nmi.views.clients import ClientHistory
-from flwr_nmi.views.events import Event, events_of
-from flwr_nmi.views.glossary import TERMS, explain
+from flwr_nmi.records.reports import WITHHELD
+from flwr_nmi.runtime.text import plural, show_name
+from flwr_nmi.views.clients import ClientHistory, Event, events_of
 from flwr_nmi.views.html.charts import lines_chart, mark_events, rounds_chart, series_chart
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map
 from flwr_nmi.views.html.stories import stories
 from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.verdict import give_verdict
+from flwr_nmi.views.phrases import TERMS, explain
+from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 5, 8, 1_000, 2_000
 _SIGNS = {"good": "✓", "bad": "!", "unknown": "?"}

@@ -9,10 +9,10 @@ import numpy as np
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.text import printable, show_name, show_nmi
-from flwr_nmi.views.answers import about_a_client, confusions, main_classes
+from flwr_nmi.runtime.text import printable, show_name, show_nmi
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
-from flwr_nmi.views.glossary import explain
+from flwr_nmi.views.phrases import explain
+from flwr_nmi.views.verdict import about_a_client, confusions, main_classes
 
 _MOST_LINES = 50
 _values_of = attrgetter(*(signal.name for signal in STORY_SIGNALS))

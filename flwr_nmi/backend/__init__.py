@@ -1,0 +1,1 @@
+"""All that runs torch models. `backend.py` is the way in."""

@@ -1,0 +1,183 @@
+"""The few calls through which the rest of the package reaches torch: load, run and compare."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
+from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
+from flwr_nmi.backend.payloads.weights import ModelWeights, tensors_of
+from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
+from flwr_nmi.backend.probing.readout import describe_readout, read_truth
+from flwr_nmi.backend.public_data.reading import read_public_data
+from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder
+from flwr_nmi.backend.running.plan import Randomness
+from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
+from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs
+from flwr_nmi.runtime.eager import running_eagerly
+from flwr_nmi.runtime.guard import logger
+from flwr_nmi.settings import Settings
+
+_SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
+
+Workers = tuple[list[Embedder], CachingEmbedder | None]
+
+
+class Backend:
+    """Owns the working copies of the model and the frozen public data, and checks both at once.
+
+    `load` turns a payload into weights, which know their distance from others. `workers` runs
+    them, and gives arrays.
+    """
+
+    _embedders: Workers | None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        options: ProbeOptions,
+        load_fn: LoadFn | None,
+        settings: Settings,
+    ) -> None:
+        with torch.inference_mode(False):
+            self._model, self._device = private_copy(model), _find_device(settings.device)
+            self._prepare(data, options, settings)
+            self.reads_deltas = settings.updates == "delta"
+            self.reader = WeightReader(self._model, load_fn, self.reads_deltas)
+        self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
+
+    @property
+    def template(self) -> ModelWeights:
+        """The weights of the model that the monitor was given."""
+        return self.reader.template
+
+    def load(self, payload: Weights, onto: ModelWeights, delta: bool = False) -> ModelWeights:
+        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
+        return self.reader.read(payload, onto, delta=delta)
+
+    def load_reply(self, payload: Weights, onto: ModelWeights) -> ModelWeights:
+        return self.load(payload, onto, self.reads_deltas)
+
+    def describe(self) -> dict[str, Any]:
+        """What was chosen, for the log's header and the start-up lines."""
+        readout = self.readout
+        return {
+            "model": type(self._model).__name__,
+            "layers": list(self.layers),
+            "call": str(self._plan.call),
+            "output": readout and describe_readout(readout, self._plan.call),
+            "task": readout.task.name if readout else EMBEDDING,
+            "speedups": list(self._plan.speedups),
+            "task_is_assumed": bool(readout and readout.is_assumed),
+        }
+
+    @property
+    def classes(self) -> int | None:
+        """How many a classifier has. One logit stands for two."""
+        readout = self.readout
+        return max(readout.width, 2) if readout and readout.task == CLASSIFICATION else None
+
+    @property
+    def why_no_profile(self) -> str | None:
+        """Why the outputs cannot be read class by class, if they cannot."""
+        if self.classes is None:
+            task = self.describe()["task"]
+            return f"it is read from a classifier's outputs, and the task is {task}"
+        if self.classes > MOST_CLASSES:
+            return f"it is read for up to {MOST_CLASSES} classes, and there are {self.classes:,}"
+        return None
+
+    def read(self, output: Floats | None) -> Outputs | None:
+        """An embedding's predictions, as its task compares them."""
+        if output is None or self.readout is None:
+            return None
+        return self.readout.task.read(output, self.readout.scale)
+
+    def grade(self, output: Floats | None) -> Grade | None:
+        """An embedding's predictions against the public labels, if there are any."""
+        if output is None or self.truth is None:
+            return None
+        outputs = self.read(output[self.truth.is_labelled])
+        return outputs.grade(self.truth.labels) if outputs else None
+
+    def eagerly(self) -> AbstractContextManager[None]:
+        """For running a copy of the model. It affects other threads, so only where it must."""
+        return running_eagerly() if self._plan.is_compiled else nullcontext()
+
+    @contextmanager
+    def workers(self) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
+        """A pool of threads, and the function that runs a model inside it."""
+        self._embedders = self._embedders or self._build_workers()
+        with self.eagerly(), worker_pool(*self._embedders) as workers:
+            yield workers
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The working copies are made anew, which is far cheaper than sending them."""
+        return vars(self) | {"_embedders": None}
+
+    def _prepare(self, data: Any, options: ProbeOptions, settings: Settings) -> None:
+        model, device, seed = self._model, self._device, settings.clustering.random_state
+        has_function = bool(options.embed_fn or options.output_fn)
+        public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+        is_sample = public.samples < public.total
+        if not public.are_loader_batches:
+            _check_enough(public.samples, is_sample, settings)
+        self._plan = plan = plan_embedding(model, public, options, device, seed)
+        samples = sum(feed.kept for feed in plan.feeds)
+        _check_enough(samples, is_sample, settings)
+        total = max(public.total, samples) if is_sample else samples
+        if is_sample:
+            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
+            logger.info(message, samples, total)
+        self.layers = [tap.name for tap in plan.taps]
+        self.readout, self.parameter_order = plan.readout, plan.parameter_order
+        _check_class_names(settings.class_names, self.classes)
+        self.truth = read_truth(plan.readout, plan.feeds)
+        self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
+
+        model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
+        embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
+        # The user's functions may share a tokenizer or a hook's output between models.
+        is_thread_safe = plan.randomness is Randomness.NONE and not has_function
+        workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
+        self._workers = workers
+        self._embedders = self._build_workers()
+        self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
+
+    def _build_workers(self) -> Workers:
+        plan = self._plan
+        with torch.inference_mode(False):
+            embedders = [Embedder(self._model, plan, self._device) for _ in range(self._workers)]
+        return embedders, plan.new_prefix_cache() if plan.new_prefix_cache else None
+
+
+def _find_device(device: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(f'device "{device}" is not available here; use device="cpu"') from error
+
+
+def _check_class_names(names: Sequence[str], classes: int | None) -> None:
+    if names and classes and len(names) != classes:
+        raise ValueError(
+            f"class_names has {len(names):,} names, but the model has {classes:,} classes; "
+            "give one for each, in the order of the model's outputs"
+        )
+
+
+def _check_enough(samples: int, is_sample: bool, settings: Settings) -> None:
+    clusters = settings.clustering.n_clusters
+    if samples < _SAMPLES_A_CLUSTER * clusters:
+        more = "raise max_samples" if is_sample else "pass more data"
+        raise ValueError(
+            f"{samples} samples are too few for n_clusters={clusters}, which needs "
+            f"{_SAMPLES_A_CLUSTER * clusters}; {more} or lower n_clusters"
+        )

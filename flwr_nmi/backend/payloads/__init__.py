@@ -1,0 +1,1 @@
+"""Payloads in, a model's weights out. No model is run here."""

@@ -1,0 +1,68 @@
+"""Private copies of the user's model."""
+
+import copy
+import hashlib
+import inspect
+from types import MethodType
+
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.backend.payloads.weights import plain_name, tensors_of
+from flwr_nmi.runtime.text import describe
+
+
+def private_copy(model: nn.Module) -> nn.Module:
+    """`clone_model`, with an error that says what to do about a model that cannot be copied."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module instance, like Net(); got {model!r:.60}")
+    if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+        raise ValueError("model has lazy layers with no shape yet; run one batch through it first")
+    try:
+        return clone_model(model)
+    except Exception as error:
+        raise ValueError(
+            f"{type(model).__name__} cannot be copied ({describe(error)}); "
+            "pass a new, plain instance that holds no open files, locks or connections"
+        ) from error
+
+
+def clone_model(model: nn.Module) -> nn.Module:
+    """A private copy, without a DataParallel or torch.compile shell."""
+    parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+    while isinstance(model, parallel) or "_orig_mod" in model._modules:
+        model = model.get_submodule("module" if isinstance(model, parallel) else "_orig_mod")
+    # deepcopy refuses computed attributes, such as the weight that weight_norm leaves behind.
+    computed = {
+        id(value): value.detach().clone()
+        for module in model.modules()
+        for value in vars(module).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    with torch.no_grad():  # or a TorchScript copy would send gradients to the original
+        clone = copy.deepcopy(model, computed)
+    _rebind_forwards(clone, model)
+    return clone
+
+
+def _rebind_forwards(clone: nn.Module, model: nn.Module) -> None:
+    """deepcopy shares functions, so a replaced `forward` would still run the caller's model."""
+    copies = {id(old): new for old, new in zip(model.modules(), clone.modules(), strict=False)}
+    for module in clone.modules():
+        if (forward := vars(module).get("forward")) is None:
+            continue
+        inner = inspect.unwrap(forward)  # as torch.compile and autocast wrap it
+        if inspect.ismethod(inner) and id(inner.__self__) in copies:
+            vars(module)["forward"] = MethodType(inner.__func__, copies[id(inner.__self__)])
+        elif inspect.isfunction(inner):
+            used = inspect.getclosurevars(inner)
+            values = (*used.nonlocals.values(), *used.globals.values())
+            if any(id(getattr(value, "__self__", value)) in copies for value in values):
+                raise ValueError("its forward was replaced by a function that holds the original")
+
+
+def architecture_of(model: nn.Module) -> str:
+    """A fingerprint of the layers and their shapes. The weights play no part in it."""
+    layers = [type(module).__name__ for module in model.modules()]
+    shapes = [(plain_name(name), tuple(t.shape)) for name, t in tensors_of(model).items()]
+    return hashlib.sha256(ascii((layers, shapes)).encode()).hexdigest()[:16]

@@ -1,0 +1,162 @@
+"""Work out which of a model's tensors a payload holds, and which it leaves out."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from flwr_nmi.backend.payloads.weights import plain_name, tensors_of
+from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.runtime.text import plural, show_name
+
+_REMEDY = "pass load_fn(model, weights) if the app sends its own format"
+
+SWAP_REMEDY = "give DriftMonitor the model that the clients train, after ModuleValidator.fix"
+NEVER_SENT = (
+    "BatchNorm's running statistics are never sent, so every model is run with those of the "
+    "model that DriftMonitor was given: it should hold trained ones. If clients swap BatchNorm "
+    f"for GroupNorm, as Opacus does, {SWAP_REMEDY}"
+)
+
+_OPACUS_PREFIX = "_module."
+
+
+class PayloadLayouts:
+    """The orders and subsets in which apps send a model's tensors.
+
+    With `allow_extras`, a payload that covers the model may go on with other tensors,
+    such as SCAFFOLD's control variates.
+    """
+
+    def __init__(self, model: nn.Module, allow_extras: bool) -> None:
+        self._model, self._allow_extras = model, allow_extras
+        self._shapes = {name: tuple(value.shape) for name, value in tensors_of(model).items()}
+        self._by_plain_name = {plain_name(name): name for name in self._shapes}
+        self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
+
+    def name(self, payload: Mapping[str, Tensor] | Sequence[Tensor]) -> dict[str, Tensor]:
+        """Give the payload's tensors the model's names, or raise `UnscorableError`."""
+        if not payload:
+            raise _incompatible("the payload holds no tensors")
+        if isinstance(payload, Mapping):
+            return self._name_dict({plain_name(key): value for key, value in payload.items()})
+        return self._name_list(payload)
+
+    def _name_dict(self, payload: dict[str, Tensor]) -> dict[str, Tensor]:
+        known = {self._by_plain_name[k]: v for k, v in payload.items() if k in self._by_plain_name}
+        complete = self._allow_extras and known and known.keys() >= set(self._trainable)
+        if (len(known) == len(payload) or complete) and self._fits(known):
+            return known
+        relative = ({f"{part}.{k}": v for k, v in payload.items()} for part in self._parts)
+        if fitting := [named for named in relative if self._fits(named)]:
+            return _only(fitting)
+        for name, value in known.items():
+            if tuple(value.shape) != self._shapes[name]:
+                raise _incompatible(
+                    f'"{name}" has shape {tuple(value.shape)}, but the model has '
+                    f"{self._shapes[name]}"
+                )
+        unknown = next(key for key in payload if key not in self._by_plain_name)
+        cause = f'the model has no tensor "{show_name(unknown)}"'
+        if unknown.endswith(".running_mean"):
+            cause += ": the client has a BatchNorm where the model has a GroupNorm, or the like"
+        raise _incompatible(cause)
+
+    def _name_list(self, payload: Sequence[Tensor]) -> dict[str, Tensor]:
+        def fitting(layouts: list[list[str]], extras: bool = False) -> list[dict[str, Tensor]]:
+            sized = (
+                n for n in layouts if len(n) == len(payload) or (extras and len(n) < len(payload))
+            )
+            named = (dict(zip(names, payload, strict=False)) for names in sized if names)
+            return [candidate for candidate in named if self._fits(candidate)]
+
+        if whole := fitting(self._whole_model):
+            return whole[0]
+        if self._allow_extras and (whole := fitting(self._whole_model, extras=True)):
+            return whole[0]
+        if [(math.prod(shape),) for shape in self._shapes.values()] == [t.shape for t in payload]:
+            pairs = zip(self._shapes.items(), payload, strict=True)  # Android sends no shapes
+            return {name: flat.reshape(shape) for (name, shape), flat in pairs}
+        if partial := fitting(self._part_of_model):
+            return _only(partial)
+        raise _incompatible(
+            f"a list of {plural(len(payload), 'array')}, starting with shape "
+            f"{tuple(payload[0].shape)}, fits neither the model's {len(self._shapes)} tensors "
+            "nor a part of them"
+        )
+
+    def _fits(self, named: Mapping[str, Tensor]) -> bool:
+        return all(self._shapes.get(name) == tuple(value.shape) for name, value in named.items())
+
+    @cached_property
+    def _parts(self) -> list[str]:
+        return [name for name, _ in self._model.named_modules() if name]
+
+    @cached_property
+    def _whole_model(self) -> list[list[str]]:
+        names = list(self._shapes)
+        norms = {n for n, module in self._model.named_modules() if isinstance(module, _BatchNorm)}
+        return [
+            names,
+            [name for name in names if not name.endswith("num_batches_tracked")],
+            [name for name, _ in self._model.named_parameters()],
+            self._trainable,
+            [name for name in names if name.rpartition(".")[0] not in norms],
+            [name for name in names if "bn" not in name],  # FedBN, as its authors filter it
+        ]
+
+    @cached_property
+    def _part_of_model(self) -> list[list[str]]:
+        """Each module alone (a head), and all that comes before it (a body)."""
+        layouts = []
+        for names in (list(self._shapes), [name for name, _ in self._model.named_parameters()]):
+            for part in self._parts:
+                if inside := [name for name in names if name.startswith(f"{part}.")]:
+                    layouts += [inside, names[: names.index(inside[0])]]
+        return layouts
+
+
+def _only(candidates: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    if other := next((c for c in candidates if c.keys() != candidates[0].keys()), None):
+        raise _incompatible(
+            f'the payload fits the model at both "{next(iter(candidates[0]))}" and '
+            f'"{next(iter(other))}"'
+        )
+    return candidates[0]
+
+
+def _incompatible(cause: str) -> UnscorableError:
+    return UnscorableError(Status.INCOMPATIBLE, f"{cause}; {_REMEDY}")
+
+
+class BatchNorms:
+    """A model's BatchNorm layers that keep statistics."""
+
+    def __init__(self, model: nn.Module) -> None:
+        norms = ((n, m) for n, m in model.named_modules() if isinstance(m, _BatchNorm))
+        self._names = [name for name, norm in norms if norm.running_mean is not None]
+
+    def lack_statistics(self, received: Collection[str]) -> bool:
+        return bool(self._names) and not any(f"{n}.running_mean" in received for n in self._names)
+
+    def check_none_was_swapped(self, payload: object) -> None:
+        """A GroupNorm's weights fit a BatchNorm, so only a payload's origin can tell them apart.
+
+        Opacus marks its keys and cannot train BatchNorm. A `state_dict()` that is still whole
+        notes each module's version, which is 1 for a GroupNorm and 2 for a BatchNorm.
+        """
+        if not self._names or not isinstance(payload, Mapping):
+            return
+        keys = {plain_name(str(key)): str(key) for key in payload}
+        notes = {plain_name(name): note for name, note in getattr(payload, "_metadata", {}).items()}
+        for name in map(plain_name, self._names):
+            if f"{name}.weight" in keys and f"{name}.running_mean" not in keys:
+                is_private = keys[f"{name}.weight"].startswith(_OPACUS_PREFIX)
+                if is_private or notes.get(name, {}).get("version") == 1:
+                    raise UnscorableError(
+                        Status.INCOMPATIBLE,
+                        f'"{name}" is a BatchNorm, but the client seems to have swapped it for a '
+                        f"GroupNorm, as Opacus does; {SWAP_REMEDY}",
+                    )

@@ -1,0 +1,158 @@
+"""Turn a payload into the full weights of a model."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.backend.payloads.copies import clone_model
+from flwr_nmi.backend.payloads.layouts import BatchNorms, PayloadLayouts
+from flwr_nmi.backend.payloads.weights import (
+    ModelWeights,
+    Tensors,
+    assign,
+    first_names,
+    non_finite,
+    tensors_of,
+)
+from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.runtime.random_state import PrivateGenerator, undoing_shared_draws
+from flwr_nmi.runtime.text import describe
+
+Weights = Mapping[str, Any] | Sequence[Any]
+LoadFn = Callable[[Any, Any], object]
+
+
+class WeightReader:
+    """Reads payloads for one model. It changes neither the model nor the payloads."""
+
+    def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
+        self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
+        self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
+        self.batch_norms = BatchNorms(model)
+        first = first_names(model)
+        self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
+        # Attention masks and quantization observers are infinite by design.
+        self._may_be_infinite = set(non_finite(self.template.tensors)) - set(
+            self.template.parameters
+        )
+
+    @cached_property
+    def template(self) -> ModelWeights:
+        tensors = tensors_of(self._model)
+        initial = {name: tensors[name].detach().cpu() for name in self._first_name.values()}
+        parameters = tuple(name for name, _ in self._model.named_parameters() if name in initial)
+        return ModelWeights(initial, frozenset(), parameters)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The template shares the model's memory, but a pickle would hold both."""
+        return {name: value for name, value in vars(self).items() if name != "template"}
+
+    def read(self, weights: Weights, onto: ModelWeights, *, delta: bool = False) -> ModelWeights:
+        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`.
+
+        A tensor that was sent unchanged is shared with `onto`, so no later step reads it again.
+        """
+        base = onto.tensors
+        if self._load_fn is None:
+            self.batch_norms.check_none_was_swapped(weights)
+            sent = self._layouts.name(_as_tensors(weights))
+        else:
+            sent = self._sent_through(self._load_fn, weights, base, delta)
+        new = {self._first_name[key]: value for key, value in sent.items()}
+        for name, value in new.items():
+            _check_is_not_quantized(name, value, base[name])
+            value = (base[name] + value if delta else value).to(base[name].dtype)
+            new[name] = base[name] if torch.equal(value, base[name]) else value
+        sound = {} if onto is self.template else base
+        unseen = {name: value for name, value in new.items() if value is not sound.get(name)}
+        if broken := [name for name in non_finite(unseen) if name not in self._may_be_infinite]:
+            raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
+        return onto.overlaid(new)
+
+    def build(self, tensors: Tensors) -> nn.Module:
+        """A new model that holds `tensors`."""
+        model = clone_model(self._model)
+        assign(tensors_of(model), tensors)
+        return model
+
+    def tensors_from(self, model: nn.Module) -> Tensors:
+        """The tensors of a model that `build` made."""
+        tensors = tensors_of(model)
+        return {name: tensors[name].detach().cpu() for name in self.template.tensors}
+
+    def _sent_through(
+        self, load_fn: LoadFn, weights: Weights, base: Tensors, delta: bool
+    ) -> Tensors:
+        zeros = {name: t.new_zeros(()).expand_as(t) for name, t in base.items()}
+        onto, other = (zeros, base) if delta else (base, zeros)
+        sent = self._load_with(load_fn, weights, onto)
+        # If `load_fn` changed nothing, load the payload over different weights, to tell an
+        # unchanged model from a loader that does nothing.
+        if not sent and not self._load_with(load_fn, weights, other):
+            raise UnscorableError(
+                Status.INCOMPATIBLE,
+                "load_fn loaded nothing; it must change the model that it is given, "
+                "and load_state_dict(strict=False) hides keys that do not match",
+            )
+        return sent
+
+    def _load_with(self, load_fn: LoadFn, weights: Weights, base: Tensors) -> dict[str, Tensor]:
+        model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
+        try:
+            with torch.no_grad(), PrivateGenerator(seed=0), undoing_shared_draws():
+                load_fn(model, copy.deepcopy(_unpacked(weights)))
+        except (MemoryError, torch.cuda.OutOfMemoryError):
+            raise
+        except Exception as error:
+            reason = f"load_fn raised {describe(error)}"
+            raise UnscorableError(Status.INCOMPATIBLE, reason) from error
+        loaded = self._layouts.name(_as_tensors(tensors_of(model))).items()
+        return {n: t for n, t in loaded if not torch.equal(t, base[self._first_name[n]])}
+
+
+def is_numbered(keys: Iterable[Any]) -> bool:
+    """Flower gives a list the keys "0", "1" and so on."""
+    return all(key == str(index) for index, key in enumerate(keys))
+
+
+def _check_is_not_quantized(name: str, value: Tensor, expected: Tensor) -> None:
+    if expected.is_floating_point() and not value.is_floating_point():
+        raise UnscorableError(
+            Status.INCOMPATIBLE,
+            f'"{name}" holds {str(value.dtype).removeprefix("torch.")} where floats belong, as '
+            "quantized or masked weights do; pass a load_fn(model, weights) that decodes them",
+        )
+
+
+def _unpacked(weights: Weights) -> Weights:
+    """A plain dict or list. This is where a lazy payload is decoded."""
+    if not isinstance(weights, Mapping):
+        return list(weights)
+    return list(weights.values()) if is_numbered(weights) else OrderedDict(weights)
+
+
+def _as_tensors(weights: Weights) -> dict[str, Tensor] | list[Tensor]:
+    try:
+        weights = _unpacked(weights)
+        if isinstance(weights, Mapping):
+            items = ((str(key), value) for key, value in weights.items())
+            return {k: _as_tensor(v) for k, v in items if not k.endswith("_extra_state")}
+        return [_as_tensor(value) for value in weights]
+    except (TypeError, ValueError) as error:
+        raise UnscorableError(
+            Status.INCOMPATIBLE,
+            f"the payload is not a state dict or a list of numeric arrays ({describe(error)})",
+        ) from error
+
+
+def _as_tensor(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach().cpu()
+    array = value.numpy() if hasattr(value, "numpy") else value  # as Flower's Array has
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -1,0 +1,1 @@
+"""Find the call, the layer and the predictions, once, at construction."""

@@ -1,0 +1,1 @@
+"""The public samples: reading, batching, padding and labels."""

@@ -1,0 +1,204 @@
+"""Read the public data once, so that every model sees the same rows in the same order."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+
+from flwr_nmi.backend.public_data import batches
+from flwr_nmi.backend.public_data.batches import Batch
+from flwr_nmi.backend.public_data.loader_batches import contents, sample_batches
+from flwr_nmi.runtime.memory import require_memory
+from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
+from flwr_nmi.runtime.text import describe
+
+_READ_ROWS = 256
+_EMPTY = "data is empty; pass a few hundred public samples or more"
+
+
+@dataclass(frozen=True)
+class PublicData:
+    """`samples` rows, out of the `total` that were offered.
+
+    With `are_loader_batches`, the blocks are a loader's own, which only the user's function can
+    read. Both counts are then estimates.
+    """
+
+    blocks: list[Batch]
+    samples: int
+    total: int
+    fingerprint: str
+    are_loader_batches: bool = False
+
+
+def read_public_data(
+    data: Any, max_samples: int | None, seed: int, keep_batches: bool = False
+) -> PublicData:
+    """Copy `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches."""
+    # A shuffling loader draws from torch alone. A transform may draw from anything.
+    with PrivateGenerator(seed) if _is_plain_storage(data) else isolated_random_state(seed):
+        rng = np.random.default_rng(seed)
+        if keep_batches and _is_loader(data):
+            return _read_loader_batches(data, max_samples, rng)
+        return _read(data, max_samples, rng)
+
+
+def _is_loader(data: Any) -> bool:
+    is_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
+    return isinstance(data, Iterable) and not is_samples
+
+
+def _read_loader_batches(
+    loader: Any, max_samples: int | None, rng: np.random.Generator
+) -> PublicData:
+    with _restoring_generators(loader):
+        blocks, samples, total = sample_batches(loader, max_samples, rng)
+    if not blocks:
+        raise ValueError(_EMPTY)
+    return PublicData(
+        blocks, samples, total, _fingerprint(map(contents, blocks)), are_loader_batches=True
+    )
+
+
+def _is_plain_storage(data: Any) -> bool:
+    """Whether reading it runs none of the user's code."""
+    if type(data) is DataLoader:
+        samplers = (data.sampler, data.batch_sampler)
+        plain = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
+        return plain and data.collate_fn is default_collate and _is_plain_storage(data.dataset)
+    if type(data) is Subset:
+        return _is_plain_storage(data.dataset)
+    return _is_one_batch(data) or type(data) in (list, tuple, TensorDataset)
+
+
+def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> PublicData:
+    try:
+        if isinstance(data, str | bytes):
+            raise TypeError("it is a string")
+        if _is_one_batch(data):
+            blocks, total = _sample_stream([data], max_samples, rng)
+        elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
+            blocks, total = _sample_dataset(data, max_samples, rng), len(data)
+        else:
+            with _restoring_generators(data):
+                stream = map(_as_batch, data) if isinstance(data, IterableDataset) else data
+                blocks, total = _sample_stream(stream, max_samples, rng)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"cannot read data of type {type(data).__name__} ({describe(error)}); pass a tensor, "
+            "a NumPy array, a DataFrame, or a Dataset or DataLoader of tensors, (x, y) pairs or "
+            "dicts. Batches of any other kind need a DataLoader, and output_fn or embed_fn"
+        ) from error
+    if total == 0:
+        raise ValueError(_EMPTY)
+    blocks = batches.join(blocks)
+    samples = sum(map(batches.count_rows, blocks))
+    return PublicData(blocks, samples, total, _fingerprint(map(batches.columns, blocks)))
+
+
+def _is_one_batch(data: Any) -> bool:
+    is_pair = isinstance(data, tuple) and len(data) <= 3
+    return is_pair or batches.is_table(data) or isinstance(data, Tensor | np.ndarray | Mapping)
+
+
+def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -> list[Batch]:
+    rows = _lowest(rng.random(len(dataset)), limit)
+    if rows:
+        _check_fits(batches.count_bytes(_as_batch(dataset[0])) * len(rows), len(rows))
+    return [
+        block
+        for start in range(0, len(rows), _READ_ROWS)
+        for block in batches.join([_as_batch(dataset[i]) for i in rows[start : start + _READ_ROWS]])
+    ]
+
+
+def _sample_stream(
+    stream: Iterable[Any], limit: int | None, rng: np.random.Generator
+) -> tuple[list[Batch], int]:
+    """A uniform sample in one pass and bounded memory: the rows with the lowest random keys."""
+    kept: list[tuple[Batch, Any]] = []
+    total = held = 0
+    for batch in stream:
+        if isinstance(batch, Tensor | np.ndarray) and limit is not None and len(batch) > limit:
+            keys = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
+            rows = _lowest(keys, limit)
+            batch, keys, total = batches.to_plain(batch[rows]), keys[rows], total + len(batch)
+        else:
+            if isinstance(batch, Tensor | np.ndarray):
+                _check_fits(batch.nbytes, len(batch))
+            batch = batches.to_plain(batch)
+            keys = rng.random(batches.count_rows(batch))
+            total += len(keys)
+        if len(keys):
+            kept.append((batch, keys))
+            held += len(keys)
+            _check_fits(batches.count_bytes(batch) // len(keys) * held, held)
+        if limit is not None and held > 2 * limit:
+            kept, held = _prune(kept, limit), limit
+    if limit is not None and held > limit:
+        kept = _prune(kept, limit)
+    return [batch for batch, _ in kept], total
+
+
+def _prune(kept: list[tuple[Batch, Any]], limit: int) -> list[tuple[Batch, Any]]:
+    highest = np.sort(np.concatenate([keys for _, keys in kept]))[limit - 1]
+    return [
+        (batches.take(batch, rows), keys[rows])
+        for batch, keys in kept
+        if (rows := np.flatnonzero(keys <= highest).tolist())
+    ]
+
+
+def _lowest(keys: Any, limit: int | None) -> list[int]:
+    return sorted(np.argsort(keys)[:limit].tolist())
+
+
+def _check_fits(size: int, rows: int) -> None:
+    require_memory(2 * size, f"keeping {rows:,} public samples", "lower max_samples")
+
+
+def _as_batch(sample: Any) -> Batch:
+    if isinstance(sample, Mapping):  # Hugging Face rows hold token ids and pixels as lists
+        sample = {k: np.asarray(v) if _holds_numbers(v) else v for k, v in sample.items()}
+    elif isinstance(sample, list) and _holds_numbers(sample):
+        sample = np.asarray(sample)
+    return batches.to_plain(default_collate([batches.duplicate(sample, batches.to_plain)]))
+
+
+def _holds_numbers(value: Any) -> bool:
+    while isinstance(value, list) and value:
+        value = value[0]
+        if isinstance(value, int | float):
+            return True
+    return False
+
+
+@contextmanager
+def _restoring_generators(loader: Any) -> Iterator[None]:
+    """A DataLoader may shuffle with a generator that training draws from too."""
+    owners = (loader, getattr(loader, "sampler", None))
+    generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
+    states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def _fingerprint(blocks: Iterable[Iterable[Any]]) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        for column in block:
+            if isinstance(column, Tensor):
+                digest.update(f"{column.dtype}{tuple(column.shape)}".encode())
+                digest.update(column.contiguous().flatten().view(torch.uint8).numpy().data)
+            else:
+                digest.update(ascii(column).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,175 @@
+"""Run a model over the public data and collect the watched layers."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.backend.payloads.copies import clone_model
+from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, tensors_of
+from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
+from flwr_nmi.backend.public_data.feeds import Feed
+from flwr_nmi.backend.running.hooks import intercepting, listening
+from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap
+from flwr_nmi.backend.running.pooling import UnknownPaddingError
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
+
+_ROUNDING = 1e-4  # of the largest value
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """One (n_samples, n_features) array a watched layer, and the predictions if any are read."""
+
+    layers: Sequence[Floats]
+    output: Floats | None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A model's weights and its embedding of the public data."""
+
+    weights: ModelWeights
+    embedding: Embedding
+
+
+class CachingEmbedder(Protocol):
+    def embed(self, embedder: "Embedder", tensors: Tensors, base: Tensors) -> Embedding:
+        """Run `tensors`, which were trained from `base`, reusing what earlier runs computed."""
+
+
+AroundFeed = Callable[[nn.Module, int], AbstractContextManager[object]]
+
+
+class _StopForward(BaseException):
+    """Ends a forward pass early. Not an Exception, which the model might catch."""
+
+
+class Embedder:
+    """A working copy of the model. One thread uses it at a time."""
+
+    def __init__(self, model: nn.Module, plan: Plan, device: torch.device) -> None:
+        self._plan = plan
+        self._model = clone_model(model).to(device).eval()
+        for tune in plan.tunings:
+            tune(self._model)
+        self._tensors = tensors_of(self._model)
+
+    def embed(
+        self, tensors: Tensors, around: AroundFeed | None = None, feeds: list[Feed] | None = None
+    ) -> Embedding:
+        """Raises `UnscorableError` if the model's activations are not finite."""
+        assign(self._tensors, tensors)
+        plan = replace(self._plan, feeds=feeds, row_order=None) if feeds else self._plan
+        columns = zip(*run_plan(self._model, plan, around), strict=True)
+        arrays = [_joined(column) for column in columns]
+        output = arrays.pop() if plan.readout else None
+        if plan.row_order is not None:
+            arrays = [array[plan.row_order] for array in arrays]
+        for tap, array in zip(plan.taps, arrays, strict=True):
+            if not np.isfinite(array).all():
+                raise _non_finite(tap.name)
+        if output is not None and not np.isfinite(output).all():
+            if not (output < np.inf).all():
+                raise _non_finite(OUTPUT)
+            output = None  # minus infinity is a masked class: no fault, but it cannot be compared
+        return Embedding(arrays, output)
+
+
+def agree(a: Embedding, b: Embedding) -> bool:
+    """Whether two ways to run one model gave the same, but for rounding."""
+    pairs = zip((*a.layers, a.output), (*b.layers, b.output), strict=True)
+    return all(x is y or _are_close(x, y) for x, y in pairs)
+
+
+def _are_close(a: Floats | None, b: Floats | None) -> bool:
+    if a is None or b is None or a.shape != b.shape:
+        return False
+    return bool(np.abs(a - b).max() <= _ROUNDING * np.abs(b).max())
+
+
+def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> list[list[Tensor]]:
+    """For each feed: each tap's vectors, and then the predictions."""
+    passes = _Passes(model, plan)
+    with torch.no_grad(), _shared_draws(plan), _torch_draws(plan), ExitStack() as stack:
+        if plan.head:
+            stack.enter_context(intercepting(model.get_submodule(plan.head), passes.predict))
+        for tap in plan.taps:
+            if tap.module is not None and tap.module != plan.head:
+                listener = partial(passes.capture, tap)
+                stack.enter_context(listening(model.get_submodule(tap.module), listener))
+        results = []
+        for number, feed in enumerate(plan.feeds):
+            with around(model, number) if around else nullcontext():
+                results.append(passes.run(feed))
+        return results
+
+
+class _Passes:
+    def __init__(self, model: nn.Module, plan: Plan) -> None:
+        self._model, self._plan, self._feed = model, plan, plan.feeds[0]
+        self._seen: dict[Tap, Tensor] = {}
+        self._predictions: list[Tensor] = []
+
+    def run(self, feed: Feed) -> list[Tensor]:
+        plan, self._feed = self._plan, feed
+        self._seen, self._predictions = {}, []
+        batch = duplicate(feed.batch) if plan.copies_input else shallow_copy(feed.batch)
+        with suppress(_StopForward):
+            result = plan.call(self._model, batch)
+            for tap in plan.taps:
+                if tap.module is None:
+                    self._keep(tap, result)
+            self._predictions = [plan.readout(result, feed)] if plan.readout else []
+        return [*(self._seen[tap] for tap in plan.taps), *self._predictions]
+
+    def predict(self, head: Callable[[Tensor], Tensor], hidden: Tensor) -> None:
+        """Run the head at the compared positions alone, and end the pass."""
+        for tap in self._plan.taps:
+            if tap.module == self._plan.head:
+                self._keep(tap, ((hidden,), {}))
+        self._predictions = [head(self._feed.pick(hidden)).float()]
+        raise _StopForward
+
+    def capture(self, tap: Tap, given: Any, output: Any) -> None:
+        self._keep(tap, given if tap.takes_input else output)
+        if self._plan.stops_early and len(self._seen) == len(self._plan.taps):
+            raise _StopForward
+
+    def _keep(self, tap: Tap, value: Any) -> None:
+        feed = self._feed
+        mask = feed.real if tap.is_before_decoder else feed.real_outputs
+        try:
+            self._seen[tap] = tap.pooling(tap.tensor(value), feed.rows, mask)[: feed.kept]
+        except UnknownPaddingError as error:
+            raise UnknownPaddingError(
+                f'"{tap.name}" {error}, so its padding cannot be left out; choose another '
+                "layer, or pool it yourself in embed_fn(model, batch)"
+            ) from None
+
+
+def _torch_draws(plan: Plan) -> AbstractContextManager[object]:
+    """Two models that drew the same noise would agree on it, so it is replaced by its mean."""
+    is_random = plan.randomness is not Randomness.NONE
+    return PrivateGenerator(plan.seed, noiseless=True) if is_random else nullcontext()
+
+
+def _shared_draws(plan: Plan) -> AbstractContextManager[object]:
+    is_shared = plan.randomness is Randomness.SHARED
+    return isolated_random_state(plan.seed) if is_shared else nullcontext()
+
+
+def _joined(pieces: Sequence[Tensor]) -> Floats:
+    return (torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]).cpu().numpy()
+
+
+def _non_finite(layer: str) -> UnscorableError:
+    reason = f'the weights are finite, but the model gives NaN or infinity at "{layer}"'
+    return UnscorableError(Status.NON_FINITE, reason)

@@ -1,0 +1,1 @@
+"""Optional, quicker ways to run a model. `selection.py` lists them."""

@@ -1,0 +1,207 @@
+"""Run a frozen prefix once a round: cache what its modules return, and replay that."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from flwr_nmi.backend.payloads.weights import Tensors, same
+from flwr_nmi.backend.public_data.feeds import Feed
+from flwr_nmi.backend.running.hooks import intercepting
+from flwr_nmi.backend.running.passes import Embedder, Embedding, agree
+from flwr_nmi.backend.speedups.execution_order import ExecutionOrder, ModuleCall
+from flwr_nmi.runtime.guard import logger
+from flwr_nmi.runtime.text import describe
+
+Forward = Callable[..., Any]
+
+_BYTES_FOR_ACTIVATIONS = 256 << 20
+_MOST_PROOFS = 16
+
+Prefix = tuple[ModuleCall, ...]
+
+
+class CacheMissError(RuntimeError):
+    """The model made other calls than it did when it was traced, or used a placeholder."""
+
+
+class _Placeholder(Tensor):
+    """Stands for an output that was not kept. It has a shape and no values, and any use raises."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: Tensor) -> "_Placeholder":
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise CacheMissError(f"{func} used an output that was not kept")
+
+
+@dataclass
+class ActivationCache:
+    """The outputs of `calls`, for as many feeds as fit into `room` bytes.
+
+    An output that is not `needed` is played back as a placeholder.
+    """
+
+    calls: Sequence[ModuleCall]
+    needed: Sequence[bool]
+    room: int
+    feeds: list[list[Any]] = field(default_factory=list)
+
+    @contextmanager
+    def recording(self, model: nn.Module, feed: int) -> Iterator[None]:
+        outputs: list[Any] = []
+        depth = 0
+
+        def around(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
+            depth += 1
+            output = forward(*args, **kwargs)
+            depth -= 1
+            if not depth and self._is_next(name, len(outputs)):
+                keep = torch.clone if self.needed[len(outputs)] else _Placeholder
+                outputs.append(tree_map_only(Tensor, keep, output))
+            return output
+
+        with self._intercepting(model, around) if feed == len(self.feeds) else nullcontext():
+            yield
+        size = sum(leaf.nbytes for leaf in tree_leaves(outputs) if type(leaf) is Tensor)
+        if len(outputs) == len(self.calls) and size <= self.room:
+            self.feeds.append(outputs)
+            self.room -= size
+
+    def playing(self, model: nn.Module, feed: int) -> AbstractContextManager[object]:
+        played = 0
+
+        def around(name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal played
+            if not self._is_next(name, played):
+                return forward(*args, **kwargs)
+            call, output, is_needed = (
+                self.calls[played],
+                self.feeds[feed][played],
+                self.needed[played],
+            )
+            played += 1
+            if call.changes_input and any(type(x) is Tensor for x in tree_leaves((args, kwargs))):
+                return forward(*args, **kwargs)  # its caller may go on to use the changed input
+            return tree_map_only(Tensor, torch.clone if is_needed else _Placeholder, output)
+
+        return self._intercepting(model, around) if feed < len(self.feeds) else nullcontext()
+
+    def _is_next(self, name: str, place: int) -> bool:
+        """A module may also be called after the last cached call, as a shared activation is."""
+        if place < len(self.calls) and name != self.calls[place].name:
+            raise CacheMissError(name)
+        return place < len(self.calls)
+
+    @contextmanager
+    def _intercepting(self, model: nn.Module, around: Forward) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in {call.name for call in self.calls}:
+                stack.enter_context(intercepting(model.get_submodule(name), partial(around, name)))
+            yield
+
+
+@dataclass(frozen=True)
+class _Recording:
+    weights: Tensors
+    cache: ActivationCache
+
+
+class PrefixCache:
+    """The first client with a frozen prefix is run in full, and its activations serve the rest."""
+
+    def __init__(self, schedule: ExecutionOrder, trial: Feed, other: Feed) -> None:
+        self._schedule, self._trial, self._other = schedule, trial, other
+        self._proofs: dict[Prefix, list[bool] | None] = {}
+        self._recordings: dict[Prefix, _Recording] = {}
+        self._one_recorder = threading.Lock()
+
+    def embed(self, embedder: Embedder, tensors: Tensors, base: Tensors) -> Embedding:
+        """`base` is what `tensors` were trained from. It is kept, so it must not change."""
+        order, count = self._schedule.order, self._schedule.count_unchanged(tensors, base)
+        prefix = self._schedule.calls_within(count) if count < len(order) else ()
+        if not prefix:
+            return embedder.embed(tensors)
+        frozen = {name: base[name] for name in order[: prefix[-1].used]}
+        with self._one_recorder:
+            recording = self._recordings.get(prefix)
+            if recording and same(frozen, recording.weights):
+                self._recordings[prefix] = replace(recording, weights=frozen)  # quicker next time
+            elif needed := self._prove(embedder, tensors, prefix):
+                return self._record(embedder, tensors, prefix, needed, frozen)
+            else:
+                recording = None
+        if recording:
+            try:
+                return embedder.embed(tensors, recording.cache.playing)
+            except Exception as error:  # whatever it was, a full pass shows whether it is real
+                _give_up(prefix, describe(error))
+        return embedder.embed(tensors)
+
+    def _record(
+        self,
+        embedder: Embedder,
+        tensors: Tensors,
+        prefix: Prefix,
+        needed: list[bool],
+        frozen: Tensors,
+    ) -> Embedding:
+        # Clients may to_plain different shares of one model. Another model's tapes are of no use.
+        others = ((c, r) for c, r in self._recordings.items() if c != prefix)
+        self._recordings = {c: r for c, r in others if same(frozen, frozen | r.weights)}
+        room = min([_BYTES_FOR_ACTIVATIONS, *(r.cache.room for r in self._recordings.values())])
+        cache = ActivationCache(prefix, needed, room)
+        try:
+            embedding = embedder.embed(tensors, cache.recording)
+        except CacheMissError as error:
+            _give_up(prefix, describe(error))
+            self._proofs[prefix] = None
+            return embedder.embed(tensors)
+        if not cache.feeds:
+            _give_up(prefix, "its outputs take too much memory")
+        self._recordings[prefix] = _Recording(frozen, cache)
+        return embedding
+
+    def _prove(self, embedder: Embedder, tensors: Tensors, prefix: Prefix) -> list[bool] | None:
+        """Which of the prefix's outputs later layers use, or `None` if it cannot be replayed."""
+        if prefix not in self._proofs and len(self._proofs) < _MOST_PROOFS:
+            try:
+                self._proofs[prefix] = self._find_needed(embedder, tensors, prefix)
+            except Exception as error:  # these weights may be broken, and the next ones sound
+                _give_up(prefix, describe(error))
+        return self._proofs.get(prefix)
+
+    def _find_needed(
+        self, embedder: Embedder, tensors: Tensors, prefix: Prefix
+    ) -> list[bool] | None:
+        cache = ActivationCache(prefix, [True] * len(prefix), _BYTES_FOR_ACTIVATIONS)
+        expected = embedder.embed(tensors, cache.recording, [self._trial])
+        embedder.embed({}, feeds=[self._other])  # overwrites what a module stores on itself
+
+        def is_enough(needed: list[bool]) -> bool:
+            with suppress(Exception):
+                played = embedder.embed({}, replace(cache, needed=needed).playing, [self._trial])
+                return agree(played, expected)
+            return False
+
+        needed = [True] * len(prefix)
+        if not (cache.feeds and is_enough(needed)):
+            _give_up(prefix, "a replay changes the result")
+            return None
+        for place in range(len(prefix)):
+            needed[place] = not is_enough([*needed[:place], False, *needed[place + 1 :]])
+        return needed
+
+
+def _give_up(prefix: Prefix, reason: str) -> None:
+    logger.debug('NMI: the frozen prefix up to "%s" is run in full: %s.', prefix[-1].name, reason)

@@ -1,0 +1,208 @@
+"""Quicker ways to the same outputs. Each is tried on the model, and given up with a reason."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from flwr_nmi.backend.payloads.copies import clone_model
+from flwr_nmi.backend.payloads.weights import Tensors
+from flwr_nmi.backend.public_data import batches
+from flwr_nmi.backend.public_data.batches import Batch
+from flwr_nmi.backend.public_data.feeds import Feed, Masking
+from flwr_nmi.backend.running.hooks import listening
+from flwr_nmi.backend.running.passes import Embedder, agree
+from flwr_nmi.backend.running.plan import Plan, Randomness
+from flwr_nmi.backend.speedups.convolutions import tune_convolutions, tune_pooling
+from flwr_nmi.backend.speedups.execution_order import trace_execution_order
+from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache
+from flwr_nmi.runtime.guard import logger
+from flwr_nmi.runtime.text import describe
+
+_PADDED_TRIALS = 8
+_NOISE = 0.1  # of a parameter's mean size
+
+
+class UnsuitableError(Exception):
+    """Why a speed-up is not used for this model."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a speed-up is tried on.
+
+    Parameters
+    ----------
+    feed, blocks, masking
+        A few samples, all of the public data, and how both show their padding.
+    modules_run : sequence of str
+        The modules that a pass calls, in the order in which they finish.
+    has_user_function : bool
+        Whether `embed_fn` or `output_fn` makes the call, and so may do anything.
+    """
+
+    model: nn.Module
+    device: torch.device
+    feed: Feed
+    blocks: Sequence[Batch]
+    masking: Masking
+    modules_run: Sequence[str]
+    has_user_function: bool
+
+    def run(self, plan: Plan) -> object:
+        return plan.call(self.model, batches.duplicate(self.feed.batch))
+
+    def checked(self, plain: Plan, quick: Plan) -> Plan:
+        embedders = (Embedder(self.model, plan, self.device) for plan in (quick, plain))
+        results = (embedder.embed({}, feeds=[self.feed]) for embedder in embedders)
+        _require(agree(*results), "it changes the result")
+        return quick
+
+
+Speedup = Callable[[Plan, Trial], Plan]
+
+
+def add_speedups(speedups: Mapping[str, Speedup], plan: Plan, trial: Trial) -> Plan:
+    for name, add in speedups.items():
+        try:
+            plan = replace(add(plan, trial), speedups=(*plan.speedups, name))
+        except Exception as error:  # whatever went wrong, plain passes are known to work
+            reason = error if isinstance(error, UnsuitableError) else describe(error)
+            logger.debug('NMI: the speed-up "%s" is not used: %s.', name, reason)
+    return plan
+
+
+def _batch_by_length(plan: Plan, trial: Trial) -> Plan:
+    """Batch samples of like lengths, and cut their padding off."""
+    _require(not trial.has_user_function, "embed_fn or output_fn gets the batches")
+    _require(all(feed.kept == feed.rows for feed in plan.feeds), "the batch size is fixed")
+    _require(not trial.masking.decoded, "the model has a decoder")
+    _check_padding_is_ignored(plan, trial)
+    size, feeds, places = max(feed.rows for feed in plan.feeds), [], np.zeros(0, np.intp)
+    for block in trial.blocks:
+        order = _lengths(trial.masking.feed(block, batches.count_rows(block))).argsort(stable=True)
+        places = np.append(places, len(places) + np.argsort(order.tolist()))
+        for part in batches.split([batches.take(block, order.tolist())], size):
+            feeds.append(
+                _trimmed(trial.masking.feed(part, batches.count_rows(part)), trial.masking)
+            )
+    return replace(plan, feeds=feeds, row_order=places)
+
+
+def _stop_early(plan: Plan, trial: Trial) -> Plan:
+    """End each pass after the last watched layer."""
+    _require(plan.readout is None, "the predictions are read")
+    runs = (trial.modules_run.count(tap.module) for tap in plan.taps)
+    _require(all(count == 1 for count in runs), "a watched layer is no module that runs just once")
+    return replace(plan, stops_early=True)
+
+
+def _reuse_frozen_prefix(plan: Plan, trial: Trial) -> Plan:
+    """Run leading layers that the clients leave unchanged once a round."""
+    _require_plain_passes(plan, trial)
+    watched = {tap.module for tap in plan.taps if tap.module}
+    schedule = trace_execution_order(trial.model, partial(trial.run, plan), watched)
+    _require(bool(schedule.spans), "no module's call can be skipped")
+    return replace(plan, new_prefix_cache=partial(PrefixCache, schedule, trial.feed, plan.feeds[0]))
+
+
+def _sample_the_head(plan: Plan, trial: Trial) -> Plan:
+    """Apply a last linear layer, such as a vocabulary head, to the compared positions alone."""
+    _require_plain_passes(plan, trial)
+    if not plan.readout or plan.readout.units == 1:
+        raise UnsuitableError("there is one prediction a sample")
+    modules = {name: trial.model.get_submodule(name) for name in trial.modules_run}
+    name = next((n for n in reversed(trial.modules_run) if isinstance(modules[n], nn.Linear)), "")
+    _require(bool(name), "the model has no linear layer")
+    # A step after the head may do nothing to these values and much to others, as a soft cap or a
+    # bias that starts at zero does. So the predictions must be the head's own, untouched tensor.
+    made: list[tuple[Tensor, int]] = []
+    with listening(modules[name], lambda _, output: made.append((output, output._version))):
+        predictions = batches.at(trial.run(plan), plan.readout.path)
+    output, version = made[0]
+    is_untouched = predictions.data_ptr() == output.data_ptr() and output._version == version
+    _require(is_untouched, f'the model changes what "{name}" gives')
+    return trial.checked(plan, replace(plan, head=name))
+
+
+def _swap_layers(tune: Callable[[nn.Module], bool], plan: Plan, trial: Trial) -> Plan:
+    """Put quicker forms of some layers in their place. Channels-last can break `view()`."""
+    _require(trial.device.type == "cpu", "it is for a CPU")
+    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+    is_convolutional = any(isinstance(module, nn.Conv2d) for module in trial.model.modules())
+    _require(is_convolutional and tune(clone_model(trial.model)), "the model has no such layer")
+    return trial.checked(plan, replace(plan, tunings=(*plan.tunings, tune)))
+
+
+# The first kind changes the batches, so it comes before the compared positions are chosen.
+OF_BATCHES: Mapping[str, Speedup] = {"batching by length": _batch_by_length}
+OF_PASSES: Mapping[str, Speedup] = {
+    "early stop": _stop_early,
+    "frozen prefix": _reuse_frozen_prefix,
+    "sampled head": _sample_the_head,
+    "max pooling": partial(_swap_layers, tune_pooling),
+    "convolutions": partial(_swap_layers, tune_convolutions),
+}
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise UnsuitableError(otherwise)
+
+
+def _require_plain_passes(plan: Plan, trial: Trial) -> None:
+    _require(not trial.has_user_function, "embed_fn or output_fn makes the call")
+    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+
+
+def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
+    """The weights get noise first: one that starts at zero could hide a path from the padding."""
+    padded = [
+        (feed, row)
+        for feed in plan.feeds
+        if feed.real is not None
+        for row in (~feed.real[:, -1]).nonzero().flatten().tolist()
+    ]
+    _require(bool(padded), "no sample ends in padding")
+    embedder, weights = Embedder(trial.model, plan, trial.device), _noisy_parameters(trial.model)
+    for feed, row in padded[:: len(padded) // _PADDED_TRIALS + 1]:
+        whole = trial.masking.feed(batches.take(feed.batch, [row, row]), rows=2)
+        pair = (_with_real_units(each, plan) for each in (_trimmed(whole, trial.masking), whole))
+        results = (embedder.embed(weights, feeds=[each]) for each in pair)
+        _require(agree(*results), "the model's result depends on the padding")
+
+
+def _noisy_parameters(model: nn.Module) -> Tensors:
+    generator, noisy = torch.Generator().manual_seed(0), {}
+    for name, parameter in model.named_parameters():
+        values = parameter.detach().cpu()
+        size = _NOISE * (float(values.abs().mean()) or 1.0)
+        noisy[name] = values + size * torch.randn(values.shape, generator=generator)
+    return noisy
+
+
+def _lengths(feed: Feed) -> Tensor:
+    """Up to the last real position: only padding at the end can be cut off."""
+    assert feed.real is not None
+    positions = torch.arange(1, feed.real.shape[1] + 1, device=feed.real.device)
+    return (feed.real * positions).amax(dim=1).clamp(min=1)
+
+
+def _trimmed(feed: Feed, masking: Masking) -> Feed:
+    assert feed.real is not None
+    padded, length = feed.real.shape[1], int(_lengths(feed).max())
+
+    def trim(column: Tensor) -> Tensor:
+        is_sequence = column.ndim > 1 and column.shape[1] == padded
+        return (column[:, :length] if is_sequence else column).clone()
+
+    return masking.feed(batches.duplicate(feed.batch, trim), feed.rows)
+
+
+def _with_real_units(feed: Feed, plan: Plan) -> Feed:
+    if plan.readout is None or plan.readout.units == 1 or feed.real is None:
+        return feed
+    return replace(feed, chosen=feed.real.nonzero().cpu())

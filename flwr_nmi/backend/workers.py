@@ -1,0 +1,72 @@
+"""Threads that each own a copy of the model.
+
+One model a thread, with single-threaded libraries, is much faster than one model on all
+cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise compete for the cores.
+"""
+
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Protocol
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+from flwr_nmi.backend.payloads.weights import ModelWeights
+from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Snapshot
+
+_MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
+_MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
+
+
+class Embed(Protocol):
+    def __call__(self, weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
+        """`base` is the model that `weights` were trained from."""
+
+
+def count_workers(model_bytes: int) -> int:
+    affordable = _BYTES_FOR_COPIES // max(model_bytes, 1)
+    return max(1, min(_MAX_WORKERS, torch.get_num_threads(), affordable))
+
+
+def count_head_start(bytes_each: int, workers: int) -> int:
+    """How many clients may wait, embedded, for the reference to be clustered."""
+    return min(_MAX_WAITING, _BYTES_FOR_WAITING // bytes_each) if workers > 1 else 0
+
+
+@contextmanager
+def worker_pool(
+    embedders: list[Embedder], prefix_cache: CachingEmbedder | None
+) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
+    """A pool, and the function that embeds inside it. Thread settings are restored after."""
+    threads = torch.get_num_threads()
+    share = max(1, threads // len(embedders))
+    idle, own = list(embedders), threading.local()
+
+    def start_worker() -> None:
+        own.embedder = idle.pop()
+        torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
+        _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
+        torch.set_num_threads(share)
+
+    def embed(weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
+        if prefix_cache and base:
+            return Snapshot(
+                weights, prefix_cache.embed(own.embedder, weights.tensors, base.tensors)
+            )
+        return Snapshot(weights, own.embedder.embed(weights.tensors))
+
+    pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
+    with _libraries().select(user_api="blas").limit(limits=1):
+        try:
+            yield pool, embed
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()

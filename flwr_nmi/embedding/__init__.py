@@ -1,1 +1,0 @@
-"""Public data and weights in, embeddings out."""

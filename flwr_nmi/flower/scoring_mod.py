@@ -1,0 +1,104 @@
+"""The client mod that scores the local model, and how the server reads what it sends."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from flwr.app import Context, Message, RecordDict
+
+from flwr_nmi.flower.client_name import PREFIX, CallNext, add_scalars, is_training, scalars_of
+from flwr_nmi.flower.payloads import from_content
+from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.records.reports import ClientScore, Status, band
+from flwr_nmi.records.serialization import from_data, stated_fields
+from flwr_nmi.rounds.state import Header, scoring_fingerprint
+from flwr_nmi.runtime.text import printable
+
+Mod = Callable[[Message, Context, CallNext], Message]
+
+_LAYER = f"{PREFIX}layer."
+_SELF_REPORTED = ("status", "reason", *(signal.name for signal in SIGNALS))
+_OTHER_SETUP = ClientScore(
+    Status.INCOMPATIBLE,
+    "it scored itself with other public data, layers or options; "
+    "build the monitor for nmi_mod as the server's is built",
+)
+
+
+def nmi_mod(monitor: DriftMonitor) -> Mod:
+    """A mod that scores the local model against the incoming one, and sends scalars only.
+
+    List it after `secaggplus_mod`, where the local weights are not yet masked. The scalars
+    themselves are never masked. Give `monitor` the server's model, public data and options.
+    """
+    if not isinstance(monitor, DriftMonitor):
+        raise TypeError(
+            "nmi_mod takes a DriftMonitor and returns the mod, as in mods=[nmi_mod(monitor)]; "
+            f"got {type(monitor).__name__}"
+        )
+
+    monitor = monitor.for_clients()  # Ray pickles the mod for every message
+
+    def score_locally(message: Message, context: Context, call_next: CallNext) -> Message:
+        if not (is_training(message) and _is_due(monitor, message)):
+            return call_next(message, context)
+        received = from_content(message.content)  # before the app consumes it
+        reply = call_next(message, context)
+        if received and reply.has_content():
+            # The cause stays in the client's own log: it may describe the client's machine.
+            score = ClientScore(Status.FAILED, "nmi_mod failed on the client; see its log")
+            with monitor.guard("score the local model"):
+                sent = from_content(reply.content)
+                score = monitor.score(sent, received) if sent else _NOTHING_TO_SCORE
+            add_score(reply.content, score, monitor.describe())
+        return reply
+
+    return score_locally
+
+
+_NOTHING_TO_SCORE = ClientScore(
+    Status.NOT_MEASURABLE, "nmi_mod saw no weights in the reply; list it after secaggplus_mod"
+)
+
+
+def _is_due(monitor: DriftMonitor, message: Message) -> bool:
+    number = str(scalars_of(message.content).get("server-round", message.metadata.group_id))
+    return not number.isdecimal() or monitor.is_due(int(number))
+
+
+def add_score(content: RecordDict, score: ClientScore, header: Header | None = None) -> None:
+    """`header` describes the monitor that made the score."""
+    fields = stated_fields(replace(score, layers=None, band=None)) | {"status": str(score.status)}
+    fields |= {"setup": scoring_fingerprint(header)} if header else {}
+    layers = {_LAYER + name: v for name, v in (score.layers or {}).items() if v is not None}
+    add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)
+
+
+def read_score(
+    scalars: Mapping[str, Any], thresholds: Sequence[float], header: Header | None = None
+) -> ClientScore | None:
+    """The score that a client sent, if any. It is checked like any other remote input."""
+    if f"{PREFIX}status" not in scalars:
+        return None
+    fields = {key.removeprefix(PREFIX): v for key, v in scalars.items() if key.startswith(PREFIX)}
+    layers = {k.removeprefix(_LAYER): v for k, v in scalars.items() if k.startswith(_LAYER)}
+    if header and not _matches(header, fields.get("setup"), layers):
+        return _OTHER_SETUP
+    try:
+        sent = {key: fields[key] for key in _SELF_REPORTED if key in fields}
+        score = from_data(ClientScore, sent | {"layers": layers or None})
+        if score.status is Status.OK and score.nmi is None:
+            raise ValueError('"nmi" is missing')
+    except ValueError as error:
+        return ClientScore(Status.INCOMPATIBLE, f"the score that it sent is not valid ({error})")
+    if score.status is Status.OK and score.nmi is not None:
+        return replace(score, reason=None, band=band(score.nmi, thresholds))
+    reason = printable(score.reason or "the client gave no reason")
+    return replace(score, reason=reason, nmi=None, ami=None, cka=None, layers=None)
+
+
+def _matches(header: Header, setup: object, layers: Mapping[str, Any]) -> bool:
+    """A mod of the first release sends no fingerprint, and is trusted to match."""
+    is_same = setup is None or setup == scoring_fingerprint(header)
+    return is_same and layers.keys() <= set(header["settings"]["layers"])

@@ -1,0 +1,171 @@
+"""A model's outputs for each kind of task: how two models' compare, and how good they are."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.special import expit
+
+from flwr_nmi.metrics.arrays import Floats, Labels
+
+MOST_CLASSES = 256  # that are read one by one: a client's class flow grows with their square
+
+_FITTING_STEPS = 12
+_LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
+
+LEAST_PROBABILITY = 1e-30
+_TINY = 1e-30
+
+
+def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
+    """Reweight each class so that the mean of `shares`, of shape (n_classes, n), nears `prior`.
+
+    Returns the new shares and the weights. It is iterative proportional fitting, stopped early.
+    """
+    floor = _LEAST_SHARE * shares.shape[1]
+    wanted = prior * shares.shape[1] + floor
+    shares, weights = shares.astype(np.float64), np.ones(len(prior))  # they span a wide range
+    for _ in range(_FITTING_STEPS):
+        weights *= wanted / (weights * (shares @ (1 / (weights @ shares))) + floor)
+    shares *= weights[:, None] / (weights @ shares)
+    return shares, weights
+
+
+@dataclass(frozen=True)
+class Grade:
+    """Outputs against their labels.
+
+    `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` is the same once any bias
+    toward some classes or values is taken out: skewed clients cause one that the next round undoes.
+    """
+
+    accuracy: float | None
+    loss: float
+    skill: float
+    fair_skill: float
+
+
+class Outputs(ABC):
+    """A model's outputs on the public data. `values` has shape (n_outputs, n_samples)."""
+
+    values: Floats
+
+    @abstractmethod
+    def shift(self, start: Self) -> float:
+        """How far the outputs moved from those of `start`: 0 to 1."""
+
+    @abstractmethod
+    def grade(self, labels: Floats) -> Grade:
+        """`labels` has shape (n_samples, 1) for class numbers, or else that of the outputs."""
+
+    def reversal(self, start: Self) -> float | None:
+        """How far the change points against what `start` had learned: -1 to 1.
+
+        Minus the cosine between the start's values and their change, each centred over the
+        samples. It sees direction alone, so scaling an update does not hide it.
+        """
+        before, energy = start._as_start
+        change = self._contrast.ravel() - before
+        size = float(np.sqrt(energy * (change @ change)))
+        return min(max(-float(before @ change) / size, -1.0), 1.0) if 0 < size < np.inf else None
+
+    @cached_property
+    def _as_start(self) -> tuple[Floats, float]:
+        """The centred values and their squared norm, which every client is compared with."""
+        flat = self._contrast.ravel().astype(np.float64)
+        return flat, float(flat @ flat)
+
+    @cached_property
+    def _contrast(self) -> Floats:
+        contrast: Floats = self.values - self.values.mean(axis=1, keepdims=True)
+        return contrast
+
+
+class Predictions(Outputs):
+    """Logits of shape (n_samples, n_classes), where each sample is of one class."""
+
+    def __init__(self, logits: Floats) -> None:
+        values = np.array(logits.T, order="C")
+        if len(values) == 1:  # one logit stands for two classes
+            values = np.concatenate([np.zeros_like(values), values])
+        values -= values.max(axis=0)
+        self.shares: Floats = np.exp(values)
+        self.shares /= self.shares.sum(axis=0)
+        values -= values.mean(axis=0)
+        self.values = values
+
+    def shift(self, start: Self) -> float:
+        """The share of predicted probability that moved to other classes."""
+        return min(float(np.abs(self.shares - start.shares).sum()) / self.shares.shape[1] / 2, 1.0)
+
+    def grade(self, labels: Floats) -> Grade:
+        truth = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(np.intp)
+        prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
+        answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
+        chances = np.maximum(self.shares[truth, np.arange(len(truth))], LEAST_PROBABILITY)
+        accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
+        return Grade(accuracy, loss, kappa(answers, truth), kappa(fair_answers, truth))
+
+    def rebalanced(self, prior: Floats) -> Floats:
+        """The shares, reweighted to have the mean `prior`, where there are few enough classes."""
+        return self.shares if len(prior) > MOST_CLASSES else rebalance(self.shares, prior)[0]
+
+
+class LabelChances(Outputs):
+    """Logits of shape (n_samples, n_labels), one for each label being present."""
+
+    def __init__(self, logits: Floats) -> None:
+        self.values = np.array(logits.T, order="C")
+        self.chances: Floats = expit(self.values)
+
+    def shift(self, start: Self) -> float:
+        """The mean change in a label's probability."""
+        return float(np.abs(self.chances - start.chances).mean())
+
+    def grade(self, labels: Floats) -> Grade:
+        """The accuracy counts each label of each sample. The skill is their correlation."""
+        is_numbered = labels.shape[1] != len(self.values)
+        truth = np.arange(len(self.values))[:, None] == labels.T if is_numbered else labels.T
+        accuracy = float(((self.values > 0) == (truth > 0.5)).mean())
+        loss = float((np.logaddexp(0, self.values) - truth * self.values).mean())
+        said, true = (each - each.mean(axis=1, keepdims=True) for each in (self.chances, truth))
+        skill = float(np.vdot(said, true) / (np.linalg.norm(said) * np.linalg.norm(true) + _TINY))
+        return Grade(accuracy, abs(loss), skill, skill)
+
+
+class Estimates(Outputs):
+    """Values of shape (n_samples, n_outputs). Each output may have its own unit."""
+
+    def __init__(self, values: Floats) -> None:
+        self.values = np.array(values.T, np.float64, order="C")
+
+    def shift(self, start: Self) -> float:
+        """d / (1 + d), for a mean change of d standard deviations of the start's outputs."""
+        return _bounded(self.values - start.values, start.values)
+
+    def grade(self, labels: Floats) -> Grade:
+        """The loss is the mean squared error, and the skill the share of variance explained."""
+        errors, variance = self.values - labels.T, float(labels.var(axis=0).mean()) + _TINY
+        loss, scatter = float((errors**2).mean()), float(errors.var(axis=1).mean())
+        return Grade(None, loss, max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0))
+
+
+def _bounded(change: Floats, start: Floats) -> float:
+    """Bounded output by output, so that one which was constant cannot dominate the mean."""
+    moved = np.abs(change).mean(axis=1)
+    return float((moved / (moved + start.std(axis=1) + _TINY)).mean())
+
+
+def kappa(answers: Labels, truth: Labels) -> float:
+    """Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives.
+
+    scikit-learn's builds a confusion matrix, which is far too large for a vocabulary.
+    """
+    classes = max(answers.max(), truth.max()) + 1
+    counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
+    by_chance = float(counts[0] @ counts[1]) / len(truth) ** 2
+    return (
+        (float((answers == truth).mean()) - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
+    )

@@ -1,0 +1,284 @@
+"""What the monitor reports. What was not measured is `None`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from itertools import pairwise
+from typing import Annotated
+
+from msgspec import Meta
+
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.runtime.text import metric_key
+
+THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
+WITHHELD = "(withheld)"  # stands for any client, with per_client=False
+NO_REPLY = "no reply"  # begins the `reason` of a client that timed out or was offline
+AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
+
+# The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
+_LARGEST = 1e300
+Share = Annotated[float, Meta(ge=0, le=1)]
+SignedShare = Annotated[float, Meta(ge=-1, le=1)]
+Size = Annotated[float, Meta(ge=0, le=_LARGEST)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+RoundNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
+
+
+class Band(StrEnum):
+    """How heterogeneous a client or a federation reads."""
+
+    IID = "iid"
+    LOW = "low"
+    MODERATE = "moderate"
+    HIGH = "high"
+    EXTREME = "extreme"
+
+    @property
+    def level(self) -> int:
+        """0 for IID to 4 for extreme."""
+        return list(Band).index(self)
+
+
+# The Dirichlet concentration of the label split that each band of skew is named after.
+SKEWS = {Band.IID: None, Band.LOW: 5.0, Band.MODERATE: 1.0, Band.HIGH: 0.3, Band.EXTREME: 0.1}
+
+
+class Status(StrEnum):
+    """Whether something was scored and, if not, what stood in the way."""
+
+    OK = "ok"
+    COLLAPSED = "collapsed"
+    NON_FINITE = "non-finite"
+    INCOMPATIBLE = "incompatible"
+    FAILED = "failed"
+    NOT_MEASURABLE = "not-measurable"
+    SKIPPED = "skipped"  # a round that `every` leaves out; never logged
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether something is broken, as against only not measurable."""
+        return self not in (Status.OK, Status.NOT_MEASURABLE, Status.SKIPPED)
+
+
+class AlertKind(StrEnum):
+    """What an alert compares with: a client's past, its peers, or the federation's past."""
+
+    CLIENT_CHANGED = "client-changed"
+    CLIENT_OUTLIER = "client-outlier"
+    FEDERATION_SHIFTED = "federation-shifted"
+
+
+class Health(StrEnum):
+    """The verdict on a run, as of one round."""
+
+    HEALTHY = "healthy"
+    NEEDS_ATTENTION = "needs-attention"
+    CANNOT_TELL = "cannot-tell"
+
+
+def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
+    """Return the lower bounds of iid, low, moderate and high, or raise `ValueError`."""
+    try:
+        bounds = tuple(float(bound) for bound in thresholds)
+    except (TypeError, ValueError):
+        bounds = ()
+    falling = all(upper > lower for upper, lower in pairwise(bounds))
+    if not (len(bounds) == len(THRESHOLDS) and falling and bounds[0] <= 1 and bounds[-1] >= 0):
+        raise ValueError(
+            f"thresholds must be four falling numbers in [0, 1], like {THRESHOLDS}; "
+            f"got {thresholds!r}"
+        )
+    return bounds
+
+
+def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
+    """Read an NMI off the fixed table.
+
+    Examples
+    --------
+    >>> band(0.8), band(0.55)
+    (<Band.IID: 'iid'>, <Band.MODERATE: 'moderate'>)
+    """
+    if not 0 <= nmi <= 1:
+        raise ValueError(f"nmi must be a number in [0, 1] and not NaN; got {nmi!r}")
+    return list(Band)[sum(nmi < bound for bound in check_thresholds(thresholds))]
+
+
+@dataclass(frozen=True)
+class Alert:
+    """One finding, in words. The fields are described in docs/log-format.md."""
+
+    kind: AlertKind
+    client: str | None
+    message: str
+    cause: Cause | None = None
+    classes: tuple[tuple[Count, Count], ...] = ()
+    cost: SignedShare | None = None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True, slots=True)
+class ClientScore:
+    """One client in one round. The fields are described in docs/log-format.md."""
+
+    status: Status
+    reason: str | None = None
+    nmi: Share | None = None
+    ami: Annotated[float, Meta(ge=-_LARGEST, le=1)] | None = None
+    cka: Share | None = None
+    update_norm: Size | None = None
+    band: Band | None = None
+    num_examples: Count | None = None
+    output_shift: Share | None = None
+    reversal: SignedShare | None = None
+    layers: Mapping[str, Share | None] | None = None
+    unexplained_shift: Share | None = None
+    entropy_change: SignedShare | None = None
+    first_layer_share: Share | None = None
+    skew: Share | None = None
+    label_mix: tuple[Share, ...] | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether alerts have any signal to use. Head-only training has outputs, but no NMI."""
+        return self.status is Status.OK or self.output_shift is not None
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the client said nothing at all, as against replying with an error."""
+        return self.status is Status.FAILED and (self.reason or "").startswith(NO_REPLY)
+
+
+@dataclass(frozen=True)
+class RoundReport:
+    """One round. The fields are described in docs/log-format.md."""
+
+    round: RoundNumber
+    status: Status
+    reason: str | None = None
+    nmi: Share | None = None
+    band: Band | None = None
+    calibrated_band: Band | None = None
+    calibration_reason: str | None = None
+    nmi_min: Share | None = None
+    nmi_max: Share | None = None
+    nmi_std: Share | None = None
+    nmi_weighted: Annotated[float, Meta(ge=0, le=1 + 1e-9)] | None = None
+    global_nmi: Share | None = None
+    reference: str | None = None
+    layers: Mapping[str, Share | None] | None = None
+    counts: Mapping[str, Count] = field(default_factory=dict)
+    seconds: Size = 0.0
+    calibration_seconds: Size | None = None
+    alerts: tuple[Alert, ...] = ()
+    ongoing: Mapping[str, RoundNumber] = field(default_factory=dict)
+    clients: Mapping[str, ClientScore] = field(default_factory=dict)
+    health: Health | None = None
+    health_reason: str | None = None
+    self_scored: tuple[str, ...] = ()
+    restarted: bool = False
+    skew: Share | None = None
+    skew_band: Band | None = None
+    skew_reason: str | None = None
+    groups: tuple[tuple[str, ...], ...] = ()
+    accuracy: Share | None = None
+    loss: Size | None = None
+    damage: str | None = None
+    unjudged: str | None = None
+    open_alerts: Count | None = None
+    recovered: tuple[str, ...] = ()
+    departed: tuple[str, ...] = ()
+    quarantined: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()
+    quarantine_reason: str | None = None
+    quarantine_is_on: bool = False
+
+    @property
+    def scored_apart(self) -> frozenset[str]:
+        """The clients whose NMI and CKA are against another model than the round's reference."""
+        return frozenset(self.self_scored if self.reference == "aggregated" else ())
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether any client was measured."""
+        return self.nmi is not None or any(c.is_measured for c in self.clients.values())
+
+    def group_numbers(self) -> dict[str, int]:
+        """Each grouped client's group, counted from 1."""
+        return {name: number for number, group in enumerate(self.groups, 1) for name in group}
+
+    def held_after(self, held: Iterable[str]) -> tuple[str, ...]:
+        """Who is in quarantine after this round. A client that was not sampled stays as it was."""
+        released = {*self.returned, *self.departed}
+        staying = (name for name in held if name not in released)
+        return tuple(dict.fromkeys((*staying, *self.quarantined)))
+
+    def metrics(self) -> dict[str, float]:
+        """The few numbers that join Flower's own metrics."""
+        return _measured(
+            {
+                "nmi-mean": self.nmi,
+                "nmi-min": self.nmi_min,
+                "nmi-max": self.nmi_max,
+                "nmi-std": self.nmi_std,
+                "nmi-band": self.band.level if self.band else None,
+                "nmi-calibrated-band": self.calibrated_band.level if self.calibrated_band else None,
+                "nmi-skew": self.skew,
+                "nmi-skew-band": self.skew_band.level if self.skew_band else None,
+                "nmi-accuracy": self.accuracy,
+                "nmi-open-alerts": self.open_alerts,
+                "nmi-quarantined": len(self.quarantined) if self.quarantine_is_on else None,
+            }
+        )
+
+    def scalars(self, *, clients: bool = True) -> dict[str, float]:
+        """A flat dict for experiment trackers. What was not measured is left out."""
+        values = {
+            "nmi-weighted": self.nmi_weighted,
+            "nmi-global": self.global_nmi,
+            "nmi-loss": self.loss,
+            "nmi-scored": self.counts.get(Status.OK, 0),
+            "nmi-alerts": len(self.alerts),
+            "nmi-seconds": self.seconds,
+        }
+        for layer, value in (self.layers or {}).items():
+            values[f"nmi-layer/{metric_key(layer)}"] = value
+        if clients:
+            for name, score in self.clients.items():
+                values[f"nmi-client/{metric_key(name)}"] = score.nmi
+        return self.metrics() | _measured(values)
+
+    def _repr_html_(self) -> str:
+        return _in_notebook([self])
+
+
+class Rounds(list[RoundReport]):
+    """A list of reports that shows itself in a notebook."""
+
+    def _repr_html_(self) -> str:
+        return _in_notebook(self)
+
+
+def _in_notebook(rounds: list[RoundReport]) -> str:
+    # The one import that points up: a notebook asks the record itself how it is to be shown.
+    from flwr_nmi.views.notebook import render_notebook
+
+    return render_notebook(rounds)
+
+
+def _measured(values: Mapping[str, float | None]) -> dict[str, float]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+class UnscorableError(ValueError):
+    """A model cannot be scored. Carries the status that the report will show."""
+
+    def __init__(self, status: Status, reason: str) -> None:
+        super().__init__(status, reason)
+        self.status, self.reason = status, reason
+
+    def __str__(self) -> str:
+        return self.reason

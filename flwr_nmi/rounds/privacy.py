@@ -1,0 +1,63 @@
+"""What a report may hold with `per_client=False`. A field that is not allowed here is dropped."""
+
+from dataclasses import replace
+
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, Status
+
+# These are about the whole round, and stay as they are.
+ALLOWED = (
+    *("round", "status", "reason", "reference", "counts", "restarted"),
+    *("seconds", "calibration_seconds"),
+    *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers"),
+    *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
+    *("accuracy", "loss", "damage"),
+    *("health", "health_reason", "unjudged", "open_alerts"),
+    *("quarantine_is_on", "quarantine_reason"),
+)
+# These list clients, and keep only their length.
+COUNTED = ("recovered", "departed", "quarantined", "returned")
+
+_FEWEST_FOR_A_SPREAD = 3  # with two clients, a mean and a spread give both scores away
+_ALERTS = {
+    AlertKind.CLIENT_CHANGED: "A client changed",
+    AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
+    AlertKind.FEDERATION_SHIFTED: "Most clients moved at once",
+}
+
+
+def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> RoundReport:
+    """The report without any name, or any figure from which one client's could be read."""
+    public = RoundReport(
+        **{name: getattr(report, name) for name in ALLOWED},
+        **{name: _counted(getattr(report, name)) for name in COUNTED},  # type: ignore[arg-type]
+        groups=tuple(map(_counted, report.groups)),
+        alerts=tuple(_without_details(alert, report.round) for alert in report.alerts),
+        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
+    )
+    reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
+    if report.reason and not reason_is_ours:
+        public = replace(public, reason="no client could be scored; per_client=True says why")
+    return _without_small_means(public, report.counts.get(Status.OK, 0) - len(report.scored_apart))
+
+
+def _counted(names: tuple[str, ...]) -> tuple[str, ...]:
+    return (WITHHELD,) * len(names)
+
+
+def _without_details(alert: Alert, number: int) -> Alert:
+    """Even a median is one client's figure."""
+    message = f"{_ALERTS[alert.kind]} in round {number} (per_client=False withholds the rest)."
+    return Alert(alert.kind, None, message)
+
+
+def _without_small_means(report: RoundReport, scored: int) -> RoundReport:
+    if scored < _FEWEST_FOR_A_SPREAD:
+        report = replace(report, nmi_std=None, nmi_weighted=None)
+    if report.skew is not None and sum(report.counts.values()) < _FEWEST_FOR_A_SPREAD:
+        reason = "per_client=False withholds it where there are fewer than three clients"
+        report = replace(report, skew=None, skew_band=None, skew_reason=reason)
+    if scored == 1 and report.nmi is not None:
+        reason = "only one client was scored, and per_client=False withholds its score"
+        status = Status.NOT_MEASURABLE
+        report = replace(report, status=status, reason=reason, nmi=None, band=None, layers=None)
+    return report

@@ -1,0 +1,117 @@
+"""Where a finished round goes (the log, the state file and the callbacks), and resuming."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flwr_nmi.log.reader import LogError, latest_first, load_log, read_header
+from flwr_nmi.log.writer import LogWriter, sidecar
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
+from flwr_nmi.runtime.guard import Guard, logger
+from flwr_nmi.runtime.random_state import isolated_random_state
+from flwr_nmi.runtime.text import describe, plural
+
+Callback = Callable[[RoundReport], object]
+
+
+@dataclass
+class Recorder:
+    """With `keeps_state`, the state is saved beside the log."""
+
+    guard: Guard
+    callbacks: Sequence[Callback]
+    keeps_state: bool
+    log: LogWriter | None = None
+
+    def send(self, report: RoundReport, state: Callable[[], Mapping[str, Any]]) -> None:
+        if self.log:
+            with self.guard(f"write to {self.log.path}"):
+                self.log.append(report)
+                self.save_state(state, after=report)
+        for number, callback in enumerate(self.callbacks, start=1):
+            name = getattr(callback, "__name__", type(callback).__name__)
+            with self.guard(f"run callback {number}, {name}"), isolated_random_state():
+                callback(report)
+
+    def save_state(self, state: Callable[[], Mapping[str, Any]], after: RoundReport) -> None:
+        if self.log and self.keeps_state:
+            with self.guard(f"save its state beside {self.log.path}"):
+                save_sidecar(self.log.path, state(), after)
+
+
+@dataclass(frozen=True)
+class ResumedRun:
+    """A resumed log's rounds. `state` is as of the first `covered` of them."""
+
+    rounds: list[RoundReport]
+    state: MonitorState
+    covered: int
+
+
+def open_journal(
+    folder: str | os.PathLike[str], header: Header, resume: bool
+) -> tuple[LogWriter, ResumedRun | None]:
+    """A new log or, with `resume`, the newest one that matches `header`."""
+    if resume:
+        try:
+            path = _newest_match(Path(folder).expanduser().resolve(), header)
+            writer = LogWriter(folder, header, existing=path)  # first, so that nobody else writes
+            past = _read_past(path, header)
+        except (LogError, OSError, UnicodeError) as error:
+            logger.warning("NMI: starting a new log, as none can be resumed: %s.", error)
+        else:
+            logger.info("NMI: resuming %s after %s.", path, plural(len(past.rounds), "round"))
+            return writer, past
+    return LogWriter(folder, header), None
+
+
+def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
+    """Replace the state file in one step, so that a kill leaves the old one or the new one."""
+    unfinished = sidecar(log, "part")
+    unfinished.touch(mode=0o600)  # it tells more about the clients than the log does
+    unfinished.write_text(json.dumps({"after": _round_id(last), **saved}, separators=(",", ":")))
+    unfinished.replace(sidecar(log, "state"))
+
+
+def _newest_match(folder: Path, header: Header) -> Path:
+    causes = []
+    for path in latest_first(folder.glob("*.jsonl")):
+        try:
+            cause = find_mismatch(read_header(path), header)
+        except LogError as error:
+            causes.append(str(error))
+            continue
+        if cause is None:
+            return path
+        causes.append(f"{path.name} does not match, as {cause}")
+    raise LogError(causes[0] if causes else f"{folder} holds no log yet")
+
+
+def _read_past(log: Path, header: Header) -> ResumedRun:
+    """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
+    rounds, file = load_log(log).rounds, sidecar(log, "state")
+    if not rounds:
+        return ResumedRun(rounds, MonitorState(), covered=0)
+    try:
+        saved = json.loads(file.read_text())
+        state, marks = load_state(saved, header), [_round_id(report) for report in rounds]
+        if saved.get("after") not in marks:
+            raise ValueError("it was saved after a round that the log does not hold")
+    except (OSError, RecursionError, ValueError) as error:
+        logger.warning(
+            "NMI: the state in %s cannot be used (%s). It is rebuilt from the log, and evidence "
+            "that the log does not hold is gathered anew.",
+            file,
+            describe(error),
+        )
+        return ResumedRun(rounds, MonitorState(), covered=0)
+    return ResumedRun(rounds, state, covered=marks.index(saved["after"]) + 1)
+
+
+def _round_id(report: RoundReport) -> list[float]:
+    """The duration tells a round from a second try at it."""
+    return [report.round, report.seconds]

@@ -1,0 +1,89 @@
+"""The first half of a round under quarantine: assess the replies before they are aggregated."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from flwr_nmi.backend.payloads.reader import Weights
+from flwr_nmi.findings.alerts.detector import ALERTS
+from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_start
+from flwr_nmi.measuring.replies import Replies
+from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.records.reports import UnscorableError
+from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice, find_broken, select_left_out
+from flwr_nmi.rounds.scheduling import pick_clients
+from flwr_nmi.rounds.state import MonitorState
+from flwr_nmi.rounds.steps import Assessment, assess
+
+FAILED = QuarantineChoice(reason="nobody was left out, as the monitor failed")
+
+
+@dataclass(frozen=True)
+class Screening:
+    """What quarantine did before aggregation. Without quarantine it is empty.
+
+    There is no `assessment` in a round that `every` leaves out, or if the monitor failed.
+    """
+
+    choice: QuarantineChoice | None = None
+    assessment: Assessment | None = None
+    seconds: float = 0.0
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        return self.choice.left_out if self.choice else ()
+
+    def finish_assessment(
+        self,
+        scorer: Scorer,
+        state: MonitorState,
+        replies: Replies,
+        previous_weights: Weights | None,
+        global_weights: Weights | None,
+    ) -> tuple[Assessment, GlobalModel]:
+        """Read the aggregate, and assess the clients if that has not been done."""
+        backend, last, done = scorer.backend, state.last_global, self.assessment
+        start = done.measurements.start if done else read_start(backend, previous_weights, last)
+        aggregate = read_aggregate(backend, global_weights, start, last)
+        against = None if self.choice else aggregate  # quarantine always uses the starting model
+        return done or assess(scorer, state, start, replies, against), aggregate
+
+
+def screen(
+    scorer: Scorer,
+    state: MonitorState,
+    start: GlobalModel,
+    replies: Replies,
+    quarantine: Quarantine,
+    fewest: int,
+    is_due: bool,
+) -> Screening:
+    """Every payload is read. A round with a broken one is scored even if `every` would skip it."""
+    failures, settings = scorer.guard.failures, scorer.settings
+    picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
+    unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
+    alerts = ALERTS.memory_in(state.memories)
+    assessment, harmful, doubt = None, alerts.harmful, None
+    if is_due or unreadable:
+        also = {*unreadable, *alerts.episodes}
+        assessment = assess(scorer, state, start, replies, also=also)
+        broken, doubt = find_broken(assessment.report.clients, replies)
+        alerts = ALERTS.memory_in(assessment.measurements.memories)
+        harmful = alerts.harmful | dict.fromkeys(broken, math.inf)
+    if scorer.guard.failures > failures:
+        return Screening(FAILED, assessment)
+    empty = [name for name, size in replies.num_examples.items() if size == 0]
+    choice = select_left_out(harmful, replies.offered, quarantine.max_share, fewest, empty)
+    return Screening(replace(choice, reason=choice.reason or doubt), assessment)
+
+
+def _find_unreadable(
+    scorer: Scorer, start: GlobalModel, replies: Replies, names: Iterable[str]
+) -> Sequence[str]:
+    base, broken = scorer.base_of(start, against=start), []
+    for name in names:
+        try:
+            scorer.backend.load_reply(replies.weights[name](), base)
+        except UnscorableError:
+            broken.append(name)
+    return broken

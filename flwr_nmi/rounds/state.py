@@ -1,0 +1,137 @@
+"""All that one round hands to the next, and how it is saved and checked."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_type_hints
+
+import msgspec
+
+from flwr_nmi.findings.health import HealthMemory
+from flwr_nmi.findings.registry import FINDINGS
+from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
+from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
+from flwr_nmi.rounds.names import Roster
+from flwr_nmi.rounds.scheduling import Numbering, Turns
+from flwr_nmi.runtime.text import describe, printable
+
+_FORMAT, _VERSION = "flwr-nmi-state", 2
+_UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
+
+# Options that change when and where models are scored, or how many alerts there are,
+# but not what a score means.
+_FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
+_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups"}
+
+_SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
+
+Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
+
+
+@dataclass(frozen=True)
+class MonitorState:
+    """Never changed in place: `commit` makes the next one."""
+
+    roster: Roster = field(default_factory=dict)
+    turns: Turns = field(default_factory=dict)
+    last_global: LastGlobalModel = field(default_factory=LastGlobalModel)
+    quarantined: tuple[str, ...] = ()
+    health: HealthMemory = field(default_factory=HealthMemory)
+    numbering: Numbering = field(default_factory=Numbering)
+    memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
+
+
+# The saved type of each part. The memories' types come from the findings.
+_PARTS = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
+del _PARTS["memories"]
+
+
+def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
+    saved = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        **to_data(header),
+        "state": state_to_data(state),
+    }
+    return saved | {"checksum": _checksum(saved)}
+
+
+def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
+    """Raises `ValueError` unless it is intact, and from a monitor like the one with `header`."""
+    if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
+        raise ValueError("this is not a monitor's state; pass what state_dict() returned")
+    if saved.get("version") not in (_UNCHECKED_VERSION, _VERSION):
+        raise ValueError(
+            f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads up to "
+            f"version {_VERSION}; load it with the release that saved it"
+        )
+    try:
+        state, cause = _state_from_data(saved["state"]), find_mismatch(saved, header)
+        checksum = _checksum(saved)
+        has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved
+        if has_checksum and saved["checksum"] != checksum:
+            raise ValueError("it differs from what was saved")
+    except Exception as error:  # NumPy alone raises five kinds of error for a damaged array
+        raise ValueError(
+            f"the state is damaged ({describe(error)}); load an earlier one"
+        ) from error
+    if cause:
+        raise ValueError(
+            f"the state does not fit this monitor: {cause}; "
+            "build the monitor as it was built then, or go on without the state"
+        )
+    return state
+
+
+def state_to_data(state: MonitorState) -> Any:
+    """The findings' memories stand beside the other parts."""
+    parts = {name: getattr(state, name) for name in _PARTS}
+    parts["last_global"] = SavedGlobalModel(
+        state.last_global.clustering, state.last_global.inherited
+    )
+    return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS})
+
+
+def _state_from_data(data: Any) -> MonitorState:
+    """A finding that is newer than the state starts with an empty memory."""
+    fields: list[Any] = [*_PARTS.items(), *((f.name, f.memory, f.memory()) for f in FINDINGS)]
+    try:
+        parts = msgspec.structs.asdict(from_data(msgspec.defstruct("State", fields), data))
+    except InvalidDataError as error:
+        place = ".".join(["state", *error.path]).replace(".[", "[")
+        raise ValueError(f"{place} {error.problem}") from None
+    parts["last_global"] = LastGlobalModel(**vars(parts["last_global"]))
+    memories = {finding.name: parts.pop(finding.name) for finding in FINDINGS}
+    return MonitorState(**parts, memories=memories)
+
+
+def _checksum(saved: Mapping[str, Any]) -> str:
+    """The same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
+    parts = [saved[key] for key in ("version", "settings", "data", "architecture", "state")]
+    as_floats = json.loads(json.dumps(parts, allow_nan=False), parse_int=float)
+    return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def scoring_fingerprint(header: Header) -> str:
+    """Equal for a client and a server whose scores mean the same."""
+    shared = [header["data"]["fingerprint"], *(header["settings"][name] for name in _SCORING)]
+    return hashlib.sha256(ascii(shared).encode()).hexdigest()[:16]
+
+
+def find_mismatch(theirs: Header, ours: Header) -> str | None:
+    """Why scores made under one header cannot be continued under the other, if they cannot."""
+    then, now = theirs["settings"], ours["settings"]
+    if then.get("model") != now["model"]:
+        return printable(f"it is from another model ({then.get('model')}, not {now['model']})")
+    if theirs.get("architecture", ours["architecture"]) != ours["architecture"]:
+        return f"it is from another model (a {now['model']} with other layers or shapes)"
+    if theirs["data"].get("fingerprint") != ours["data"]["fingerprint"]:
+        counts = f"{theirs['data'].get('samples')} samples then, {ours['data']['samples']} now"
+        return printable(f"it is from other public data ({counts})")
+    changed = [
+        f"{name} was {then[name]!r} and is {value!r}"
+        for name, value in now.items()
+        if name in then and then[name] != value and name not in _FREE_OPTIONS
+    ]
+    return printable(f"it is from other options ({', '.join(changed)})") if changed else None

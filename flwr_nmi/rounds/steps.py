@@ -1,0 +1,165 @@
+"""A round in two steps, so that quarantine and aggregation can happen between them.
+
+`assess` measures the clients and judges them. `commit` takes the aggregate, and gives the next
+state and the report. Neither changes the state that it is given, and no model is run twice.
+"""
+
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass, replace
+
+from flwr_nmi.findings.health import judge_health
+from flwr_nmi.findings.registry import FINDINGS
+from flwr_nmi.measuring.global_models import GlobalModel, remember
+from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.measuring.replies import Replies
+from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.records.reports import WITHHELD, RoundReport, Status
+from flwr_nmi.rounds.privacy import withhold_clients
+from flwr_nmi.rounds.quarantine import QuarantineChoice, record_choice
+from flwr_nmi.rounds.scheduling import Turns, pick_clients
+from flwr_nmi.rounds.state import MonitorState
+from flwr_nmi.rounds.summary import summarize
+from flwr_nmi.settings import Settings
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """The clients' scores and alerts in `report`, and what `commit` needs to finish the round."""
+
+    report: RoundReport
+    measurements: Measurements
+    turns: Turns
+    start_stood_in: bool  # for a broken aggregate, as the model to compare the clients with
+
+
+def assess(
+    scorer: Scorer,
+    state: MonitorState,
+    start: GlobalModel,
+    replies: Replies,
+    aggregate: GlobalModel | None = None,
+    also: Container[str] = (),
+) -> Assessment:
+    """Score and judge the clients: those whose turn it is under `max_clients`, and `also` these.
+
+    Before aggregation there is no `aggregate`, and they are compared with the starting model.
+    """
+    settings = scorer.settings
+    against = aggregate if aggregate and settings.reference == "aggregated" else start
+    if replies.self_scored and not replies.weights:  # they compared with what they received
+        against = start
+
+    turns, names = pick_clients(state.turns, replies.weights, settings.max_clients)
+    names = list(dict.fromkeys([*names, *(name for name in replies.weights if name in also)]))
+    fetches = [replies.weights[name] for name in names]
+    measured, reference = scorer.score_payloads(fetches, start, against)
+    clients = dict(zip(names, measured, strict=True))
+    scores = {**replies.reported, **{name: client.score for name, client in clients.items()}}
+
+    start_stood_in = reference is not None and against is not start and against.problem is not None
+    report = RoundReport(
+        replies.round,
+        Status.OK,
+        reference="previous" if against is start or start_stood_in else "aggregated",
+        clients={name: replies.with_claims(name, scores[name]) for name in sorted(scores)},
+        self_scored=replies.self_scored,
+    )
+    now = Measurements(scorer, state.memories, replies, clients, start, reference=reference)
+    now, report = _run_findings(now, report, before_aggregation=True)
+    return Assessment(report, now, turns, start_stood_in)
+
+
+def commit(
+    scorer: Scorer,
+    state: MonitorState,
+    assessment: Assessment,
+    aggregate: GlobalModel,
+    choice: QuarantineChoice | None = None,
+) -> tuple[MonitorState, RoundReport]:
+    """The next state, and the round's report. `choice` is what quarantine did, if it is on."""
+    now, report = replace(assessment.measurements, aggregate=aggregate), assessment.report
+    start, reference = now.start, now.reference
+    global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
+    needs_start = scorer.backend.reads_deltas or report.reference == "previous"
+    problem = aggregate.problem or (start.problem if needs_start else None)
+    # Scores against another model than usual would make the round's mean jump.
+    apart = report.clients if assessment.start_stood_in else report.scored_apart
+    report = summarize(report, problem, scorer.settings.thresholds, apart)
+    # Without a starting model, a layer that no client changed would give a global NMI of 1.
+    if start.snapshot or report.status is not Status.NOT_MEASURABLE:
+        report = replace(report, global_nmi=global_nmi)
+
+    is_clustered = reference is not None and reference.model is aggregate.snapshot
+    clustering = reference.clustering if reference and is_clustered else None
+    last_global = remember(state.last_global, start, aggregate, clustering)
+    state = replace(state, turns=assessment.turns, last_global=last_global)
+    return _finish(state, now, report, choice, now.replies.offered, problem is not None)
+
+
+def miss(
+    scorer: Scorer, state: MonitorState, report: RoundReport, choice: QuarantineChoice | None = None
+) -> tuple[MonitorState, RoundReport]:
+    """Finish a round in which nothing was measured. Open alerts stay open."""
+    now = Measurements(scorer, state.memories, Replies(report.round))
+    now, report = _run_findings(now, report, before_aggregation=True)
+    replied = choice.left_out if choice else ()
+    return _finish(state, now, report, choice, replied, global_is_broken=True)
+
+
+def replay(settings: Settings, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
+    """The state after logged rounds, as far as a log tells it."""
+    for report in rounds:
+        memories = dict(state.memories)
+        for finding in FINDINGS:
+            if finding.replay:
+                memories[finding.name] = finding.replay(
+                    finding.memory_in(memories), settings, report
+                )
+        held = tuple(name for name in report.held_after(state.quarantined) if name != WITHHELD)
+        state, _ = _give_verdict(settings, state, report)
+        # A log does not show how many unscored rounds followed, so it is taken that all did.
+        numbering = replace(state.numbering, last=report.round + settings.every - 1)
+        state = replace(state, memories=memories, quarantined=held, numbering=numbering)
+    return state
+
+
+def _finish(
+    state: MonitorState,
+    now: Measurements,
+    report: RoundReport,
+    choice: QuarantineChoice | None,
+    replied: Collection[str],
+    global_is_broken: bool,
+) -> tuple[MonitorState, RoundReport]:
+    now, report = _run_findings(now, report, before_aggregation=False)
+    held = state.quarantined
+    if choice:
+        held, report = record_choice(held, choice, replied, report)
+    if not now.settings.per_client:
+        report = withhold_clients(report, global_is_broken)
+    state = replace(state, memories=now.memories, quarantined=held)
+    return _give_verdict(now.settings, state, report)
+
+
+def _run_findings(
+    now: Measurements, report: RoundReport, before_aggregation: bool
+) -> tuple[Measurements, RoundReport]:
+    """Each is guarded by itself, so that one which fails costs no other."""
+    for finding in FINDINGS:
+        if finding.before_aggregation is before_aggregation:
+            try:
+                memory, report = finding.find(finding.memory_in(now.memories), now, report)
+                now = replace(now, memories={**now.memories, finding.name: memory})
+            except Exception as error:
+                reason = now.scorer.guard.handle(finding.task, error)
+                report = replace(report, unjudged=reason) if finding.decides_health else report
+    return now, report
+
+
+def _give_verdict(
+    settings: Settings, state: MonitorState, report: RoundReport
+) -> tuple[MonitorState, RoundReport]:
+    """It reads the report alone, so it can name no client that was withheld."""
+    health, report = judge_health(state.health, report, alerts_on=settings.sensitivity > 0)
+    report = replace(report, restarted=state.numbering.is_restart)
+    return replace(state, health=health, numbering=state.numbering.after(report.round)), report

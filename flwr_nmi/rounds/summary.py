@@ -1,0 +1,57 @@
+"""Sum a round's client scores up as its report."""
+
+import math
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from flwr_nmi.records.reports import ClientScore, RoundReport, Status, UnscorableError, band
+
+
+def summarize(
+    report: RoundReport,
+    problem: UnscorableError | None,
+    thresholds: Sequence[float],
+    apart: Container[str] = (),
+) -> RoundReport:
+    """`problem` is what was wrong with the global model, if anything. Means leave out `apart`."""
+    clients = report.clients
+    comparable = {name: score for name, score in clients.items() if name not in apart}
+    scored = [(c.nmi, c.num_examples) for c in comparable.values() if c.nmi is not None]
+    counts = Counter(sorted(client.status for client in clients.values()))
+    status, reason = Status.OK, None
+    if problem:
+        status, reason = problem.status, problem.reason
+    elif not clients:
+        status, reason = Status.FAILED, "no client replied"
+    elif not scored:
+        status = counts.most_common(1)[0][0]
+        reason = next(client.reason for client in clients.values() if client.status is status)
+    by_name = {str(each): count for each, count in counts.items()}
+    report = replace(report, status=status, reason=reason, counts=by_name)
+    if not scored:
+        return report
+    values = [nmi for nmi, _ in scored]
+    weights = [size for _, size in scored if size is not None]
+    mean = fmean(values)
+    return replace(
+        report,
+        nmi=mean,
+        band=band(mean, thresholds),
+        nmi_min=min(values),
+        nmi_max=max(values),
+        nmi_std=math.sqrt(fmean((value - mean) ** 2 for value in values)),
+        nmi_weighted=fmean(values, weights)
+        if len(weights) == len(values) and any(weights)
+        else None,
+        layers=_layer_means(comparable),
+    )
+
+
+def _layer_means(clients: Mapping[str, ClientScore]) -> dict[str, float | None] | None:
+    by_layer: dict[str, list[float]] = {}
+    for client in clients.values():
+        for layer, value in (client.layers or {}).items():
+            by_layer.setdefault(layer, []).extend([] if value is None else [value])
+    return {layer: fmean(values) if values else None for layer, values in by_layer.items()} or None

@@ -1,0 +1,212 @@
+"""Run the user's code without changing the random numbers that the app will draw.
+
+`PrivateGenerator` and `undoing_shared_draws` leave other threads alone, and scoring uses them.
+`isolated_random_state` is for code that may draw from anything. It saves and restores the global
+generators, so what other threads draw meanwhile is undone too.
+"""
+
+import pickle
+import random
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from flwr_nmi.runtime.eager import running_eagerly
+
+aten = torch.ops.aten
+
+# A mode acts on one thread, but torch notes in a global flag that one is active.
+_ONE_MODE_AT_A_TIME = threading.RLock()
+
+# Operators that take no generator, each with its overload that does.
+_WITH_GENERATOR = {
+    aten.rand.default: aten.rand.generator,
+    aten.randn.default: aten.randn.generator,
+    aten.randint.default: aten.randint.generator,
+    aten.randint.low: aten.randint.low_generator,
+    aten.randperm.default: aten.randperm.generator,
+}
+# Older torch has no such overload for these, so a new tensor is filled in place.
+_FILLED_WITH = {
+    aten.rand_like: aten.uniform_,
+    aten.randn_like: aten.normal_,
+    aten.randint_like: aten.random_,
+}
+# The mean of an operator's draws, from its positional arguments.
+_MEANS: dict[Any, Any] = {
+    aten.randn: lambda *_: 0.0,
+    aten.randn_like: lambda *_: 0.0,
+    aten.normal: lambda mean, *_: mean,
+    aten.normal_: lambda _, mean=0.0, std=1.0: mean,
+    aten.rand: lambda *_: 0.5,
+    aten.rand_like: lambda *_: 0.5,
+    aten.uniform_: lambda _, low=0.0, high=1.0: (low + high) / 2,
+    aten.exponential_: lambda _, rate=1.0: 1 / rate,
+    aten.bernoulli: lambda *args: args[-1],
+    aten.bernoulli_: lambda _, chance=0.5: chance,
+    aten.poisson: lambda rate, *_: rate,
+}
+
+
+class PrivateGenerator(TorchDispatchMode):
+    """While it is entered, torch draws on this thread come from a generator of its own.
+
+    With `noiseless`, a draw that has a plain mean is replaced by it.
+    """
+
+    def __init__(self, seed: int, noiseless: bool = False) -> None:
+        super().__init__()
+        self._seed, self._noiseless = int(seed), noiseless
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    @property
+    def was_used(self) -> bool:
+        return bool(self._generators)
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(_ONE_MODE_AT_A_TIME)
+            stack.enter_context(running_eagerly())
+            super().__enter__()
+            self._held = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self._held.close()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import torch's compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if torch.Tag.nondeterministic_seeded not in func.tags or _has_generator(args, kwargs):
+            return func(*args, **kwargs)
+        drawn = self._draw(func, args, kwargs)
+        mean = _MEANS.get(func.overloadpacket) if self._noiseless else None
+        if mean and drawn.is_floating_point():
+            drawn.copy_(torch.as_tensor(mean(*args)))
+        elif self._noiseless and func is aten.native_dropout.default:
+            drawn[0].copy_(args[0])
+        return drawn
+
+    def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is aten.native_dropout.default and args[2] is not False:  # dropout on a GPU
+            values, share_kept = args[0], 1 - args[1]
+            kept = self._draw(aten.bernoulli_.float, (torch.empty_like(values), share_kept), {})
+            return values * kept / (share_kept or 1), kept.bool()
+        if fill := _FILLED_WITH.get(func.overloadpacket):
+            kwargs.pop("generator", None)
+            empty = torch.empty_like(args[0], **kwargs)
+            return fill(empty, *args[1:], generator=self._generator(empty.device))
+        func = _WITH_GENERATOR.get(func, func)
+        if _takes_generator(func, len(args)):  # attention is marked random, but is not in eval
+            tensors = (value for value in args if isinstance(value, torch.Tensor))
+            device = next((tensor.device for tensor in tensors), kwargs.get("device") or "cpu")
+            kwargs["generator"] = self._generator(torch.device(device))
+        return func(*args, **kwargs)
+
+    def _generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+def _has_generator(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+
+
+def _takes_generator(func: Any, given: int) -> bool:
+    return any(argument.name == "generator" for argument in func._schema.arguments[given:])
+
+
+@dataclass
+class SharedDraws:
+    """Whether a block drew from NumPy's or Python's global generator. Set when it ends."""
+
+    happened: bool = False
+
+
+@contextmanager
+def undoing_shared_draws() -> Iterator[SharedDraws]:
+    """Undo what the block draws from NumPy or `random`, which have no per-thread mode.
+
+    Another thread may have drawn instead, and would repeat its numbers if the state were restored.
+    So a profiler hook notes the code that runs on this thread, and the state is restored only if
+    that code refers to a generator.
+    """
+    ran: dict[CodeType, dict[str, Any]] = {}
+
+    def note(frame: FrameType, event: str, _: object) -> None:
+        ran[frame.f_code] = frame.f_globals
+
+    draws, is_profiled = SharedDraws(), sys.getprofile() is not None
+    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    if not is_profiled:
+        sys.setprofile(note)
+    try:
+        yield draws
+    finally:
+        if not is_profiled:
+            sys.setprofile(None)
+        moved = random.getstate() != python or _has_moved(numpy)
+        if moved and (is_profiled or any(_refers_to_generator(*item) for item in ran.items())):
+            draws.happened = True
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def _has_moved(numpy_state: object) -> bool:
+    return pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy_state)
+
+
+def _refers_to_generator(code: CodeType, names: dict[str, Any]) -> bool:
+    if names is globals():
+        return False
+    used = [names.get(name) for name in code.co_names]
+    return (
+        "random" in code.co_names
+        or any(value is random or value is np.random for value in used)
+        or any(_is_generator_method(value) for value in used)
+    )
+
+
+def _is_generator_method(value: object) -> bool:
+    """Whether it is a generator's bound method, as `from random import gauss` gives."""
+    owner = getattr(value, "__self__", None) if callable(value) else None
+    return isinstance(owner, random.Random | np.random.RandomState)
+
+
+@contextmanager
+def isolated_random_state(seed: int | None = None) -> Iterator[None]:
+    """Whatever is drawn inside, from `random`, NumPy or torch, is undone afterwards."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    try:
+        if seed is not None:
+            _seed_everything(seed)
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
+        if cuda:
+            torch.cuda.set_rng_state_all(cuda)
+
+
+def _seed_everything(seed: int) -> None:
+    random.seed(int(seed))
+    np.random.seed(seed)
+    # Not torch.manual_seed: it would also queue a seed for a GPU that is not yet started.
+    torch.default_generator.manual_seed(int(seed))
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)

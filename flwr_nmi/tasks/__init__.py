@@ -1,1 +1,0 @@
-"""What each kind of output means, and how two models' outputs are compared."""

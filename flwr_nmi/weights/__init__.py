@@ -1,1 +1,0 @@
-"""Payloads in, state dicts out. No model is run here."""

@@ -1,0 +1,72 @@
+import copy
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from flwr_nmi import DriftMonitor
+from flwr_nmi.backend.speedups.convolutions import tune_convolutions, tune_pooling
+from tests.support import PUBLIC, Custom
+
+
+def assert_same_when_tuned(layer, images):
+    tuned = copy.deepcopy(layer)
+    tune_convolutions(tuned)
+    tune_pooling(tuned)
+    with torch.no_grad():
+        torch.testing.assert_close(tuned(images), layer(images), equal_nan=True)
+
+
+def test_any_kernel_stride_and_padding_gives_the_same_small_map():
+    rng = random.Random(0)
+    for _ in range(300):
+        kernel, stride = ([rng.randint(1, most) for _ in "hw"] for most in (5, 4))
+        padding = [rng.randint(0, 3) for _ in "hw"]
+        size = [max(k - 2 * p, 1) + rng.randint(0, 2) for k, p in zip(kernel, padding, strict=True)]
+        conv = nn.Conv2d(3, 4, kernel, stride, padding, bias=rng.random() < 0.5)
+        assert_same_when_tuned(conv, torch.randn(5, 3, *size))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": "same"},
+        {"padding": 1, "padding_mode": "reflect"},
+        {"padding": 1, "groups": 2},
+        {"padding": 2, "dilation": 2},
+    ],
+)
+def test_other_convolutions_stay_as_they_are(options):
+    assert_same_when_tuned(nn.Conv2d(4, 4, 3, **options), torch.randn(5, 4, 2, 2))
+
+
+@pytest.mark.parametrize("size", [(2, 2), (4, 6), (5, 7), (3, 4)])
+@pytest.mark.parametrize(
+    "options", [{}, {"ceil_mode": True}, {"return_indices": True}, {"stride": 1}, {"padding": 1}]
+)
+def test_pooling_is_the_same_at_any_size_and_lets_nan_through(size, options):
+    images = torch.randn(5, 3, *size)
+    images[0, 0, 0, 0] = torch.nan
+    assert_same_when_tuned(nn.MaxPool2d(2, **options), images)
+
+
+def test_an_image_without_a_batch_axis_still_runs():
+    assert_same_when_tuned(nn.Conv2d(4, 4, 3, padding=1), torch.randn(4, 2, 2))
+
+
+@pytest.mark.parametrize(
+    ("flatten", "is_tuned"), [(torch.reshape, True), (torch.Tensor.view, False)]
+)
+def test_a_model_is_tuned_only_if_it_survives(flatten, is_tuned):
+    model = Custom(
+        lambda m, x: m.head(
+            flatten(m.conv(m.pool(x.reshape(-1, 1, 8, 8).repeat(1, 4, 1, 1))).relu(), (-1, 32))
+        ),
+        pool=nn.MaxPool2d(2),
+        conv=nn.Conv2d(4, 8, 3, 2, 1),
+        head=nn.Linear(32, 10),
+    )
+    tunings = DriftMonitor(model, PUBLIC)._scorer.backend._plan.tunings
+    assert (tune_pooling in tunings, tune_convolutions in tunings) == (True, is_tuned)
+    assert type(model.conv) is nn.Conv2d
