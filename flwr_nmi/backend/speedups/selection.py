@@ -70,7 +70,7 @@ def add_speedups(speedups: Mapping[str, Speedup], plan: Plan, trial: Trial) -> P
         try:
             plan = replace(add(plan, trial), speedups=(*plan.speedups, name))
         except Exception as error:  # whatever went wrong, plain passes are known to work
-            reason = error if isinstance(error, UnsuitableError) else describe(error)
+            reason = str(error) if isinstance(error, UnsuitableError) else describe(error)
             logger.debug('NMI: the speed-up "%s" is not used: %s.', name, reason)
     return plan
 
