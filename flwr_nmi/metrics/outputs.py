@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import expit
 
 from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.classes import ClassFigures, of_many_labels, of_one_class_each
 
 MOST_CLASSES = 256  # that are read one by one: a client's class flow grows with their square
 
@@ -16,6 +17,7 @@ _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
 
 LEAST_PROBABILITY = 1e-30
+_MOST_CLASS_FIGURES = 2_000
 _TINY = 1e-30
 
 
@@ -60,6 +62,10 @@ class Outputs(ABC):
     def grade(self, labels: Floats) -> Grade:
         """`labels` has shape (n_samples, 1) for class numbers, or else that of the outputs."""
 
+    def by_class(self, labels: Floats) -> ClassFigures | None:
+        """Where the task has classes. `labels` is as for `grade`."""
+        return None
+
     def reversal(self, start: Self) -> float | None:
         """How far the change points against what `start` had learned: -1 to 1.
 
@@ -101,12 +107,16 @@ class Predictions(Outputs):
         return min(float(np.abs(self.shares - start.shares).sum()) / self.shares.shape[1] / 2, 1.0)
 
     def grade(self, labels: Floats) -> Grade:
-        truth = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(np.intp)
+        truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
         answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
         chances = np.maximum(self.shares[truth, np.arange(len(truth))], LEAST_PROBABILITY)
         accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
         return Grade(accuracy, loss, kappa(answers, truth), kappa(fair_answers, truth))
+
+    def by_class(self, labels: Floats) -> ClassFigures | None:
+        is_vocabulary = len(self.values) > _MOST_CLASS_FIGURES
+        return None if is_vocabulary else of_one_class_each(self.values, class_numbers(labels))
 
     def rebalanced(self, prior: Floats) -> Floats:
         """The shares, reweighted to have the mean `prior`, where there are few enough classes."""
@@ -126,13 +136,22 @@ class LabelChances(Outputs):
 
     def grade(self, labels: Floats) -> Grade:
         """The accuracy counts each label of each sample. The skill is their correlation."""
-        is_numbered = labels.shape[1] != len(self.values)
-        truth = np.arange(len(self.values))[:, None] == labels.T if is_numbered else labels.T
+        truth = self._by_label(labels)
         accuracy = float(((self.values > 0) == (truth > 0.5)).mean())
         loss = float((np.logaddexp(0, self.values) - truth * self.values).mean())
         said, true = (each - each.mean(axis=1, keepdims=True) for each in (self.chances, truth))
         skill = float(np.vdot(said, true) / (np.linalg.norm(said) * np.linalg.norm(true) + _TINY))
         return Grade(accuracy, abs(loss), skill, skill)
+
+    def by_class(self, labels: Floats) -> ClassFigures:
+        return of_many_labels(self.values, self._by_label(labels) > 0.5)
+
+    def _by_label(self, labels: Floats) -> Floats:
+        is_numbered = labels.shape[1] != len(self.values)
+        truth: Floats = (
+            np.arange(len(self.values))[:, None] == labels.T if is_numbered else labels.T
+        )
+        return truth
 
 
 class Estimates(Outputs):
@@ -156,6 +175,14 @@ def _bounded(change: Floats, start: Floats) -> float:
     """Bounded output by output, so that one which was constant cannot dominate the mean."""
     moved = np.abs(change).mean(axis=1)
     return float((moved / (moved + start.std(axis=1) + _TINY)).mean())
+
+
+def class_numbers(labels: Floats) -> Labels:
+    """From a column of class numbers, or from one-hot or soft labels."""
+    numbers: Labels = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(
+        np.intp
+    )
+    return numbers
 
 
 def kappa(answers: Labels, truth: Labels) -> float:
