@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         ClientScore,
         Health,
         RoundReport,
+        RunState,
         Status,
         band,
     )
@@ -45,6 +46,7 @@ _HOMES = {
     "NMIStrategy": "flower.strategy",
     "Quarantine": "rounds.quarantine",
     "RoundReport": "records.reports",
+    "RunState": "records.reports",
     "Status": "records.reports",
     "ami": "metrics.information",
     "band": "records.reports",

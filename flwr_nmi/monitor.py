@@ -24,17 +24,18 @@ from flwr_nmi.records.reports import (
     THRESHOLDS,
     ClientScore,
     RoundReport,
-    Rounds,
+    RunState,
     Status,
     UnscorableError,
     check_thresholds,
 )
+from flwr_nmi.records.site_figures import bounded
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
-from flwr_nmi.rounds.recording import Callback, Recorder, open_journal
+from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run, open_log_folder
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
-from flwr_nmi.rounds.steps import commit, miss, replay
+from flwr_nmi.rounds.steps import add_evaluations, commit, miss, replay, revise_verdict
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import (
@@ -175,11 +176,11 @@ class DriftMonitor:
         )
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
-        self.history: list[RoundReport] = Rounds()
         self.guard = Guard(strict)
         self._recorder = Recorder(
             self.guard, as_functions("callbacks", callbacks), per_client or resume
         )
+        self.history = self._recorder.history
         check_optional_functions(load_fn=load_fn)
         options = ProbeOptions(
             as_layer_names(layer), embed_fn, output_fn, task, batch_size, speedups
@@ -192,7 +193,7 @@ class DriftMonitor:
         self._state = MonitorState()
         self._resumes = resume
         if log_dir is not None:
-            self._recorder.log, past = open_journal(log_dir, self.describe(), resume)
+            self._recorder.log, past = open_log_folder(log_dir, self.describe(), resume)
             if past and past.rounds:
                 state = replay(self.settings, past.state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
@@ -252,6 +253,8 @@ class DriftMonitor:
         num_examples: Mapping[str, float | None] | None = None,
         reported: Mapping[str, ClientScore] | None = None,
         screening: Screening | None = None,
+        metrics: Mapping[str, Mapping[str, Any]] | None = None,
+        error: Exception | None = None,
     ) -> RoundReport:
         """Score one round, then record it in `history`, the log and the callbacks.
 
@@ -269,23 +272,29 @@ class DriftMonitor:
             Clients whose outcome is settled: by an error reply, or by `score` on the client.
         screening : optional
             What `screen` returned for this round, whose clients are then not scored again.
+        metrics : mapping of name to a dict of numbers, optional
+            What each client sent with its weights.
+        error : Exception, optional
+            What the aggregation raised. The round is scored even if not due, and the run has died.
         """
         started, number = time.perf_counter(), self._number(server_round)
         screened = screening or Screening()
-        if not (screened.assessment or self.is_due(server_round)):
+        if not (screened.assessment or error is not None or self.is_due(server_round)):
             return self._skip(number)
-        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
+        replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
         scorer, state, choice = self._scorer, self._state, screened.choice
+        end = None if error is None else end_of_run(error, self.settings.per_client)
         try:
             assessment, aggregate = screened.finish_assessment(
                 scorer, state, replies, previous_weights, global_weights
             )
-            self._state, report = commit(scorer, state, assessment, aggregate, choice)
-        except Exception as error:
-            failed = RoundReport(number, Status.FAILED, self.guard.handle("score a model", error))
+            self._state, report = commit(scorer, state, assessment, aggregate, choice, end)
+        except Exception as failure:
+            reason = self.guard.handle("score a model", failure)
+            failed = RoundReport(number, Status.FAILED, reason, end=end)
             self._state, report = miss(scorer, state, failed, choice)
         seconds = screened.seconds + time.perf_counter() - started
-        return self._record(replace(report, seconds=seconds))
+        return self._recorder.add(replace(report, seconds=seconds), self.state_dict)
 
     def screen(
         self,
@@ -297,13 +306,14 @@ class DriftMonitor:
         num_examples: Mapping[str, float | None] | None = None,
         reported: Mapping[str, ClientScore] | None = None,
         fewest: int = 1,
+        metrics: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> tuple[list[str], Screening]:
         """Before aggregation: the names to leave out, and a screening to pass on to `observe`.
 
         `fewest` is how many replies the aggregation needs. The rest is as for `observe`.
         """
         started, number = time.perf_counter(), self._number(server_round)
-        replies = gather(number, client_weights, reported or {}, num_examples or {}, self._key)
+        replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
         scorer, state, screening = self._scorer, self._state, Screening(FAILED)
         with self.guard("choose whom to leave out"):
             start = read_start(scorer.backend, previous_weights, state.last_global)
@@ -325,7 +335,31 @@ class DriftMonitor:
             RoundReport(number, status, clients=clients), problem, self.settings.thresholds
         )
         self._state, report = miss(self._scorer, self._state, report)
-        return self._record(report)
+        return self._recorder.add(report, self.state_dict)
+
+    def record_evaluations(
+        self, server_round: int, evaluations: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        """Add each client's own evaluation of a round's model to that round, if it is the last."""
+        number = int(server_round) + self._state.numbering.offset
+        figures = {self._key(name): bounded(sent) for name, sent in evaluations.items()}
+        if figures and self.history and self.history[-1].round == number:
+            self._state, report = add_evaluations(
+                self._scorer, self._state, self.history[-1], figures
+            )
+            self._recorder.revise(report, self.state_dict)
+
+    def record_end(self, error: BaseException | None = None) -> None:
+        """Record that the run has finished or, with `error`, that it died or was interrupted."""
+        end = end_of_run(error, self.settings.per_client)
+        if not self.history and end.state is RunState.DIED:  # there is no round to add it to
+            failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
+            self._state, report = miss(self._scorer, self._state, failed)
+            self._recorder.add(report, self.state_dict)
+        elif self.history and not end.repeats(self.history[-1].end):
+            ended = replace(self.history[-1], end=end)
+            self._state, report = revise_verdict(self.settings, self._state, ended)
+            self._recorder.revise(report, self.state_dict)
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
@@ -336,9 +370,9 @@ class DriftMonitor:
     def for_clients(self) -> "DriftMonitor":
         """A monitor that can `score` and has no history or state, to be sent to the clients."""
         for_clients = copy.copy(self)
-        for_clients.history, for_clients._state = [], MonitorState()
         for_clients._scorer = replace(self._scorer, simulator=None)
         for_clients._recorder = Recorder(self.guard, callbacks=[], keeps_state=False)
+        for_clients.history, for_clients._state = for_clients._recorder.history, MonitorState()
         return for_clients
 
     def _key(self, name: str) -> str:
@@ -356,11 +390,5 @@ class DriftMonitor:
     def _skip(self, number: int) -> RoundReport:
         """The round is not logged, but a resumed run must count on from it."""
         self._state = replace(self._state, numbering=replace(self._state.numbering, last=number))
-        if self.history:
-            self._recorder.save_state(self.state_dict, after=self.history[-1])
+        self._recorder.save_state(self.state_dict)
         return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
-
-    def _record(self, report: RoundReport) -> RoundReport:
-        self.history.append(report)
-        self._recorder.send(report, self.state_dict)
-        return report

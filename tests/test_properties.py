@@ -32,7 +32,7 @@ from flwr_nmi import (
 )
 from flwr_nmi.cli import main
 from flwr_nmi.log.writer import LogWriter
-from tests.support import PUBLIC, SAMPLE_LOG, SAMPLES, net, observe, one_round, untimed
+from tests.support import PUBLIC, SAMPLES, net, observe, one_round, untimed
 
 labelings = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=2, max_size=60).map(
     lambda pairs: tuple(zip(*pairs, strict=True))
@@ -159,7 +159,7 @@ def with_damaged_value(data, value):
     return damaged
 
 
-@pytest.mark.parametrize("sample", [SAMPLE_LOG, SAMPLES / "state-1.jsonl"], ids=["first", "second"])
+@pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*.jsonl")), ids=lambda path: path.stem)
 @given(data=st.data())
 def test_a_damaged_log_is_shown_or_gets_one_clear_error(sample, data):
     lines = sample.read_bytes().splitlines(keepends=True)

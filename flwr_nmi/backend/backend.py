@@ -1,6 +1,6 @@
 """The few calls through which the rest of the package reaches torch: load, run and compare."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -19,6 +19,7 @@ from flwr_nmi.backend.running.plan import Randomness
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
@@ -102,10 +103,24 @@ class Backend:
 
     def grade(self, output: Floats | None) -> Grade | None:
         """An embedding's predictions against the public labels, if there are any."""
+        outputs = self._labelled(output)
+        return outputs.grade(self.truth.labels) if outputs and self.truth else None
+
+    def by_class(self, output: Floats | None) -> ClassFigures | None:
+        outputs = self._labelled(output)
+        return outputs.by_class(self.truth.labels) if outputs and self.truth else None
+
+    def _labelled(self, output: Floats | None) -> Outputs | None:
         if output is None or self.truth is None:
             return None
-        outputs = self.read(output[self.truth.is_labelled])
-        return outputs.grade(self.truth.labels) if outputs else None
+        return self.read(output[self.truth.is_labelled])
+
+    def find_local_layer(self, sent: Collection[str]) -> str | None:
+        """A trained layer that a payload with these tensors leaves out, as FedBN and FedPer do.
+
+        Layers that run before the first that is sent are taken for a frozen body.
+        """
+        return self.reader.find_local_layer(sent, self.parameter_order)
 
     def eagerly(self) -> AbstractContextManager[None]:
         """For running a copy of the model. It affects other threads, so only where it must."""

@@ -80,7 +80,8 @@ def calibrate(
 def _simulate_clients(
     memory: CalibrationMemory, now: Measurements, report: RoundReport, simulator: ClientSimulator
 ) -> CalibrationMemory:
-    clients = tuple(c for c in report.clients.values() if c.status is Status.OK)
+    scored = (client for client in report.clients.values() if client.status is Status.OK)
+    clients = tuple(replace(client, metrics=None) for client in scored)  # they would be saved
     known_sizes = [client.num_examples for client in clients if client.num_examples]
     start, end, reference = now.start.weights, now.aggregate.weights, now.reference
     if not (start and end and reference and known_sizes):

@@ -35,6 +35,8 @@ class Finding(Generic[Memory]):
         Run it before the aggregate is known, so that quarantine can act on it.
     decides_health : bool
         If it fails, the run is not called healthy.
+    after_evaluation : function (memory, report), optional
+        As `find`, once the round's `evaluations` have arrived, which is after it was logged.
     replay : function (memory, settings, report), optional
         Returns the memory after a logged round, for a resumed run whose state is lost.
     """
@@ -45,6 +47,7 @@ class Finding(Generic[Memory]):
     find: Callable[[Memory, Measurements, RoundReport], tuple[Memory, RoundReport]]
     before_aggregation: bool = False
     decides_health: bool = False
+    after_evaluation: Callable[[Memory, RoundReport], tuple[Memory, RoundReport]] | None = None
     replay: Callable[[Memory, Settings, RoundReport], Memory] | None = None
 
     def memory_in(self, memories: Mapping[str, Any]) -> Memory:

@@ -1,14 +1,15 @@
 """The one verdict on a run: is it healthy and, if not, who needs attention since when?
 
 It is judged from reports alone, so a log that holds no verdict gets the same one by replay.
+Whatever makes a run need attention raises an alert once: here, unless a finding has raised it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, RoundReport, Status
-from flwr_nmi.runtime.text import plural, show_name
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
 _RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation needs attention
 _MOST_NAMED = 3
@@ -51,6 +52,7 @@ class HealthMemory:
     broken_rounds: Trouble | None = None
     shift: Trouble | None = None
     lowest: LowestRound | None = None
+    concerns: tuple[str, ...] = ()  # the keys of those that the last verdict had
 
     @property
     def troubles(self) -> dict[str, Trouble]:
@@ -60,13 +62,41 @@ class HealthMemory:
         return {name: found[name] for name in order}
 
 
+@dataclass(frozen=True)
+class Concern:
+    """A reason to need attention. It is new if its `key` is, and then its `alert` is raised."""
+
+    key: str
+    text: str
+    alert: Alert | None = None
+    is_of_a_client: bool = False
+
+
 def judge_health(
     memory: HealthMemory, report: RoundReport, alerts_on: bool
 ) -> tuple[HealthMemory, RoundReport]:
     """The memory after this round, and the report with `health` and `health_reason`."""
-    memory = _remember(memory, report)
-    health, reason = _judge(memory, report, alerts_on)
-    return memory, replace(report, health=health, health_reason=reason)
+    return revise_health(_remember(memory, report), report, alerts_on)
+
+
+def revise_health(
+    memory: HealthMemory, report: RoundReport, alerts_on: bool
+) -> tuple[HealthMemory, RoundReport]:
+    """The same for a round that `memory` holds already, and that has since been added to."""
+    concerns, known = (
+        [*_of_the_run(memory, report), *_of_clients(memory, report)],
+        set(memory.concerns),
+    )
+    alerts = [
+        c.alert for c in concerns if c.alert and c.key not in known and c.alert not in report.alerts
+    ]
+    memory = replace(
+        memory, alerts=memory.alerts + len(alerts), concerns=tuple(c.key for c in concerns)
+    )
+    health, reason = _judge(memory, report, concerns, alerts_on)
+    return memory, replace(
+        report, alerts=(*report.alerts, *alerts), health=health, health_reason=reason
+    )
 
 
 def replay_health(rounds: Iterable[RoundReport]) -> HealthMemory:
@@ -76,15 +106,33 @@ def replay_health(rounds: Iterable[RoundReport]) -> HealthMemory:
     return memory
 
 
-def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[Health, str]:
-    if concerns := _concerns(memory, report):
-        return Health.NEEDS_ATTENTION, "; ".join(concerns)
-    if not report.is_measured:
+def _judge(
+    memory: HealthMemory, report: RoundReport, concerns: Sequence[Concern], alerts_on: bool
+) -> tuple[Health, str]:
+    missed = [
+        f"the model all but never finds {weak}" for weak in report.weak_classes if weak.is_missed
+    ]
+    missed = [] if report.accuracy_reason or report.damage else missed[:1]
+    if concerns:
+        of_clients = [concern.text for concern in concerns if concern.is_of_a_client]
+        if len(of_clients) > _MOST_NAMED:
+            of_clients[_MOST_NAMED:] = [plural(len(of_clients) - _MOST_NAMED, "more client")]
+        of_the_run = [concern.text for concern in concerns if not concern.is_of_a_client]
+        return Health.NEEDS_ATTENTION, "; ".join([*of_the_run, *of_clients, *missed])
+    is_checkpoint = not report.counts and report.loss is not None and not report.accuracy_reason
+    if not (report.is_measured or is_checkpoint):
         return Health.CANNOT_TELL, f"round {report.round} was not scored"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
-    if report.unjudged:
-        return Health.CANNOT_TELL, report.unjudged
+    if report.unjudged or missed:
+        return Health.CANNOT_TELL, "; ".join(filter(None, [report.unjudged, *missed]))
+    if is_checkpoint:
+        return Health.HEALTHY, "the global model is sound; no client's weights were given"
+    for site, why in report.served_worst.items():
+        return (
+            Health.HEALTHY,
+            f"no client is at fault, but {show_name(site)} is served worst: {why}",
+        )
     if silent := sum(score.is_silent for score in report.clients.values()):
         return Health.HEALTHY, f"no client stands out, but {silent:,} did not reply"
     if skew := _notable_skew(memory, report):
@@ -94,27 +142,45 @@ def _judge(memory: HealthMemory, report: RoundReport, alerts_on: bool) -> tuple[
     return Health.HEALTHY, f"no alerts in {plural(memory.rounds, 'round')}"
 
 
-def _concerns(memory: HealthMemory, report: RoundReport) -> list[str]:
-    concerns, troubles = [], list(memory.troubles.items())
+def _of_the_run(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
+    def fault(key: str, text: str, detail: str | None = None) -> Concern:
+        message = sentence(f"{text}: {detail}" if detail else text)
+        return Concern(key, text, Alert(AlertKind.RUN_FAULT, None, message))
+
+    if report.end and report.has_died:
+        yield fault(f"died {report.end.time}", f"the run died of {report.end.reason}")
+    elif broken := memory.broken_rounds:
+        text = f"rounds are {broken.kind} since round {broken.since}"
+        yield fault(f"rounds {broken.kind}", text, report.reason)
     if report.damage:
-        concerns.append(report.damage)
-    if broken := memory.broken_rounds:
-        concerns.append(f"rounds are {broken.kind} since round {broken.since}")
-    for name, trouble in troubles[:_MOST_NAMED]:
-        concerns.append(f"{show_name(name)} since round {trouble.since} ({trouble})")
-    if len(troubles) > _MOST_NAMED:
-        concerns.append(plural(len(troubles) - _MOST_NAMED, "more client"))
-    if not report.clients:  # per_client=False
-        faults = (status for status in Status if status.is_fault and status in report.counts)
-        concerns += [f"{plural(report.counts[status], 'client')} {status}" for status in faults]
-        if WITHHELD in report.ongoing:
-            concerns.append(f"an unnamed client since round {report.ongoing[WITHHELD]}")
+        yield fault("damage", report.damage)
     norms = [score.update_norm for score in report.clients.values() if score.is_measured]
     if set(norms) == {0} and not report.unjudged:
-        concerns.append("no client changed the model")
+        yield fault("unchanged", "no client changed the model")
     if memory.shift:
-        concerns.append(f"most clients shifted in round {memory.shift.since}")
-    return concerns
+        yield Concern("shift", f"most clients shifted in round {memory.shift.since}")
+
+
+def _of_clients(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
+    for name, trouble in memory.troubles.items():
+        text, alert = f"{show_name(name)} since round {trouble.since} ({trouble})", None
+        if (score := report.clients.get(name)) and name not in memory.alerted:
+            what = f"{show_name(name)} reads {trouble.kind} since round {trouble.since}"
+            alert = Alert(AlertKind.CLIENT_FAILED, name, f"{what}: {printable(score.reason or '')}")
+        yield Concern(f"{trouble.kind} {name}", text, alert, is_of_a_client=True)
+    for name, since in report.underserved.items():
+        who, why = (None, None) if name == WITHHELD else (name, report.served_worst.get(name))
+        text = f"the model fails {show_name(who or 'an unnamed client')} since round {since}"
+        text += f": {why}" if why else ""
+        alert = Alert(AlertKind.CLIENT_UNDERSERVED, who, sentence(text))
+        yield Concern(f"underserved {name}", text, alert, is_of_a_client=True)
+    if not report.clients:  # per_client=False
+        for status in (status for status in Status if status.is_fault and status in report.counts):
+            text = f"{plural(report.counts[status], 'client')} {status}"
+            message = f"{text} in round {report.round} (per_client=False withholds the rest)."
+            yield Concern(status, text, Alert(AlertKind.CLIENT_FAILED, None, message))
+        if WITHHELD in report.ongoing:
+            yield Concern(WITHHELD, f"an unnamed client since round {report.ongoing[WITHHELD]}")
 
 
 def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
@@ -143,13 +209,18 @@ def _remember(memory: HealthMemory, report: RoundReport) -> HealthMemory:
         broken_rounds=_fault(memory.broken_rounds, report.status, report.round),
         shift=shift,
         lowest=lowest,
+        concerns=memory.concerns,
     )
 
 
 def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mapping[str, Trouble]:
     if not report.clients:
         return before
-    news = {a.client: Trouble(a.kind, report.round, cause=a.cause) for a in report.alerts}
+    news = {
+        a.client: Trouble(a.kind, report.round, cause=a.cause)
+        for a in report.alerts
+        if a.is_of_drift
+    }
     found = ((name, news.get(name) or before.get(name)) for name in report.ongoing)
     return {name: replace(t, since=report.ongoing[name]) for name, t in found if t}
 

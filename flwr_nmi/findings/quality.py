@@ -1,5 +1,6 @@
 """Watch the global model itself. If all clients go wrong together, none stands out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -7,8 +8,10 @@ import numpy as np
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import RoundReport, WeakClass
+from flwr_nmi.runtime.text import show_class, show_name
 
 # Shares of the model's best skill, chosen on the validation study's tuning runs.
 _RUINED, _REPAIRED = 0.45, 0.7
@@ -18,6 +21,10 @@ _GUESSING = 0.05
 _SURE = 0.5  # of the way from a guess to certainty
 _FEWEST_SURE = 0.1  # of the public data
 _MOST_ANSWERS = 2_048
+
+_ENOUGH_SAMPLES = 10  # of a class in the public data, for its recall to mean something
+_NEVER_FOUND = 0.1  # a recall below this
+_MOST_WEAK_CLASSES = 3
 
 
 @dataclass(frozen=True)
@@ -52,14 +59,52 @@ class QualityMemory:
 def judge_model(
     memory: QualityMemory, now: Measurements, report: RoundReport
 ) -> tuple[QualityMemory, RoundReport]:
-    """Add the accuracy, the loss and any damage."""
-    backend = now.scorer.backend
-    if grade := backend.grade(now.aggregate.output):
+    """Add the accuracy, the loss, the figures by class and any damage."""
+    backend, output = now.scorer.backend, now.aggregate.output
+    grade = backend.grade(output)
+    if figures := backend.by_class(output):
+        report = _with_class_figures(report, figures, now.settings.class_names)
+    if layer := now.local_layer:
+        reason = f'the sites keep "{show_name(layer)}" to themselves, so this is not their model'
+        accuracy, loss = (grade.accuracy, grade.loss) if grade else (None, None)
+        report = replace(report, accuracy=accuracy, loss=loss, accuracy_reason=reason)
+        return QualityMemory(), report
+    if grade:
         start = None if memory.peak else backend.grade(now.start.output)
         return judge_by_labels(memory, report, grade, start)
-    if isinstance(outputs := backend.read(now.aggregate.output), Predictions):
+    if isinstance(outputs := backend.read(output), Predictions):
         return judge_by_answers(memory, report, outputs)
     return memory, replace(report, damage=memory.damage)  # it stands until a model shows otherwise
+
+
+def _with_class_figures(
+    report: RoundReport, figures: ClassFigures, names: Sequence[str]
+) -> RoundReport:
+    recall, samples = figures.recall.tolist(), figures.samples.tolist()
+    # A guess among many classes finds few of each, so "never" is below that too.
+    never = min(_NEVER_FOUND, 1 / len(recall))
+    known = (label for label in range(len(recall)) if samples[label] >= _ENOUGH_SAMPLES)
+    weakest = sorted((label for label in known if recall[label] < 1), key=recall.__getitem__)
+    weak_classes = (
+        WeakClass(
+            show_class(label, names),
+            recall[label],
+            samples[label],
+            show_class(other, names) if (other := int(figures.taken_for[label])) >= 0 else None,
+            is_missed=recall[label] < never,
+        )
+        for label in weakest[:_MOST_WEAK_CLASSES]
+    )
+    return replace(
+        report,
+        balanced_accuracy=figures.balanced_accuracy,
+        recall=tuple(
+            value if count else None for value, count in zip(recall, samples, strict=True)
+        ),
+        auc=figures.auc,
+        is_unbalanced=figures.is_unbalanced,
+        weak_classes=tuple(weak_classes),
+    )
 
 
 def judge_by_labels(

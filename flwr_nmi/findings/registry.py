@@ -8,6 +8,7 @@ from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS
 from flwr_nmi.findings.quality import QUALITY
+from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW
 
 FINDINGS: tuple[Finding[Any], ...] = (
@@ -16,5 +17,6 @@ FINDINGS: tuple[Finding[Any], ...] = (
     SKEW,
     GROUPS,
     QUALITY,
+    SITES,
     COST,
 )

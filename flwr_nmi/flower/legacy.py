@@ -67,7 +67,8 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             sent = self._payload(parameters)
             self._close_missed_round(sent, next_round=server_round)
         self._sent = sent
-        instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
+        with self._recording_errors():
+            instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
         with self.monitor.guard("note the sampled clients"):
             sampled = (proxy.cid for proxy, _ in instructions or ())
             self._open_round(server_round, sampled, client_manager.all())
@@ -99,7 +100,8 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
         self._close_open_round(parameters)
-        return self.strategy.configure_evaluate(server_round, parameters, client_manager)
+        with self._recording_errors():
+            return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(
         self,
@@ -107,13 +109,17 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        return self.strategy.aggregate_evaluate(server_round, results, failures)
+        with self.monitor.guard("record the sites' evaluations"):
+            self._record_evaluations(server_round, [_as_reply(*result) for result in results])
+        with self._recording_errors():
+            return self.strategy.aggregate_evaluate(server_round, results, failures)
 
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
         self._close_open_round(parameters)
-        return self.strategy.evaluate(server_round, parameters)
+        with self._recording_errors():
+            return self.strategy.evaluate(server_round, parameters)
 
     def _close_open_round(self, parameters: Parameters) -> None:
         if self._open:
@@ -131,6 +137,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
                 _ONLY_THE_SUM if is_summed else self._payload(result.parameters),
                 result.num_examples,
                 dict(result.metrics),
+                metrics=without_added_scalars(result.metrics),
                 is_summed=is_summed,
             )
             for proxy, result in results
@@ -181,6 +188,11 @@ def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bo
     if not raised or len(raised) < missing:
         return _LATE_OR_RAISED
     return raised[0] if len(set(raised)) == 1 else _RAISED
+
+
+def _as_reply(proxy: ClientProxy, result: EvaluateRes) -> Reply:
+    metrics = {"loss": result.loss, "num-examples": result.num_examples, **result.metrics}
+    return Reply(str(proxy.cid), Payload({}), scalars=result.metrics, metrics=metrics)
 
 
 def _as_without_mods(result: FitRes) -> FitRes:

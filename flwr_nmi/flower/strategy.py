@@ -19,7 +19,13 @@ from flwr_nmi.rounds.quarantine import Quarantine
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
-_MONITORED = ("summary", "configure_train", "aggregate_train", "configure_evaluate")
+_MONITORED = (
+    "summary",
+    "configure_train",
+    "aggregate_train",
+    "configure_evaluate",
+    "aggregate_evaluate",
+)
 
 
 class NMIStrategy(Wrapper[Strategy], Strategy):
@@ -48,11 +54,13 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
         self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
-        with rerouted(self.strategy, self, _MONITORED):
+        with self._recording_errors(), rerouted(self.strategy, self, _MONITORED):
             result = self.strategy.start(*args, **kwargs)
         with self.monitor.guard("close the last round"):
             self._close_missed_round(None)
-            if not self._rounds_seen:
+            if self._rounds_seen:
+                self.monitor.record_end()
+            else:
                 self.monitor.guard.warn_once(f"no round was seen. If there were any, {BYPASSED}")
         return result
 
@@ -115,9 +123,16 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         return configure(server_round, arrays, *args, **kwargs)
 
     def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
+        self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> MetricRecord | None:
-        return self.strategy.aggregate_evaluate(server_round, replies)
+        messages = list(replies)
+        with self.monitor.guard("record the sites' evaluations"):  # before the strategy edits them
+            found = (self._keep(message, {}) for message in messages if message.has_content())
+            self._record_evaluations(server_round, [reply for reply in found if reply])
+        aggregate: Callable[..., MetricRecord | None] = own_method(
+            self.strategy, "aggregate_evaluate"
+        )
+        return aggregate(server_round, messages, *args, **kwargs)
 
     def _keep(self, message: Message, addressees: Mapping[str, int]) -> Reply | None:
         node = str(message.metadata.src_node_id)
@@ -130,9 +145,9 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             outcome = unreachable(reason)
             return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
         content, key = message.content, self._inner_option("weighted_by_key", "num-examples")
-        size = next((r[key] for r in content.metric_records.values() if key in r), None)
+        metrics = {k: v for record in content.metric_records.values() for k, v in record.items()}
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))
-        return Reply(node, payload, size, scalars_of(content))
+        return Reply(node, payload, metrics.get(key), scalars_of(content), metrics=metrics)
 
 
 def _copy(message: Message) -> Message:

@@ -1,7 +1,9 @@
 """What the two strategy wrappers share."""
 
 import logging
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -16,7 +18,7 @@ from flwr_nmi.rounds.names import Presence
 from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.rounds.screening import FAILED, Screening
 from flwr_nmi.runtime.guard import logger
-from flwr_nmi.runtime.text import describe
+from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")
@@ -43,6 +45,7 @@ class Reply:
     num_examples: Any = None
     scalars: Mapping[str, Any] = field(default_factory=dict)
     is_silence: bool = False  # the node itself said nothing
+    metrics: Mapping[str, Any] = field(default_factory=dict)
     is_summed: bool = False  # secure aggregation has put the sum in place of its weights
 
 
@@ -148,6 +151,19 @@ class Wrapper(Generic[Inner]):
             with self.monitor.guard("choose whom to leave out"):
                 names, screening = self._screen(server_round, replies, self._quarantine, failures)
                 nodes = {replies[name].node for name in names}
+        try:
+            return self._aggregate_without(nodes, without, screening)
+        except Exception as error:
+            with suppress(Exception), self.monitor.guard("record a failed aggregation"):
+                self._observe(server_round, _with_odd_ones_marked(replies or {}), None, None, error)
+            raise
+
+    def _aggregate_without(
+        self,
+        nodes: set[str],
+        without: Callable[[Container[str]], Result],
+        screening: Screening | None,
+    ) -> tuple[Result, Screening | None]:
         if not (nodes and screening):
             return without(()), screening
         try:
@@ -175,13 +191,14 @@ class Wrapper(Generic[Inner]):
         replies: Mapping[str, Reply],
         aggregate: Payload | None,
         screening: Screening | None,
+        error: Exception | None = None,
     ) -> dict[str, float]:
         """Score a round, show it in Flower's log, and return the metrics to add."""
         if not self._announced:
             self._announce()
         weights, options = self._monitor_arguments(replies)
         report = self.monitor.observe(
-            server_round, aggregate, weights, screening=screening, **options
+            server_round, aggregate, weights, screening=screening, error=error, **options
         )
         if report.status is Status.SKIPPED:
             if count := len(screening.left_out) if screening else 0:
@@ -204,8 +221,31 @@ class Wrapper(Generic[Inner]):
         return {name: o for name, o in outcomes.items() if isinstance(o, Payload)}, {
             "previous_weights": self._sent,
             "num_examples": {name: reply.num_examples for name, reply in replies.items()},
+            "metrics": {name: reply.metrics for name, reply in replies.items()},
             "reported": {name: o for name, o in outcomes.items() if isinstance(o, ClientScore)},
         }
+
+    def _record_evaluations(self, server_round: int, replies: Sequence[Reply]) -> None:
+        names = self.monitor.name_nodes(
+            {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
+        )
+        evaluations = {names[reply.node]: reply.metrics for reply in replies if reply.node in names}
+        history = self.monitor.history
+        shown = len(history[-1].alerts) if history else 0
+        self.monitor.record_evaluations(server_round, evaluations)
+        for alert in history[-1].alerts[shown:] if history else ():
+            logger.warning("NMI round %d: %s", history[-1].round, printable(alert.message))
+
+    @contextmanager
+    def _recording_errors(self) -> Iterator[None]:
+        """Record an exception as the run's end, and let it go on as it is."""
+        try:
+            yield
+        except BaseException as error:
+            # Even under strict=True, the app must get its own exception and not one of ours.
+            with suppress(Exception), self.monitor.guard("record the run's end"):
+                self.monitor.record_end(error)
+            raise
 
     def _show(self, report: RoundReport) -> None:
         is_fine = report.is_measured and not report.status.is_fault
@@ -214,3 +254,28 @@ class Wrapper(Generic[Inner]):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
         for line in alert_lines(report) + quarantine_lines(report):
             logger.warning("%s", line)
+
+
+def _with_odd_ones_marked(replies: Mapping[str, Reply]) -> dict[str, Reply]:
+    """Strategies need the same keys in every reply, so one that differs from most is the cause.
+
+    The monitor itself finds wrong shapes.
+    """
+    keys = {
+        name: {
+            *map("the array {!r}".format, reply.outcome),
+            *map("the metric {!r}".format, reply.metrics),
+        }
+        for name, reply in replies.items()
+        if isinstance(reply.outcome, Payload)
+    }
+    marked, counts = dict(replies), Counter(key for own in keys.values() for key in own)
+    for name, own in keys.items():
+        lacking = [
+            f"lacks {key}" for key, n in counts.items() if 2 * n > len(keys) and key not in own
+        ]
+        extra = [f"has {key}" for key in own if 2 * counts[key] < len(keys)]
+        if differences := sorted(lacking + extra):
+            reason = printable(f"unlike most replies, it {differences[0]}")
+            marked[name] = replace(replies[name], outcome=ClientScore(Status.INCOMPATIBLE, reason))
+    return marked

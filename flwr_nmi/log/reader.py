@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
@@ -17,7 +17,8 @@ import msgspec
 from flwr_nmi.records.reports import THRESHOLDS, RoundReport, Rounds, check_thresholds
 from flwr_nmi.records.serialization import from_data
 
-FORMAT, VERSION = "flwr-nmi-log", 1
+FORMAT, VERSION = "flwr-nmi-log", 2
+UPDATE = "update"  # the key of a line that adds to the round before it
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
 
@@ -90,6 +91,12 @@ def decode_round(value: Any) -> RoundReport:
     return from_data(RoundReport, value)
 
 
+def apply_update(report: RoundReport, update: dict[str, Any]) -> RoundReport:
+    """Each field in the update takes the place of the round's."""
+    changed = decode_round({"round": report.round, "status": str(report.status)} | update)
+    return replace(report, **{name: vars(changed)[name] for name in vars(changed).keys() & update})
+
+
 def read_header(path: Path) -> dict[str, Any]:
     with open_log(path, read_rounds=False) as reader:
         return reader.log.header
@@ -124,30 +131,37 @@ class LogReader:
         self.log = Log(path, self._read_header())
 
     def read_more(self) -> list[RoundReport]:
-        """The rounds that have been finished since the last call."""
+        """The rounds that have been finished or added to since the last call, once a line."""
         log, new = self.log, []
         for number, line in self._lines():
             if log.torn_line not in (None, number):
                 raise self._damaged(log.torn_line, "it is not valid JSON")
             try:
-                new.append(self._read_round(number, line))
+                new += self._read_line(number, line)
             except (json.JSONDecodeError, UnicodeError):
                 log.torn_line = number
             else:
                 log.torn_line, self._partial = None, ""
-        log.rounds += new
         return new
 
-    def _read_round(self, number: int, line: str) -> RoundReport:
+    def _read_line(self, number: int, line: str) -> list[RoundReport]:
+        rounds = self.log.rounds
         self._check_depth(number, line)
         with suppress(msgspec.MsgspecError):
-            return msgspec.json.decode(line, type=RoundReport)
+            rounds.append(msgspec.json.decode(line, type=RoundReport))
+            return rounds[-1:]
         # In two steps it is three times slower, but names the fault and reads any client's name.
         value = self._parse(number, line)
         try:
-            return decode_round(value)
+            if not (isinstance(value, dict) and UPDATE in value):
+                rounds.append(decode_round(value))
+            elif rounds and rounds[-1].round == value[UPDATE]:
+                rounds[-1] = apply_update(rounds[-1], value)
+            else:
+                return []  # its round was lost, as when the log was emptied just before
         except ValueError as error:
             raise self._damaged(number, str(error)) from None
+        return rounds[-1:]
 
     def _read_header(self) -> dict[str, Any]:
         first = next(self._lines(), None)
@@ -168,7 +182,9 @@ class LogReader:
                 f"{VERSION}; upgrade flwr-nmi"
             )
         parts = (header.get("settings"), header.get("data"))
-        if version != VERSION or not all(isinstance(part, dict) for part in parts):
+        if version not in range(1, VERSION + 1) or not all(
+            isinstance(part, dict) for part in parts
+        ):
             raise self._damaged(first[0], "the header lacks its version, settings or data")
         try:
             check_thresholds(header["settings"].get("thresholds", THRESHOLDS))

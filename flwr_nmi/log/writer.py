@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import re
 import secrets
 from collections import deque
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from weakref import WeakValueDictionary
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from flwr_nmi.log.reader import FORMAT, MAX_LINE, VERSION, decode_round
+from flwr_nmi.log.reader import FORMAT, MAX_LINE, UPDATE, VERSION, decode_round
 from flwr_nmi.records.reports import RoundReport, Status
 from flwr_nmi.records.serialization import to_line
 from flwr_nmi.runtime.guard import logger
@@ -55,8 +56,21 @@ class LogWriter:
         return vars(self) | {"_claim": None, "_size": -1, "_waiting": deque(self._waiting)}
 
     def append(self, report: RoundReport) -> None:
-        """After a failure such as a full disk, the latest rounds wait for the next call."""
-        self._waiting.append(_readable_line(report))
+        self._append(_readable_line(report))
+
+    def append_update(self, before: RoundReport, after: RoundReport) -> None:
+        """Add to the last round, by a line with the fields that have changed."""
+        changes = {
+            name: value for name, value in vars(after).items() if value != getattr(before, name)
+        }
+        line = to_line({UPDATE: after.round} | changes)
+        if len(line) > MAX_LINE:
+            raise ValueError(f"a line may have {MAX_LINE >> 20} MiB")
+        self._append(line)
+
+    def _append(self, line: bytes) -> None:
+        """After a failure such as a full disk, the latest lines wait for the next call."""
+        self._waiting.append(line)
         while len(self._waiting) > 1 and sum(map(len, self._waiting)) > MAX_WAITING_BYTES:
             self._waiting.popleft()
         if not self._is_as_left():
@@ -108,7 +122,16 @@ class LogWriter:
                 file.write(to_line(marks | self._header))
             else:
                 _mend_end(file)
+        _raise_version(self.path)
         self._size = self.path.stat().st_size
+
+
+def _raise_version(log: Path) -> None:
+    """An older log is about to get lines of this format, which an older reader must not misread."""
+    with log.open("r+b") as file:
+        if found := re.search(rb'-log", ?"version": ?(1)\b', file.readline(MAX_LINE)):
+            file.seek(found.start(1))
+            file.write(b"%d" % VERSION)
 
 
 def _mend_end(file: BinaryIO) -> None:

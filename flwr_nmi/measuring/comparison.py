@@ -72,12 +72,15 @@ class ClientMeasurement:
         Its model's raw predictions on the public data.
     partition : array of shape (n_samples,), optional
         Each public sample's cluster in its embedding.
+    local_layer : str, optional
+        A layer that it seems to train and not to send.
     """
 
     score: ClientScore
     profile: Profile | None = None
     outputs: Floats | None = None
     partition: Labels | None = None
+    local_layer: str | None = None
 
     def within(self, limit: int) -> "ClientMeasurement":
         """With every n-th row of each array, so that neither takes more than `limit` bytes.
@@ -146,7 +149,8 @@ class Reference:
             layers = self._all_layers(client, score.nmi)
             score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
         partition = embeddings.partition if embeddings else None
-        return ClientMeasurement(score, profile, client.embedding.output, partition)
+        local_layer = self._backend.find_local_layer(client.weights.sent)
+        return ClientMeasurement(score, profile, client.embedding.output, partition, local_layer)
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""

@@ -61,6 +61,16 @@ class Measurements:
         return self.scorer.settings
 
     @property
+    def local_layer(self) -> str | None:
+        """A layer that every client keeps to itself, so that we do not hold the whole model."""
+        layers = [
+            client.local_layer for client in self.clients.values() if client.score.is_measured
+        ]
+        if not layers and self.aggregate.weights:
+            layers = [self.scorer.backend.find_local_layer(self.aggregate.weights.sent)]
+        return layers[0] if layers and all(layers) else None
+
+    @property
     def profiles(self) -> Profiles:
         """What each client's training did to a classifier, class by class."""
         reference = self.reference

@@ -5,10 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
+from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.records.serialization import from_data, to_line
+from flwr_nmi.records.site_figures import SiteFigures, bounded
 from flwr_nmi.runtime.text import MAX_REASON, describe, printable
 
 _MOST_LAYERS = 1_000
@@ -22,6 +24,7 @@ class Replies:
     weights: Mapping[str, Callable[[], Weights]] = field(default_factory=dict)
     reported: Mapping[str, ClientScore] = field(default_factory=dict)
     num_examples: Mapping[str, int | None] = field(default_factory=dict)
+    metrics: Mapping[str, SiteFigures] = field(default_factory=dict)
 
     @property
     def self_scored(self) -> tuple[str, ...]:
@@ -30,7 +33,11 @@ class Replies:
     def with_claims(self, name: str, score: ClientScore) -> ClientScore:
         """A client's score, with what it said of itself."""
         size = self.num_examples[name]
-        return score if size is None else replace(score, num_examples=size)
+        return replace(
+            score,
+            num_examples=score.num_examples if size is None else size,
+            metrics=self.metrics.get(name) or bounded(score.metrics or {}) or None,
+        )
 
     @property
     def averaging_sizes(self) -> dict[str, float]:
@@ -51,18 +58,21 @@ class Replies:
 def gather(
     number: int,
     weights: Mapping[str, Weights],
-    reported: Mapping[str, ClientScore],
-    num_examples: Mapping[str, float | None],
+    reported: Mapping[str, ClientScore] | None,
+    num_examples: Mapping[str, float | None] | None,
+    metrics: Mapping[str, Mapping[str, Any]] | None = None,
     key: Callable[[str], str] = str,
 ) -> Replies:
     """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
     if not isinstance(weights, Mapping):
         raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
+    reported, num_examples = reported or {}, num_examples or {}
     return Replies(
         number,
         {key(name): partial(weights.__getitem__, name) for name in weights},
         {key(name): _checked(score) for name, score in reported.items()},
         {key(name): _as_size(num_examples.get(name)) for name in (*weights, *reported)},
+        {key(name): bounded(sent) for name, sent in (metrics or {}).items()},
     )
 
 

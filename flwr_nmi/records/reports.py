@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 from itertools import pairwise
 from typing import Annotated
@@ -17,10 +18,11 @@ NO_REPLY = "no reply"  # begins the `reason` of a client that timed out or was o
 AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
 
 # The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
-_LARGEST = 1e300
+LARGEST = 1e300
 Share = Annotated[float, Meta(ge=0, le=1)]
 SignedShare = Annotated[float, Meta(ge=-1, le=1)]
-Size = Annotated[float, Meta(ge=0, le=_LARGEST)]
+Size = Annotated[float, Meta(ge=0, le=LARGEST)]
+Number = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RoundNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
@@ -62,11 +64,22 @@ class Status(StrEnum):
 
 
 class AlertKind(StrEnum):
-    """What an alert compares with: a client's past, its peers, or the federation's past."""
+    """What an alert is about. docs/reading.md describes each."""
 
     CLIENT_CHANGED = "client-changed"
     CLIENT_OUTLIER = "client-outlier"
     FEDERATION_SHIFTED = "federation-shifted"
+    CLIENT_FAILED = "client-failed"
+    CLIENT_UNDERSERVED = "client-underserved"
+    RUN_FAULT = "run-fault"
+
+
+class RunState(StrEnum):
+    """How a run ended."""
+
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+    DIED = "died"
 
 
 class Health(StrEnum):
@@ -75,6 +88,11 @@ class Health(StrEnum):
     HEALTHY = "healthy"
     NEEDS_ATTENTION = "needs-attention"
     CANNOT_TELL = "cannot-tell"
+
+    @property
+    def level(self) -> int:
+        """0 for healthy, 1 for cannot tell and 2 for needs attention."""
+        return (Health.HEALTHY, Health.CANNOT_TELL, Health.NEEDS_ATTENTION).index(self)
 
 
 def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
@@ -116,8 +134,40 @@ class Alert:
     classes: tuple[tuple[Count, Count], ...] = ()
     cost: SignedShare | None = None
 
+    @property
+    def is_of_drift(self) -> bool:
+        """Whether it says that a client's updates differ, from its past or from its peers'."""
+        return self.kind in (AlertKind.CLIENT_CHANGED, AlertKind.CLIENT_OUTLIER)
+
     def __str__(self) -> str:
         return self.message
+
+
+@dataclass(frozen=True)
+class WeakClass:
+    """A class that the model finds least often. Both names are ready to be shown."""
+
+    name: str
+    recall: Share
+    samples: Count
+    taken_for: str | None = None
+    is_missed: bool = False  # it is all but never found, though it has enough public samples
+
+    def __str__(self) -> str:
+        mistake = f", mostly taken for {self.taken_for}" if self.taken_for else ""
+        return f"{self.name} (recall {self.recall:.0%} of {self.samples:,} public samples{mistake})"
+
+
+@dataclass(frozen=True)
+class RunEnd:
+    """How and when a run ended. `reason` is the exception that it died of."""
+
+    state: RunState
+    time: str
+    reason: str | None = None
+
+    def repeats(self, other: "RunEnd | None") -> bool:
+        return other is not None and (self.state, self.reason) == (other.state, other.reason)
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +177,7 @@ class ClientScore:
     status: Status
     reason: str | None = None
     nmi: Share | None = None
-    ami: Annotated[float, Meta(ge=-_LARGEST, le=1)] | None = None
+    ami: Annotated[float, Meta(ge=-LARGEST, le=1)] | None = None
     cka: Share | None = None
     update_norm: Size | None = None
     band: Band | None = None
@@ -140,6 +190,7 @@ class ClientScore:
     first_layer_share: Share | None = None
     skew: Share | None = None
     label_mix: tuple[Share, ...] | None = None
+    metrics: Mapping[str, Number] | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -195,6 +246,21 @@ class RoundReport:
     returned: tuple[str, ...] = ()
     quarantine_reason: str | None = None
     quarantine_is_on: bool = False
+    time: str | None = field(default=None, compare=False)
+    end: RunEnd | None = field(default=None, compare=False)
+    balanced_accuracy: Share | None = None
+    recall: tuple[Share | None, ...] | None = None
+    auc: Share | None = None
+    is_unbalanced: bool = False
+    weak_classes: tuple[WeakClass, ...] = ()
+    accuracy_reason: str | None = None
+    evaluations: Mapping[str, Mapping[str, Number]] = field(default_factory=dict)
+    served_worst: Mapping[str, str] = field(default_factory=dict)
+    underserved: Mapping[str, RoundNumber] = field(default_factory=dict)
+
+    @property
+    def has_died(self) -> bool:
+        return self.end is not None and self.end.state is RunState.DIED
 
     @property
     def scored_apart(self) -> frozenset[str]:
@@ -240,6 +306,9 @@ class RoundReport:
             "nmi-weighted": self.nmi_weighted,
             "nmi-global": self.global_nmi,
             "nmi-loss": self.loss,
+            "nmi-balanced-accuracy": self.balanced_accuracy,
+            "nmi-auc": self.auc,
+            "nmi-health": self.health.level if self.health else None,
             "nmi-scored": self.counts.get(Status.OK, 0),
             "nmi-alerts": len(self.alerts),
             "nmi-seconds": self.seconds,
@@ -260,6 +329,10 @@ class Rounds(list[RoundReport]):
 
     def _repr_html_(self) -> str:
         return _in_notebook(self)
+
+
+def utc_now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
 def _in_notebook(rounds: list[RoundReport]) -> str:

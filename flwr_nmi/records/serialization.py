@@ -13,6 +13,8 @@ import msgspec
 
 Kind = TypeVar("Kind")
 
+_ALWAYS_LISTED = ("alerts", "clients", "counts", "layers", "metrics", "ongoing")
+
 
 class InvalidDataError(ValueError):
     """`path` holds the fields and the [keys] that lead to the value, and `problem` its fault."""
@@ -35,12 +37,14 @@ def to_line(value: Any) -> bytes:
 
 
 def stated_fields(record: Any) -> dict[str, Any]:
-    """Those that are not `None`, false or an empty tuple. A round always lists its alerts."""
+    """Those that are not `None`, false or empty, but for a few that a round always lists."""
     values = ((field.name, getattr(record, field.name)) for field in fields(record))
     return {
         name: value
         for name, value in values
-        if not (value is None or value is False or (value == () and name != "alerts"))
+        if not (
+            value is None or value is False or (value in ((), {}) and name not in _ALWAYS_LISTED)
+        )
     }
 
 

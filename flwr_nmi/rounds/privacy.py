@@ -1,5 +1,6 @@
 """What a report may hold with `per_client=False`. A field that is not allowed here is dropped."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, Status
@@ -7,10 +8,11 @@ from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, St
 # These are about the whole round, and stay as they are.
 ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
-    *("seconds", "calibration_seconds"),
+    *("time", "end", "seconds", "calibration_seconds"),
     *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers"),
     *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
-    *("accuracy", "loss", "damage"),
+    *("accuracy", "loss", "damage", "accuracy_reason"),
+    *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),
     *("health", "health_reason", "unjudged", "open_alerts"),
     *("quarantine_is_on", "quarantine_reason"),
 )
@@ -22,6 +24,9 @@ _ALERTS = {
     AlertKind.CLIENT_CHANGED: "A client changed",
     AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
     AlertKind.FEDERATION_SHIFTED: "Most clients moved at once",
+    AlertKind.CLIENT_FAILED: "A client failed",
+    AlertKind.CLIENT_UNDERSERVED: "The model failed a client",
+    AlertKind.RUN_FAULT: "The run went wrong",
 }
 
 
@@ -32,7 +37,8 @@ def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> Rou
         **{name: _counted(getattr(report, name)) for name in COUNTED},  # type: ignore[arg-type]
         groups=tuple(map(_counted, report.groups)),
         alerts=tuple(_without_details(alert, report.round) for alert in report.alerts),
-        ongoing={WITHHELD: min(report.ongoing.values())} if report.ongoing else {},
+        ongoing=_earliest(report.ongoing),
+        underserved=_earliest(report.underserved),
     )
     reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
     if report.reason and not reason_is_ours:
@@ -42,6 +48,10 @@ def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> Rou
 
 def _counted(names: tuple[str, ...]) -> tuple[str, ...]:
     return (WITHHELD,) * len(names)
+
+
+def _earliest(rounds: Mapping[str, int]) -> dict[str, int]:
+    return {WITHHELD: min(rounds.values())} if rounds else {}
 
 
 def _without_details(alert: Alert, number: int) -> Alert:

@@ -3,19 +3,20 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from flwr_nmi.log.reader import LogError, latest_first, load_log, read_header
 from flwr_nmi.log.writer import LogWriter, sidecar
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import RoundReport, Rounds, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.guard import Guard, logger
 from flwr_nmi.runtime.random_state import isolated_random_state
 from flwr_nmi.runtime.text import describe, plural
 
 Callback = Callable[[RoundReport], object]
+SaveState = Callable[[], Mapping[str, Any]]
 
 
 @dataclass
@@ -26,21 +27,38 @@ class Recorder:
     callbacks: Sequence[Callback]
     keeps_state: bool
     log: LogWriter | None = None
+    history: list[RoundReport] = field(default_factory=Rounds)
 
-    def send(self, report: RoundReport, state: Callable[[], Mapping[str, Any]]) -> None:
+    def add(self, report: RoundReport, state: SaveState) -> RoundReport:
+        report = replace(report, time=utc_now())
+        self.history.append(report)
+        self._write(lambda log: log.append(report), state)
+        self._call_back(report)
+        return report
+
+    def revise(self, report: RoundReport, state: SaveState) -> None:
+        """Put `report` in the last round's place. Callbacks hear of it only for new alerts."""
+        before, self.history[-1] = self.history[-1], report
+        self._write(lambda log: log.append_update(before, report), state)
+        if alerts := report.alerts[len(before.alerts) :]:
+            self._call_back(replace(report, alerts=alerts))
+
+    def _write(self, write: Callable[[LogWriter], None], state: SaveState) -> None:
         if self.log:
             with self.guard(f"write to {self.log.path}"):
-                self.log.append(report)
-                self.save_state(state, after=report)
+                write(self.log)
+                self.save_state(state)
+
+    def _call_back(self, report: RoundReport) -> None:
         for number, callback in enumerate(self.callbacks, start=1):
             name = getattr(callback, "__name__", type(callback).__name__)
             with self.guard(f"run callback {number}, {name}"), isolated_random_state():
                 callback(report)
 
-    def save_state(self, state: Callable[[], Mapping[str, Any]], after: RoundReport) -> None:
-        if self.log and self.keeps_state:
+    def save_state(self, state: SaveState) -> None:
+        if self.log and self.keeps_state and self.history:
             with self.guard(f"save its state beside {self.log.path}"):
-                save_sidecar(self.log.path, state(), after)
+                save_sidecar(self.log.path, state(), self.history[-1])
 
 
 @dataclass(frozen=True)
@@ -52,7 +70,7 @@ class ResumedRun:
     covered: int
 
 
-def open_journal(
+def open_log_folder(
     folder: str | os.PathLike[str], header: Header, resume: bool
 ) -> tuple[LogWriter, ResumedRun | None]:
     """A new log or, with `resume`, the newest one that matches `header`."""
@@ -115,3 +133,12 @@ def _read_past(log: Path, header: Header) -> ResumedRun:
 def _round_id(report: RoundReport) -> list[float]:
     """The duration tells a round from a second try at it."""
     return [report.round, report.seconds]
+
+
+def end_of_run(error: BaseException | None, per_client: bool) -> RunEnd:
+    """An error's message may hold anything that a client sent, so it can be withheld."""
+    if error is None:
+        return RunEnd(RunState.FINISHED, utc_now())
+    if not isinstance(error, Exception):
+        return RunEnd(RunState.INTERRUPTED, utc_now())
+    return RunEnd(RunState.DIED, utc_now(), describe(error) if per_client else type(error).__name__)

@@ -4,16 +4,17 @@
 state and the report. Neither changes the state that it is given, and no model is run twice.
 """
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.health import judge_health
+from flwr_nmi.findings.health import judge_health, revise_health
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records.reports import WITHHELD, RoundReport, Status
+from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
+from flwr_nmi.records.site_figures import SiteFigures
 from flwr_nmi.rounds.privacy import withhold_clients
 from flwr_nmi.rounds.quarantine import QuarantineChoice, record_choice
 from flwr_nmi.rounds.scheduling import Turns, pick_clients
@@ -75,8 +76,12 @@ def commit(
     assessment: Assessment,
     aggregate: GlobalModel,
     choice: QuarantineChoice | None = None,
+    end: RunEnd | None = None,
 ) -> tuple[MonitorState, RoundReport]:
-    """The next state, and the round's report. `choice` is what quarantine did, if it is on."""
+    """The next state, and the round's report. `choice` is what quarantine did, if it is on.
+
+    `end` is given if the run died in aggregation.
+    """
     now, report = replace(assessment.measurements, aggregate=aggregate), assessment.report
     start, reference = now.start, now.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
@@ -86,14 +91,14 @@ def commit(
     apart = report.clients if assessment.start_stood_in else report.scored_apart
     report = summarize(report, problem, scorer.settings.thresholds, apart)
     # Without a starting model, a layer that no client changed would give a global NMI of 1.
-    if start.snapshot or report.status is not Status.NOT_MEASURABLE:
+    if start.snapshot or not report.clients or report.status is not Status.NOT_MEASURABLE:
         report = replace(report, global_nmi=global_nmi)
 
     is_clustered = reference is not None and reference.model is aggregate.snapshot
     clustering = reference.clustering if reference and is_clustered else None
     last_global = remember(state.last_global, start, aggregate, clustering)
     state = replace(state, turns=assessment.turns, last_global=last_global)
-    return _finish(state, now, report, choice, now.replies.offered, problem is not None)
+    return _finish(state, now, replace(report, end=end), choice, now.replies.offered, bool(problem))
 
 
 def miss(
@@ -104,6 +109,30 @@ def miss(
     now, report = _run_findings(now, report, before_aggregation=True)
     replied = choice.left_out if choice else ()
     return _finish(state, now, report, choice, replied, global_is_broken=True)
+
+
+def add_evaluations(
+    scorer: Scorer, state: MonitorState, report: RoundReport, evaluations: Mapping[str, SiteFigures]
+) -> tuple[MonitorState, RoundReport]:
+    """Add the sites' evaluation of its model to the last round, and judge it again."""
+    memories, found = dict(state.memories), replace(report, evaluations=evaluations)
+    for finding in FINDINGS:
+        if finding.after_evaluation:
+            with scorer.guard(finding.task):
+                memory = finding.memory_in(memories)
+                memories[finding.name], found = finding.after_evaluation(memory, found)
+    if not scorer.settings.per_client:  # the rest of the round has been withheld already
+        public = withhold_clients(found)
+        names = (name for name, value in vars(found).items() if value != getattr(report, name))
+        found = replace(report, **{name: getattr(public, name) for name in names})
+    return revise_verdict(scorer.settings, replace(state, memories=memories), found)
+
+
+def revise_verdict(
+    settings: Settings, state: MonitorState, report: RoundReport
+) -> tuple[MonitorState, RoundReport]:
+    health, report = revise_health(state.health, report, alerts_on=settings.sensitivity > 0)
+    return replace(state, health=health), report
 
 
 def replay(settings: Settings, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:

@@ -24,7 +24,7 @@ def summarize(
     if problem:
         status, reason = problem.status, problem.reason
     elif not clients:
-        status, reason = Status.FAILED, "no client replied"
+        status, reason = Status.NOT_MEASURABLE, "no client's weights were given"
     elif not scored:
         status = counts.most_common(1)[0][0]
         reason = next(client.reason for client in clients.values() if client.status is status)

@@ -77,3 +77,8 @@ def words_in(name: object) -> set[str]:
     """The whole words of an identifier, in the singular: "AuxLogits_2" has "aux" and "logit"."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
     return {word.lower().removesuffix("s") for word in words}
+
+
+def sentence(text: str) -> str:
+    """With a capital letter and a full stop."""
+    return f"{text[:1].upper()}{text[1:].removesuffix('.')}."

@@ -13,7 +13,15 @@ from flwr.server.superlink.linkstate.utils import create_message_error_unavailab
 from flwr.server.workflow import SecAggPlusWorkflow
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, client_name_mod, nmi_mod
+from flwr_nmi import (
+    DriftMonitor,
+    Health,
+    LegacyNMIStrategy,
+    NMIStrategy,
+    client_name_mod,
+    nmi_mod,
+    read_log,
+)
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.failures import failure, from_exception
@@ -168,7 +176,7 @@ def test_a_wrapped_strategy_survives_pickling(api):
     expected = play(strategy, Unreliable(app, FOUR), model)
     assert play(copy, Unreliable(app, FOUR), model).nmi == pytest.approx(expected.nmi, abs=0.02)
     assert copy.monitor.log_path == strategy.monitor.log_path
-    assert len(copy.monitor.log_path.read_text().splitlines()) == 4
+    assert len(read_log(copy.monitor.log_path)) == 3
 
 
 def run_with_one_self_scorer(model, its_monitor):

@@ -16,6 +16,7 @@ SHAPED = {
     "clients": {"secret": ClientScore(Status.OK, "secret", 0.123)},
     "groups": (("secret", "secret"),),
     "ongoing": {"secret": 1},
+    "underserved": {"secret": 1},
 }
 
 

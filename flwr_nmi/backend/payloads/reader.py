@@ -2,8 +2,9 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class WeightReader:
         self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
         self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
         self.batch_norms = BatchNorms(model)
+        self._trainable = {name for name, p in model.named_parameters() if p.requires_grad}
         first = first_names(model)
         self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
         # Attention masks and quantization observers are infinite by design.
@@ -74,6 +76,18 @@ class WeightReader:
         if broken := [name for name in non_finite(unseen) if name not in self._may_be_infinite]:
             raise UnscorableError(Status.NON_FINITE, f'"{broken[0]}" holds NaN or infinity')
         return onto.overlaid(new)
+
+    def find_local_layer(self, sent: Collection[str], order: Sequence[str]) -> str | None:
+        """`order` names the parameters as a pass uses them."""
+        layers = {name.rpartition(".")[0] for name in sent}
+        for name in dropwhile(lambda name: name not in sent, order):
+            layer = name.rpartition(".")[0]
+            mean = f"{layer}.running_mean"
+            # Of what `load_fn` loads, only the tensors that changed are known to have been sent.
+            lacks_statistics = not self._load_fn and mean in self._first_name and mean not in sent
+            if name in self._trainable and (layer not in layers or lacks_statistics):
+                return layer or name
+        return None
 
     def build(self, tensors: Tensors) -> nn.Module:
         """A new model that holds `tensors`."""

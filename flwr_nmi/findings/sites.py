@@ -1,0 +1,147 @@
+"""Which sites does the global model serve worst, by their own evaluation of it?
+
+Under skewed data a sound model serves sites unequally, so a gap is told and is no fault. A site is
+`underserved`, and needs attention, only once a figure that it used to reach has collapsed.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.site_figures import by_metric, direction
+from flwr_nmi.runtime.text import show_name
+
+# Each is a ratio of two values of a metric, the worse over the better, so that scale is no matter.
+_FAR = {1: 0.75, -1: 0.5}  # from the peers' median, by the metric's direction
+_WORSE = {1: 0.9, -1: 0.8}  # than a few evaluations ago
+_COLLAPSED = 0.4  # of both the site's own best and its peers' median
+_DEVIATIONS = 4.5  # median absolute deviations of the peers: three standard deviations
+
+_EVALUATIONS_KEPT = 5
+_MOST_METRICS, _MOST_SITES, _MOST_NAMED = 6, 1_000, 10
+
+
+@dataclass(frozen=True)
+class MetricHistory:
+    """A site's last values, and the highest that it has held for two evaluations running."""
+
+    values: tuple[float, ...] = ()
+    best: float = 0.0
+
+    def after(self, value: float) -> "MetricHistory":
+        values = (*self.values, value)[-_EVALUATIONS_KEPT:]
+        return MetricHistory(values, max([self.best, *map(min, pairwise(values))]))
+
+
+@dataclass(frozen=True)
+class Collapse:
+    """`unseen` counts the evaluations since the site last took part in one."""
+
+    since: int
+    sentence: str
+    unseen: int = 0
+
+
+@dataclass(frozen=True)
+class SiteMemory:
+    sites: Mapping[str, Mapping[str, MetricHistory]] = field(default_factory=dict)
+    served_worst: Mapping[str, str] = field(default_factory=dict)
+    collapses: Mapping[str, Collapse] = field(default_factory=dict)
+
+
+def judge_sites(memory: SiteMemory, report: RoundReport) -> tuple[SiteMemory, RoundReport]:
+    metrics = dict(list(by_metric(report.evaluations).items())[:_MOST_METRICS])
+    now: dict[str, dict[str, MetricHistory]] = {site: {} for site in report.evaluations}
+    gaps: list[tuple[float, str, str]] = []
+    collapses = {
+        site: replace(collapse, unseen=collapse.unseen + 1)
+        for site, collapse in memory.collapses.items()
+        if site not in now and collapse.unseen < _EVALUATIONS_KEPT
+    }
+    for metric, values in metrics.items():
+        for site, value in values.items():
+            now[site][metric] = memory.sites.get(site, {}).get(metric, MetricHistory()).after(value)
+        peers = _Peers(metric, [now[site][metric] for site in values])
+        for site in values if len(values) > 1 else ():
+            history = now[site][metric]
+            if sentence := peers.collapse(history):
+                since = memory.collapses[site].since if site in memory.collapses else report.round
+                collapses.setdefault(site, Collapse(since, sentence))
+            elif gap := peers.gap(history):
+                gaps.append((gap[0], site, gap[1]))
+    served_worst = {site: collapse.sentence for site, collapse in collapses.items()}
+    for _, site, sentence in sorted(gaps):
+        if len(served_worst) < _MOST_NAMED:
+            served_worst.setdefault(site, sentence)
+    absent = [(site, past) for site, past in memory.sites.items() if site not in now]
+    sites = dict([*absent, *now.items()][-max(_MOST_SITES, len(now)) :])
+    return _carry_over(SiteMemory(sites, served_worst, collapses), None, report)
+
+
+class _Peers:
+    """One metric of all the sites in an evaluation."""
+
+    def __init__(self, metric: str, histories: Sequence[MetricHistory]) -> None:
+        self._name, self._direction = show_name(metric), direction(metric)
+        # The better middle value, so that of two sites each is set against the better one.
+        latest = sorted((h.values[-1] for h in histories), reverse=self._direction < 0)
+        self._median = latest[len(latest) // 2]
+        self._deviation = sorted(abs(v - self._median) for v in latest)[(len(latest) - 1) // 2]
+        changes = sorted(self._direction * (h.values[-1] - h.values[0]) for h in histories)
+        self._have_improved = changes[len(changes) // 2] > 0
+
+    def collapse(self, site: MetricHistory) -> str | None:
+        """A loss has no bounds to judge a collapse by."""
+        recent, usual = site.values[-2:], min(site.best, self._median)
+        if (
+            self._direction < 0
+            or site.best < _FAR[1] * self._median
+            or max(recent) >= _COLLAPSED * usual
+        ):
+            return None
+        return f"its own {self._name} fell from {site.best:.3g} to {recent[-1]:.3g}, {self._others}"
+
+    def gap(self, site: MetricHistory) -> tuple[float, str] | None:
+        """How the site compares, from 0 for worst to 1, and that in words."""
+        first, last = site.values[0], site.values[-1]
+        ratio = self._ratio(last, self._median)
+        is_apart = abs(last - self._median) > _DEVIATIONS * self._deviation
+        if is_apart and ratio < _FAR[self._direction]:
+            return ratio, f"its own {self._name} is {last:.3g}, {self._others}"
+        decline = max(self._ratio(value, first) for value in site.values[-2:])
+        if self._have_improved and decline < _WORSE[self._direction]:
+            change = f"went from {first:.3g} to {last:.3g} in {len(site.values)} evaluations"
+            return decline, f"its own {self._name} {change}, while the others' improved"
+        return None
+
+    @property
+    def _others(self) -> str:
+        return f"where the median site has {self._median:.3g}"
+
+    def _ratio(self, value: float, usual: float) -> float:
+        """Below 1 if `value` is the worse. A negative loss cannot be compared so."""
+        worse, better = (value, usual) if self._direction > 0 else (usual, value)
+        return worse / better if better > 0 and worse >= 0 else 1.0
+
+
+def _carry_over(
+    memory: SiteMemory, _: Measurements | None, report: RoundReport
+) -> tuple[SiteMemory, RoundReport]:
+    """What the last evaluation showed stands until the next."""
+    underserved = {site: collapse.since for site, collapse in memory.collapses.items()}
+    return memory, replace(report, served_worst=memory.served_worst, underserved=underserved)
+
+
+SITES = Finding(
+    "sites",
+    "compare the sites' own figures",
+    SiteMemory,
+    _carry_over,
+    after_evaluation=judge_sites,
+    replay=lambda memory, _, report: (
+        judge_sites(memory, report)[0] if report.evaluations else memory
+    ),
+)

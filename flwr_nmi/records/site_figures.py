@@ -1,0 +1,81 @@
+"""The numbers that clients send of themselves. They are the clients' word, and their names text."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+from flwr_nmi.records.reports import LARGEST, RoundReport
+from flwr_nmi.runtime.text import cap_name
+
+MOST_FIGURES = 32  # in one reply
+
+SiteFigures = Mapping[str, float]
+
+# A name has a direction if it is one of these words, with nothing but neutral ones beside it.
+_HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "auprc", "f1", "dice", "iou", "miou"}
+_HIGHER_IS_BETTER |= {"recall", "sensitivity", "specificity", "precision"}
+_LOWER_IS_BETTER = {"loss", "error", "mse", "rmse", "mae", "perplexity", "wer", "cer"}
+_NEUTRAL = re.compile(
+    r"train(ing)?|test|val(id(ation)?)?|eval(uation)?|local|client|mean|avg|average"
+    r"|macro|micro|weighted|balanced|roc|score|top\d*|\d+"
+)
+
+
+@dataclass(frozen=True)
+class SiteMeans:
+    """The sites' figures of known direction in one round, each averaged over them."""
+
+    round: int
+    sites: int
+    means: SiteFigures
+    are_from_training: bool
+
+
+def bounded(sent: Mapping[Any, Any]) -> dict[str, float]:
+    """The finite numbers, with capped names. Beyond the limit, those of known direction stay."""
+    numbers = [
+        (cap_name(str(name)), float(value))
+        for name, value in sent.items()
+        if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= LARGEST  # type: ignore[operator]
+    ]
+    if len(numbers) > MOST_FIGURES:
+        numbers.sort(key=lambda item: not direction(item[0]))
+    return dict(numbers[:MOST_FIGURES])
+
+
+@lru_cache(maxsize=1_024)
+def direction(name: str) -> int:
+    """1 if higher is better, -1 if lower is, and 0 if the name does not make that plain."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)  # as in "valLoss"
+    words = re.findall(r"[^\W_]+", spaced.lower())
+    meant = [word for word in words if not _NEUTRAL.fullmatch(word)]
+    if len(meant) != 1:
+        return 0
+    return (meant[0] in _HIGHER_IS_BETTER) - (meant[0] in _LOWER_IS_BETTER)
+
+
+def by_metric(sites: Mapping[str, SiteFigures]) -> dict[str, dict[str, float]]:
+    """For each metric of known direction, each site's value. Those that should rise come first."""
+    found: dict[str, dict[str, float]] = {}
+    for site, figures in sites.items():
+        for name, value in figures.items():
+            if direction(name):
+                found.setdefault(name, {})[site] = value
+    return dict(sorted(found.items(), key=lambda item: (-direction(item[0]), -len(item[1]))))
+
+
+def training_figures(report: RoundReport) -> dict[str, SiteFigures]:
+    return {name: score.metrics for name, score in report.clients.items() if score.metrics}
+
+
+def site_means(report: RoundReport) -> SiteMeans | None:
+    """From the round's evaluation or, without one, from what the sites sent with their weights."""
+    for sites in (report.evaluations, training_figures(report)):
+        if metrics := by_metric(sites):
+            means = {name: fmean(values.values()) for name, values in metrics.items()}
+            return SiteMeans(report.round, len(sites), means, sites is not report.evaluations)
+    return None

@@ -1,0 +1,108 @@
+"""Each site's own figures, and who is served worst."""
+
+import csv
+import io
+import math
+
+import pytest
+from flwr.clientapp import ClientApp
+from flwr.server.strategy import FedAvg as LegacyFedAvg
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, client_name_mod, read_log
+from flwr_nmi.cli import main
+from flwr_nmi.records.site_figures import direction
+from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
+from tests.support import PUBLIC, net, observe, one_round
+
+
+def evaluated(figures, rounds=8, sites="abcd", **options):
+    """`figures(site, round)` gives a site's evaluation."""
+    monitor, played = DriftMonitor(net(), PUBLIC, strict=True, **options), one_round(net())
+    start, end, clients = played
+    for number in range(1, rounds + 1):
+        observe(monitor, start, end, dict.fromkeys(sites, clients["c0"]), number)
+        monitor.record_evaluations(number, {site: figures(site, number) for site in sites})
+    return monitor
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_the_figures_reach_the_history_the_log_the_csv_and_the_terminal(api, capsys):
+    model = net()
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs", strict=True)
+    if api == "legacy":
+        app = ClientApp(legacy_client_fn(model), [client_name_mod])
+        run_workflow(LegacyNMIStrategy(LegacyFedAvg(), monitor), app)
+        sent, evaluation = {"loss": 1}, {"loss": 0.5, "num-examples": 1}
+    else:
+        app = message_app(model, [client_name_mod])
+        start(NMIStrategy(FedAvg(), monitor), app, model.state_dict())
+        sent, evaluation = {"num-examples": 100, "train_loss": 1}, {"num-examples": 1, "x": 2}
+    assert read_log("logs") == monitor.history
+    for report in monitor.history:
+        assert report.clients["partition-1"].metrics == sent
+        assert report.evaluations == {f"partition-{i}": evaluation for i in range(3)}
+    main(["export", "logs"])
+    row = list(csv.DictReader(io.StringIO(capsys.readouterr().out)))[-1]
+    assert {name: float(row[f"train[{name}]"]) for name in sent} == sent
+    assert {name: float(row[f"evaluate[{name}]"]) for name in evaluation} == evaluation
+    main(["show", "logs"])
+    assert "Each site's own figures, from evaluating" in capsys.readouterr().out
+
+
+def test_what_a_site_sends_is_bounded_and_stays_text(capsys):
+    odd = {"[bold]\x1b=x" * 99: 1, "nan": math.nan, "huge": 10**400, "list": [1], "text": "a"}
+    sent = odd | {f"m{i}": i for i in range(5_000)} | {"accuracy": 0.5}
+    figures = evaluated(lambda *_: sent, 1, log_dir="logs").history[0].evaluations["a"]
+    assert (len(figures), figures["accuracy"]) == (32, 0.5)
+    assert max(map(len, figures)) == 64
+    assert not figures.keys() & {"nan", "huge", "list", "text"}
+    for command in ("show", "export"):
+        assert main([command, "logs"]) == 0
+        assert "\x1b" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (["accuracy", "eval_acc", "val/AUC", "macro-f1", "top5_accuracy", "ROC AUC"], 1),
+        (["loss", "trainLoss", "test_rmse"], -1),
+        (["accuracy_drop", "loss_scale", "glossary", "num-examples", "acc_loss", "损失loss"], 0),
+    ],
+)
+def test_only_a_plain_name_has_a_direction(names, expected):
+    assert [direction(name) for name in names] == [expected] * len(names)
+
+
+@pytest.mark.parametrize(
+    ("metric", "usual", "own", "words"),
+    [
+        ("accuracy", lambda n: 90, lambda n: 50, "its own accuracy is 50, where the median site"),
+        ("loss", lambda n: 0.3, lambda n: 1.2, "its own loss is 1.2"),
+        ("auc", lambda n: 0.6 + n / 50, lambda n: 0.95 - n / 30, "while the others' improved"),
+        ("score", lambda n: 0.9, lambda n: 0.1, None),
+        ("accuracy", lambda n: 0.9 - n / 20, lambda n: 0.88 - n / 20, None),
+    ],
+)
+def test_who_is_served_worst(metric, usual, own, words):
+    report = evaluated(lambda site, n: {metric: (own if site == "b" else usual)(n)}).history[-1]
+    assert (list(report.served_worst), report.health) == (["b"] * bool(words), Health.HEALTHY)
+    assert words is None or words in report.health_reason
+
+
+@pytest.mark.parametrize("per_client", [True, False])
+@pytest.mark.parametrize("sites", [["secret", "a"], ["secret", "a", "b", "c"]])
+def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, sites):
+    def figures(site, number):
+        return {"recall": 0.0213 if site == "secret" and 5 <= number <= 8 else 0.7123}
+
+    seen = []
+    options = {"callbacks": seen.append, "per_client": per_client, "log_dir": "logs"}
+    monitor = evaluated(figures, 9, sites, **options)
+    assert [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION] == [6, 7, 8]
+    (alert,) = (alert for report in seen for alert in report.alerts)
+    assert (alert.kind, alert.client) == ("client-underserved", "secret" if per_client else None)
+    assert ("fell from 0.712 to 0.0213" in alert.message) is per_client
+    assert read_log("logs") == monitor.history
+    text = monitor.log_path.read_text()
+    assert [word in text for word in ("secret", "0.0213", "0.7123")] == [per_client] * 3
