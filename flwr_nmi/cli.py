@@ -3,6 +3,7 @@
 import argparse
 import gc
 import io
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,11 +16,10 @@ from rich.console import Console, RenderableType
 from flwr_nmi.log.following import follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
 from flwr_nmi.runtime.text import printable
-from flwr_nmi.views.clients import client_histories
+from flwr_nmi.views.check import check_run
 from flwr_nmi.views.comparison import differences
 from flwr_nmi.views.table import write_csv
 from flwr_nmi.views.terminal import render, render_news
-from flwr_nmi.views.verdict import give_verdict
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
@@ -74,6 +74,13 @@ def _parser() -> argparse.ArgumentParser:
         "check", help="print the verdict; exit 0 if healthy, 3 if it needs attention, 4 if unknown"
     )
     check.add_argument("log", metavar="LOG", help=log_help)
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument(
+        "--max-age",
+        type=_seconds,
+        metavar="SECONDS",
+        help="exit with 3 if the run is unfinished, and has logged no round for this long",
+    )
     check.set_defaults(run=_check)
 
     report = commands.add_parser("report", help="write a self-contained HTML report")
@@ -135,11 +142,17 @@ def _follow(path: Path, client: str | None, everything: bool) -> Iterator[Render
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    log = _load(arguments.log)
-    verdict = give_verdict(log, client_histories(log.rounds))
+    verdict, facts = check_run(_load(arguments.log), arguments.max_age)
+    lines = [json.dumps(facts)] if arguments.json else [verdict.headline, *verdict.details]
     with suppress(BrokenPipeError):  # a closed pipe must not change the exit code
-        print(verdict.headline, *verdict.details, sep="\n")
+        print(*lines, sep="\n")
     return _EXIT_CODES[verdict.tone]
+
+
+def _seconds(text: str) -> float:
+    if not (seconds := float(text)) >= 0:
+        raise argparse.ArgumentTypeError(f"must be a number of seconds from 0 up; got {text}")
+    return seconds
 
 
 def _report(arguments: argparse.Namespace) -> None:

@@ -21,7 +21,7 @@ TEXT = SAMPLE_LOG.read_bytes()
         (b"", "is empty"),
         (b"round,nmi\n1,0.5\n", "not a flwr-nmi log"),
         (bytes(range(128, 256)), "not a flwr-nmi log"),
-        (TEXT.replace(b'"version":1', b'"version":2'), "upgrade flwr-nmi"),
+        (TEXT.replace(b'"version":1', b'"version":99'), "upgrade flwr-nmi"),
     ],
     ids=["missing", "empty", "csv", "binary", "newer"],
 )

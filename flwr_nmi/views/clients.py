@@ -1,15 +1,15 @@
 """What happened in a run: its events round by round, and each client's history."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from flwr_nmi.findings.health import replay_health
+from flwr_nmi.findings.health import Trouble, replay_health
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import WITHHELD, Alert, ClientScore, RoundReport, Status
-from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
+from flwr_nmi.runtime.text import printable, sentence, show_name
 
 Kind = Literal["alert", "recovery", "quarantine", "return", "departure", "damage", "restart"]
 
@@ -54,8 +54,9 @@ def _of_round(
     number = report.round
     if report.restarted:
         yield Event(number, "restart", None, "The server restarted, and the run was resumed.")
-    if report.damage and not (before and before.damage):
-        yield Event(number, "damage", None, f"T{printable(report.damage)[1:]}.")
+    has_run_alert = any(alert.kind is AlertKind.RUN_FAULT for alert in report.alerts)
+    if report.damage and not (before and before.damage) and not has_run_alert:
+        yield Event(number, "damage", None, sentence(printable(report.damage)))
     if before and before.damage and not report.damage:
         yield Event(number, "recovery", None, "The model is repaired.")
     for alert in report.alerts:
@@ -81,6 +82,7 @@ class ClientHistory:
     trouble: str | None = None
     since: int | None = None
     events: list[Event] = field(default_factory=list)
+    evaluations: list[tuple[int, Mapping[str, float]]] = field(default_factory=list)
 
     @property
     def last(self) -> ClientScore:
@@ -125,8 +127,12 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
             if name not in histories:
                 histories[name] = ClientHistory(name)
             histories[name].turns.append((report.round, score))
-    troubled = []
-    for name, trouble in replay_health(rounds).troubles.items():
+        for name in report.evaluations.keys() & histories.keys():
+            histories[name].evaluations.append((report.round, report.evaluations[name]))
+    troubled, troubles = [], replay_health(rounds).troubles
+    for name, since in rounds[-1].underserved.items() if rounds else ():
+        troubles.setdefault(name, Trouble(AlertKind.CLIENT_UNDERSERVED, since))
+    for name, trouble in troubles.items():
         if history := histories.get(name):
             history.trouble, history.since = trouble.kind, trouble.since
             troubled.append(history)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from flwr_nmi.records.reports import AT_LEAST, RoundReport, Status
+from flwr_nmi.records.reports import AT_LEAST, AlertKind, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
     calibration_text,
@@ -14,6 +14,7 @@ from flwr_nmi.views.phrases import (
     quality_text,
     skew_text,
 )
+from flwr_nmi.views.sites import sites_text
 
 _MOST = 3
 
@@ -39,12 +40,16 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
     """A handful of lines, however many clients there are. `before` is the last round."""
     title, reason = f"NMI round {report.round}", printable(report.reason or "")
     if report.nmi is None:
-        lines = [f"{title}: {report.status}: {reason}"]
+        lines = [
+            f"{title}: {report.status}: {reason.removesuffix('.')}. {quality_text(report)}".rstrip()
+        ]
     else:
         clients = plural(report.counts.get(Status.OK, 0), "client")
         score = f"{show_nmi(report.nmi)} over {clients} (drift band: {report.band})"
         lines = [f"{title}: {score}, in {report.seconds:.2f} s. {quality_text(report)}".rstrip()]
         lines += [f"  {report.status}: {reason}"] if reason else []
+    if report.accuracy_reason and (text := sites_text([before, report] if before else [report])):
+        lines.append(f"  sites: {text}")
     lines += _news_of_data(report, before)
     lines += [f"  recovered: {names_text(report.recovered)}"] if report.recovered else []
     if report.calibrated_band or report.calibration_seconds is not None:
@@ -65,10 +70,12 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
 
 
 def alert_lines(report: RoundReport) -> list[str]:
-    lines = [f"  {printable(alert.message)}" for alert in report.alerts[:_MOST]]
-    if len(report.alerts) > _MOST:
-        lines.append(f"  and {len(report.alerts) - _MOST:,} more alerts; see flwr-nmi show")
-    if report.damage:
+    """Clients that failed are left out, as `round_lines` has them."""
+    alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
+    lines = [f"  {printable(alert.message)}" for alert in alerts[:_MOST]]
+    if len(alerts) > _MOST:
+        lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
+    if report.damage and not any(report.damage[1:] in alert.message for alert in report.alerts):
         lines.append(f"  {printable(report.damage)}")
     return lines
 

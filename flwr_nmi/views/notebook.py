@@ -7,8 +7,8 @@ from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import show_name, show_nmi
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.phrases import explain
-from flwr_nmi.views.rich_tables import figure
+from flwr_nmi.views.phrases import Measure, explain, quality_measure
+from flwr_nmi.views.sites import site_table
 from flwr_nmi.views.verdict import give_verdict
 
 _MOST_ROWS = 10
@@ -22,18 +22,21 @@ def render_notebook(rounds: list[RoundReport]) -> str:
         *(tag("div", d) for d in verdict.details),
     ]
     if len(rounds) > 1:
+        measure = quality_measure(rounds) or Measure("accuracy", is_of_part=False)
         rows = (
             (
                 r.round,
-                figure(r.accuracy, ".1%"),
+                measure.show(r) or "-",
                 r.skew_band or "-",
                 show_nmi(r.nmi),
                 r.health or "-",
             )
             for r in rounds[-_MOST_ROWS:]
         )
-        parts.append(table(("round", "accuracy", "data skew", "NMI", "health"), rows))
+        parts.append(table(("round", measure.title, "data skew", "NMI", "health"), rows))
     if shown := histories[:_MOST_ROWS]:
         lowest = ((show_name(h.name), show_nmi(h.last.nmi), h.state) for h in shown)
         parts.append(table((f"client ({len(shown)} of {len(histories):,})", "NMI", ""), lowest))
+    if sites := site_table(rounds, _MOST_ROWS):
+        parts += [tag("p", sites.title), table(sites.columns, sites.rows[:_MOST_ROWS])]
     return wrap("div", [*parts, tag("small", explain("NMI"))])

@@ -1,5 +1,8 @@
 """Findings in words and each term explained, the same in every view."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import AT_LEAST, SKEWS, WITHHELD, AlertKind, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name
@@ -16,6 +19,8 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "skew": "how far a client's mix of labels lies from the federation's, from 0 (the same) to 1 "
     "(no class in common), as estimated from its model",
     "accuracy": "the share of the public data that the global model gets right",
+    "balanced accuracy": "the mean over the classes of the share that the global model finds of "
+    "each (its recall), so that a rare class counts as much as a common one",
     "loss": "the global model's error on the public data; lower is better",
     "groups": "clients that pull the model the same way, as sites with another scanner or another "
     "labelling rule do",
@@ -23,11 +28,34 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     AlertKind.CLIENT_CHANGED: "a client no longer behaves as it used to",
     AlertKind.CLIENT_OUTLIER: "a client does not behave as its peers do",
     AlertKind.FEDERATION_SHIFTED: "most clients moved at once",
+    AlertKind.CLIENT_FAILED: "a client sent an error, broken weights or no reply",
+    AlertKind.CLIENT_UNDERSERVED: "by a site's own evaluation, the model no longer works there",
+    AlertKind.RUN_FAULT: "the run has gone wrong, and no client's data is known to be the cause",
     Status.FAILED: "an error reply, or none",
     Status.NON_FINITE: "NaN or infinity in the weights or their outputs",
     Status.INCOMPATIBLE: "the weights do not fit the model",
     Status.COLLAPSED: "the model gives nearly the same for every sample",
 }
+
+
+@dataclass(frozen=True)
+class Measure:
+    """One of the glossary's terms for how good the model is. With `is_of_part`, it misleads."""
+
+    term: str
+    is_of_part: bool
+
+    @property
+    def title(self) -> str:
+        return self.term + " (not the sites' model)" * self.is_of_part
+
+    def of(self, report: RoundReport) -> float | None:
+        value: float | None = getattr(report, self.term.replace(" ", "_"))
+        return value
+
+    def show(self, report: RoundReport) -> str | None:
+        value = self.of(report)
+        return None if value is None else format(value, ".3g" if self.term == "loss" else ".1%")
 
 
 def skew_text(report: RoundReport) -> str:
@@ -49,9 +77,44 @@ def calibration_text(report: RoundReport) -> str:
 
 
 def quality_text(report: RoundReport) -> str:
+    """Where classes are unbalanced, plain accuracy would hide the rare ones."""
+    doubt = " (not the sites' model)" * bool(report.accuracy_reason)
+    if report.is_unbalanced and report.balanced_accuracy is not None:
+        auc = "" if report.auc is None else f", AUC {report.auc:.2f}"
+        return f"Public balanced accuracy {report.balanced_accuracy:.2f}{auc}{doubt}."
     if report.accuracy is not None:
-        return f"Public accuracy {report.accuracy:.2f}."
-    return "" if report.loss is None else f"Public loss {report.loss:.3g}."
+        return f"Public accuracy {report.accuracy:.2f}{doubt}."
+    return "" if report.loss is None else f"Public loss {report.loss:.3g}{doubt}."
+
+
+def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
+    """The figure that a run's model is best judged by, if it has any."""
+    last = next((report for report in reversed(rounds) if report.loss is not None), None)
+    if last is None:
+        return None
+    term = (
+        "balanced accuracy"
+        if last.is_unbalanced
+        else "loss"
+        if last.accuracy is None
+        else "accuracy"
+    )
+    return Measure(term, is_of_part=bool(last.accuracy_reason))
+
+
+def show_time(time: str | None) -> str:
+    """An ISO 8601 time in UTC, to the minute."""
+    return printable(f"{(time or '')[:16].replace('T', ' ')} UTC")
+
+
+def state_text(last: RoundReport) -> str:
+    """When the run's last round was, and how the run ended."""
+    if last.end:
+        cause = f", of {printable(last.end.reason)}" if last.end.reason else ""
+        return f"{last.end.state} on {show_time(last.end.time)}, at round {last.round}{cause}"
+    if last.time is None:
+        return "this older log holds no times, no end, no figures by class and none from the sites"
+    return f"still running, or stopped unseen; round {last.round} ended on {show_time(last.time)}"
 
 
 def names_text(group: tuple[str, ...]) -> str:

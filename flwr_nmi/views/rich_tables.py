@@ -1,6 +1,6 @@
 """Rich tables in which every cell is `Text`, so that nothing is read as markup."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import RenderableType
@@ -10,17 +10,20 @@ from rich.text import Text
 from flwr_nmi.views.phrases import explain
 
 _NUMBERS = {"round", "NMI", "min", "mean", "AMI", "CKA", "update", "examples", "scored"}
-_NUMBERS |= {"accuracy", "loss", "skew", "reversal", "its own", "peers"}
+_NUMBERS |= {"accuracy", "balanced", "loss", "skew", "reversal", "its own", "peers"}
 
 
-def table(title: str, names: Sequence[str], rows: list[list[str]]) -> Iterator[RenderableType]:
+def table(
+    title: str, names: Sequence[str], rows: list[list[str]], numbers: Container[str] = ()
+) -> Iterator[RenderableType]:
+    """`numbers` are further columns of figures. Their names are clients' text, and may wrap."""
     if not rows:
         return
     columns = (
         Column(
-            name,
-            justify="right" if name in _NUMBERS else "left",
-            no_wrap=name not in ("client", ""),
+            Text(name),
+            justify="right" if name.rstrip("*") in _NUMBERS or name in numbers else "left",
+            no_wrap=name not in ("client", "") and name not in numbers,
             overflow="fold",
         )
         for name in names

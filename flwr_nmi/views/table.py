@@ -3,7 +3,8 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -26,6 +27,11 @@ _LATER_COLUMNS = (
     *("label_mix", "group", "cause", "classes", "cost", "alert_since", "recovered", "quarantined"),
     *(f"round_{field}" for field in _LATER_ROUND_FIELDS),
 )
+_OUTCOME_COLUMNS = (
+    *("round_balanced_accuracy", "round_auc", "round_recall", "round_accuracy_reason"),
+    *("round_time", "run_end"),
+)
+_MOST_OWN_COLUMNS = 64
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
@@ -54,22 +60,48 @@ def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
     """The header, then the rows. A round that names no client gets one row without one."""
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
     per_client = ["client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
-    yield ["round", *per_client, "alerts", *_ROUND_COLUMNS, *_LATER_COLUMNS]
+    trained = _most_sent(score.metrics or {} for r in rounds for score in r.clients.values())
+    evaluated = _most_sent(figures for r in rounds for figures in r.evaluations.values())
+    own = [*(f"train[{name}]" for name in trained), *(f"evaluate[{name}]" for name in evaluated)]
+    yield [
+        "round",
+        *per_client,
+        "alerts",
+        *_ROUND_COLUMNS,
+        *_LATER_COLUMNS,
+        *_OUTCOME_COLUMNS,
+        *own,
+    ]
     for report in rounds:
         shared = (report.status, report.nmi, report.band, report.calibrated_band)
         about_round = [getattr(report, field) for field in _LATER_ROUND_FIELDS]
         groups = report.group_numbers()
-        for name in report.clients or [None]:
-            cells: list[Any] = [None] * len(per_client)
-            if name is not None:
-                score = report.clients[name]
+        outcome = _outcome_cells(report)
+        names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
+        for name in names:
+            cells: list[Any] = [name] + [None] * (len(per_client) - 1)
+            later: list[Any] = [None] * (len(_LATER_COLUMNS) - len(about_round))
+            if score := report.clients.get(name):
                 cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
                 cells += [(score.layers or {}).get(layer) for layer in layers]
+                later = _later_cells(report, name, groups.get(name))
             alerts = " ".join(a.kind for a in report.alerts if a.client in (name, None)) or None
-            later: list[Any] = [None] * (len(_LATER_COLUMNS) - len(about_round))
-            later = later if name is None else _later_cells(report, name, groups.get(name))
-            row = (report.round, *cells, alerts, *shared, *later, *about_round)
+            sent = [*map(((score and score.metrics) or {}).get, trained)]
+            sent += map(report.evaluations.get(name, {}).get, evaluated)
+            row = (report.round, *cells, alerts, *shared, *later, *about_round, *outcome, *sent)
             yield [str(cell) if isinstance(cell, str) else cell for cell in row]
+
+
+def _most_sent(replies: Iterable[Mapping[str, float]]) -> list[str]:
+    """The clients choose these names, so they must not be able to make the table any width."""
+    counts = Counter(name for figures in replies for name in figures)
+    return [name for name, _ in counts.most_common(_MOST_OWN_COLUMNS)]
+
+
+def _outcome_cells(report: RoundReport) -> list[Any]:
+    recall = report.recall and " ".join("-" if r is None else f"{r:.4f}" for r in report.recall)
+    figures = report.balanced_accuracy, report.auc, recall, report.accuracy_reason
+    return [*figures, report.time, report.end and report.end.state]
 
 
 def _later_cells(report: RoundReport, name: str, group: int | None) -> list[Any]:

@@ -20,10 +20,12 @@ from flwr_nmi.views.clients import (
     lowest_first,
 )
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
+from flwr_nmi.views.phrases import quality_measure, state_text
 from flwr_nmi.views.rich_tables import figure, footnotes, table
+from flwr_nmi.views.sites import own_figures, site_table, sites_text
 from flwr_nmi.views.verdict import (
     MOST_EXPLAINED,
-    Verdict,
+    Tone,
     about_a_client,
     confusions,
     give_verdict,
@@ -31,6 +33,7 @@ from flwr_nmi.views.verdict import (
 )
 
 _FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _EVENTS, _CLASSES = 3, 8, 5, 4, 10
+_SITES, _SITE_COLUMNS = 12, 5
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}
 _SCORE_COLUMNS = ("NMI", "drift band", "AMI", "CKA", "update", "examples")
 
@@ -45,14 +48,16 @@ def render(
     events = [event for event in events_of(rounds) if number in (None, event.round)]
     if client is not None:
         history = _find_client(histories, client)
-        yield _verdict(_client_verdict(history))
+        yield _client_verdict(history)
         yield from _story(replace(log, rounds=rounds), history)
         yield from _turns(history, number)
         yield from _events([event for event in events if event.client == history.name], everything)
     else:
-        yield _verdict(give_verdict(replace(log, rounds=rounds), histories))
+        verdict = give_verdict(replace(log, rounds=rounds), histories)
+        yield _verdict(verdict.tone, verdict.headline, verdict.details)
         yield from _rounds(shown, everything)
         yield from _lowest(histories, everything) if number is None else _round_clients(shown[0])
+        yield from _sites(shown, everything)
         yield from _events(events, everything)
     yield Text(f"\nLog: {printable(str(log.path))}", "dim")
 
@@ -60,7 +65,11 @@ def render(
 def render_news(
     report: RoundReport, before: RoundReport | None, client: str | None
 ) -> Iterator[Text]:
-    """One more round of a log that is being followed."""
+    """One more round of a log that is being followed, or more about the round `before`."""
+    if before and report.time and (before.round, before.time) == (report.round, report.time):
+        report = replace(report, alerts=report.alerts[len(before.alerts) :])
+        yield from _additions(report, before, client)
+        return
     if client is None:
         yield from map(Text, round_lines(report, before))
     elif score := report.clients.get(client):
@@ -69,6 +78,20 @@ def render_news(
     alerts = alert_lines(report if client is None else _only_client(report, client))
     alerts += quarantine_lines(report) if client is None else []
     yield from (Text(line, _STYLES["bad"]) for line in alerts)
+
+
+def _additions(report: RoundReport, before: RoundReport, client: str | None) -> Iterator[Text]:
+    if (
+        client is None
+        and report.evaluations != before.evaluations
+        and (text := sites_text([report]))
+    ):
+        yield Text(f"  sites: {text}")
+    for alert in report.alerts:
+        if client is None or alert.client in (client, None):
+            yield Text(f"  {printable(alert.message)}", _STYLES["bad"])
+    if report.end != before.end:
+        yield Text(f"Run: {state_text(report)}.")
 
 
 def _only_client(report: RoundReport, name: str) -> RoundReport:
@@ -94,26 +117,24 @@ def _find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory
     raise LogError(f'client "{show_name(name)}" is not in this log; {hint}')
 
 
-def _client_verdict(history: ClientHistory) -> Verdict:
+def _client_verdict(history: ClientHistory) -> Text:
     name = show_name(history.name)
     if concern := about_a_client(history):
         headline = f"{name} needs attention: {history.state}."
-        return Verdict("bad", headline, [concern.text, f"  Try: {concern.advice}"])
+        return _verdict("bad", headline, [concern.text, f"  Try: {concern.advice}"])
     if not history.last.is_measured:
-        return Verdict("unknown", f"Cannot tell: {name} was not scored in its last round.", [])
-    return Verdict("good", f"{name} has no open alert.", [])
+        return _verdict("unknown", f"Cannot tell: {name} was not scored in its last round.")
+    return _verdict("good", f"{name} has no open alert.")
 
 
-def _verdict(verdict: Verdict) -> Text:
-    return Text("\n").join(
-        [Text(verdict.headline, _STYLES[verdict.tone]), *map(Text, verdict.details)]
-    )
+def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
+    return Text("\n").join([Text(headline, _STYLES[tone]), *map(Text, details)])
 
 
 def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[RenderableType]:
+    measure = quality_measure(rounds)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
-        "accuracy": lambda r: None if r.accuracy is None else f"{r.accuracy:.1%}",
-        "loss": lambda r: None if r.loss is None or r.accuracy is not None else f"{r.loss:.3g}",
+        **({measure.term.split()[0] + "*" * measure.is_of_part: measure.show} if measure else {}),
         "data skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
         "calibrated": lambda r: r.calibrated_band,
     }
@@ -135,7 +156,10 @@ def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[Rendera
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["..."]]
     yield from table(title, ("round", *columns, "NMI", "drift band", "min", "scored", ""), rows)
+    if measure and measure.is_of_part:
+        yield Text("* Not the sites' model: they keep a part of it to themselves.", "dim")
     if rows:
+        yield from footnotes(["balanced accuracy"] * ("balanced" in " ".join(columns)))
         yield from footnotes(["skew"] * ("data skew" in columns) + ["NMI", "drift band"])
 
 
@@ -156,6 +180,13 @@ def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[Re
     yield from table(title, ("client", "round", "NMI", "mean", "skew", ""), rows)
     unexplained = (h for place, h in enumerate(shown) if place >= MOST_EXPLAINED or not h.trouble)
     yield from _reasons((show_name(history.name), history.last) for history in unexplained)
+
+
+def _sites(rounds: Sequence[RoundReport], everything: bool) -> Iterator[RenderableType]:
+    if sites := site_table(rounds, _SITE_COLUMNS):
+        rows = sites.rows if everything else sites.rows[:_SITES]
+        cut = f" (the worst {len(rows)} of {len(sites.rows):,})" * (len(rows) < len(sites.rows))
+        yield from table(sites.title + cut, sites.columns, rows, numbers=sites.columns[1:])
 
 
 def _story(log: Log, history: ClientHistory) -> Iterator[RenderableType]:
@@ -180,6 +211,9 @@ def _story(log: Log, history: ClientHistory) -> Iterator[RenderableType]:
         ),
     }
     yield from (Text(f"\n{title}: {text}.") for title, text in facts.items() if text)
+    if lines := own_figures(history):
+        yield Text("\nIts own figures", "bold")
+        yield from map(Text, lines)
 
 
 def _round_clients(report: RoundReport) -> Iterator[RenderableType]:

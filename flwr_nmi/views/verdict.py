@@ -15,8 +15,11 @@ from flwr_nmi.views.phrases import (
     calibration_text,
     groups_text,
     names_text,
+    quality_measure,
     skew_text,
+    state_text,
 )
+from flwr_nmi.views.sites import sites_text
 
 _FOR_STATUS = {
     Status.FAILED: "Check that the site is up and reachable, and read its own log.",
@@ -29,6 +32,9 @@ _FOR_SKEW = {
     Band.HIGH: "If accuracy stalls, try FedProx or a server optimizer such as FedAdam.",
     Band.EXTREME: "If accuracy stalls, try FedProx, or personalize the model for each client.",
 }
+_FOR_UNDERSERVED = (
+    "Ask the site whether its data has changed, and see that it has a weight in the mean."
+)
 _FOR_DAMAGE = (
     "Look for what the clients share: a release, a data source or a learning rate. "
     "Then go back to a checkpoint from before that round."
@@ -59,7 +65,14 @@ class Answer:
 def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     last = rounds[-1]
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band else None
-    answers = [Answer("Data skew", skew_text(last), "skew", remedy), _about_the_model(rounds)]
+    answers = [
+        Answer("Run", state_text(last)),
+        Answer("Data skew", skew_text(last), "skew", remedy),
+    ]
+    quality = [about_the_model(rounds), *_about_the_sites(rounds)]
+    answers += quality[::-1] if last.accuracy_reason else quality
+    if last.weak_classes and not last.accuracy_reason:
+        answers.append(Answer("Weakest classes", printable("; ".join(map(str, last.weak_classes)))))
     if last.groups:
         remedy = "Ask what each group's sites share. Align their data, or train a model for each."
         answers.append(Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy))
@@ -82,9 +95,15 @@ def about_a_client(history: ClientHistory) -> Answer | None:
     """What is wrong with a client that needs attention, and what to try."""
     if history.trouble is None:
         return None
-    if history.trouble in tuple(AlertKind) and history.alerts:
-        alert = history.alerts[-1]
-        text, remedy = printable(alert.message), advice(alert.cause)
+    is_underserved = history.trouble == AlertKind.CLIENT_UNDERSERVED
+    alerts = [
+        a
+        for a in history.alerts
+        if (a.kind == history.trouble if is_underserved else a.is_of_drift)
+    ]
+    if history.trouble in tuple(AlertKind) and alerts:
+        text = printable(alerts[-1].message)
+        remedy = _FOR_UNDERSERVED if is_underserved else advice(alerts[-1].cause)
     else:
         text = f"{show_name(history.name)}: {printable(history.last.reason or history.trouble)}."
         remedy = _FOR_STATUS.get(history.last.status, advice(None))
@@ -103,46 +122,58 @@ def main_classes(history: ClientHistory, class_names: Sequence[str]) -> list[tup
     return [(show_class(index, class_names), share) for index, share in largest]
 
 
-def _about_the_model(rounds: Sequence[RoundReport]) -> Answer:
+def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     last, remedy = rounds[-1], _FOR_DAMAGE if rounds[-1].damage else None
-    graded = [report for report in rounds if report.loss is not None]
-    if not graded:
+    if (measure := quality_measure(rounds)) is None:
         text = "its accuracy is not measured, which takes labels in the public data"
         return Answer(
             "Model", text if last.health else f"its accuracy is {NOT_RECORDED}", None, remedy
         )
-    now = graded[-1]
-    if now.accuracy is None:
-        term, best = "loss", min(graded, key=lambda report: report.loss or 0.0)
-        figures = [f"{report.loss:.3g}" for report in (now, best)]
-    else:
-        term, best = "accuracy", max(graded, key=lambda report: report.accuracy or 0.0)
-        figures = [f"{report.accuracy:.1%}" for report in (now, best)]
-    peak = (
-        "its best so far" if len(set(figures)) == 1 else f"best {figures[1]}, in round {best.round}"
-    )
-    return Answer(
-        "Model", f"public {term} {figures[0]} in round {now.round} ({peak})", term, remedy
-    )
+    graded = [report for report in rounds if measure.of(report) is not None] or [last]
+    sign = -1 if measure.term == "loss" else 1
+    now, best = graded[-1], max(graded, key=lambda report: sign * (measure.of(report) or 0.0))
+    peak = f"best {measure.show(best)}, in round {best.round}"
+    peak = "its best so far" if measure.show(now) == measure.show(best) else peak
+    text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
+    if now.is_unbalanced and now.auc is not None and now.accuracy is not None:
+        text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.1%}"
+    if now.accuracy_reason:
+        text += f"; but {printable(now.accuracy_reason)}"
+    return Answer("Model", text, measure.term, remedy)
+
+
+def _about_the_sites(rounds: Sequence[RoundReport]) -> list[Answer]:
+    if (text := sites_text(rounds)) is None:
+        return []
+    worst = list(rounds[-1].served_worst.items())[:MOST_EXPLAINED]
+    text += "".join(f"; {show_name(site)} is served badly: {printable(why)}" for site, why in worst)
+    return [Answer("Sites", text)]
 
 
 @dataclass(frozen=True)
 class Verdict:
-    tone: Tone
-    headline: str
+    health: Health
+    reason: str
     details: list[str]
+
+    @property
+    def tone(self) -> Tone:
+        return _SHOWN_AS[self.health][0]
+
+    @property
+    def headline(self) -> str:
+        return f"{_SHOWN_AS[self.health][1]}: {self.reason}."
 
 
 def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
     if not log.rounds:
-        return Verdict("unknown", "Cannot tell. No round has finished yet.", [])
+        return Verdict(Health.CANNOT_TELL, "No round has finished yet", [])
     *earlier, last = log.rounds
     if last.health is None:  # the log is older than that field
         alerts_on = log.settings.get("sensitivity") != 0
         _, last = judge_health(replay_health(earlier), last, alerts_on)
-    tone, title = _SHOWN_AS[last.health or Health.CANNOT_TELL]
-    headline = f"{title}: {printable(last.health_reason or 'the log gives no reason', 1_000)}."
-    return Verdict(tone, headline, _details(log.rounds, histories))
+    reason = printable(last.health_reason or "the log gives no reason", 1_000)
+    return Verdict(last.health or Health.CANNOT_TELL, reason, _details(log.rounds, histories))
 
 
 def _details(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> list[str]:

@@ -140,6 +140,7 @@ function openStory(client, run) {
     element("p", { className: "note" }, facts.filter(Boolean).join("; ")),
     ...(client.concern ? [element("div", { className: "card" }, client.concern.map((line) => element("p", {}, line)))] : []),
     ...listed("It seems to label", client.confuses),
+    ...listed("Its own figures", client.figures),
     ...listed("Alerts and other events", client.events),
     ...listed("Missed rounds", client.missed),
     element("div", { className: "signals" }, signals.map(({ title, meaning, holder }) =>

@@ -13,6 +13,7 @@ from flwr_nmi.views.comparison import differences, run_names
 from flwr_nmi.views.html.charts import Series, lines_chart, series_chart
 from flwr_nmi.views.html.sections import chart, note, run_sections
 from flwr_nmi.views.markup import table, tag, wrap
+from flwr_nmi.views.phrases import Measure, quality_measure
 from flwr_nmi.views.verdict import about_the_run, give_verdict
 
 _NOT_A_RANKING = (
@@ -47,14 +48,17 @@ def _comparison(logs: Sequence[Log]) -> Iterator[str]:
     yield tag("h2", f"Comparison of {len(runs)} runs")
     rows = []
     for name, log in runs.items():
-        skew, model = [a.text for a in about_the_run(log.rounds)[:2]] if log.rounds else ("-", "-")
-        rows.append((name, model, skew, give_verdict(log, histories[name]).headline))
+        texts = {a.topic: a.text for a in about_the_run(log.rounds)} if log.rounds else {}
+        model = "; sites: ".join(texts[topic] for topic in ("Model", "Sites") if topic in texts)
+        health = give_verdict(log, histories[name]).headline
+        rows.append((name, model or "-", texts.get("Data skew", "-"), health))
     yield table(("run", "model", "data skew", "health"), rows, "stacked")
     yield from (tag("p", f"Warning: {line}", "warning") for line in differences(logs))
-    if lines := _lines(runs, lambda report: report.accuracy):
-        yield from (tag("h3", "Accuracy"), note("accuracy"), chart(series_chart(lines, ".0%")))
-    elif lines := _lines(runs, lambda report: report.loss):
-        yield from (tag("h3", "Loss"), note("loss"), chart(series_chart(lines, ".3g")))
+    measures = [measure for log in logs if (measure := quality_measure(log.rounds))]
+    for term in dict.fromkeys(measure.term for measure in measures):
+        measure = Measure(term, is_of_part=any(measure.is_of_part for measure in measures))
+        figure = series_chart(_lines(runs, measure.of), ".3g" if term == "loss" else ".0%")
+        yield from (tag("h3", measure.title.capitalize()), note(term), chart(figure))
     if lines := _lines(runs, lambda report: report.skew):
         yield from (tag("h3", "Data skew"), note("skew"), chart(series_chart(lines, ".2f", True)))
     if lines := _lines(runs, lambda report: report.nmi):

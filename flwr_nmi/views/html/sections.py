@@ -14,10 +14,12 @@ from flwr_nmi.views.html.charts import lines_chart, mark_events, rounds_chart, s
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map
 from flwr_nmi.views.html.stories import stories
 from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.phrases import TERMS, explain
+from flwr_nmi.views.phrases import TERMS, explain, quality_measure
+from flwr_nmi.views.sites import site_table
 from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 5, 8, 1_000, 2_000
+_SITE_COLUMNS = 8
 _SIGNS = {"good": "✓", "bad": "!", "unknown": "?"}
 _KEY = (
     '<p class="key"><span><i class="low"></i>low NMI</span>'
@@ -41,6 +43,7 @@ def run_sections(log: Log, histories: Sequence[ClientHistory], heading: str) -> 
         )
         yield from _concerns(histories, heading)
         yield from _groups(log, answers, heading)
+        yield from _sites(log, heading)
         yield from _charts(log, histories, events, heading)
         yield from _clients(log, histories, heading)
         yield from _events(events, heading)
@@ -98,17 +101,24 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
     yield tag("p", f"Try: {answer.advice}")
 
 
+def _sites(log: Log, heading: str) -> Iterator[str]:
+    if sites := site_table(log.rounds, _SITE_COLUMNS):
+        yield tag(heading, sites.title)
+        yield wrap("div", [table(sites.columns, sites.rows[:_MOST_LISTED])], "scroller sites")
+        yield tag("p", "As the sites reported them, the worst first. Nothing checks them.", "note")
+
+
 def _charts(
     log: Log, histories: Sequence[ClientHistory], events: Sequence[Event], heading: str
 ) -> Iterator[str]:
     rounds, numbers = log.rounds, [report.round for report in log.rounds]
-    has_accuracy = any(report.accuracy is not None for report in rounds)
-    quality = ("Accuracy", "accuracy", ".0%") if has_accuracy else ("Loss", "loss", ".3g")
-    for title, field, style in (quality, ("Data skew", "skew", ".2f")):
-        values = [getattr(report, field) for report in rounds]
-        if any(value is not None for value in values):
-            figure = series_chart({field: (numbers, values)}, style, is_share=field == "skew")
-            yield from (tag(heading, title), note(field), chart(mark_events(figure, events)))
+    if measure := quality_measure(rounds):
+        line = {measure.term: (numbers, [measure.of(report) for report in rounds])}
+        figure = mark_events(series_chart(line, ".3g" if measure.term == "loss" else ".0%"), events)
+        yield from (tag(heading, measure.title.capitalize()), note(measure.term), chart(figure))
+    if any(report.skew is not None for report in rounds):
+        figure = series_chart({"skew": (numbers, [r.skew for r in rounds])}, ".2f", is_share=True)
+        yield from (tag(heading, "Data skew"), note("skew"), chart(mark_events(figure, events)))
     yield from (tag(heading, "Drift"), note("NMI", "drift band"))
     yield chart(mark_events(rounds_chart(rounds, histories, log.thresholds), events))
     if layers := dict.fromkeys(layer for report in rounds for layer in report.layers or ()):

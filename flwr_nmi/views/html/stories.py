@@ -12,6 +12,7 @@ from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.runtime.text import printable, show_name, show_nmi
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
 from flwr_nmi.views.phrases import explain
+from flwr_nmi.views.sites import own_figures
 from flwr_nmi.views.verdict import about_a_client, confusions, main_classes
 
 _MOST_LINES = 50
@@ -52,6 +53,7 @@ def _story(history: ClientHistory, class_names: Sequence[str]) -> dict[str, Any]
         "alerts": [event.round for event in history.events if event.alert],
         "events": [f"Round {e.round}: {e.text}" for e in history.events[-_MOST_LINES:]],
         "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
+        "figures": own_figures(history),
         "confuses": confusions(history, class_names),
         "mix": [(name, round(share, 3)) for name, share in main_classes(history, class_names)],
     }

@@ -1,0 +1,44 @@
+"""`flwr-nmi check`: the verdict for a script."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records.reports import Health, RunState
+from flwr_nmi.records.serialization import to_data
+from flwr_nmi.views.clients import client_histories
+from flwr_nmi.views.verdict import Verdict, give_verdict
+
+_OF_THE_LAST_ROUND = ("round", "time", "accuracy", "balanced_accuracy", "auc", "accuracy_reason")
+
+
+def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]:
+    """The verdict, and the same with the run's figures as JSON-ready data."""
+    histories = client_histories(log.rounds)
+    verdict, last, age = give_verdict(log, histories), next(reversed(log.rounds), None), _age(log)
+    end = last.end if last else None
+    if max_age is not None and age > max_age and not (end and end.state is RunState.FINISHED):
+        silence = f"the run has not finished, and has logged no round for {age:,.0f} s"
+        earlier = f"; {verdict.reason}" * (verdict.health is Health.NEEDS_ATTENTION)
+        verdict = replace(verdict, health=Health.NEEDS_ATTENTION, reason=silence + earlier)
+    return verdict, to_data(
+        {
+            "health": verdict.health,
+            "reason": verdict.reason,
+            "state": end.state if end else "unfinished",
+            "age_seconds": round(age, 1),
+            **{name: getattr(last, name, None) for name in _OF_THE_LAST_ROUND},
+            "clients": {history.name: history.trouble for history in histories if history.trouble},
+            "log": str(log.path.resolve()),
+        }
+    )
+
+
+def _age(log: Log) -> float:
+    """Seconds since the last round. A log that holds no time goes by its file's."""
+    try:
+        then = datetime.fromisoformat(log.rounds[-1].time or "").timestamp()
+    except (IndexError, ValueError):
+        then = log.path.stat().st_mtime
+    return datetime.now(UTC).timestamp() - then
