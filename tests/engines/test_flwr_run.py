@@ -1,12 +1,15 @@
+import re
+
 import pytest
 
 from flwr_nmi import read_log
+from flwr_nmi.cli import main
 from tests.loopback import run_example, server
 
 pytestmark = pytest.mark.engine
 
 
-def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp_path):
+def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp_path, capsys):
     config = (
         f"log-dir='{tmp_path}/logs' partitioner='iid' num-server-rounds=5 "
         "bad-partition=2 bad-from-round=4 quarantine=true"
@@ -22,6 +25,11 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert reports[-1].quarantined == ("partition-2",)
     assert "data skew: " in output
     assert "Public accuracy" in output
+    assert main(["show", str(tmp_path / "logs")]) == 0
+    table = capsys.readouterr().out.split("Each site's own figures")[1]
+    for name, figures in reports[-1].evaluations.items():
+        assert re.search(rf"{name} +{figures['accuracy']:.3g} ", table)
+    assert (len(reports[-1].evaluations), reports[-1].end.state) == (4, "finished")
 
 
 def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_path):
@@ -30,7 +38,7 @@ def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_pa
         options = "--superlink", f"127.0.0.1:{port}", "--node-config", config
         return server(tmp_path / home, "flower-supernode", *options, gently=False)
 
-    config = f"log-dir='{tmp_path}/logs' num-server-rounds=1 resume=true"
+    config = f"log-dir='{tmp_path}/logs' num-server-rounds=1 resume=true fraction-evaluate=0.0"
     with server(tmp_path / "link", "flower-superlink") as port, node(0, "clinic-a", "a"):
         with node(1, "clinic-b", "b"):
             run_example(tmp_path / "user", port, config)

@@ -5,7 +5,7 @@ from flwr.clientapp import ClientApp
 
 from flwr_nmi import client_name_mod
 from quickstart.data import count_classes, load_partition
-from quickstart.model import Net, train
+from quickstart.model import Net, evaluate, train
 
 app = ClientApp(mods=[client_name_mod])
 
@@ -26,3 +26,13 @@ def train_locally(message: Message, context: Context) -> Message:
     metrics = MetricRecord({"num-examples": len(labels)})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
+
+
+@app.evaluate()
+def evaluate_locally(message: Message, context: Context) -> Message:
+    """The global model on this site's own data. The monitor logs whatever numbers are sent."""
+    images, labels = load_partition(context)
+    model = Net(images.shape[1], count_classes(context))
+    model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+    metrics = MetricRecord({"num-examples": len(labels), **evaluate(model, images, labels)})
+    return Message(RecordDict({"metrics": metrics}), reply_to=message)

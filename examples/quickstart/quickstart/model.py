@@ -23,3 +23,10 @@ def train(model: Net, images: Tensor, labels: Tensor, epochs: int, lr: float) ->
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
             optimizer.step()
+
+
+@torch.no_grad()
+def evaluate(model: Net, images: Tensor, labels: Tensor) -> dict[str, float]:
+    logits = model(images)
+    accuracy = (logits.argmax(dim=1) == labels).float().mean()
+    return {"accuracy": accuracy.item(), "loss": nn.functional.cross_entropy(logits, labels).item()}

@@ -21,7 +21,9 @@ def main(grid: Grid, context: Context) -> None:
     quarantine = Quarantine() if config["quarantine"] else None
 
     monitor = DriftMonitor(model, public_data, log_dir=log_dir, resume=resume)
-    strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, quarantine)
+    strategy = NMIStrategy(
+        FedAvg(fraction_evaluate=float(config["fraction-evaluate"])), monitor, quarantine
+    )
 
     rounds = int(config["num-server-rounds"])
     strategy.start(grid=grid, initial_arrays=ArrayRecord(model.state_dict()), num_rounds=rounds)
