@@ -2,25 +2,30 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
+from flwr_nmi.backend.payloads.sampling import WeightSampler
 from flwr_nmi.backend.payloads.weights import ModelWeights, tensors_of
 from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
 from flwr_nmi.backend.probing.readout import describe_readout, read_truth
 from flwr_nmi.backend.public_data.reading import read_public_data
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder
 from flwr_nmi.backend.running.plan import Randomness
+from flwr_nmi.backend.running.rescaling import rescaled_feeds
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.classes import ClassFigures
-from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs
+from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
+from flwr_nmi.records.reports import UnscorableError
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.settings import Settings
@@ -53,6 +58,7 @@ class Backend:
             self.reads_deltas = settings.updates == "delta"
             self.reader = WeightReader(self._model, load_fn, self.reads_deltas)
         self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
+        self.sample = WeightSampler(self.template, self.batch_norms.names, self.parameter_order)
 
     @property
     def template(self) -> ModelWeights:
@@ -84,6 +90,12 @@ class Backend:
         """How many a classifier has. One logit stands for two."""
         readout = self.readout
         return max(readout.width, 2) if readout and readout.task == CLASSIFICATION else None
+
+    @cached_property
+    def choices(self) -> int | None:
+        """How many classes a sample, a pixel or a token is one of, where it is one of any."""
+        outputs = self.read(np.zeros((1, self.readout.width), np.float32)) if self.readout else None
+        return len(outputs.values) if isinstance(outputs, Predictions) else None
 
     @property
     def why_no_profile(self) -> str | None:
@@ -132,6 +144,16 @@ class Backend:
         self._embedders = self._embedders or self._build_workers()
         with self.eagerly(), worker_pool(*self._embedders) as workers:
             yield workers
+
+    def grade_rescaled(self, weights: ModelWeights) -> dict[str, Grade]:
+        """The model's grade on each usual scaling of the public inputs. Each takes a pass."""
+        grades = {}
+        with self.workers() as (pool, embed):
+            for name, feeds in rescaled_feeds(self._plan.feeds):
+                with suppress(UnscorableError):
+                    output = pool.submit(embed, weights, None, feeds).result().embedding.output
+                    grades[name] = self.grade(output)
+        return {name: grade for name, grade in grades.items() if grade}
 
     def __getstate__(self) -> dict[str, Any]:
         """The working copies are made anew, which is far cheaper than sending them."""

@@ -15,6 +15,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from flwr_nmi.backend.payloads.weights import ModelWeights
+from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Snapshot
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
@@ -22,8 +23,13 @@ _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
 
 
 class Embed(Protocol):
-    def __call__(self, weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
-        """`base` is the model that `weights` were trained from."""
+    def __call__(
+        self,
+        weights: ModelWeights,
+        base: ModelWeights | None = None,
+        feeds: list[Feed] | None = None,
+    ) -> Snapshot:
+        """`base` is the model that `weights` were trained from. `feeds` replace the public data."""
 
 
 def count_workers(model_bytes: int) -> int:
@@ -51,12 +57,14 @@ def worker_pool(
         _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
         torch.set_num_threads(share)
 
-    def embed(weights: ModelWeights, base: ModelWeights | None = None) -> Snapshot:
-        if prefix_cache and base:
+    def embed(
+        weights: ModelWeights, base: ModelWeights | None = None, feeds: list[Feed] | None = None
+    ) -> Snapshot:
+        if prefix_cache and base and not feeds:
             return Snapshot(
                 weights, prefix_cache.embed(own.embedder, weights.tensors, base.tensors)
             )
-        return Snapshot(weights, own.embedder.embed(weights.tensors))
+        return Snapshot(weights, own.embedder.embed(weights.tensors, None, feeds))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
     with _libraries().select(user_api="blas").limit(limits=1):

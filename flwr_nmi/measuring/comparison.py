@@ -17,6 +17,7 @@ from flwr_nmi.metrics.information import Average, Overlap
 from flwr_nmi.metrics.outputs import Outputs, Predictions
 from flwr_nmi.metrics.profile import Profile, Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
+from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
 from flwr_nmi.settings import Settings
 
@@ -74,6 +75,8 @@ class ClientMeasurement:
         Each public sample's cluster in its embedding.
     local_layer : str, optional
         A layer that it seems to train and not to send.
+    sample : WeightSample, optional
+        A few of its weights.
     """
 
     score: ClientScore
@@ -81,6 +84,7 @@ class ClientMeasurement:
     outputs: Floats | None = None
     partition: Labels | None = None
     local_layer: str | None = None
+    sample: WeightSample | None = None
 
     def within(self, limit: int) -> "ClientMeasurement":
         """With every n-th row of each array, so that neither takes more than `limit` bytes.
@@ -150,7 +154,8 @@ class Reference:
             score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
         partition = embeddings.partition if embeddings else None
         local_layer = self._backend.find_local_layer(client.weights.sent)
-        return ClientMeasurement(score, profile, client.embedding.output, partition, local_layer)
+        output, sample = client.embedding.output, self._backend.sample(client.weights)
+        return ClientMeasurement(score, profile, output, partition, local_layer, sample)
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""

@@ -2,14 +2,17 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.measuring.updates import RecentWeights, SampledUpdates
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.settings import Settings
 
 
@@ -46,6 +49,12 @@ class Measurements:
         The models before and after the round. Before aggregation, the second is unknown.
     reference : Reference, optional
         What the clients' embeddings were compared with.
+    recent : RecentWeights
+        Samples of the models of the rounds before.
+    updates : SampledUpdates, optional
+        Samples of this round's, if the starting model and any client's weights are known.
+    run_is_at_fault : bool
+        Whether the last round left a fault of the whole run open.
     """
 
     scorer: Scorer
@@ -55,10 +64,18 @@ class Measurements:
     start: GlobalModel = field(default_factory=lambda: GlobalModel("starting"))
     aggregate: GlobalModel = field(default_factory=lambda: GlobalModel("global"))
     reference: Reference | None = None
+    recent: RecentWeights = field(default_factory=RecentWeights)
+    updates: SampledUpdates | None = None
+    run_is_at_fault: bool = False
 
     @property
     def settings(self) -> Settings:
         return self.scorer.settings
+
+    @cached_property
+    def aggregate_sample(self) -> WeightSample | None:
+        weights = self.aggregate.weights
+        return self.scorer.backend.sample(weights) if weights else None
 
     @property
     def local_layer(self) -> str | None:

@@ -18,13 +18,17 @@ _MOST_LAYERS = 1_000
 
 @dataclass(frozen=True)
 class Replies:
-    """What came back in one round: weights to score, and outcomes that are already settled."""
+    """What came back in one round: weights to score, and outcomes that are already settled.
+
+    `impossible_counts` are the claims of `num-examples` that cannot be a count.
+    """
 
     round: int
     weights: Mapping[str, Callable[[], Weights]] = field(default_factory=dict)
     reported: Mapping[str, ClientScore] = field(default_factory=dict)
     num_examples: Mapping[str, int | None] = field(default_factory=dict)
     metrics: Mapping[str, SiteFigures] = field(default_factory=dict)
+    impossible_counts: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def self_scored(self) -> tuple[str, ...]:
@@ -73,6 +77,11 @@ def gather(
         {key(name): _checked(score) for name, score in reported.items()},
         {key(name): _as_size(num_examples.get(name)) for name in (*weights, *reported)},
         {key(name): bounded(sent) for name, sent in (metrics or {}).items()},
+        {
+            key(name): claim or 0.0
+            for name, claim in num_examples.items()
+            if isinstance(claim, Real) and _as_size(claim) is None
+        },
     )
 
 

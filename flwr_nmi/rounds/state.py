@@ -11,6 +11,7 @@ import msgspec
 from flwr_nmi.findings.health import HealthMemory
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
+from flwr_nmi.measuring.updates import RecentWeights
 from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
 from flwr_nmi.rounds.names import Roster
 from flwr_nmi.rounds.scheduling import Numbering, Turns
@@ -40,11 +41,12 @@ class MonitorState:
     health: HealthMemory = field(default_factory=HealthMemory)
     numbering: Numbering = field(default_factory=Numbering)
     memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
+    recent: RecentWeights = field(default_factory=RecentWeights)
 
 
-# The saved type of each part. The memories' types come from the findings.
+# The saved type of each part. The memories' types come from the findings. Weights are not saved.
 _PARTS = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
-del _PARTS["memories"]
+del _PARTS["memories"], _PARTS["recent"]
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:

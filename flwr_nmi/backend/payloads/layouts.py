@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from flwr_nmi.backend.payloads.weights import plain_name, tensors_of
+from flwr_nmi.backend.payloads.weights import ModelWeights, plain_name, tensors_of
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.text import plural, show_name
 
@@ -136,10 +136,15 @@ class BatchNorms:
 
     def __init__(self, model: nn.Module) -> None:
         norms = ((n, m) for n, m in model.named_modules() if isinstance(m, _BatchNorm))
-        self._names = [name for name, norm in norms if norm.running_mean is not None]
+        self.names = [name for name, norm in norms if norm.running_mean is not None]
 
     def lack_statistics(self, received: Collection[str]) -> bool:
-        return bool(self._names) and not any(f"{n}.running_mean" in received for n in self._names)
+        return bool(self.names) and not any(f"{n}.running_mean" in received for n in self.names)
+
+    def find_negative_variance(self, weights: ModelWeights) -> tuple[str, float] | None:
+        """The first layer that has one, and its lowest variance."""
+        lowest = ((n, float(weights.tensors[f"{n}.running_var"].min())) for n in self.names)
+        return next(((name, value) for name, value in lowest if value < 0), None)
 
     def check_none_was_swapped(self, payload: object) -> None:
         """A GroupNorm's weights fit a BatchNorm, so only a payload's origin can tell them apart.
@@ -147,11 +152,11 @@ class BatchNorms:
         Opacus marks its keys and cannot train BatchNorm. A `state_dict()` that is still whole
         notes each module's version, which is 1 for a GroupNorm and 2 for a BatchNorm.
         """
-        if not self._names or not isinstance(payload, Mapping):
+        if not self.names or not isinstance(payload, Mapping):
             return
         keys = {plain_name(str(key)): str(key) for key in payload}
         notes = {plain_name(name): note for name, note in getattr(payload, "_metadata", {}).items()}
-        for name in map(plain_name, self._names):
+        for name in map(plain_name, self.names):
             if f"{name}.weight" in keys and f"{name}.running_mean" not in keys:
                 is_private = keys[f"{name}.weight"].startswith(_OPACUS_PREFIX)
                 if is_private or notes.get(name, {}).get("version") == 1:

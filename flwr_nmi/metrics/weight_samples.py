@@ -1,0 +1,34 @@
+"""A few thousand of a model's weights, which show where training began and what averaging did."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSample:
+    """The same places of every model.
+
+    Parameters
+    ----------
+    values : array of shape (n_weights,)
+        An equal number from each weight matrix.
+    means, variances : arrays of shape (n_channels,)
+        The running statistics of the first BatchNorm layer. Without one, they are empty.
+    """
+
+    values: Floats
+    means: Floats
+    variances: Floats
+
+
+def norm(values: Floats) -> float:
+    return float(np.linalg.norm(values.astype(np.float64, copy=False)))
+
+
+def cosine(a: Floats, b: Floats) -> float:
+    """0 if either has no length."""
+    lengths = norm(a) * norm(b)
+    return float(a @ b) / lengths if lengths else 0.0
