@@ -28,8 +28,8 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _one_thread_for_whole_federations(request):
     """Their tiny models train almost twice as fast so. Other tests keep several workers."""
-    threads = torch.get_num_threads()
-    if {"Federation", "federate"} & vars(getattr(request, "module", None) or request).keys():
+    threads, names = torch.get_num_threads(), vars(getattr(request, "module", None) or request)
+    if {"Federation", "federate", "run_app"} & names.keys():
         torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)

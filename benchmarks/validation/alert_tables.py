@@ -1,16 +1,17 @@
 """Count false alerts, caught faults, right causes and recoveries."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from benchmarks.tables import share, table
+from benchmarks.tables import share, share_of, table
 from benchmarks.validation.corpora import NEVER_TUNED_ON
 from benchmarks.validation.federation import Setup
 from benchmarks.validation.runner import Study
 from benchmarks.validation.verdicts import FIRST_TURN, Case, Outcome, Variant, replay
 from flwr_nmi import Cause, Health
+from flwr_nmi.records.causes import BY_BEHAVIOUR
 
 _WHOLE_RUN = ("repaired", "lasting", "from the start", "most clients")
 _LEARNED = 0.5  # Cohen's kappa
@@ -71,8 +72,8 @@ def quiet_table(runs: Sequence[Outcome], long: Sequence[Outcome]) -> str:
     rows = []
     for name, group in groups.items():
         verdicts = [report.health for run in group for report in run.healthy]
-        attention = _share((health is Health.NEEDS_ATTENTION for health in verdicts), decimals=1)
-        rows.append([name, len(group), _share(run.is_quiet for run in group), attention])
+        attention = share_of((health is Health.NEEDS_ATTENTION for health in verdicts), decimals=1)
+        rows.append([name, len(group), share_of(run.is_quiet for run in group), attention])
     return table("Healthy runs", ["", "runs", "with no alert", "rounds that need attention"], rows)
 
 
@@ -88,10 +89,10 @@ def cause_table(runs: Sequence[Outcome]) -> str:
     cases = (run.cases[fault] for run in runs if run.cases for fault in _faults(runs))
     caught = [(case.branch, case.alerts[-1]) for case in cases if case.alerts]
     rows = []
-    for cause in (*Cause, "all"):
+    for cause in (*BY_BEHAVIOUR, "all"):
         found = [(branch, alert) for branch, alert in caught if cause in (branch.cause, "all")]
         named = [alert.cause == branch.cause for branch, alert in found if alert.cause]
-        rows.append([cause, len(found), share(len(named) / max(len(found), 1)), _share(named)])
+        rows.append([cause, len(found), share(len(named) / max(len(found), 1)), share_of(named)])
     pairs = [
         (set(alert.classes), branch.relabelled)
         for branch, alert in caught
@@ -100,8 +101,8 @@ def cause_table(runs: Sequence[Outcome]) -> str:
     text = table("Causes", ["true cause", "caught", "cause named", "of those, right"], rows)
     return (
         f"{text}\nOf {len(pairs)} swaps and relabellings that were named as such, "
-        f"{_share(said <= true for said, true in pairs)} name only right pairs of classes, and "
-        f"{_share(said == true for said, true in pairs)} name them all.\n"
+        f"{share_of(said <= true for said, true in pairs)} name only right pairs of classes, and "
+        f"{share_of(said == true for said, true in pairs)} name them all.\n"
     )
 
 
@@ -136,7 +137,7 @@ def whole_run_table(runs: Sequence[Outcome], unlabelled: Sequence[Outcome]) -> s
             bool(report.damage) for run in unlabelled for report in run.healthy
         ],
     }
-    rows = [[name, len(found), _share(found, 1)] for name, found in findings.items()]
+    rows = [[name, len(found), share_of(found, 1)] for name, found in findings.items()]
     return table("Over a whole run", ["", "cases", "share"], rows)
 
 
@@ -171,9 +172,6 @@ def _quiet(runs: Sequence[Outcome]) -> float:
 
 def _caught(runs: Sequence[Outcome], fault: str) -> str:
     cases = (run.cases[fault] for run in runs if run.cases)
-    return _share(bool(c.alerts) for c in cases if fault != FIRST_TURN or c.usual_skill >= _LEARNED)
-
-
-def _share(findings: Iterable[bool], decimals: int = 0) -> str:
-    found = list(findings)
-    return share(fmean(found), decimals) if found else "-"
+    return share_of(
+        bool(c.alerts) for c in cases if fault != FIRST_TURN or c.usual_skill >= _LEARNED
+    )

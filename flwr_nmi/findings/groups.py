@@ -37,6 +37,8 @@ class GroupMemory:
 def find_groups(
     memory: GroupMemory, report: RoundReport, profiles: Profiles
 ) -> tuple[GroupMemory, RoundReport]:
+    if report.run_faults:  # the clients' updates show the fault, and not their data
+        return GroupMemory(), report
     if len(profiles.clients) > 2:  # two clients always lie on opposite sides of their mean
         memory = GroupMemory(memory.rounds + 1, _add_round(memory, profiles))
     clients = memory.clients

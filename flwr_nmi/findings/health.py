@@ -13,6 +13,7 @@ from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
 _RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation needs attention
 _MOST_NAMED = 3
+_DIVERGED = (Status.NON_FINITE, Status.COLLAPSED)
 _MANY_SILENT, _LONG_SILENT = 1 / 3, 3  # a share of the sampled clients, and turns in a row
 
 
@@ -53,6 +54,7 @@ class HealthMemory:
     shift: Trouble | None = None
     lowest: LowestRound | None = None
     concerns: tuple[str, ...] = ()  # the keys of those that the last verdict had
+    run_faults: Mapping[Cause, str] = field(default_factory=dict)  # each with its alert's words
 
     @property
     def troubles(self) -> dict[str, Trouble]:
@@ -112,7 +114,7 @@ def _judge(
     missed = [
         f"the model all but never finds {weak}" for weak in report.weak_classes if weak.is_missed
     ]
-    missed = [] if report.accuracy_reason or report.damage else missed[:1]
+    missed = [] if report.accuracy_reason or report.damage or report.run_faults else missed[:1]
     if concerns:
         of_clients = [concern.text for concern in concerns if concern.is_of_a_client]
         if len(of_clients) > _MOST_NAMED:
@@ -143,21 +145,26 @@ def _judge(
 
 
 def _of_the_run(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
-    def fault(key: str, text: str, detail: str | None = None) -> Concern:
+    """What follows from a named fault raises no alert of its own."""
+    is_explained = bool(memory.run_faults)
+
+    def fault(key: str, text: str, detail: str | None = None, follows: bool = False) -> Concern:
         message = sentence(f"{text}: {detail}" if detail else text)
-        return Concern(key, text, Alert(AlertKind.RUN_FAULT, None, message))
+        return Concern(key, text, None if follows else Alert(AlertKind.RUN_FAULT, None, message))
 
     if report.end and report.has_died:
         yield fault(f"died {report.end.time}", f"the run died of {report.end.reason}")
-    elif broken := memory.broken_rounds:
+    for cause, message in memory.run_faults.items():
+        yield Concern(cause, f"{message[:1].lower()}{message[1:].removesuffix('.')}")
+    if (broken := memory.broken_rounds) and not report.has_died:
         text = f"rounds are {broken.kind} since round {broken.since}"
-        yield fault(f"rounds {broken.kind}", text, report.reason)
+        yield fault(f"rounds {broken.kind}", text, report.reason, follows=is_explained)
     if report.damage:
-        yield fault("damage", report.damage)
+        yield fault("damage", report.damage, follows=is_explained)
     norms = [score.update_norm for score in report.clients.values() if score.is_measured]
-    if set(norms) == {0} and not report.unjudged:
+    if set(norms) == {0} and not (report.unjudged or is_explained):  # as an older log shows it
         yield fault("unchanged", "no client changed the model")
-    if memory.shift:
+    if memory.shift and not is_explained:
         yield Concern("shift", f"most clients shifted in round {memory.shift.since}")
 
 
@@ -166,9 +173,12 @@ def _of_clients(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
         text, alert = f"{show_name(name)} since round {trouble.since} ({trouble})", None
         if (score := report.clients.get(name)) and name not in memory.alerted:
             what = f"{show_name(name)} reads {trouble.kind} since round {trouble.since}"
-            alert = Alert(AlertKind.CLIENT_FAILED, name, f"{what}: {printable(score.reason or '')}")
+            cause = Cause.DIVERGED if trouble.kind in _DIVERGED else None
+            alert = Alert(
+                AlertKind.CLIENT_FAILED, name, f"{what}: {printable(score.reason or '')}", cause
+            )
         yield Concern(f"{trouble.kind} {name}", text, alert, is_of_a_client=True)
-    for name, since in report.underserved.items():
+    for name, since in () if memory.run_faults else report.underserved.items():
         who, why = (None, None) if name == WITHHELD else (name, report.served_worst.get(name))
         text = f"the model fails {show_name(who or 'an unnamed client')} since round {since}"
         text += f": {why}" if why else ""
@@ -201,16 +211,29 @@ def _remember(memory: HealthMemory, report: RoundReport) -> HealthMemory:
     lowest = memory.lowest
     if report.nmi is not None and report.band and (lowest is None or report.nmi < lowest.nmi):
         lowest = LowestRound(report.round, report.nmi, report.band)
+    news = {a.cause: a.message for a in report.alerts if a.kind is AlertKind.RUN_FAULT and a.cause}
+    told = {**memory.run_faults, **news}
     return HealthMemory(
         rounds=memory.rounds + 1,
         alerts=memory.alerts + len(report.alerts),
         alerted=_still_alerted(memory.alerted, report),
-        broken=_still_broken(memory.broken, report),
+        broken=_still_broken(memory.broken, report, _follow_on(memory, report)),
         broken_rounds=_fault(memory.broken_rounds, report.status, report.round),
         shift=shift,
         lowest=lowest,
         concerns=memory.concerns,
+        run_faults={
+            cause: told.get(cause) or f"the run is at fault ({cause})"
+            for cause in report.run_faults
+        },
     )
+
+
+def _follow_on(memory: HealthMemory, report: RoundReport) -> bool:
+    """Whether NaN or a dead network at a client only follows from what went wrong before."""
+    was_broken = memory.broken_rounds is not None and memory.broken_rounds.kind in _DIVERGED
+    was_broken |= any(trouble.cause is Cause.DIVERGED for trouble in memory.alerted.values())
+    return bool(report.run_faults) or (was_broken and report.status in _DIVERGED)
 
 
 def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mapping[str, Trouble]:
@@ -225,7 +248,9 @@ def _still_alerted(before: Mapping[str, Trouble], report: RoundReport) -> Mappin
     return {name: replace(t, since=report.ongoing[name]) for name, t in found if t}
 
 
-def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[str, Trouble]:
+def _still_broken(
+    before: Mapping[str, Trouble], report: RoundReport, follow_on: bool
+) -> dict[str, Trouble]:
     broken = {}
     for name, trouble in before.items():
         # An error reply expires: it may be under a node id, while the client now has a name.
@@ -235,6 +260,8 @@ def _still_broken(before: Mapping[str, Trouble], report: RoundReport) -> dict[st
     faulty = {name: score for name, score in report.clients.items() if score.status.is_fault}
     are_few = sum(s.is_silent for s in faulty.values()) < _MANY_SILENT * len(report.clients)
     for name, score in faulty.items():
+        if follow_on and score.status in _DIVERGED and name not in before:
+            continue
         if fault := _fault(before.get(name), score.status, report.round):
             is_minor = score.is_silent and are_few and fault.turns < _LONG_SILENT
             broken[name] = replace(fault, is_minor=is_minor)

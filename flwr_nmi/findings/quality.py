@@ -127,8 +127,6 @@ def judge_by_labels(
     elif grade.fair_skill < -_GUESSING and grade.skill < -_GUESSING and not report.unjudged:
         damage = f"{_figure(grade)}, which is worse than guessing"
     report = replace(report, accuracy=grade.accuracy, loss=grade.loss)
-    if not has_learned and grade.skill < _GUESSING and not report.unjudged:
-        report = replace(report, unjudged=f"the model has learned nothing yet: {_figure(grade)}")
     return _with_damage(replace(memory, peak=peak, lopsided_rounds=lopsided_rounds), report, damage)
 
 

@@ -4,6 +4,8 @@ from typing import Any
 
 from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
+from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
+from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS
@@ -12,11 +14,13 @@ from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW
 
 FINDINGS: tuple[Finding[Any], ...] = (
+    CLIENT_CHECKS,
     ALERTS,
+    QUALITY,
+    SITES,
+    RUN_CHECKS,
     CALIBRATION,
     SKEW,
     GROUPS,
-    QUALITY,
-    SITES,
     COST,
 )

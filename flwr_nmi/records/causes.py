@@ -1,10 +1,10 @@
-"""What can go wrong at a client: each cause with its words and its advice."""
+"""What can go wrong at a client or in a run: each cause with its words and its advice."""
 
 from enum import StrEnum
 
 
 class Cause(StrEnum):
-    """What seems to have happened at a client."""
+    """What seems to have happened, at a client or to the whole run."""
 
     RELABELLED = "relabelled"
     LABEL_NOISE = "label-noise"
@@ -12,6 +12,14 @@ class Cause(StrEnum):
     CLASS_MIX = "class-mix"
     TRAINING = "training"
     STALLED = "stalled"
+    WRONG_START = "wrong-start"
+    IDENTICAL_REPLIES = "identical-replies"
+    EXAMPLE_COUNT = "example-count"
+    DIVERGED = "diverged"
+    AGGREGATION = "aggregation"
+    NORMALIZATION = "normalization"
+    PUBLIC_DATA = "public-data"
+    NOT_LEARNING = "not-learning"
 
     @property
     def is_harmful(self) -> bool:
@@ -24,41 +32,71 @@ class Cause(StrEnum):
         return self in (Cause.CLASS_MIX, Cause.TRAINING)
 
 
-_WORDS = {
+# The causes that are told from a client's behaviour, where no named check applies.
+BY_BEHAVIOUR = tuple(Cause)[: list(Cause).index(Cause.WRONG_START)]
+
+_SYMPTOMS = {
+    Cause.RELABELLED: "it seems to give its samples other classes' labels",
+    Cause.LABEL_NOISE: "many of its labels seem to be random",
+    Cause.INPUTS: "its inputs seem to be corrupted or prepared in another way",
+    Cause.CLASS_MIX: "it seems to hold another mix of classes",
+    Cause.TRAINING: "it seems to train harder, with more epochs, more data or a higher rate",
+    Cause.STALLED: "it has all but stopped training",
+    None: "the cause is unclear",
+}
+_ADVICE = {
     Cause.RELABELLED: (
-        "it seems to give its samples other classes' labels",
-        "Have the site check its mapping from class names to numbers, and any recent relabelling.",
+        "Have the site check its mapping from class names to numbers, and any recent relabelling."
     ),
     Cause.LABEL_NOISE: (
-        "many of its labels seem to be random",
-        "Have the site check that samples and labels are still in step, and who labels them.",
+        "Have the site check that samples and labels are still in step, and who labels them."
     ),
     Cause.INPUTS: (
-        "its inputs seem to be corrupted or prepared in another way",
-        "Have the site look at a few samples after its preprocessing: scale, order, blanks.",
+        "Have the site look at a few samples after its preprocessing: scale, order, blanks."
     ),
-    Cause.CLASS_MIX: (
-        "it seems to hold another mix of classes",
-        "Ask whether the site's data has changed. If so, there is nothing to mend.",
-    ),
+    Cause.CLASS_MIX: "Ask whether the site's data has changed. If so, there is nothing to mend.",
     Cause.TRAINING: (
-        "it seems to train harder, with more epochs, more data or a higher rate",
-        "Check the site's training settings. If they are meant, there is nothing to mend.",
+        "Check the site's training settings. If they are meant, there is nothing to mend."
     ),
     Cause.STALLED: (
-        "it has all but stopped training",
-        "Have the site check its data loader, its learning rate and which weights it sends back.",
+        "Have the site check its data loader and rate, that it sends back the model that its "
+        "optimizer trains, and that it does not round the weights."
     ),
-    None: (
-        "the cause is unclear",
-        "Ask the site what changed in its data or code. Another round or two may show the cause.",
+    Cause.WRONG_START: (
+        "Check that the client loads the weights that it receives, with strict=True, into the "
+        "model that it then trains."
     ),
+    Cause.IDENTICAL_REPLIES: (
+        "Check that each client loads a partition of its own, and that replies share no array."
+    ),
+    Cause.EXAMPLE_COUNT: "Have the client report the number of its samples as num-examples.",
+    Cause.DIVERGED: (
+        "Lower the learning rate. Check that the loss fits the model's outputs and has the right "
+        "sign, that gradients are cleared, and that the data holds no NaN."
+    ),
+    Cause.AGGREGATION: (
+        "Try plain FedAvg. If that learns, check the strategy's own arithmetic, its server "
+        "learning rate, and any clipping norm and noise."
+    ),
+    Cause.NORMALIZATION: (
+        "Average BatchNorm's statistics plainly, outside any server optimizer or noise, or use "
+        "GroupNorm."
+    ),
+    Cause.PUBLIC_DATA: (
+        "Prepare and label the public data with the clients' own code. Until then, do not go by "
+        "the public accuracy."
+    ),
+    Cause.NOT_LEARNING: (
+        "Train on one site's data alone. If that fails too, check the labels, the inputs, the "
+        "loss and the learning rate. If it learns, try fewer local steps, or FedProx."
+    ),
+    None: "Ask the site what changed in its data or code. Another round or two may show the cause.",
 }
 
 
 def symptom(cause: Cause | None) -> str:
-    return _WORDS[cause][0]
+    return _SYMPTOMS[cause]
 
 
 def advice(cause: Cause | None) -> str:
-    return _WORDS[cause][1]
+    return _ADVICE[cause]

@@ -124,6 +124,23 @@ def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """A measurement that raised an alert, and about what a sound run would show."""
+
+    name: str
+    value: Number
+    expected: Number
+
+    def __post_init__(self) -> None:
+        for part in ("value", "expected"):  # as plain numbers that a log can hold
+            number = max(-LARGEST, min(LARGEST, float(getattr(self, part))))
+            object.__setattr__(self, part, float(f"{number:.6g}"))
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.value:z.3g} (expected {self.expected:z.3g})"
+
+
+@dataclass(frozen=True)
 class Alert:
     """One finding, in words. The fields are described in docs/log-format.md."""
 
@@ -133,6 +150,7 @@ class Alert:
     cause: Cause | None = None
     classes: tuple[tuple[Count, Count], ...] = ()
     cost: SignedShare | None = None
+    evidence: tuple[Evidence, ...] = ()
 
     @property
     def is_of_drift(self) -> bool:
@@ -257,6 +275,8 @@ class RoundReport:
     evaluations: Mapping[str, Mapping[str, Number]] = field(default_factory=dict)
     served_worst: Mapping[str, str] = field(default_factory=dict)
     underserved: Mapping[str, RoundNumber] = field(default_factory=dict)
+    run_faults: Mapping[Cause, RoundNumber] = field(default_factory=dict)
+    unchecked: str | None = None
 
     @property
     def has_died(self) -> bool:

@@ -13,7 +13,7 @@ ALLOWED = (
     *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
     *("accuracy", "loss", "damage", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),
-    *("health", "health_reason", "unjudged", "open_alerts"),
+    *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
     *("quarantine_is_on", "quarantine_reason"),
 )
 # These list clients, and keep only their length.
@@ -36,7 +36,7 @@ def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> Rou
         **{name: getattr(report, name) for name in ALLOWED},
         **{name: _counted(getattr(report, name)) for name in COUNTED},  # type: ignore[arg-type]
         groups=tuple(map(_counted, report.groups)),
-        alerts=tuple(_without_details(alert, report.round) for alert in report.alerts),
+        alerts=tuple(_without_details(alert, report) for alert in report.alerts),
         ongoing=_earliest(report.ongoing),
         underserved=_earliest(report.underserved),
     )
@@ -54,10 +54,12 @@ def _earliest(rounds: Mapping[str, int]) -> dict[str, int]:
     return {WITHHELD: min(rounds.values())} if rounds else {}
 
 
-def _without_details(alert: Alert, number: int) -> Alert:
-    """Even a median is one client's figure."""
-    message = f"{_ALERTS[alert.kind]} in round {number} (per_client=False withholds the rest)."
-    return Alert(alert.kind, None, message)
+def _without_details(alert: Alert, report: RoundReport) -> Alert:
+    """Even a median is one client's figure. The cause of the run's own fault is no client's."""
+    cause = alert.cause if alert.client is None and alert.cause in report.run_faults else None
+    what = _ALERTS[alert.kind] + f" ({cause})" * bool(cause)
+    message = f"{what} in round {report.round} (per_client=False withholds the rest)."
+    return Alert(alert.kind, None, message, cause)
 
 
 def _without_small_means(report: RoundReport, scored: int) -> RoundReport:

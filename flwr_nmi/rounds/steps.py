@@ -13,6 +13,7 @@ from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.measuring.updates import SampledUpdates
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
 from flwr_nmi.records.site_figures import SiteFigures
 from flwr_nmi.rounds.privacy import withhold_clients
@@ -66,6 +67,8 @@ def assess(
         self_scored=replies.self_scored,
     )
     now = Measurements(scorer, state.memories, replies, clients, start, reference=reference)
+    at_fault = bool(state.health.run_faults)
+    now = replace(now, recent=state.recent, updates=_sample_updates(now), run_is_at_fault=at_fault)
     now, report = _run_findings(now, report, before_aggregation=True)
     return Assessment(report, now, turns, start_stood_in)
 
@@ -97,7 +100,8 @@ def commit(
     is_clustered = reference is not None and reference.model is aggregate.snapshot
     clustering = reference.clustering if reference and is_clustered else None
     last_global = remember(state.last_global, start, aggregate, clustering)
-    state = replace(state, turns=assessment.turns, last_global=last_global)
+    recent = state.recent.after(report.round, now.updates, now.aggregate_sample)
+    state = replace(state, turns=assessment.turns, last_global=last_global, recent=recent)
     return _finish(state, now, replace(report, end=end), choice, now.replies.offered, bool(problem))
 
 
@@ -150,6 +154,14 @@ def replay(settings: Settings, state: MonitorState, rounds: Sequence[RoundReport
         numbering = replace(state.numbering, last=report.round + settings.every - 1)
         state = replace(state, memories=memories, quarantined=held, numbering=numbering)
     return state
+
+
+def _sample_updates(now: Measurements) -> SampledUpdates | None:
+    samples = {name: client.sample for name, client in now.clients.items() if client.sample}
+    if not (samples and now.start.weights):
+        return None
+    start = now.scorer.backend.sample(now.start.weights)
+    return SampledUpdates(start, samples, now.replies.averaging_sizes)
 
 
 def _finish(

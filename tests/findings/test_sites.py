@@ -18,10 +18,10 @@ from tests.support import PUBLIC, net, observe, one_round
 
 def evaluated(figures, rounds=8, sites="abcd", **options):
     """`figures(site, round)` gives a site's evaluation."""
-    monitor, played = DriftMonitor(net(), PUBLIC, strict=True, **options), one_round(net())
-    start, end, clients = played
+    monitor = DriftMonitor(net(), PUBLIC, strict=True, **options)
+    start, end, clients = one_round(net(), clients=len(sites))
     for number in range(1, rounds + 1):
-        observe(monitor, start, end, dict.fromkeys(sites, clients["c0"]), number)
+        observe(monitor, start, end, dict(zip(sites, clients.values(), strict=True)), number)
         monitor.record_evaluations(number, {site: figures(site, number) for site in sites})
     return monitor
 

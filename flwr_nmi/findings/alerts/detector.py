@@ -27,7 +27,7 @@ from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.causes import BY_BEHAVIOUR
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.settings import Settings
 
@@ -93,13 +93,18 @@ class AlertDetector:
     memory: AlertMemory = field(default_factory=AlertMemory)
 
     def review(self, report: RoundReport, profiles: Profiles | None = None) -> RoundReport:
-        """The report with its new alerts, those still open, and those that have ended."""
-        memory = self.memory if self.sensitivity else replace(self.memory, episodes={})
+        """The report with its new alerts, those still open, and those that have ended.
+
+        A client that is in `report.ongoing` already has been explained by a check, and is left out.
+        """
+        explained = report.ongoing
+        episodes = {n: e for n, e in self.memory.episodes.items() if n not in explained}
+        memory = replace(self.memory, episodes=episodes if self.sensitivity else {})
         if clients := _comparable(report, memory.reference):
             memory, report = self._judge(memory, report, clients, profiles or Profiles())
         if report.clients:
             memory, report = _close_for_departed(memory, report)
-        ongoing = {name: episode.since for name, episode in memory.open.items()}
+        ongoing = {**explained, **{name: episode.since for name, episode in memory.open.items()}}
         is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
         report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
         self.memory = memory
@@ -107,7 +112,7 @@ class AlertDetector:
 
     def recall(self, report: RoundReport) -> None:
         """Learn from a logged round. The open alerts are taken from the log, not found anew."""
-        self.review(report)
+        self.review(replace(report, ongoing={}))
         found = self.memory.open
         episodes = {
             name: _as_logged(found.get(name), since, name in report.quarantined)
@@ -138,9 +143,10 @@ class AlertDetector:
         memory, shifts = self._find_shift(past, memory, z_scores, report.round)
         return memory, replace(
             report,
-            alerts=(*shifts, *self._alerts(memory, events, clients)),
-            recovered=tuple(
-                name for name, event in events.items() if event is Transition.RECOVERED
+            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, clients)),
+            recovered=(
+                *report.recovered,
+                *(n for n, e in events.items() if e is Transition.RECOVERED),
             ),
             unjudged=_why_unjudged(memory, evidence) if self.sensitivity else None,
         )
@@ -235,7 +241,7 @@ def _close_for_departed(
     episodes = {name: episode for name, episode in memory.episodes.items() if name not in gone}
     still_broken = tuple(name for name in broken if name not in gone)
     memory = replace(memory, attendance=attendance, episodes=episodes, broken=still_broken)
-    return memory, replace(report, departed=departed)
+    return memory, replace(report, departed=(*report.departed, *departed))
 
 
 def _why_unjudged(memory: AlertMemory, evidence: Mapping[str, TurnVerdict]) -> str | None:
@@ -256,12 +262,12 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     return {
         name: replace(score, **unknown) if name in apart else score
         for name, score in report.clients.items()
-        if score.is_measured
+        if score.is_measured and name not in report.ongoing
     }
 
 
 def _as_logged(found: Episode | None, since: int, is_harmful: bool) -> Episode:
-    unknown = Diagnosis(turns=2, chances=np.zeros(len(Cause)), harm=0.0, new_flow=None)
+    unknown = Diagnosis(turns=2, chances=np.zeros(len(BY_BEHAVIOUR)), harm=0.0, new_flow=None)
     episode = found or Episode(
         AlertKind.CLIENT_CHANGED, since, _HIGHEST_LEVEL, unknown, is_open=True
     )
@@ -273,9 +279,8 @@ def _find_alerts(
     memory: AlertMemory, now: Measurements, report: RoundReport
 ) -> tuple[AlertMemory, RoundReport]:
     settings = now.settings
-    detector = AlertDetector(
-        settings.sensitivity, settings.per_client, settings.class_names, memory
-    )
+    sensitivity = 0 if now.run_is_at_fault else settings.sensitivity  # no site's data is blamed
+    detector = AlertDetector(sensitivity, settings.per_client, settings.class_names, memory)
     report = detector.review(report, now.profiles)
     return detector.memory, report
 

@@ -13,7 +13,7 @@ from flwr_nmi.findings.alerts.evidence import CALM, Alarm, Suspicion, TurnVerdic
 from flwr_nmi.findings.alerts.readings import gains, relabellings
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 from flwr_nmi.records.reports import AlertKind
 
 _LEAST_CHANCE = 0.6
@@ -22,7 +22,7 @@ _BENIGN, _HARMFUL = 0.6, 0.6
 # The flow that is needed, as a share of the clearest pair's: to name another pair, and a swap.
 _ANOTHER_PAIR, _SWAP = 0.8, 0.25
 _MOST_PAIRS = 10
-_IS_BENIGN = np.array([cause.is_benign for cause in Cause])
+_IS_BENIGN = np.array([cause.is_benign for cause in BY_BEHAVIOUR])
 
 _CALM_TURNS = 2
 _TURNS_TO_BE_NORMAL = 5
@@ -44,7 +44,7 @@ class Diagnosis:
 
     @property
     def cause(self) -> Cause | None:
-        return list(Cause)[self.chances.argmax()] if self.chances.max() >= _LEAST_CHANCE else None
+        return BY_BEHAVIOUR[self.chances.argmax()] if self.chances.max() >= _LEAST_CHANCE else None
 
     @property
     def is_benign(self) -> bool:

@@ -22,7 +22,7 @@ from flwr_nmi.findings.alerts.readings import NAMES, Readings
 from flwr_nmi.findings.linear import fitted
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats, Mask
-from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ _BLOWN_UP = math.log(8)
 _CLEAR_RISE = 3.0
 _NORM, _REVERSAL = NAMES.index("update_norm"), NAMES.index("reversal")
 _FIRST_LAYER = NAMES.index("first_layer_share")
-_IS_HARMFUL = np.array([cause.is_harmful for cause in Cause])
+_IS_HARMFUL = np.array([cause.is_harmful for cause in BY_BEHAVIOUR])
 
 
 @dataclass(frozen=True)
@@ -201,4 +201,4 @@ def _by_rule(z_scores: ZScores, row: int, by_past: bool) -> Suspicion:
 
 
 def _only(cause: Cause) -> Floats:
-    return np.array([each is cause for each in Cause], float)
+    return np.array([each is cause for each in BY_BEHAVIOUR], float)

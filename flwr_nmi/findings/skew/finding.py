@@ -6,6 +6,7 @@ from statistics import fmean, median
 
 from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
+from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.skew.estimate import (
@@ -20,6 +21,7 @@ from flwr_nmi.findings.skew.estimate import (
 from flwr_nmi.findings.skew.pooling import PooledBiases, add_round, pool_of
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import AT_LEAST, Band, RoundReport
 
 _FIRST_ROUND = 3  # before it, a client's class bias cannot be told from one round's noise
@@ -152,9 +154,20 @@ def _with_clients(
 def _find(
     memory: SkewMemory, now: Measurements, report: RoundReport
 ) -> tuple[SkewMemory, RoundReport]:
-    suspects = ALERTS.memory_in(now.memories).suspects
+    cause = next(iter(report.run_faults), None)
+    doubt = f"it cannot be trusted while the run is at fault ({cause})"
+    if cause and cause is not Cause.NOT_LEARNING:  # what the earlier rounds showed is void too
+        return SkewMemory(), _with_estimate(report, SkewEstimate(reason=doubt))
+    suspects = {
+        *ALERTS.memory_in(now.memories).suspects,
+        *CLIENT_CHECKS.memory_in(now.memories).open,
+    }
     level = CALIBRATION.memory_in(now.memories).latest.level
-    return find_skew(memory, report, now.profiles, suspects, now.settings.label_mix, level)
+    memory, report = find_skew(
+        memory, report, now.profiles, suspects, now.settings.label_mix, level
+    )
+    # Extreme skew can itself keep a model from learning, so the estimate stays, with the doubt.
+    return memory, replace(report, skew_reason=doubt) if cause else report
 
 
 SKEW = Finding("skew", "estimate the skew", SkewMemory, _find)

@@ -1,0 +1,122 @@
+"""Has the model learned and, if not, is it still rising?
+
+It goes by the public labels or, where those are missing or mislead, by what the sites report.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+from flwr_nmi.metrics.outputs import Grade
+from flwr_nmi.records.reports import Evidence
+from flwr_nmi.records.site_figures import SiteFigures, direction
+from flwr_nmi.runtime.text import words_in
+
+ROUNDS_TO_STOP = 8  # the later half of these is set against the earlier
+
+_LEARNED, _LEARNED_OF_MANY = 0.2, 0.04  # Cohen's kappa; with many classes, five times chance does
+_RANKS_WELL = 0.4  # a model with this fair skill has learned, and only leans toward some classes
+_SKILL_GAIN = 0.04
+_LOSS_GAIN, _STEADY_LOSS_GAIN = (
+    0.003,
+    0.0003,
+)  # shares; a loss that falls in every round is no noise
+_LOSS_OF_A_LEARNER = 0.85  # of a guess's loss, or else of the first that the sites reported
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How good one round's model is, by the `figure` whose `expected` value is a guess's.
+
+    `skill` is 0 for a guess and 1 at best. It is `None` where only a loss is known.
+    """
+
+    figure: Evidence
+    has_learned: bool
+    skill: float | None = None
+    fair_skill: float = 0.0
+    loss: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.figure.name} is {self.figure.value:.3g}"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The last rounds' standings, the best skill of any, and the first loss."""
+
+    recent: tuple[Standing, ...] = ()
+    best_skill: float = 0.0
+    first_loss: float | None = None
+
+    def after(self, standing: Standing) -> "Progress":
+        return Progress(
+            (*self.recent, standing)[-ROUNDS_TO_STOP:],
+            max(self.best_skill, standing.skill or 0.0),
+            standing.loss if self.first_loss is None else self.first_loss,
+        )
+
+    @property
+    def is_near_chance(self) -> bool:
+        return bool(self.recent) and not self.recent[-1].has_learned
+
+    @property
+    def has_stopped(self) -> bool:
+        """Near chance for several rounds, and no better in the later ones."""
+        recent, half = self.recent, ROUNDS_TO_STOP // 2
+        if len(recent) < ROUNDS_TO_STOP or recent[-1].skill is None:
+            return False  # without a skill, where chance lies is not known
+        if any(each.has_learned or each.fair_skill >= _RANKS_WELL for each in recent[half:]):
+            return False
+
+        def gain(values: list[float]) -> float:
+            return fmean(values[half:]) - fmean(values[:half])
+
+        skills = [((each.skill or 0.0) + each.fair_skill) / 2 for each in recent]
+        losses = [math.log(each.loss) if each.loss else 0.0 for each in recent]
+        is_steady = all(later < earlier for earlier, later in pairwise(losses))
+        needed = _STEADY_LOSS_GAIN if is_steady else _LOSS_GAIN
+        return gain(skills) < _SKILL_GAIN and -gain(losses) < needed
+
+
+def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
+    """`classes` is how many a sample, pixel or token is one of."""
+    figure = Evidence("its public loss", grade.loss, grade.loss / max(1 - grade.skill, 1e-9))
+    if grade.accuracy is not None:
+        by_chance = (grade.accuracy - grade.skill) / (1 - grade.skill) if grade.skill < 1 else 0
+        figure = Evidence("its accuracy", grade.accuracy, by_chance)
+    if is_multilabel:
+        figure = Evidence("its correlation with the public labels", grade.skill, 0)
+    needed = _LEARNED if is_multilabel else _needed_skill(classes)
+    return Standing(figure, grade.skill >= needed, grade.skill, grade.fair_skill, grade.loss)
+
+
+def by_sites(means: SiteFigures, classes: int | None, first_loss: float | None) -> Standing | None:
+    """From the sites' mean accuracy, or else their mean loss."""
+    losses = [v for name, v in means.items() if direction(name) < 0 and "los" in words_in(name)]
+    loss = next((value for value in losses if value > 0), None)
+    if classes and (accuracy := accuracy_in(means)) is not None:
+        skill = (accuracy - 1 / classes) / (1 - 1 / classes)
+        figure = Evidence("the sites' mean accuracy", accuracy, 1 / classes)
+        return Standing(figure, skill >= _needed_skill(classes), skill, skill, loss)
+    if loss is None:
+        return None
+    first = first_loss or loss
+    at_chance = max(math.log(classes), first) if classes else first
+    figure = Evidence("the sites' mean loss", loss, at_chance)
+    has_learned = loss < _LOSS_OF_A_LEARNER * at_chance
+    return Standing(figure, has_learned, 0.0 if classes else None, loss=loss)
+
+
+def accuracy_in(means: SiteFigures) -> float | None:
+    """As a share, also where it is reported in percent."""
+    found = (v for name, v in means.items() if words_in(name) & {"accuracy", "acc"})
+    return next((value / 100 if value > 1 else value for value in found if 0 <= value <= 100), None)
+
+
+def _needed_skill(classes: int | None) -> float:
+    """For regression it is a share of the variance: the square of the correlation needed."""
+    if classes is None:
+        return _LEARNED_OF_MANY
+    return max(_LEARNED_OF_MANY, min(_LEARNED, 4 / (classes - 1)))

@@ -1,0 +1,81 @@
+"""Checks on whether the model is sound, and it is our public data that misleads."""
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.checks.progress import accuracy_in
+from flwr_nmi.findings.checks.view import RunView
+from flwr_nmi.metrics.outputs import class_numbers, kappa
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import Evidence
+from flwr_nmi.runtime.text import show_class
+
+_CLEAR_GAIN, _CLEARLY_LEARNED = 0.12, 0.4  # in skill
+_SITES_AHEAD, _SITES_ROSE = 0.3, 0.15  # in accuracy
+
+
+def try_other_scales(run: RunView) -> Fault | None:
+    """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
+    grade, weights = run.grade, run.now.aggregate.weights
+    if grade is None or weights is None:
+        return None
+    grades = run.now.scorer.backend.grade_rescaled(weights)
+    needed = max(max(run.progress.best_skill, grade.fair_skill) + _CLEAR_GAIN, _CLEARLY_LEARNED)
+    scaling = max(grades, key=lambda name: grades[name].skill, default=None)
+    if scaling is None or grades[scaling].skill < needed:
+        return None
+    name, ours, theirs = "accuracy", grade.accuracy, grades[scaling].accuracy
+    if ours is None or theirs is None:
+        name, ours, theirs = "loss", grade.loss, grades[scaling].loss
+    text = (
+        f"the public inputs seem to be on another scale than the clients', as the {name} goes "
+        f"from {ours:.3g} to {theirs:.3g} once they are {scaling}"
+    )
+    return Fault(Cause.PUBLIC_DATA, text, (Evidence(f"public {name}", ours, theirs),))
+
+
+def inputs_are_on_another_scale(run: RunView) -> Fault | None:
+    return run.rescaling
+
+
+def labels_are_in_another_order(run: RunView) -> Fault | None:
+    """A model that once matched the public labels shows that they are in the right order."""
+    backend, output = run.now.scorer.backend, run.now.aggregate.output
+    needed = max(run.progress.best_skill + _CLEAR_GAIN, _CLEARLY_LEARNED)
+    if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
+        return None
+    if output is None or (outputs := backend.read(output[backend.truth.is_labelled])) is None:
+        return None
+    truth, answers = class_numbers(backend.truth.labels), outputs.values.argmax(axis=0)
+    confusion = np.zeros((len(outputs.values),) * 2)
+    np.add.at(confusion, (answers, truth), 1)
+    _, renamed = linear_sum_assignment(confusion, maximize=True)
+    if kappa(renamed[answers], truth) < needed:
+        return None
+    ours, theirs = float((answers == truth).mean()), float((renamed[answers] == truth).mean())
+    np.fill_diagonal(confusion, 0)
+    said, true = (
+        show_class(int(label), run.now.settings.class_names)
+        for label in np.unravel_index(confusion.argmax(), confusion.shape)
+    )
+    text = (
+        f"the public labels seem to be in another order than the clients', as the accuracy goes "
+        f"from {ours:.2f} to {theirs:.2f} once they are matched ({true} is answered as {said})"
+    )
+    return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)
+
+
+def sites_do_far_better(run: RunView) -> Fault | None:
+    """Their figure must have risen: always saying "no" also scores well where "yes" is rare."""
+    ours = run.grade.accuracy if run.grade else None
+    if ours is None or not run.evaluations or not run.progress.is_near_chance:
+        return None
+    first, theirs = accuracy_in(run.evaluations[0]), accuracy_in(run.evaluations[-1])
+    if first is None or theirs is None or theirs < max(ours + _SITES_AHEAD, first + _SITES_ROSE):
+        return None
+    text = (
+        f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "
+        f"on it and {theirs:.2f} at the sites"
+    )
+    return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)

@@ -1,0 +1,157 @@
+"""Checks on what the server made of the replies.
+
+Sound strategies depart from the plain mean in many ways, so a departure that some of them
+make on purpose counts only while the model suffers.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.checks.view import RunView
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.weight_samples import cosine, norm
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import Evidence
+from flwr_nmi.runtime.text import show_name
+
+_ROUNDING = 1e-5  # of the weights: a mean update below this is no update
+_STANDSTILL, _CRAWL, _LEAP = 0.005, 0.05, 3.5  # the server's step over the clients' mean update
+_BACKWARDS, _ASTRAY = -0.9, 0.3  # the cosine between the two
+_OFF_SCALE, _EXPLAINED = 0.1, 0.2
+_STATISTICS_LAG, _STATISTICS_OFF = 0.05, 2.0
+
+
+@dataclass(frozen=True)
+class ServerStep:
+    """The server's step beside the clients' mean update, which plain averaging makes equal."""
+
+    start: Floats
+    step: Floats
+    mean: Floats
+    largest_update: float
+
+    @property
+    def ratio(self) -> float:
+        return norm(self.step) / norm(self.mean)
+
+    @property
+    def cosine(self) -> float:
+        return cosine(self.step, self.mean)
+
+    @property
+    def is_beyond_the_clients(self) -> bool:
+        """A median, or a choice among the replies, always lies within their reach."""
+        return norm(self.step - self.mean) > self.largest_update
+
+    def fault(self, what: str, turns: int) -> Fault:
+        text = (
+            f"{what}, as its step is {self.ratio:.3g} times the clients' mean update"
+            + f", at a cosine of {self.cosine:z.2f}" * bool(self.step.any())
+            + ", where plain averaging gives 1"
+        )
+        ratio = Evidence("server step / mean update", self.ratio, 1)
+        direction = Evidence("cosine of the server's step and the mean update", self.cosine, 1)
+        evidence = (ratio, direction) if self.step.any() else (ratio,)
+        return Fault(Cause.AGGREGATION, text, evidence, turns)
+
+
+def variance_is_negative(run: RunView) -> Fault | None:
+    weights, norms = run.now.aggregate.weights, run.now.scorer.backend.batch_norms
+    if weights and (found := norms.find_negative_variance(weights)):
+        layer, variance = show_name(found[0]), found[1]
+        text = f'the server has made a running variance of "{layer}" negative ({variance:.3g})'
+        return Fault(Cause.NORMALIZATION, text, (Evidence("lowest running variance", variance, 1),))
+    return None
+
+
+def model_is_not_updated(run: RunView) -> Fault | None:
+    if (server := _server_step(run)) and server.ratio < _STANDSTILL:
+        return server.fault("the server does not update the model", turns=3)
+    return None
+
+
+def aggregate_is_not_sent(run: RunView) -> Fault | None:
+    """A round that merely repeats the last, start and result alike, shows nothing by itself."""
+    now, server = run.now, _server_step(run)
+    last_start, last = now.recent.last_start, now.recent.aggregate
+    if not (server and now.aggregate_sample) or last is None or last_start is None:
+        return None
+    is_repeat = np.array_equal(last, now.aggregate_sample.values)
+    is_dropped = np.array_equal(last_start, server.start) and not np.array_equal(last, last_start)
+    has_never_learned = run.progress.is_near_chance and not run.report.damage
+    if is_dropped and (has_never_learned or not is_repeat):
+        text = "the server aggregates, but then sends the clients the same model as before"
+        evidence = (Evidence("change in the model sent out / the server's last step", 0, 1),)
+        return Fault(Cause.AGGREGATION, text, evidence, turns=3)
+    return None
+
+
+def weights_are_scaled(run: RunView) -> Fault | None:
+    """As when the shares of a weighted mean do not sum to 1."""
+    if (server := _server_step(run)) is None or not server.start.any():
+        return None
+    mean, aggregate = server.start + server.mean, server.start + server.step
+    factor = float(aggregate @ mean) / max(float(mean @ mean), 1e-300)
+    is_explained = norm(aggregate - factor * mean) < _EXPLAINED * norm(aggregate - mean)
+    if abs(factor - 1) > _OFF_SCALE and is_explained:
+        text = f"the server's weights are {factor:.3g} times the clients' mean"
+        return Fault(Cause.AGGREGATION, text, (Evidence("global / mean weights", factor, 1),), 2)
+    return None
+
+
+def step_goes_backwards(run: RunView) -> Fault | None:
+    if (server := _server_step(run)) and server.cosine < _BACKWARDS and _suffers(run):
+        return server.fault("the server moves the model the wrong way", turns=2)
+    return None
+
+
+def statistics_do_not_follow(run: RunView) -> Fault | None:
+    updates, aggregate = run.now.updates, run.now.aggregate_sample
+    if not (updates and aggregate and len(aggregate.variances)):
+        return None
+    start = updates.start_sample.variances
+    theirs = updates.shares @ np.array([sample.variances for sample in updates.samples.values()])
+    if not (moved := norm(theirs - start)) > _ROUNDING * norm(start):
+        return None
+    followed, ratio = (
+        norm(aggregate.variances - start) / moved,
+        norm(aggregate.variances) / norm(theirs),
+    )
+    if followed < _STATISTICS_LAG:
+        text = f"the global BatchNorm statistics move {followed:.2g} times as far as the clients'"
+        evidence = Evidence("change in the global statistics / in the clients'", followed, 1)
+        return Fault(Cause.NORMALIZATION, text, (evidence,), 2) if _suffers(run) else None
+    if not 1 / _STATISTICS_OFF < ratio < _STATISTICS_OFF and _suffers(run):
+        text = f"the global BatchNorm variances are {ratio:.3g} times the clients' mean"
+        return Fault(Cause.NORMALIZATION, text, (Evidence("global / mean variance", ratio, 1),), 2)
+    return None
+
+
+def step_drowns_the_updates(run: RunView) -> Fault | None:
+    if (server := _server_step(run)) is None:
+        return None
+    what = None
+    if server.cosine < _ASTRAY and server.is_beyond_the_clients:
+        what = "noise or the server's optimizer drowns the clients' updates"
+    elif server.ratio > _LEAP and server.is_beyond_the_clients:
+        what = "the server overshoots"
+    elif server.ratio < _CRAWL:
+        what = "the server barely moves the model"
+    return server.fault(what, turns=3) if what and _suffers(run) else None
+
+
+def _suffers(run: RunView) -> bool:
+    return run.is_going_badly or run.trails_the_clients
+
+
+def _server_step(run: RunView) -> ServerStep | None:
+    """It needs every reply, and the one weight for each that FedAvg would give it."""
+    now, updates, aggregate = run.now, run.now.updates, run.now.aggregate_sample
+    if not (updates and aggregate) or len(updates.names) < len(now.replies.offered):
+        return None
+    if not norm(updates.mean_change) > _ROUNDING * norm(updates.start):
+        return None
+    step = aggregate.values - updates.start
+    return ServerStep(updates.start, step, updates.mean_change, float(updates.norms.max()))

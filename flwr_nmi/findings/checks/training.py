@@ -1,0 +1,109 @@
+"""Checks on the clients' training as a whole."""
+
+import math
+from itertools import pairwise
+
+import numpy as np
+
+from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.checks.view import RunView
+from flwr_nmi.metrics.weight_samples import norm
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import Evidence, Status
+from flwr_nmi.runtime.text import show_name
+
+_SAME = 1e-3  # the distance between two updates, over their length
+_UNCHANGED, _ALL_BUT_UNCHANGED = 1e-6, 2e-4  # an update, over the weights
+_FEW_VALUES, _ENOUGH_WEIGHTS, _MOSTLY_STILL = 0.05, 500, 0.6
+_RUNAWAY_LOSS, _GROWING = 5.0, 1.03
+
+
+def most_clients_share_a_fault(run: RunView) -> Fault | None:
+    return run.common
+
+
+def nobody_trains(run: RunView) -> Fault | None:
+    now = run.now
+    norms = [s.update_norm for s in run.report.clients.values() if s.update_norm is not None]
+    if not norms or now.start.weights is None or now.start.problem:
+        return None
+    if not (run.is_going_badly or max(norms) < _UNCHANGED):  # spares a sound run the norm below
+        return None
+    change = max(norms) / max(now.start.weights.norm(), 1e-300)
+    if change > (_ALL_BUT_UNCHANGED if run.is_going_badly else _UNCHANGED):
+        return None
+    text = "no client changed the model"
+    text += f" by more than {change:.1g} of its size" if change else ""
+    return Fault(Cause.STALLED, text, (Evidence("largest update / weights", change, 0.01),), 3)
+
+
+def weights_are_rounded(run: RunView) -> Fault | None:
+    """Steps smaller than the grid's are lost. A model that learns on a coarse grid is no fault."""
+    updates = run.now.updates
+    if updates is None or len(updates.start) < _ENOUGH_WEIGHTS or not run.is_going_badly:
+        return None
+    reply = updates.replies[0]
+    grid = np.unique(reply)
+    steps = np.abs(updates.changes) / max(float(np.ptp(reply)), 1e-300) * len(grid)
+    still = float((steps < 1).mean())
+    if len(grid) < _FEW_VALUES * len(reply) and still > _MOSTLY_STILL:
+        text = (
+            f"the weights seem to be rounded so coarsely that training is lost, as {len(reply):,} "
+            f"of them take {len(grid):,} values"
+        )
+        evidence = (Evidence("distinct values in a sample of weights", len(grid), len(reply)),)
+        return Fault(Cause.STALLED, text, evidence, turns=4)
+    return None
+
+
+def replies_are_identical(run: RunView) -> Fault | None:
+    """Equal updates are equally long, so only neighbours in length need comparing."""
+    if (updates := run.now.updates) is None:
+        return None
+    order = [row for row in np.argsort(updates.norms) if updates.norms[row] > 0]
+    twins: dict[str, None] = {}
+    for a, b in pairwise(order):
+        if norm(updates.changes[a] - updates.changes[b]) < _SAME * updates.norms[a]:
+            twins |= dict.fromkeys((updates.names[a], updates.names[b]))
+    if not twins:
+        return None
+    first, second = map(show_name, list(twins)[:2])
+    text = (
+        f"{len(twins):,} of {len(updates.names):,} clients send the same update as another, "
+        f"such as {first} and {second}"
+    )
+    evidence = (Evidence("clients whose update is another's", len(twins), 0),)
+    return Fault(Cause.IDENTICAL_REPLIES, text, evidence, turns=2)
+
+
+def training_breaks_the_model(run: RunView) -> Fault | None:
+    """Most clients turn a sound model into NaN, or into one that gives the same for any input."""
+    clients, start = run.now.clients, run.now.start
+    for status, what in (
+        (Status.NON_FINITE, "ends in NaN"),
+        (Status.COLLAPSED, "kills the network"),
+    ):
+        broken = [name for name, client in clients.items() if client.score.status is status]
+        if 2 * len(broken) > len(clients) and start.snapshot and not start.problem:
+            text = f"local training {what} at {len(broken):,} of {len(clients):,} clients"
+            return Fault(Cause.DIVERGED, text, (Evidence(f"{status} clients", len(broken), 0),))
+    return None
+
+
+def loss_runs_away(run: RunView) -> Fault | None:
+    """Adam's steps are bounded, so under it the outputs explode long before the weights do."""
+    updates, classes = run.now.updates, run.now.scorer.backend.choices
+    if not (updates and classes and run.grade and run.is_going_badly and updates.start.any()):
+        return None
+    guess, growths = (
+        math.log(classes),
+        np.linalg.norm(updates.replies, axis=1) / norm(updates.start),
+    )
+    if run.grade.loss < _RUNAWAY_LOSS * guess or np.median(growths) < _GROWING:
+        return None
+    text = (
+        f"the weights grow with every round, most at {show_name(updates.names[growths.argmax()])}, "
+        f"and the public loss is {run.grade.loss:.3g}, where a guess has {guess:.2g}"
+    )
+    growth = Evidence("growth of the weights in one round", float(np.median(growths)), 1)
+    return Fault(Cause.DIVERGED, text, (Evidence("public loss", run.grade.loss, guess), growth), 4)
