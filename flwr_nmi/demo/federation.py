@@ -38,6 +38,7 @@ class Scenario:
     classes: int = CLASSES
     spoil: Spoil | None = None
     quarantine: Quarantine | None = None
+    loads_the_global_model: bool = True
 
 
 def federate(
@@ -51,7 +52,7 @@ def federate(
             (images[rows], labels[rows]) for rows in _split(private, labels, scenario.classes)
         ]
         nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
-        grid, model = LocalGrid(_client_app(shards, scenario.spoil), nodes), _new_model()
+        grid, model = LocalGrid(_client_app(shards, scenario), nodes), _new_model()
 
         monitor = DriftMonitor(
             model,
@@ -87,7 +88,7 @@ def _split(rows: Tensor, labels: Tensor, classes: int) -> list[Tensor]:
     return [torch.cat(parts) for parts in shards]
 
 
-def _client_app(shards: list[tuple[Tensor, Tensor]], spoil: Spoil | None) -> ClientApp:
+def _client_app(shards: list[tuple[Tensor, Tensor]], scenario: Scenario) -> ClientApp:
     app = ClientApp(mods=[client_name_mod])
 
     @app.train()
@@ -95,10 +96,11 @@ def _client_app(shards: list[tuple[Tensor, Tensor]], spoil: Spoil | None) -> Cli
         client = int(context.node_config["partition-id"])
         server_round = int(str(message.content["config"]["server-round"]))
         images, labels = shards[client]
-        if spoil:
-            images, labels = spoil(client, server_round, images, labels)
+        if scenario.spoil:
+            images, labels = scenario.spoil(client, server_round, images, labels)
         model = _new_model()
-        model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+        if scenario.loads_the_global_model:
+            model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
         optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
         for _ in range(3):
             for rows in torch.randperm(len(labels)).tensor_split(8):

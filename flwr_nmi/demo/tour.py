@@ -28,6 +28,7 @@ def run_tour(folder: Path) -> Path:
         log_path = _spoil_one_client(folder)
         _find_groups(folder)
         _compare_quarantine(folder)
+        _explain_a_failed_run(folder)
     return log_path
 
 
@@ -79,6 +80,11 @@ def _compare_quarantine(folder: Path) -> None:
         how = "with quarantine" if quarantine else "without quarantine"
         print(f"  accuracy in round {last.round}, {how}: {last.accuracy:.2f}", flush=True)
     print(*quarantine_lines(last), sep="\n")
+
+
+def _explain_a_failed_run(folder: Path) -> None:
+    print("\n5. Why is it not learning? The clients forget to load the global model:\n")
+    federate(Scenario("not-learning", 3, loads_the_global_model=False), folder, _print_if_news)
 
 
 def _last_round(scenario: Scenario, folder: Path) -> RoundReport:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AT_LEAST, AlertKind, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
@@ -72,7 +73,10 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
 def alert_lines(report: RoundReport) -> list[str]:
     """Clients that failed are left out, as `round_lines` has them."""
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
-    lines = [f"  {printable(alert.message)}" for alert in alerts[:_MOST]]
+    lines = []
+    for alert in alerts[:_MOST]:
+        lines.append(f"  {printable(alert.message)}")
+        lines += [f"    Try: {advice(alert.cause)}"] * (alert.cause in report.run_faults)
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
     if report.damage and not any(report.damage[1:] in alert.message for alert in report.alerts):

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import AT_LEAST, SKEWS, WITHHELD, AlertKind, RoundReport, Status
+from flwr_nmi.records.reports import (
+    AT_LEAST,
+    SKEWS,
+    WITHHELD,
+    Alert,
+    AlertKind,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.runtime.text import plural, printable, show_name
 
 NOT_RECORDED = "not recorded in this log"
@@ -66,6 +74,10 @@ def skew_text(report: RoundReport) -> str:
         return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
     like = "a random split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
     return f"{band}, like {like}" + (f" ({reason})" if reason else "")
+
+
+def evidence_text(alert: Alert) -> str | None:
+    return printable("; ".join(map(str, alert.evidence))) or None
 
 
 def groups_text(report: RoundReport) -> str:

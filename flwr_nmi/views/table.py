@@ -12,6 +12,7 @@ from flwr_nmi.log.reader import read_log
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.phrases import evidence_text
 
 if TYPE_CHECKING:
     import pandas
@@ -29,7 +30,7 @@ _LATER_COLUMNS = (
 )
 _OUTCOME_COLUMNS = (
     *("round_balanced_accuracy", "round_auc", "round_recall", "round_accuracy_reason"),
-    *("round_time", "run_end"),
+    *("round_time", "run_end", "run_faults", "evidence"),
 )
 _MOST_OWN_COLUMNS = 64
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
@@ -85,10 +86,22 @@ def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
                 cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
                 cells += [(score.layers or {}).get(layer) for layer in layers]
                 later = _later_cells(report, name, groups.get(name))
-            alerts = " ".join(a.kind for a in report.alerts if a.client in (name, None)) or None
+            raised = [alert for alert in report.alerts if alert.client in (name, None)]
+            alerts = " ".join(alert.kind for alert in raised) or None
+            evidence = "; ".join(filter(None, map(evidence_text, raised))) or None
             sent = [*map(((score and score.metrics) or {}).get, trained)]
             sent += map(report.evaluations.get(name, {}).get, evaluated)
-            row = (report.round, *cells, alerts, *shared, *later, *about_round, *outcome, *sent)
+            row = (
+                report.round,
+                *cells,
+                alerts,
+                *shared,
+                *later,
+                *about_round,
+                *outcome,
+                evidence,
+                *sent,
+            )
             yield [str(cell) if isinstance(cell, str) else cell for cell in row]
 
 
@@ -101,7 +114,12 @@ def _most_sent(replies: Iterable[Mapping[str, float]]) -> list[str]:
 def _outcome_cells(report: RoundReport) -> list[Any]:
     recall = report.recall and " ".join("-" if r is None else f"{r:.4f}" for r in report.recall)
     figures = report.balanced_accuracy, report.auc, recall, report.accuracy_reason
-    return [*figures, report.time, report.end and report.end.state]
+    return [
+        *figures,
+        report.time,
+        report.end and report.end.state,
+        " ".join(report.run_faults) or None,
+    ]
 
 
 def _later_cells(report: RoundReport, name: str, group: int | None) -> list[Any]:

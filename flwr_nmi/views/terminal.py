@@ -121,7 +121,7 @@ def _client_verdict(history: ClientHistory) -> Text:
     name = show_name(history.name)
     if concern := about_a_client(history):
         headline = f"{name} needs attention: {history.state}."
-        return _verdict("bad", headline, [concern.text, f"  Try: {concern.advice}"])
+        return _verdict("bad", headline, [concern.text, *(f"  {note}" for note in concern.notes)])
     if not history.last.is_measured:
         return _verdict("unknown", f"Cannot tell: {name} was not scored in its last round.")
     return _verdict("good", f"{name} has no open alert.")

@@ -1,18 +1,19 @@
 """The top of every view: the run's health, and the answers to an operator's questions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.causes import advice
+from flwr_nmi.records.causes import Cause, advice
 from flwr_nmi.records.reports import AlertKind, Band, Health, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.phrases import (
     NOT_RECORDED,
     calibration_text,
+    evidence_text,
     groups_text,
     names_text,
     quality_measure,
@@ -60,18 +61,26 @@ class Answer:
     term: str | None = None
     advice: str | None = None
     client: str | None = None
+    evidence: str | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """The lines that follow its text."""
+        notes = {"Evidence": self.evidence and f"{self.evidence}.", "Try": self.advice}
+        return [f"{title}: {text}" for title, text in notes.items() if text]
 
 
 def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     last = rounds[-1]
-    remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band else None
+    remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
+        *_about_run_faults(rounds),
         Answer("Run", state_text(last)),
         Answer("Data skew", skew_text(last), "skew", remedy),
     ]
     quality = [about_the_model(rounds), *_about_the_sites(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
-    if last.weak_classes and not last.accuracy_reason:
+    if last.weak_classes and not (last.accuracy_reason or last.run_faults):
         answers.append(Answer("Weakest classes", printable("; ".join(map(str, last.weak_classes)))))
     if last.groups:
         remedy = "Ask what each group's sites share. Align their data, or train a model for each."
@@ -86,9 +95,18 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
         answers.append(Answer("Drift", f"{text} (drift band: {last.band})", "drift band"))
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
+    if last.unchecked:
+        answers.append(Answer("Not checked", printable(last.unchecked)))
     if last.calibrated_band or last.calibration_reason:
         answers.append(Answer("Calibrated band", calibration_text(last)))
     return answers
+
+
+def _about_run_faults(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
+    told = {a.cause: a for r in rounds for a in r.alerts if a.kind is AlertKind.RUN_FAULT}
+    for cause, since in rounds[-1].run_faults.items():
+        evidence = evidence_text(told[cause]) if cause in told else None
+        yield Answer("Cause", f"{cause}, since round {since}", None, advice(cause), None, evidence)
 
 
 def about_a_client(history: ClientHistory) -> Answer | None:
@@ -107,7 +125,8 @@ def about_a_client(history: ClientHistory) -> Answer | None:
     else:
         text = f"{show_name(history.name)}: {printable(history.last.reason or history.trouble)}."
         remedy = _FOR_STATUS.get(history.last.status, advice(None))
-    return Answer(history.state, text, history.trouble, remedy, history.name)
+    evidence = evidence_text(alerts[-1]) if history.trouble in tuple(AlertKind) and alerts else None
+    return Answer(history.state, text, history.trouble, remedy, history.name, evidence)
 
 
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
@@ -123,7 +142,10 @@ def main_classes(history: ClientHistory, class_names: Sequence[str]) -> list[tup
 
 
 def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
-    last, remedy = rounds[-1], _FOR_DAMAGE if rounds[-1].damage else None
+    last, remedy = (
+        rounds[-1],
+        _FOR_DAMAGE if rounds[-1].damage and not rounds[-1].run_faults else None,
+    )
     if (measure := quality_measure(rounds)) is None:
         text = "its accuracy is not measured, which takes labels in the public data"
         return Answer(
@@ -137,6 +159,8 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
     if now.is_unbalanced and now.auc is not None and now.accuracy is not None:
         text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.1%}"
+    if Cause.PUBLIC_DATA in last.run_faults:
+        text += "; but the public data misleads"
     if now.accuracy_reason:
         text += f"; but {printable(now.accuracy_reason)}"
     return Answer("Model", text, measure.term, remedy)
@@ -180,7 +204,7 @@ def _details(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) 
     lines = []
     for answer in about_the_run(rounds):
         lines.append(f"{answer.topic}: {answer.text}.")
-        lines += [f"  Try: {answer.advice}"] if answer.advice else []
+        lines += [f"  {note}" for note in answer.notes]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):
-        lines += [concern.text, f"  Try: {concern.advice}"]
+        lines += [concern.text, *(f"  {note}" for note in concern.notes)]
     return lines

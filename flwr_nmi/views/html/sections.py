@@ -62,7 +62,8 @@ def note(*terms: str) -> str:
 
 def _card(answer: Answer) -> str:
     parts = [tag("span", answer.topic, "topic"), tag("p", answer.text, "text")]
-    parts += [wrap("p", ["<b>Try:</b> ", tag("span", answer.advice)])] if answer.advice else []
+    for title, text in (("Evidence", answer.evidence), ("Try", answer.advice)):
+        parts += [wrap("p", [f"<b>{title}:</b> ", tag("span", text)])] if text else []
     parts += [note(answer.term)] if answer.term else []
     parts += [_opener(answer.client)] if answer.client is not None else []
     return wrap("div", parts, "card")

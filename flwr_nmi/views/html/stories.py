@@ -44,7 +44,7 @@ def _story(history: ClientHistory, class_names: Sequence[str]) -> dict[str, Any]
     return {
         "name": show_name(history.name),
         "state": history.state or ("no open alert" if last.is_measured else str(last.status)),
-        "concern": concern and [concern.text, f"Try: {concern.advice}"],
+        "concern": concern and [concern.text, *concern.notes],
         "nmi": last.nmi,
         "nmiText": show_nmi(last.nmi),
         "skew": history.skew,
