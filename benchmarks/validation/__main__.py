@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks.tables import machine
 from benchmarks.validation.alert_tables import alert_tables
+from benchmarks.validation.apps.run_tables import run_fault_tables
 from benchmarks.validation.group_tables import group_tables
 from benchmarks.validation.noise import noise_tables
 from benchmarks.validation.runner import Study, add_cache_option
@@ -13,6 +14,7 @@ _TOPICS = {
     "skew": skew_tables,
     "groups": group_tables,
     "alerts": alert_tables,
+    "run-faults": run_fault_tables,
     "noise": noise_tables,
 }
 
