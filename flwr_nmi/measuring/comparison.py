@@ -14,7 +14,8 @@ from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 from flwr_nmi.metrics.information import Average, Overlap
-from flwr_nmi.metrics.outputs import Outputs, Predictions
+from flwr_nmi.metrics.outputs import Outputs, Predictions, class_numbers
+from flwr_nmi.metrics.pairs import OwnPairs, PairGrader
 from flwr_nmi.metrics.profile import Profile, Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.metrics.weight_samples import WeightSample
@@ -77,6 +78,8 @@ class ClientMeasurement:
         A layer that it seems to train and not to send.
     sample : WeightSample, optional
         A few of its weights.
+    pairs : OwnPairs, optional
+        How well it tells its own classes apart, where there are public labels.
     """
 
     score: ClientScore
@@ -85,6 +88,7 @@ class ClientMeasurement:
     partition: Labels | None = None
     local_layer: str | None = None
     sample: WeightSample | None = None
+    pairs: OwnPairs | None = None
 
     def within(self, limit: int) -> "ClientMeasurement":
         """With every n-th row of each array, so that neither takes more than `limit` bytes.
@@ -119,9 +123,12 @@ class Reference:
                 self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = start.weights.norm() if start else 0.0
         self._start_outputs = backend.read(start.embedding.output) if start else None
-        self.profiler = None
+        self.profiler, self._pair_grader = None, None
         if isinstance(self._start_outputs, Predictions) and backend.why_no_profile is None:
             self.profiler = Profiler(self._start_outputs)
+            if truth := backend.truth:
+                labelled = np.flatnonzero(truth.is_labelled), class_numbers(truth.labels)
+                self._pair_grader = PairGrader(self._start_outputs, *labelled)
 
     @property
     def clustering(self) -> SavedClustering:
@@ -136,9 +143,10 @@ class Reference:
             status, reason = Status.COLLAPSED, str(error)
         order = self._backend.parameter_order
         update = client.weights.update_from(self._start.weights, order) if self._start else None
-        outputs, profile = self._outputs(client), None
+        outputs, profile, pairs = self._outputs(client), None, None
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
             profile = self.profiler(outputs.client)
+            pairs = self._pair_grader(outputs.client) if self._pair_grader else None
         signals = Comparison(embeddings, update, outputs, profile).signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
@@ -155,7 +163,7 @@ class Reference:
         partition = embeddings.partition if embeddings else None
         local_layer = self._backend.find_local_layer(client.weights.sent)
         output, sample = client.embedding.output, self._backend.sample(client.weights)
-        return ClientMeasurement(score, profile, output, partition, local_layer, sample)
+        return ClientMeasurement(score, profile, output, partition, local_layer, sample, pairs)
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""

@@ -11,6 +11,7 @@ from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.measuring.updates import RecentWeights, SampledUpdates
 from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.settings import Settings
@@ -20,12 +21,13 @@ from flwr_nmi.settings import Settings
 class Profiles:
     """A round's profiles by client, and the starting model's mean prediction.
 
-    Where there are none, `why_none` says why.
+    Where there are none, `why_none` says why. `pairs` need public labels.
     """
 
     clients: Mapping[str, Profile] = field(default_factory=dict)
     prior: Floats | None = None
     why_none: str = "no client was measured"
+    pairs: Mapping[str, OwnPairs] = field(default_factory=dict)
 
     def without(self, names: Container[str]) -> "Profiles":
         return replace(self, clients={n: p for n, p in self.clients.items() if n not in names})
@@ -55,6 +57,8 @@ class Measurements:
         Samples of this round's, if the starting model and any client's weights are known.
     run_is_at_fault : bool
         Whether the last round left a fault of the whole run open.
+    left_out : tuple of str
+        The clients that quarantine kept from the aggregate.
     """
 
     scorer: Scorer
@@ -67,6 +71,7 @@ class Measurements:
     recent: RecentWeights = field(default_factory=RecentWeights)
     updates: SampledUpdates | None = None
     run_is_at_fault: bool = False
+    left_out: tuple[str, ...] = ()
 
     @property
     def settings(self) -> Settings:
@@ -93,7 +98,8 @@ class Measurements:
         reference = self.reference
         found = {name: client.profile for name, client in self.clients.items() if client.profile}
         if found and reference and reference.profiler:
-            return Profiles(found, reference.profiler.prior)
+            pairs = {name: client.pairs for name, client in self.clients.items() if client.pairs}
+            return Profiles(found, reference.profiler.prior, pairs=pairs)
         if reason := self.scorer.backend.why_no_profile:
             return Profiles(why_none=reason)
         if self.replies.self_scored:

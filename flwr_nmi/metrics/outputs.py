@@ -11,7 +11,7 @@ from scipy.special import expit
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures, of_many_labels, of_one_class_each
 
-MOST_CLASSES = 256  # that are read one by one: a client's class flow grows with their square
+MOST_CLASSES = 256  # that are read one by one: the time for a class flow grows with their square
 
 _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
