@@ -32,6 +32,7 @@ SLICES: dict[str, Callable[[Setup], bool]] = {
 }
 _VARIANTS = {
     "default": Variant(),
+    "no labels": Variant(has_labels=False),
     "sensitivity 0.8": Variant(0.8),
     "sensitivity 1.25": Variant(1.25),
     "nmi_mod's scalars": Variant(has_profiles=False),

@@ -17,8 +17,7 @@ def main() -> None:
     add_cache_option(parser)
     study = Study(parser.parse_args().cache, tuning=True)
     write("skew", fit_skew.fit(study))
-    for name, model in fit_alerts.fit(study):
-        write(name, model)
+    write("cause", fit_alerts.fit(study))
 
 
 def write(name: str, model: LinearModel) -> None:

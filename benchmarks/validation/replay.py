@@ -14,6 +14,7 @@ from flwr_nmi.measuring.comparison import Comparison, OutputPair
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.outputs import Predictions
+from flwr_nmi.metrics.pairs import PairGrader
 from flwr_nmi.metrics.profile import Profiler
 from flwr_nmi.records.reports import THRESHOLDS, UnscorableError
 from flwr_nmi.rounds.summary import summarize
@@ -74,10 +75,18 @@ def with_new_names(
         return replace(
             measured,
             report=replace(report, clients={names[n]: c for n, c in report.clients.items()}),
-            profiles=replace(profiles, clients={names[n]: p for n, p in profiles.clients.items()}),
+            profiles=replace(
+                profiles,
+                clients={names[n]: p for n, p in profiles.clients.items()},
+                pairs={names[n]: p for n, p in profiles.pairs.items()},
+            ),
         )
 
     return [renamed(measured) for measured in rounds]
+
+
+def without_labels(rounds: Sequence[Measured]) -> list[Measured]:
+    return [replace(each, profiles=replace(each.profiles, pairs={})) for each in rounds]
 
 
 def without_profiles(rounds: Sequence[Measured]) -> list[Measured]:
@@ -97,7 +106,8 @@ def with_only(rounds: Sequence[Measured], signals: Container[str]) -> list[Measu
 
 def measure(trial: Trial, recorded: RecordedRound) -> Measured:
     start, scores, profiles = Predictions(recorded.start), {}, {}
-    profiler = Profiler(start)
+    profiler, pairs = Profiler(start), {}
+    grader = PairGrader(start, np.arange(len(trial.labels)), trial.labels)
     for name, client in recorded.clients.items():
         size = int(trial.counts[name].sum())
         score = ClientScore(
@@ -106,6 +116,8 @@ def measure(trial: Trial, recorded: RecordedRound) -> Measured:
         if np.isfinite(client.outputs).all():
             outputs = Predictions(client.outputs)
             profiles[name] = profiler(outputs)
+            if own := grader(outputs):
+                pairs[name] = own
             layers = client.moved.reshape(-1, 2).tolist()
             weights = [weight for weight, bias in layers if weight or bias]
             update = Update(float(np.linalg.norm(client.moved)), weights)
@@ -116,4 +128,5 @@ def measure(trial: Trial, recorded: RecordedRound) -> Measured:
     problem = None if status is Status.OK else UnscorableError(status, "as recorded")
     report = RoundReport(recorded.number, status, reference="aggregated", clients=scores)
     report = summarize(report, problem, THRESHOLDS)
-    return Measured(report, Profiles(profiles, profiler.prior), recorded.start, recorded.end)
+    found = Profiles(profiles, profiler.prior, pairs=pairs)
+    return Measured(report, found, recorded.start, recorded.end)

@@ -63,7 +63,7 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
         draw("groups", [*main, table], (None, 0.5), 9), _in_sixes(groupings), strict=False
     )
     sets = zip(draw("sets", [*main, table], (None,), 6), cycle((2, 3, 5, 3, 5, 2, 5)), strict=False)
-    varied = draw("varied", [*main, "letters"], (None, 1.0, 0.3), 5, quick) if tuning else []
+    varied = draw("varied", [*main, "letters"], (None, 1.0, 0.3), 2, quick) if tuning else []
     long = draw("long", ["fashion", table], (None, 1.0, 0.3), 1, _ONE_EPOCH)
     return {
         "skew": [Job(setup, 20) for setup in draw("skew", main, ALPHAS, 12)],
@@ -79,12 +79,12 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
             for setup, count in sets
         ],
         "faults": [
-            Job(s, 50, True) for s in draw("faults", mixed, ALPHAS, 4 if tuning else 3, quick)
+            Job(s, 50, True) for s in draw("faults", mixed, ALPHAS, 2 if tuning else 3, quick)
         ],
         "varied faults": [
             Job(replace(s, model="mlp", seed=s.seed + FIRST_VARIED_SEED), 20, True) for s in varied
         ],
-        "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 1 + tuning)],
+        "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 1)],
         "long": [Job(replace(s, model="mlp", clients=100, sampled=10), 300) for s in long],
     }
 

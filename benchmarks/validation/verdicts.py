@@ -7,7 +7,14 @@ import numpy as np
 
 from benchmarks.validation.federation import Setup
 from benchmarks.validation.recording import Array
-from benchmarks.validation.replay import Measured, Run, with_new_names, with_only, without_profiles
+from benchmarks.validation.replay import (
+    Measured,
+    Run,
+    with_new_names,
+    with_only,
+    without_labels,
+    without_profiles,
+)
 from benchmarks.validation.trials import Branch
 from flwr_nmi import Alert, RoundReport
 from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
@@ -31,7 +38,9 @@ class Variant:
     def prepare(self, rounds: Sequence[Measured]) -> Sequence[Measured]:
         if self.signals:
             return with_only(rounds, self.signals)
-        return rounds if self.has_profiles else without_profiles(rounds)
+        if not self.has_profiles:
+            return without_profiles(rounds)
+        return rounds if self.has_labels else without_labels(rounds)
 
 
 @dataclass(frozen=True)

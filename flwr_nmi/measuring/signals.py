@@ -28,7 +28,7 @@ class AlertScale:
     noise : float
         How far a healthy client moves on that scale between two rounds, as a rule.
     weight : float
-        Its weight in the rule for models that are no classifiers.
+        Its weight in the test for a shift of the whole federation.
     """
 
     to_drift: Callable[[float], float]

@@ -5,13 +5,14 @@ convergence nor which clients were sampled makes a client stand out.
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats, Mask
+from flwr_nmi.metrics.profile import FLOW_CELLS
 
 LIMITS = RowLimits(returning=10_000, newcomers=1_000)
 
@@ -25,6 +26,8 @@ _FEWEST_PEERS, _MOST_PEERS = 3, 64
 _STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
+_BY_READING = ("level", "setting", "turns", "scatter", "latest")
+_KEPT_OF_FORMAT_1 = [*range(8), 9, 15, 17]
 
 MAD_TO_SD = 1.4826
 _SLOPE_POINTS = 24
@@ -37,6 +40,20 @@ class Baselines:
     clients: ClientTable = field(default_factory=ClientTable)
     common: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     noise: Floats = field(default_factory=lambda: USUAL_NOISE)
+
+    def upgraded(self) -> "Baselines":
+        """A state of format 1 has eight more readings, and a flow for any number of classes."""
+        if len(self.noise) == len(NAMES):
+            return self
+        columns = {
+            name: column[:, _KEPT_OF_FORMAT_1] if name in _BY_READING else column
+            for name, column in self.clients.columns.items()
+            if name != "flow" or column[0].size <= FLOW_CELLS
+        }
+        common = {name: levels for name, levels in self.common.items() if name in NAMES}
+        return Baselines(
+            replace(self.clients, columns=columns), common, self.noise[_KEPT_OF_FORMAT_1]
+        )
 
 
 class ZScores:
@@ -71,6 +88,11 @@ class ZScores:
         self.own = self._residual / np.hypot(self._noise, staleness)
         self.usual_noise = past.noise
         self.peers = self._against_peers(is_trusted, suspects)
+
+    def growth(self, column: int) -> Floats:
+        """A reading less the client's usual one or, for a new client, the round's."""
+        change = self.change[:, column]
+        return np.where(np.isnan(change), self._relative[:, column], change)
 
     def learned(self, number: int, trusted: Mask, renewed: Mask) -> Baselines:
         """The baselines after this round.
@@ -145,16 +167,15 @@ class ZScores:
         return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
 
     def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
-        clients, names, class_profiles = (
-            self._past.clients,
-            self.readings.names,
-            self.readings.class_profiles,
-        )
+        readings, clients, names = self.readings, self._past.clients, self.readings.names
         turns = np.where(renewed, 0, clients.recall("profiles", names))
-        learns = trusted & self.readings.has_profile
+        learns = trusted & np.array([name in readings.profiles for name in names])
         columns = {"profiles": (turns + learns).astype(np.float32)}
         rate = (learns / np.minimum(turns + 1, _LEVEL_TURNS)).astype(np.float32)
-        for part, new in vars(class_profiles).items() if class_profiles else ():
+        for part in (
+            ("shares", "offsets", *["flow"] * readings.keeps_flow) if readings.profiles else ()
+        ):
+            new = readings.current(part, names)
             usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
             columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
         return columns

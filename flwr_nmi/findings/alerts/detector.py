@@ -19,10 +19,10 @@ from flwr_nmi.findings.alerts.episodes import (
     restores_classes,
     usual_prior,
 )
-from flwr_nmi.findings.alerts.evidence import TurnVerdict, weigh
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.sentences import Figures, typical
 from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
+from flwr_nmi.findings.alerts.turns import TurnVerdict, judge_turns
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
@@ -69,7 +69,8 @@ class AlertMemory:
     @property
     def harmful(self) -> dict[str, float]:
         """The clients with an open alert whose updates seem to do harm, and each one's level."""
-        return {name: e.level for name, e in self.open.items() if e.diagnosis.is_harmful}
+        unexplained = ((name, e) for name, e in self.open.items() if not e.is_explained)
+        return {name: e.level for name, e in unexplained if e.diagnosis.is_harmful}
 
 
 @dataclass
@@ -95,16 +96,18 @@ class AlertDetector:
     def review(self, report: RoundReport, profiles: Profiles | None = None) -> RoundReport:
         """The report with its new alerts, those still open, and those that have ended.
 
-        A client that is in `report.ongoing` already has been explained by a check, and is left out.
+        A client that is in `report.ongoing` already has been explained by a named check.
         """
         explained = report.ongoing
-        episodes = {n: e for n, e in self.memory.episodes.items() if n not in explained}
-        memory = replace(self.memory, episodes=episodes if self.sensitivity else {})
+        memory = self.memory if self.sensitivity else replace(self.memory, episodes={})
+        memory = replace(memory, baselines=memory.baselines.upgraded())
         if clients := _comparable(report, memory.reference):
             memory, report = self._judge(memory, report, clients, profiles or Profiles())
         if report.clients:
             memory, report = _close_for_departed(memory, report)
-        ongoing = {**explained, **{name: episode.since for name, episode in memory.open.items()}}
+        ongoing = {name: episode.since for name, episode in memory.open.items()} | {**explained}
+        recovered = tuple(name for name in dict.fromkeys(report.recovered) if name not in ongoing)
+        report = replace(report, recovered=recovered)
         is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
         report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
         self.memory = memory
@@ -129,13 +132,14 @@ class AlertDetector:
         profiles: Profiles,
     ) -> tuple[AlertMemory, RoundReport]:
         readings = read(clients, profiles.clients, past.baselines.clients)
-        z_scores = ZScores(past.baselines, readings, suspects=past.episodes)
+        z_scores = ZScores(past.baselines, readings, suspects={*past.episodes, *report.ongoing})
         strictness = self._strictness(len(clients), past.rounds)
-        evidence = weigh(z_scores, strictness, past.rounds) if self.sensitivity else {}
-        episodes, events = _follow_all(past, report.round, evidence, profiles)
+        pairs = {name: own for name, own in profiles.pairs.items() if name in clients}
+        evidence = judge_turns(z_scores, pairs, strictness, past.rounds) if self.sensitivity else {}
+        episodes, events = _follow_all(past, report, evidence, profiles)
 
         memory = replace(
-            _learn(past, z_scores, episodes, events),
+            _learn(past, z_scores, episodes, events, report.round),
             figures=typical(clients.values()),
             reference=report.reference if report.status is Status.OK else past.reference,
             prior=usual_prior(past.prior, profiles.prior, is_calm=not past.episodes),
@@ -143,7 +147,7 @@ class AlertDetector:
         memory, shifts = self._find_shift(past, memory, z_scores, report.round)
         return memory, replace(
             report,
-            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, clients)),
+            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, evidence)),
             recovered=(
                 *report.recovered,
                 *(n for n, e in events.items() if e is Transition.RECOVERED),
@@ -159,11 +163,13 @@ class AlertDetector:
             return memory, []
         measured = compress(NAMES, np.isfinite(z_scores.common))
         common = {name: memory.baselines.common[name] for name in measured}
-        shift, has_shifted = find_shift(past.shift, common, 1 / self.sensitivity)
+        shift, evidence = find_shift(past.shift, common, 1 / self.sensitivity)
         memory = replace(memory, shift=shift)
-        if not has_shifted:
+        if evidence is None:
             return memory, []
-        return memory, [sentences.shifted(number, len(names), memory.figures, past.figures)]
+        return memory, [
+            sentences.shifted(number, len(names), memory.figures, past.figures, evidence)
+        ]
 
     def _strictness(self, clients: int, rounds: int) -> float:
         turns = clients * max(rounds, _USUAL_ROUNDS)
@@ -171,40 +177,44 @@ class AlertDetector:
         return allowance / (self.sensitivity or 1)
 
     def _alerts(
-        self, memory: AlertMemory, events: Mapping[str, Transition], clients: Clients
+        self,
+        memory: AlertMemory,
+        events: Mapping[str, Transition],
+        turns: Mapping[str, TurnVerdict],
     ) -> list[Alert]:
         """The highest level first."""
         news = (
             (Transition.OPENED, Transition.EXPLAINED) if self.name_clients else (Transition.OPENED,)
         )
-        names = [name for name, event in events.items() if event in news]
-        if not names:
-            return []
-        peers = typical([score for name, score in clients.items() if name not in memory.episodes])
+        found = {name: memory.episodes[name] for name, event in events.items() if event in news}
         return [
-            sentences.about_client(
-                name, memory.episodes[name], typical([clients[name]]), peers, self.class_names
-            )
-            for name in sorted(names, key=lambda name: -memory.episodes[name].level)
+            sentences.about_client(name, episode, turns[name], self.class_names)
+            for name, episode in sorted(found.items(), key=lambda item: -item[1].level)
+            if not episode.is_explained
         ]
 
 
 def _follow_all(
-    past: AlertMemory, number: int, evidence: Mapping[str, TurnVerdict], profiles: Profiles
+    past: AlertMemory, report: RoundReport, turns: Mapping[str, TurnVerdict], profiles: Profiles
 ) -> tuple[dict[str, Episode], dict[str, Transition]]:
     episodes, events = dict(past.episodes), {}
-    for name, turn in evidence.items():
+    for name, turn in turns.items():
         if name in past.accepted:
             turn = replace(turn, outlier=None)
-        episode = episodes.pop(name, None)
-        is_suspect = episode and episode.is_open and turn.suspicion
-        if episode and is_suspect and restores_classes(name, profiles, past.prior):
-            episode = replace(episode, diagnosis=replace(episode.diagnosis, harm=0.0))
-        else:
-            episode, events[name] = follow(episode, number, turn)
+        if turn.suspicion and not turn.labels and restores_classes(name, profiles, past.prior):
+            turn = replace(turn, suspicion=replace(turn.suspicion, harm=0.0))
+            if name in episodes:
+                episodes[name] = _harmless(episodes[name])
+        episode, events[name] = follow(episodes.pop(name, None), report.round, turn)
+        if episode and name in report.ongoing:
+            episode = replace(episode, is_open=True, is_explained=True)
         if episode:
             episodes[name] = episode
     return episodes, events
+
+
+def _harmless(episode: Episode) -> Episode:
+    return replace(episode, diagnosis=replace(episode.diagnosis, harm=0.0))
 
 
 def _learn(
@@ -212,15 +222,15 @@ def _learn(
     z_scores: ZScores,
     episodes: Mapping[str, Episode],
     events: Mapping[str, Transition],
+    number: int,
 ) -> AlertMemory:
     """Add the round to the baselines of all who are not under suspicion."""
     names = z_scores.readings.names
     normal = [name for name, event in events.items() if event is Transition.BECAME_NORMAL]
     recovered = (name for name, event in events.items() if event is Transition.RECOVERED)
-    # An outlier's past may hold the very fault that it has recovered from.
-    outliers = [n for n in recovered if past.episodes[n].kind is AlertKind.CLIENT_OUTLIER]
+    unusable = [name for name in recovered if past.episodes[name].has_no_usable_past(number)]
     is_trusted = np.array([name not in episodes for name in names])
-    is_renewed = np.array([name in normal or name in outliers for name in names])
+    is_renewed = np.array([name in normal or name in unusable for name in names])
     baselines = z_scores.learned(past.rounds, is_trusted, is_renewed)
     accepted = tuple(n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
     return replace(
@@ -262,7 +272,7 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     return {
         name: replace(score, **unknown) if name in apart else score
         for name, score in report.clients.items()
-        if score.is_measured and name not in report.ongoing
+        if score.is_measured
     }
 
 

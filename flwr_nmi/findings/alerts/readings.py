@@ -8,32 +8,29 @@ from scipy.special import softmax
 
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.metrics.arrays import Floats, Mask
-from flwr_nmi.metrics.profile import Profile
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.profile import FLOW_CELLS, Profile
 from flwr_nmi.records.reports import ClientScore
 
 _SCALES = {signal.name: signal.scale for signal in SIGNALS if signal.scale}
 
-# Read from the class flow, with their usual noise. The "new" ones are against the client's past.
+# Read from the class flow, each with its usual noise and its words.
+# The "new" ones are against the client's past.
 _BY_CLASS = {
-    "top flow": 0.2,
-    "flow out": 0.12,
-    "new top flow": 0.25,
-    "new flow out": 0.12,
-    "new worst class": 0.25,
-    "new flow focus": 0.3,
-    "new shares": 0.25,
-    "new offsets": 0.25,
-    "new top pair": 0.25,
-    "new own classes": 0.25,
-    "new worst own class": 0.25,
+    "flow out": (0.12, "what the classes lose to each other"),
+    "new offsets": (0.25, "the change in its lean toward classes"),
+    "new own classes": (0.25, "the new loss of its own classes"),
 }
 
 NAMES = (*_SCALES, *_BY_CLASS)
-USUAL_NOISE = np.array([*(scale.noise for scale in _SCALES.values()), *_BY_CLASS.values()])
+USUAL_NOISE = np.array([*(s.noise for s in _SCALES.values()), *(n for n, _ in _BY_CLASS.values())])
+TITLES = {signal.name: signal.title for signal in SIGNALS} | {
+    name: title for name, (_, title) in _BY_CLASS.items()
+}
+TITLES |= {"nmi": "the fall in NMI", "cka": "the fall in CKA"}
 
+_CELLS_AT_ONCE = 1 << 20
 _LEAST_FLOW = 0.05  # below this, a change in a class's probability hardly counts
-_TINY = 1e-12
 
 
 @dataclass(frozen=True)
@@ -53,19 +50,42 @@ class Readings:
     ----------
     values : array of shape (n_clients, len(NAMES))
         NaN where a reading is missing.
-    class_profiles, usual : ClassProfiles, optional
-        A classifier's in this round, and in the clients' past turns. Unknown rows are zeros.
+    profiles, past
+        A classifier's profiles in this round, and what is kept of the clients' earlier turns.
     """
 
     names: Sequence[str]
     values: Floats
     log_sizes: Floats
-    has_profile: Mask
-    class_profiles: ClassProfiles | None = None
-    usual: ClassProfiles | None = None
+    profiles: Mapping[str, Profile]
+    past: ClientTable
 
     def __getitem__(self, name: str) -> Floats:
         return self.values[:, NAMES.index(name)]
+
+    @property
+    def classes(self) -> int:
+        return next((len(profile.offsets) for profile in self.profiles.values()), 0)
+
+    @property
+    def keeps_flow(self) -> bool:
+        return self.classes**2 <= FLOW_CELLS
+
+    def current(self, part: str, names: Sequence[str]) -> Floats:
+        """A part of these clients' profiles. A client without one has zeros."""
+        field = "share_change" if part == "shares" else part
+        rows = np.zeros((len(names), *[self.classes] * (2 if part == "flow" else 1)), np.float32)
+        for row, name in enumerate(names):
+            if name in self.profiles:
+                rows[row] = getattr(self.profiles[name], field)
+        return rows
+
+    def usual(self, names: Sequence[str]) -> ClassProfiles:
+        """With many classes no flow is kept, and each is taken to gain from all others alike."""
+        shape = [self.classes]
+        shares, offsets = (self.past.recall(part, names, shape) for part in ("shares", "offsets"))
+        flow = self.past.recall("flow", names, 2 * shape) if self.keeps_flow else shares[:, None]
+        return ClassProfiles(*(part.astype(np.float32) for part in (flow, shares, offsets)))
 
 
 def read(
@@ -75,19 +95,13 @@ def read(
     values = np.full((len(names), len(NAMES)), np.nan)
     values[:, : len(_SCALES)] = [_on_scales(score) for score in clients.values()]
     log_sizes = np.log([score.num_examples or np.nan for score in clients.values()])
-    has_profile = np.array([name in profiles for name in names])
-    if not has_profile.any():
-        return Readings(names, values, log_sizes, has_profile)
-
-    now = _class_profiles([profiles.get(name) for name in names])
-    usual = ClassProfiles(
-        *(past.recall(part, names, new.shape[1:]) for part, new in vars(now).items())
-    )
-    has_past = past.recall("profiles", names) > 0
-    ever, new = _of_flow(now.flow), _of_change(now, usual)
-    new[~has_past] = np.nan
-    values[has_profile, len(_SCALES) :] = np.hstack([ever, new])[has_profile]
-    return Readings(names, values, log_sizes, has_profile, now, usual)
+    found = {name: profiles[name] for name in names if name in profiles}
+    readings = Readings(names, values, log_sizes, found, past)
+    rows = [row for row, name in enumerate(names) if name in found]
+    at_once = _CELLS_AT_ONCE // max(readings.classes, 1) ** 2
+    for part in (rows[first : first + at_once] for first in range(0, len(rows), at_once)):
+        values[part, len(_SCALES) :] = _by_class(readings, [names[row] for row in part])
+    return readings
 
 
 def between_classes(flow: Floats) -> Floats:
@@ -119,42 +133,17 @@ def _on_scales(score: ClientScore) -> list[float]:
     return [np.nan if value is None else scale.to_drift(value) for scale, value in found]
 
 
-def _class_profiles(profiles: Sequence[Profile | None]) -> ClassProfiles:
-    classes = next(len(profile.offsets) for profile in profiles if profile)
-    flow = np.zeros((len(profiles), classes, classes), np.float32)
-    shares, offsets = np.zeros((2, len(profiles), classes), np.float32)
-    for row, profile in enumerate(profiles):
-        if profile:
-            flow[row], shares[row], offsets[row] = (
-                profile.flow,
-                profile.share_change,
-                profile.offsets,
-            )
-    return ClassProfiles(flow, shares, offsets)
-
-
-def _of_flow(flow: Floats) -> Floats:
-    top, out = between_classes(flow).max(axis=(1, 2)), -np.einsum("nkk->nk", flow).mean(axis=1)
-    return np.column_stack([np.log(top + _LEAST_FLOW), np.arcsinh(out / _LEAST_FLOW / 2)])
-
-
-def _of_change(now: ClassProfiles, usual: ClassProfiles) -> Floats:
+def _by_class(readings: Readings, names: Sequence[str]) -> Floats:
+    now = ClassProfiles(*(readings.current(part, names) for part in ("flow", "shares", "offsets")))
+    usual = readings.usual(names)
     change = now.flow - usual.flow
-    new_flow = between_classes(change)
-    top, lost = new_flow.max(axis=(1, 2)), -np.einsum("nkk->nk", change)
-    focus = top**2 / ((new_flow**2).sum(axis=(1, 2)) + _TINY)
-    held = softmax(usual.offsets.astype(np.float32), axis=1)
-    own_losses = np.maximum(lost, 0) * np.sqrt(held / held.max(axis=1, keepdims=True))
-    return np.column_stack(
+    lost, held = -np.einsum("nkk->nk", change), softmax(usual.offsets, axis=1)
+    values = np.column_stack(
         [
-            np.log(top + _LEAST_FLOW),
-            np.arcsinh(lost.mean(axis=1) / _LEAST_FLOW / 2),
-            np.log(np.maximum(lost.max(axis=1), 0) + _LEAST_FLOW),
-            np.log(focus + _LEAST_FLOW),
-            np.log(np.abs(now.shares - usual.shares).sum(axis=1) / 2 + _LEAST_FLOW / 2),
+            np.arcsinh(-np.einsum("nkk->nk", now.flow).mean(axis=1) / _LEAST_FLOW / 2),
             np.log((now.offsets - usual.offsets).std(axis=1) + 2 * _LEAST_FLOW),
-            np.log(relabellings(change).max(axis=(1, 2)) + _LEAST_FLOW),
             np.arcsinh((held * lost).sum(axis=1) / _LEAST_FLOW),
-            np.log(own_losses.max(axis=1) + _LEAST_FLOW / 2),
         ]
     )
+    values[readings.past.recall("profiles", names) == 0, 1:] = np.nan
+    return values

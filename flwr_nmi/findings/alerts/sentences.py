@@ -3,10 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
-from flwr_nmi.findings.alerts.episodes import Episode
+from flwr_nmi.findings.alerts.episodes import Episode, strongest
+from flwr_nmi.findings.alerts.turns import TurnVerdict
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.causes import symptom
-from flwr_nmi.records.reports import Alert, AlertKind, ClientScore
+from flwr_nmi.records.reports import Alert, AlertKind, ClientScore, Evidence
 from flwr_nmi.runtime.text import show_class, show_name
 
 Figures = Mapping[str, float]  # the signals that sentences quote, by name
@@ -21,23 +22,37 @@ def typical(scores: Collection[ClientScore]) -> Figures:
 
 
 def about_client(
-    name: str, episode: Episode, own: Figures, peers: Figures, class_names: Sequence[str]
+    name: str, episode: Episode, turn: TurnVerdict, class_names: Sequence[str]
 ) -> Alert:
-    """The figures are quoted only where there is no cause to give."""
+    """What seems wrong, and then the measurement that shows it."""
     cause, classes = episode.diagnosis.cause, episode.diagnosis.classes
     what = _relabelling(classes, class_names) if classes else symptom(cause)
-    if cause is None and (figures := _compare(own, peers, "peers")):
-        what = f"{figures}; {what}"
+    if cause is None and episode.by_labels:
+        what = "its labels or its inputs seem to be wrong"
     how = f"changed in round {episode.since}"
     if episode.kind is AlertKind.CLIENT_OUTLIER:
         how = f"stands apart from its peers since round {episode.since}"
-    return Alert(episode.kind, name, f"{show_name(name)} {how}: {what}.", cause, classes)
+    alarm = strongest(turn)
+    evidence = alarm.evidence if alarm else ()
+    message = f"{show_name(name)} {how}: {what}. {_figure(evidence, turn, class_names)}".rstrip()
+    return Alert(episode.kind, name, message, cause, classes, evidence=evidence)
 
 
-def shifted(number: int, clients: int, now: Figures, before: Figures) -> Alert:
+def shifted(number: int, clients: int, now: Figures, before: Figures, evidence: Evidence) -> Alert:
     figures = _compare(now, before, "before")
     message = f"Most of {clients:,} clients moved at once in round {number}: median {figures}."
-    return Alert(AlertKind.FEDERATION_SHIFTED, None, message)
+    return Alert(AlertKind.FEDERATION_SHIFTED, None, message, evidence=(evidence,))
+
+
+def _figure(evidence: Sequence[Evidence], turn: TurnVerdict, class_names: Sequence[str]) -> str:
+    if not evidence:
+        return ""
+    first, labels = evidence[0], turn.labels
+    if labels and evidence is labels.alarm.evidence:
+        pair = " from ".join(show_class(label, class_names) for label in labels.pair or ())
+        told = f"{pair or 'its own classes apart'} with an AUC of {first.value:.2f}"
+        return f"Its model tells {told}, where a sound one reaches {first.expected:.2f}."
+    return f"The {first.name} is {first.value:z.3g}, where {first.expected:g} is usual."
 
 
 def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:

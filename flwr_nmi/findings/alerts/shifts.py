@@ -7,8 +7,9 @@ from itertools import pairwise
 from statistics import median
 
 from flwr_nmi.findings.alerts.baselines import MAD_TO_SD
-from flwr_nmi.findings.alerts.evidence import Thresholds
+from flwr_nmi.findings.alerts.score import Thresholds
 from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.records.reports import Evidence
 
 SHIFTED = Thresholds(3.5, 6.0)  # in standard deviations; chosen on the study's tuning runs
 
@@ -24,15 +25,16 @@ class ShiftMemory:
 
 def find_shift(
     memory: ShiftMemory, common: Mapping[str, Sequence[float]], strictness: float
-) -> tuple[ShiftMemory, bool]:
+) -> tuple[ShiftMemory, Evidence | None]:
     """`common` holds the last rounds' levels of each signal that this round has measured."""
     if memory.quiet_rounds:
-        return ShiftMemory(quiet_rounds=memory.quiet_rounds - 1), False
+        return ShiftMemory(quiet_rounds=memory.quiet_rounds - 1), None
     needed = SHIFTED.if_repeated if memory.is_doubted else SHIFTED.at_once
     rise = surprise(common) / strictness
     if rise > needed:
-        return ShiftMemory(quiet_rounds=_QUIET_ROUNDS), True
-    return ShiftMemory(is_doubted=rise > SHIFTED.if_repeated), False
+        evidence = Evidence("z-score of the common drift", rise * strictness, 0)
+        return ShiftMemory(quiet_rounds=_QUIET_ROUNDS), evidence
+    return ShiftMemory(is_doubted=rise > SHIFTED.if_repeated), None
 
 
 def surprise(common: Mapping[str, Sequence[float]]) -> float:

@@ -1,0 +1,88 @@
+"""One score for how oddly a client behaves: a weighted sum of named z-scores.
+
+The weights and thresholds were chosen on the validation study's tuning runs.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from flwr_nmi.findings.alerts.readings import NAMES, TITLES
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.reports import Evidence
+
+WEIGHTS = {
+    "update_norm": 1.5,
+    "reversal": 1.25,
+    "new own classes": 1.25,
+    "new offsets": 0.75,
+    "entropy_change": 0.5,
+    "first_layer_share": 0.5,
+    "nmi": 0.15,
+    "cka": 0.15,
+}
+CALM = 0.8  # of an alarm's level: the gap to 1 keeps a borderline case from flickering
+
+_WEIGHTS = np.array([WEIGHTS.get(name, 0.0) for name in NAMES])
+_FALLS_TOO = np.array([name == "entropy_change" for name in NAMES])  # of others, rises count
+_LINEAR_UP_TO = 6.0  # standard deviations; beyond, a reading counts ever less
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """A lower threshold holds for two turns in a row, as a single noisy round of SGD is common."""
+
+    if_repeated: float
+    at_once: float
+
+
+AGAINST_ITS_PAST, AGAINST_ITS_PEERS = Thresholds(3.3, 6.6), Thresholds(5.5, 7.0)
+
+
+@dataclass(frozen=True)
+class Alarm:
+    """`level` is a measurement over its threshold: above 1, a second such turn raises an alert."""
+
+    level: float
+    alerts_at_once: bool
+    evidence: tuple[Evidence, ...] = ()
+
+
+def blend(own: Floats, peers: Floats) -> Floats:
+    """A change counts for more if it also sets the client apart, so its peers have a third."""
+    return np.where(np.isnan(peers), own, (2 * own + peers) / 3)
+
+
+def combine(z_scores: Floats) -> Floats:
+    """Each row's score, by Stouffer's method, so it means the same with fewer readings."""
+    known = np.sqrt(np.isfinite(z_scores) @ _WEIGHTS**2)
+    scores: Floats = _terms(z_scores).sum(axis=-1) / np.where(known > 0, known, np.nan)
+    return scores
+
+
+def alarms(z_scores: Floats, needed: Thresholds, strictness: float, of: str) -> list[Alarm | None]:
+    """`None` for a row with no reading. `of` says what the z-scores are against."""
+    repeated, at_once = strictness * needed.if_repeated, strictness * needed.at_once
+
+    def alarm(score: float, row: Floats) -> Alarm:
+        if score < CALM * repeated:
+            return Alarm(score / repeated, alerts_at_once=False)
+        terms = _terms(row)
+        largest = (column for column in np.argsort(-terms)[:2] if terms[column])
+        readings = (Evidence(f"z-score of {TITLES[NAMES[c]]}", row[c], 0) for c in largest)
+        total = Evidence(f"score against {of}", score, at_once if score > at_once else repeated)
+        return Alarm(score / repeated, score > at_once, (*readings, total))
+
+    rows = zip(combine(z_scores).tolist(), z_scores, strict=True)
+    return [None if np.isnan(score) else alarm(score, row) for score, row in rows]
+
+
+def damped(z_scores: Floats) -> Floats:
+    values: Floats = _LINEAR_UP_TO * np.arcsinh(np.nan_to_num(z_scores) / _LINEAR_UP_TO)
+    return values
+
+
+def _terms(z_scores: Floats) -> Floats:
+    values = damped(z_scores)
+    terms: Floats = _WEIGHTS * np.where(_FALLS_TOO, np.abs(values), np.maximum(values, 0))
+    return terms

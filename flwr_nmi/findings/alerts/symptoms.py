@@ -1,0 +1,87 @@
+"""What a suspect turn looks like, and the cause that this points to."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from flwr_nmi.findings.alerts.baselines import ZScores
+from flwr_nmi.findings.alerts.readings import NAMES, between_classes, gains
+from flwr_nmi.findings.alerts.score import damped
+from flwr_nmi.findings.linear import fitted
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
+
+_SIGNED = (
+    *("update_norm", "entropy_change", "first_layer_share", "unexplained_shift"),
+    *("new offsets", "new own classes", "flow out"),
+)
+_BLOWN_UP = math.log(8)  # of its usual update norm: no plausible change of settings explains that
+_CLEAR_RISE = 3.0
+_NORM, _REVERSAL = NAMES.index("update_norm"), NAMES.index("reversal")
+_IS_HARMFUL = np.array([cause.is_harmful for cause in BY_BEHAVIOUR])
+_TINY = 1e-9
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    """`chances` has one for each cause in `BY_BEHAVIOUR`, and `harm` is the chance of any harm.
+
+    `flow` is what is new in the client's class flow. `relabelled` is what the labels show.
+    """
+
+    chances: Floats
+    harm: float
+    flow: Floats | None = None
+    relabelled: tuple[tuple[int, int], ...] = ()
+
+
+def certain(cause: Cause | None) -> Floats:
+    return np.array([each is cause for each in BY_BEHAVIOUR], float)
+
+
+def suspect(z_scores: ZScores, row: int, by_past: bool) -> Suspicion:
+    """Without a classifier's profile, only a larger update that undoes nothing can be named."""
+    has_blown_up = z_scores.growth(_NORM)[row] > _BLOWN_UP
+    if found := symptoms_of(z_scores, row, by_past):
+        table = fitted("cause")
+        odds = dict(zip(table.outputs, table(found[0]).tolist(), strict=True))
+        allowed = (c for c in BY_BEHAVIOUR if c in odds and (c.is_harmful or not has_blown_up))
+        odds = {cause: odds[cause] for cause in allowed}
+        chances = softmax([odds.get(cause, -np.inf) for cause in BY_BEHAVIOUR])
+        return Suspicion(chances, float(chances @ _IS_HARMFUL), found[1])
+    scores = (z_scores.own if by_past else z_scores.peers)[row]
+    undoes = scores[_REVERSAL] > _CLEAR_RISE or has_blown_up
+    trains_harder = scores[_NORM] > _CLEAR_RISE and scores[_REVERSAL] < 1 and not undoes
+    return Suspicion(trains_harder * certain(Cause.TRAINING), float(undoes))
+
+
+def symptoms_of(
+    z_scores: ZScores, row: int, by_past: bool
+) -> tuple[dict[str, float], Floats] | None:
+    """What the table of causes reads, and the new flow. Unless `by_past`, all of it is new."""
+    readings = z_scores.readings
+    if (profile := readings.profiles.get(readings.names[row])) is None:
+        return None
+    flow, shares = profile.flow.astype(np.float32), profile.share_change
+    usual_shares = np.zeros_like(shares)
+    if by_past:
+        usual = readings.usual([readings.names[row]])
+        flow, usual_shares = flow - usual.flow[0], usual.shares[0]
+    scores = damped((z_scores.own if by_past else z_scores.peers)[row]) / _CLEAR_RISE
+    symptoms = {f"z-score of {name}": float(scores[NAMES.index(name)]) for name in _SIGNED}
+    symptoms["reversal"] = float(np.nan_to_num(readings["reversal"][row]))
+    return symptoms | _shape(flow, shares - usual_shares, usual_shares), flow
+
+
+def _shape(flow: Floats, shares: Floats, usual_shares: Floats) -> dict[str, float]:
+    """Each lies between -1 and 1."""
+    lost, moved = -flow.diagonal(), between_classes(flow)
+    lengths = float(np.linalg.norm(shares) * np.linalg.norm(usual_shares)) + _TINY
+    clear_targets = np.tanh(2 * moved.max(axis=1).sum() / (gains(flow).sum() + _TINY))
+    return {
+        "each class goes to one other": 2 * float(clear_targets) - 1,
+        "many classes lose": 2 * float((lost > lost.max() / 3).mean()) - 1,
+        "it leans further its usual way": float(shares @ usual_shares) / lengths,
+    }

@@ -1,0 +1,100 @@
+"""Judge one turn of each client: by its past, by its peers and, if there are any, by the labels."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from flwr_nmi.findings.alerts.baselines import ZScores
+from flwr_nmi.findings.alerts.labels import LabelVerdict, judge_by_labels
+from flwr_nmi.findings.alerts.readings import NAMES
+from flwr_nmi.findings.alerts.score import (
+    AGAINST_ITS_PAST,
+    AGAINST_ITS_PEERS,
+    CALM,
+    Alarm,
+    alarms,
+    blend,
+)
+from flwr_nmi.findings.alerts.symptoms import Suspicion, certain, suspect
+from flwr_nmi.metrics.pairs import OwnPairs
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import Evidence
+
+_EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # the first rounds are noisier
+_STANDSTILL = math.log(1 / 25)  # of the usual update norm
+_BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
+_PLAIN_LEVEL = 3.0
+_NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
+
+
+@dataclass(frozen=True)
+class TurnVerdict:
+    """An alarm is `None` if the client had no past, or too few peers."""
+
+    changed: Alarm | None
+    outlier: Alarm | None
+    labels: LabelVerdict | None
+    suspicion: Suspicion | None  # if any alarm's level is at least CALM
+    earlier_turns: int = 0
+
+    @property
+    def by_labels(self) -> Alarm | None:
+        return self.labels.alarm if self.labels else None
+
+
+def judge_turns(
+    z_scores: ZScores, pairs: Mapping[str, OwnPairs], strictness: float, rounds: int
+) -> dict[str, TurnVerdict]:
+    """`strictness` multiplies every threshold. `rounds` were scored before this one."""
+    by_labels = judge_by_labels(pairs, strictness)
+    strictness *= _EARLY_STRICTNESS if rounds < _EARLY_ROUNDS else 1
+    by_past = alarms(blend(z_scores.own, z_scores.peers), AGAINST_ITS_PAST, strictness, "its past")
+    by_peers = alarms(z_scores.peers, AGAINST_ITS_PEERS, strictness, "its peers")
+    plain, turns, verdicts = _plain_faults(z_scores), z_scores.turns.max(axis=1), {}
+    for row, name in enumerate(z_scores.readings.names):
+        changed, outlier, labels = by_past[row], by_peers[row], by_labels.get(name)
+        if outlier and not rounds:  # the usual spread between clients is not yet known
+            outlier = replace(outlier, alerts_at_once=False)
+        if outlier and labels and labels.is_good:  # it may be unlike its peers, but it is right
+            outlier = Alarm(0.0, alerts_at_once=False)
+        verdict = TurnVerdict(changed, outlier, labels, None, int(turns[row]))
+        if row in plain:
+            verdicts[name] = _with_plain_fault(verdict, *plain[row])
+        else:
+            verdicts[name] = replace(verdict, suspicion=_suspicion(z_scores, row, verdict))
+    return verdicts
+
+
+def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
+    """The labels, where they say anything, decide whether the client does harm."""
+    changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
+    found = None
+    if max(changed, outlier) >= CALM:
+        found = suspect(z_scores, row, by_past=changed >= min(outlier, 1))
+    if (labels := turn.labels) and labels.alarm.level >= CALM:
+        if labels.relabelled:
+            return Suspicion(certain(Cause.RELABELLED), 1.0, None, labels.relabelled)
+        is_named = found is not None and found.harm > 0.5 and turn.earlier_turns > 1
+        return replace(found, harm=1.0) if found and is_named else Suspicion(certain(None), 1.0)
+    return replace(found, harm=0.0) if found and labels and labels.is_good else found
+
+
+def _plain_faults(z_scores: ZScores) -> dict[int, tuple[Cause, Evidence]]:
+    """Faults that need no statistics: the model did not change, or its first layer did not."""
+    faults, first_layer = {}, z_scores.readings.values[:, _FIRST_LAYER]
+    rows = zip(z_scores.growth(_NORM), z_scores.growth(_FIRST_LAYER), strict=True)
+    for row, (norm, share) in enumerate(rows):
+        is_new = math.isnan(z_scores.change[row, _NORM])  # a new client may just be very small
+        if norm < _STANDSTILL * (3 if is_new else 1):
+            faults[row] = Cause.STALLED, Evidence("update norm / its usual one", math.exp(norm), 1)
+        elif share < _BLANK and first_layer[row] < _BLANK:
+            name = "first layer's share of the update / its usual one"
+            faults[row] = Cause.INPUTS, Evidence(name, math.exp(share), 1)
+    return faults
+
+
+def _with_plain_fault(turn: TurnVerdict, cause: Cause, evidence: Evidence) -> TurnVerdict:
+    alarm = Alarm(_PLAIN_LEVEL, alerts_at_once=True, evidence=(evidence,))
+    suspicion = Suspicion(certain(cause), float(cause.is_harmful))
+    changed, outlier = turn.changed and alarm, turn.outlier and alarm
+    return TurnVerdict(changed, outlier, None, suspicion, turn.earlier_turns)
