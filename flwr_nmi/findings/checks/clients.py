@@ -18,6 +18,7 @@ CHECKS = (
     replies.count_is_impossible,
     replies.started_from_a_new_model,
     replies.weights_blow_up,
+    replies.inputs_are_far_larger,
     replies.started_from_its_own_model,
     replies.started_from_an_old_model,
 )

@@ -1,4 +1,4 @@
-"""Checks on each client's reply: its count, the size of its weights, and where it started from."""
+"""Checks on each client's reply: its count, its statistics, its size and where it started from."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,8 @@ from flwr_nmi.records.reports import Evidence
 Found = Iterator[tuple[str, Fault]]
 
 _BLOWN_UP = 3.0  # times the norm of the starting weights
+_FAR_LARGER = 20.0  # sound sites in the study stay under 5
+_TINY = 1e-30
 _UNRELATED = 0.25  # a cosine; sound clients in the study stay above 0.7
 _RELATED_ENOUGH = 300  # sampled weights that are not 0, for a cosine or a vote to mean something
 _VOTERS = 500
@@ -29,6 +31,27 @@ def count_is_impossible(now: Measurements) -> Found:
         text = f"it reports {claim:g} examples, which spoils a weighted average"
         evidence = (Evidence("replies whose num-examples is no count", 1, 0),)
         yield name, Fault(Cause.EXAMPLE_COUNT, text, evidence, is_harmful=True)
+
+
+def inputs_are_far_larger(now: Measurements) -> Found:
+    """The first BatchNorm layer's variance is a site's own measure of its inputs' scale.
+
+    A site that takes few steps keeps much of the starting model's, so it must exceed that too.
+    """
+    updates = now.updates
+    if updates is None or len(updates.names) < 2 or not len(updates.start_sample.variances):
+        return
+    variances = {name: float(np.median(s.variances)) for name, s in updates.samples.items()}
+    start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
+    usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
+    for name, variance in variances.items():
+        if variance > max(_FAR_LARGER * usual, start):
+            text = (
+                "its inputs seem to be on another scale, as the variance in its first BatchNorm "
+                f"layer is {variance / usual:,.0f} times its peers'"
+            )
+            evidence = (Evidence("variance in the first BatchNorm layer", variance, usual),)
+            yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
 
 
 def started_from_a_new_model(now: Measurements) -> Found:
