@@ -2,32 +2,61 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
+
+import numpy as np
 
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightedMean
 from flwr_nmi.backend.workers import Embed
 from flwr_nmi.findings.finding import Finding, NoMemory
+from flwr_nmi.findings.quality import QUALITY
 from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Alert, RoundReport, UnscorableError
 from flwr_nmi.runtime.text import plural
 
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
+_LEARNED = 0.2  # the skill that the model needs without the client, or it has nothing to lose
+_DROPPED = 0.25  # of the weight that its size would give a reply
 
 
 def add_costs(
     memory: NoMemory, now: Measurements, report: RoundReport
 ) -> tuple[NoMemory, RoundReport]:
-    names = [alert.client for alert in report.alerts if alert.client in now.replies.weights]
-    has_loss_alone = report.loss is not None and report.accuracy is None
-    has_accuracy = now.scorer.backend.truth is not None and not has_loss_alone
-    if not (names and has_accuracy and now.settings.per_client) or report.self_scored:
+    """A model that was ruined before this round no longer shows what any client does to it."""
+    harmless = (Cause.CLASS_MIX, Cause.TRAINING, Cause.STALLED)
+    names = [
+        a.client for a in report.alerts if a.client and a.is_of_drift and a.cause not in harmless
+    ]
+    since = QUALITY.memory_in(now.memories).damaged_since
+    was_ruined = since is not None and since < report.round
+    has_accuracy = report.accuracy is not None and not report.accuracy_reason
+    if not (names and has_accuracy and now.settings.per_client) or report.self_scored or was_ruined:
         return memory, report
-    costs = _measure(now, names[:_MOST_CLIENTS])
-    alerts = (_with_cost(a, costs[a.client]) if a.client in costs else a for a in report.alerts)
+    counted = _counted_replies(now)
+    costs = _measure(now, [n for n in names if n in counted][:_MOST_CLIENTS], report.is_unbalanced)
+    alerts = (
+        _with_cost(a, costs[a.client], now, report) if a.client in costs else a
+        for a in report.alerts
+    )
     return memory, replace(report, alerts=tuple(alerts))
 
 
-def _measure(now: Measurements, names: Sequence[str | None]) -> dict[str, float]:
+def _counted_replies(now: Measurements) -> set[str]:
+    """Those in quarantine, and those whose update is found in the server's step."""
+    updates, aggregate = now.updates, now.aggregate_sample
+    if updates is None or aggregate is None or not updates.changes.any():
+        return set(now.replies.weights)
+    weights = np.linalg.lstsq(updates.changes.T, aggregate.values - updates.start, rcond=None)[0]
+    is_counted = weights >= _DROPPED * updates.shares * weights.sum()
+    return {*compress(updates.names, is_counted), *now.left_out}
+
+
+def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict[str, float]:
     """The mean is FedAvg's, whatever the strategy itself does."""
+    if not names:
+        return {}
     backend, base = now.scorer.backend, now.scorer.base_of(now.start, now.aggregate)
     mean, sizes, changes = WeightedMean(base), now.replies.averaging_sizes, {}
     for name, fetch in now.replies.weights.items():
@@ -40,30 +69,39 @@ def _measure(now: Measurements, names: Sequence[str | None]) -> dict[str, float]
         if name in names:
             changes[name] = change
 
-    def accuracy(embed: Embed, weights: ModelWeights) -> float | None:
+    def outputs(embed: Embed, weights: ModelWeights) -> Floats | None:
         known = now.aggregate.snapshot
         try:
             if not (known and weights.equals(known.weights, weights.averaging_error)):
                 known = embed(weights, base)
         except UnscorableError:
             return None
-        grade = backend.grade(known.embedding.output)
-        return grade.accuracy if grade else None
+        return known.embedding.output
+
+    def accuracy(output: Floats | None) -> float | None:
+        if is_balanced:
+            return figures.balanced_accuracy if (figures := backend.by_class(output)) else None
+        return grade.accuracy if (grade := backend.grade(output)) else None
 
     left_out = {name: (changes[name], sizes[name]) for name in changes if sizes[name] < mean.size}
     with backend.workers() as (pool, embed):
         with_all, *without = pool.map(
-            lambda part: accuracy(embed, mean.without(*part)), [({}, 0.0), *left_out.values()]
+            lambda part: outputs(embed, mean.without(*part)), [({}, 0.0), *left_out.values()]
         )
-    pairs = zip(left_out, without, strict=True)
-    return {n: value - with_all for n, value in pairs if value is not None and with_all is not None}
+    costs, usual = {}, accuracy(with_all)
+    for name, output in zip(left_out, without, strict=True):
+        grade, value = backend.grade(output), accuracy(output)
+        if grade and grade.skill >= _LEARNED and value is not None and usual is not None:
+            costs[name] = value - usual
+    return costs
 
 
-def _with_cost(alert: Alert, cost: float) -> Alert:
-    points = round(100 * cost)
-    sentence = f"That costs about {plural(points, 'point')} of accuracy."
+def _with_cost(alert: Alert, cost: float, now: Measurements, report: RoundReport) -> Alert:
+    points, measure = round(100 * cost), "balanced " * report.is_unbalanced + "accuracy"
+    costs = "would cost" if alert.client in now.left_out else "costs"
+    sentence = f"That {costs} about {plural(points, 'point')} of {measure}."
     if points < 1:
-        sentence = "So far that costs no accuracy to speak of."
+        sentence = f"In this round that {costs} no {measure} to speak of."
     return replace(alert, cost=cost, message=f"{alert.message} {sentence}")
 
 

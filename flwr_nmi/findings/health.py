@@ -8,7 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.records.reports import (
+    WITHHELD,
+    Alert,
+    AlertKind,
+    Band,
+    Evidence,
+    Health,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
 _RECENT_ROUNDS = 5  # for how long an error reply or a shift of the federation needs attention
@@ -146,25 +155,35 @@ def _judge(
 
 def _of_the_run(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
     """What follows from a named fault raises no alert of its own."""
-    is_explained = bool(memory.run_faults)
 
-    def fault(key: str, text: str, detail: str | None = None, follows: bool = False) -> Concern:
+    def fault(key: str, text: str, evidence: Evidence, detail: str | None = None) -> Concern:
         message = sentence(f"{text}: {detail}" if detail else text)
-        return Concern(key, text, None if follows else Alert(AlertKind.RUN_FAULT, None, message))
+        return Concern(key, text, Alert(AlertKind.RUN_FAULT, None, message, evidence=(evidence,)))
 
     if report.end and report.has_died:
-        yield fault(f"died {report.end.time}", f"the run died of {report.end.reason}")
+        text = f"the run died of {report.end.reason}"
+        yield fault(f"died {report.end.time}", text, Evidence("uncaught exceptions", 1, 0))
     for cause, message in memory.run_faults.items():
         yield Concern(cause, f"{message[:1].lower()}{message[1:].removesuffix('.')}")
+    followers = []
     if (broken := memory.broken_rounds) and not report.has_died:
         text = f"rounds are {broken.kind} since round {broken.since}"
-        yield fault(f"rounds {broken.kind}", text, report.reason, follows=is_explained)
+        evidence = Evidence(f"{broken.kind} rounds in a row", broken.turns, 0)
+        followers.append(fault(f"rounds {broken.kind}", text, evidence, report.reason))
     if report.damage:
-        yield fault("damage", report.damage, follows=is_explained)
+        evidence = report.damage_evidence or Evidence("damaged models", 1, 0)
+        followers.append(fault("damage", report.damage, evidence))
+    yield from (replace(each, alert=None) if memory.run_faults else each for each in followers)
+    if memory.run_faults:
+        return
     norms = [score.update_norm for score in report.clients.values() if score.is_measured]
-    if set(norms) == {0} and not (report.unjudged or is_explained):  # as an older log shows it
-        yield fault("unchanged", "no client changed the model")
-    if memory.shift and not is_explained:
+    if set(norms) == {0} and not report.unjudged:
+        yield fault(
+            "unchanged",
+            "no client changed the model",
+            Evidence("clients that trained", 0, len(norms)),
+        )
+    if memory.shift:
         yield Concern("shift", f"most clients shifted in round {memory.shift.since}")
 
 
@@ -174,21 +193,25 @@ def _of_clients(memory: HealthMemory, report: RoundReport) -> Iterator[Concern]:
         if (score := report.clients.get(name)) and name not in memory.alerted:
             what = f"{show_name(name)} reads {trouble.kind} since round {trouble.since}"
             cause = Cause.DIVERGED if trouble.kind in _DIVERGED else None
-            alert = Alert(
-                AlertKind.CLIENT_FAILED, name, f"{what}: {printable(score.reason or '')}", cause
-            )
+            message = f"{what}: {printable(score.reason or '')}"
+            evidence = Evidence(f"{trouble.kind} turns in a row", trouble.turns, 0)
+            alert = Alert(AlertKind.CLIENT_FAILED, name, message, cause, evidence=(evidence,))
         yield Concern(f"{trouble.kind} {name}", text, alert, is_of_a_client=True)
     for name, since in () if memory.run_faults else report.underserved.items():
         who, why = (None, None) if name == WITHHELD else (name, report.served_worst.get(name))
         text = f"the model fails {show_name(who or 'an unnamed client')} since round {since}"
         text += f": {why}" if why else ""
-        alert = Alert(AlertKind.CLIENT_UNDERSERVED, who, sentence(text))
+        evidence = Evidence("sites whose own figure has collapsed", len(report.underserved), 0)
+        alert = Alert(AlertKind.CLIENT_UNDERSERVED, who, sentence(text), evidence=(evidence,))
         yield Concern(f"underserved {name}", text, alert, is_of_a_client=True)
     if not report.clients:  # per_client=False
         for status in (status for status in Status if status.is_fault and status in report.counts):
             text = f"{plural(report.counts[status], 'client')} {status}"
             message = f"{text} in round {report.round} (per_client=False withholds the rest)."
-            yield Concern(status, text, Alert(AlertKind.CLIENT_FAILED, None, message))
+            evidence = Evidence(f"{status} clients", report.counts[status], 0)
+            yield Concern(
+                status, text, Alert(AlertKind.CLIENT_FAILED, None, message, evidence=(evidence,))
+            )
         if WITHHELD in report.ongoing:
             yield Concern(WITHHELD, f"an unnamed client since round {report.ongoing[WITHHELD]}")
 

@@ -10,7 +10,7 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
-from flwr_nmi.records.reports import RoundReport, WeakClass
+from flwr_nmi.records.reports import Evidence, RoundReport, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
 
 # Shares of the model's best skill, chosen on the validation study's tuning runs.
@@ -126,7 +126,12 @@ def judge_by_labels(
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
     elif grade.fair_skill < -_GUESSING and grade.skill < -_GUESSING and not report.unjudged:
         damage = f"{_figure(grade)}, which is worse than guessing"
-    report = replace(report, accuracy=grade.accuracy, loss=grade.loss)
+    evidence = (
+        Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
+        if damage
+        else None
+    )
+    report = replace(report, accuracy=grade.accuracy, loss=grade.loss, damage_evidence=evidence)
     return _with_damage(replace(memory, peak=peak, lopsided_rounds=lopsided_rounds), report, damage)
 
 
@@ -139,9 +144,9 @@ def judge_by_answers(
     if surest and is_sure.mean() >= _FEWEST_SURE and np.ptp(surest.classes[is_sure]):
         then, kept = surest.classes[is_sure], now.classes[is_sure]
         if kappa(kept, then) < (_RUINED if memory.damaged_since is None else _REPAIRED):
-            damage = (
-                f"it has changed {(kept != then).mean():.0%} of the answers that it was sure of"
-            )
+            changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
+            damage = f"it has changed {changed.value:.0%} of the answers that it was sure of"
+            report = replace(report, damage_evidence=changed)
     if memory.latest and not damage:
         surest = _surest(surest, memory.latest, now)
     return _with_damage(replace(memory, surest=surest, latest=now), report, damage)

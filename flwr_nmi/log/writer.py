@@ -112,7 +112,7 @@ class LogWriter:
         self._attach()
 
     def _attach(self) -> None:
-        """LogClaim the file, and see that it has a header and ends with a whole line."""
+        """Claim the file, and see that it has a header and ends with a whole line."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         self._claim, self._size = LogClaim(self.path), -1
         with self.path.open("a+b") as file:

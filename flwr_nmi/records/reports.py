@@ -277,6 +277,7 @@ class RoundReport:
     underserved: Mapping[str, RoundNumber] = field(default_factory=dict)
     run_faults: Mapping[Cause, RoundNumber] = field(default_factory=dict)
     unchecked: str | None = None
+    damage_evidence: Evidence | None = None
 
     @property
     def has_died(self) -> bool:

@@ -11,7 +11,7 @@ ALLOWED = (
     *("time", "end", "seconds", "calibration_seconds"),
     *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers"),
     *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
-    *("accuracy", "loss", "damage", "accuracy_reason"),
+    *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
     *("quarantine_is_on", "quarantine_reason"),

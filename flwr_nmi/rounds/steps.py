@@ -85,7 +85,8 @@ def commit(
 
     `end` is given if the run died in aggregation.
     """
-    now, report = replace(assessment.measurements, aggregate=aggregate), assessment.report
+    left_out, report = choice.left_out if choice else (), assessment.report
+    now = replace(assessment.measurements, aggregate=aggregate, left_out=left_out)
     start, reference = now.start, now.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
     needs_start = scorer.backend.reads_deltas or report.reference == "previous"
