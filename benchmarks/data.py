@@ -74,6 +74,11 @@ def first_classes(load: Callable[[], Samples], count: int, merged_into: int) -> 
     return inputs[labels < count], labels[labels < count] % merged_into
 
 
+def one_against_the_rest(load: Callable[[], Samples], positive: int) -> Samples:
+    inputs, labels = load()
+    return inputs, (labels == positive).long()
+
+
 def fashion_unbalanced() -> Samples:
     """Each class is rarer than the one before it, and the last ten times rarer than the first."""
     images, labels = fashion_mnist("train")

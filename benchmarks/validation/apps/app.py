@@ -1,7 +1,7 @@
 """Run one app with Flower's own strategy and messages, and the monitor as users add it."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from flwr_nmi import Alert, DriftMonitor, NMIStrategy, Quarantine, RoundReport, 
 from flwr_nmi.demo.grid import LocalGrid
 
 _EPOCHS, _BATCH, _SGD_RATE, _ADAM_RATE = 2, 32, 0.04, 0.004
+_SMALL_BATCH, _PRETRAINING_TURNS = 3, 4
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Client:
     weight_decay: float = 0.0
     clears_gradients: bool = True
     is_a_copy: bool = False  # it has the first site's data and seed
+    has_small_last_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class Variation:
     """What sets an app apart from plain FedAvg. `causes` are the right diagnoses, if it is a fault.
 
     `strategy` is given the number of sites and FedAvg's options. `client` stands for every site
-    or, with `at_one_site`, for one.
+    or, with `at_one_site`, for one beside the `others`. `body` is "new", or a pretrained one that
+    is "frozen" or "fine-tuned". From round `specialist_joins`, one site brings the last classes.
     """
 
     causes: tuple[str, ...] = ()
@@ -61,6 +64,10 @@ class Variation:
     public: Callable[[Tensor, Tensor, int], Samples] = lambda x, y, classes: (x, y)
     model: str = "plain"
     is_held_out: bool = False  # no constant was chosen on it
+    others: Client = field(default_factory=Client)
+    body: str = "new"
+    specialist_joins: int | None = None
+    has_labels: bool = True
 
 
 @dataclass(frozen=True)
@@ -81,18 +88,29 @@ def run_app(
 ) -> AppResult:
     sites = _Sites(consortium, variation)
     public = TensorDataset(*variation.public(*sites.public, sites.classes))
-    monitor = DriftMonitor(sites.model, public, strict=True)
+    monitor = DriftMonitor(
+        sites.model, public if variation.has_labels else public.tensors[0], strict=True
+    )
     strategy = variation.strategy(consortium.sites, fraction_evaluate=float(consortium.evaluates))
     nodes = {100 + site: {"partition-id": site} for site in range(consortium.sites)}
     arrays = ArrayRecord(torch_state_dict=variation.client.send(state_of(sites.model)))
     random.seed(consortium.seed)  # for Flower's sampling
     np.random.seed(consortium.seed)  # for its privacy noise
+    grid = _Grid(sites.app(), nodes)
+    grid.is_online = lambda node: (
+        node != 100 + sites.culprit or len(monitor.history) + 1 >= (variation.specialist_joins or 0)
+    )
     with np.errstate(all="ignore"):
-        NMIStrategy(strategy, monitor, quarantine).start(
-            LocalGrid(sites.app(), nodes), arrays, rounds
-        )
+        NMIStrategy(strategy, monitor, quarantine).start(grid, arrays, rounds)
     history = list(monitor.history)
     return AppResult(history, f"partition-{sites.culprit}", history[-1].accuracy or 0.0)
+
+
+class _Grid(LocalGrid):
+    is_online: Callable[[int], bool]
+
+    def get_node_ids(self) -> list[int]:
+        return [node for node in super().get_node_ids() if self.is_online(node)]
 
 
 class _Sites:
@@ -102,11 +120,15 @@ class _Sites:
         self.classes = max(int(y.max()) for _, y in (self.public, *data)) + 1
         self.culprit = int(consortium.rng("culprit").integers(consortium.sites))
         self._clients = [
-            Client() if variation.at_one_site and site != self.culprit else variation.client
+            variation.others if variation.at_one_site and site != self.culprit else variation.client
             for site in range(consortium.sites)
         ]
         torch.manual_seed(consortium.seed)
         self.model = self._new_model()
+        if variation.body != "new":
+            self._pretrain(is_frozen=variation.body == "frozen")
+        if variation.specialist_joins:
+            data = _with_a_specialist(data, self.culprit, self.classes - 1 - self.classes // 10)
         self._data = [
             client.data(*data[0 if client.is_a_copy else site], self.classes)
             for site, client in enumerate(self._clients)
@@ -122,6 +144,14 @@ class _Sites:
 
     def _new_model(self) -> nn.Module:
         return new_model(self._kind, self.public[0].shape[1], self.classes)
+
+    def _pretrain(self, is_frozen: bool) -> None:
+        for _ in range(_PRETRAINING_TURNS):
+            self._fit(Client(), *self._consortium.warm_up(), proximal=0)
+        *body, head = self.model.children()
+        assert isinstance(head, nn.Linear)
+        head.reset_parameters()
+        nn.ModuleList(body).requires_grad_(not is_frozen)
 
     def _load(self, site: int, state: State) -> None:
         """What the server does not send stays as the site left it."""
@@ -145,7 +175,7 @@ class _Sites:
         anchors = [parameter.detach().clone() for parameter in parameters if proximal]
         optimizer, losses = self._optimizer(client, parameters), []
         for _ in range(_EPOCHS):
-            for rows in torch.randperm(len(y)).tensor_split(max(1, round(len(y) / _BATCH))):
+            for rows in _batches(len(y), client.has_small_last_batch):
                 if client.clears_gradients:
                     optimizer.zero_grad()
                 loss = client.loss(self.model(x[rows]), y[rows])
@@ -170,6 +200,20 @@ class _Sites:
         with torch.no_grad():
             accuracy = float((self.model.eval()(x).argmax(dim=1) == y).float().mean())
         return _reply(message, {"num-examples": len(y), "accuracy": accuracy})
+
+
+def _batches(size: int, last_is_small: bool) -> Sequence[Tensor]:
+    rows, last = torch.randperm(size), _SMALL_BATCH * last_is_small
+    even = rows[last:].tensor_split(max(1, round(size / _BATCH)))
+    return (*even, rows[:last]) if last else even
+
+
+def _with_a_specialist(data: Sequence[Samples], specialist: int, first: int) -> list[Samples]:
+    """It gets all samples of the classes from `first` on, and keeps none of the others."""
+    held = [(x[y < first], y[y < first]) for x, y in data]
+    x, y = (torch.cat(parts) for parts in zip(*data, strict=True))
+    held[specialist] = x[y >= first], y[y >= first]
+    return held
 
 
 def _state_in(message: Message) -> State:

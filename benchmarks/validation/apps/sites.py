@@ -1,17 +1,26 @@
 """A few unequal sites: their data, and the model that they train."""
 
 from dataclasses import astuple, dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from torch import Tensor, nn
 
+from benchmarks import data
 from benchmarks.data import Samples
 from benchmarks.validation.corpora import CORPORA
 
 _PUBLIC_ROWS, _ROWS_A_SITE, _FEWEST_ROWS = 500, 300, 30
 _SIZE_SPREAD = 0.7  # the standard deviation of a site's log size
 _HIDDEN, _RANK = 48, 4
+
+_LOADERS = {name: corpus.load for name, corpus in CORPORA.items()} | {
+    "vehicle": partial(data.uci_table, "Vehicle", "Class"),
+    "vowel": partial(data.uci_table, "Vowel", "Class"),
+    # Two classes, of which one is about a tenth of the samples.
+    "rare coats": partial(data.one_against_the_rest, CORPORA["fashion"].load, 4),
+    "rare stubble": partial(data.one_against_the_rest, CORPORA["satellite"].load, 4),
+}
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,12 @@ class Consortium:
             if np.bincount(owners, minlength=self.sites).min() >= _FEWEST_ROWS:
                 held = (pool[owners == site] for site in range(self.sites))
                 return (x[public], y[public]), [(x[rows], y[rows]) for rows in held]
+
+    def warm_up(self) -> Samples:
+        """Rows for pretraining. In a small data set, the sites hold some of them too."""
+        (x, y), rng = _load(self.dataset), self.rng("data")
+        rows = rng.permutation(len(y))[-_ROWS_A_SITE:]
+        return x[rows], y[rows]
 
     def _owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         sizes = rng.lognormal(0, _SIZE_SPREAD, self.sites)
@@ -79,5 +94,5 @@ def new_model(kind: str, inputs: int, classes: int) -> nn.Module:
 @cache
 def _load(dataset: str) -> Samples:
     """Flat rows. Fashion-MNIST is halved to 14 pixels a side, which trains four times as fast."""
-    x, y = CORPORA[dataset].load()
+    x, y = _LOADERS[dataset]()
     return (nn.functional.avg_pool2d(x, 2) if x.shape[-1] == 28 else x).flatten(1), y

@@ -8,12 +8,18 @@ import numpy as np
 
 from benchmarks.validation.apps.app import AppResult, Variation, run_app
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
+from benchmarks.validation.apps.site_faults import APPS, OTHER_APPS, SITE_FAULTS
 from benchmarks.validation.apps.sites import Consortium
 from benchmarks.validation.runner import Study, kept_in, run_all
 from benchmarks.validation.trials import FIRST_TUNING_SEED
+from flwr_nmi import Quarantine
 
-_TUNING_DATA = ("digits", "fashion", "letters", "two-class")
-_REPORTED_DATA = ("digits", "satellite", "fashion", "dna", "letters", "two-class")
+# For tuning, and for the reported runs.
+Datasets = tuple[Sequence[str], Sequence[str]]
+_DATASETS = (
+    ("digits", "fashion", "letters", "two-class"),
+    ("digits", "satellite", "fashion", "dna", "letters", "two-class"),
+)
 
 
 @dataclass(frozen=True)
@@ -21,10 +27,13 @@ class AppTrial:
     consortium: Consortium
     name: str
     rounds: int
+    site_fault: str | None = None
+    quarantine: bool = False
 
     @property
     def variation(self) -> Variation:
-        return (FAULTS | SOUND)[self.name]
+        app = (FAULTS | SOUND | APPS | OTHER_APPS)[self.name]
+        return SITE_FAULTS[self.site_fault].within(app) if self.site_fault else app
 
 
 def draw(
@@ -33,13 +42,14 @@ def draw(
     count: int,
     alphas: Sequence[float | None] = (None, 1.0, 0.3),
     fewest_sites: int = 3,
+    datasets: Datasets = _DATASETS,
 ) -> list[Consortium]:
     """The data sets are dealt out in turn, and the rest is drawn at random."""
     rng = np.random.default_rng(list(f"{purpose} {study.tuning}".encode()))
-    datasets = _TUNING_DATA if study.tuning else _REPORTED_DATA
+    names = datasets[0 if study.tuning else 1]
     return [
         Consortium(
-            datasets[number % len(datasets)],
+            names[number % len(names)],
             sites=int(rng.integers(fewest_sites, 9)),
             alpha=alphas[int(rng.integers(len(alphas)))],
             adam=bool(rng.integers(2)),
@@ -57,4 +67,5 @@ def run_trials(study: Study, trials: Sequence[AppTrial]) -> dict[AppTrial, AppRe
 
 def _run(trial: AppTrial) -> AppResult:
     logging.disable(logging.ERROR)
-    return run_app(trial.consortium, trial.variation, trial.rounds)
+    quarantine = Quarantine() if trial.quarantine else None
+    return run_app(trial.consortium, trial.variation, trial.rounds, quarantine)
