@@ -54,7 +54,8 @@ class Measurements:
     recent : RecentWeights
         Samples of the models of the rounds before.
     updates : SampledUpdates, optional
-        Samples of this round's, if the starting model and any client's weights are known.
+        Samples of this round's, if the starting model and any client's weights are known. After
+        aggregation, those in quarantine are left out.
     run_is_at_fault : bool
         Whether the last round left a fault of the whole run open.
     left_out : tuple of str

@@ -1,6 +1,6 @@
 """A round's updates, and the last few rounds' models, as samples of their weights."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -27,6 +27,7 @@ class SampledUpdates:
         self, start: WeightSample, replies: Mapping[str, WeightSample], sizes: Mapping[str, float]
     ) -> None:
         self.names, self.samples, self.start_sample = list(replies), replies, start
+        self._sizes = sizes
         self.start = start.values.astype(np.float64)
         self.replies = np.array([reply.values for reply in replies.values()], np.float64)
         self.changes = self.replies - self.start
@@ -34,6 +35,10 @@ class SampledUpdates:
         self.shares = (
             counts / counts.sum() if counts.any() else np.full(len(counts), 1 / len(counts))
         )
+
+    def without(self, names: Container[str]) -> "SampledUpdates | None":
+        kept = {name: sample for name, sample in self.samples.items() if name not in names}
+        return SampledUpdates(self.start_sample, kept, self._sizes) if kept else None
 
     @cached_property
     def norms(self) -> Floats:

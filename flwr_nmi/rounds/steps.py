@@ -102,6 +102,8 @@ def commit(
     clustering = reference.clustering if reference and is_clustered else None
     last_global = remember(state.last_global, start, aggregate, clustering)
     recent = state.recent.after(report.round, now.updates, now.aggregate_sample)
+    if left_out and now.updates:
+        now = replace(now, updates=now.updates.without(left_out))
     state = replace(state, turns=assessment.turns, last_global=last_global, recent=recent)
     return _finish(state, now, replace(report, end=end), choice, now.replies.offered, bool(problem))
 

@@ -149,7 +149,8 @@ def _suffers(run: RunView) -> bool:
 def _server_step(run: RunView) -> ServerStep | None:
     """It needs every reply, and the one weight for each that FedAvg would give it."""
     now, updates, aggregate = run.now, run.now.updates, run.now.aggregate_sample
-    if not (updates and aggregate) or len(updates.names) < len(now.replies.offered):
+    aggregated = len(now.replies.offered) - len(now.left_out)
+    if not (updates and aggregate) or len(updates.names) < aggregated:
         return None
     if not norm(updates.mean_change) > _ROUNDING * norm(updates.start):
         return None
