@@ -1,5 +1,6 @@
 """How well a classifier tells two classes apart, whatever its lean toward either."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +12,29 @@ from flwr_nmi.metrics.outputs import Predictions
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
 _ROWS, _ROWS_A_CLASS = 600, 20
-_MAIN_CLASS = 0.6  # of how often it predicts its commonest class
-_CLEAR = 2.0  # standard deviations by which an output stands out on one class
+_MAIN_CLASS = 0.4  # of how often it predicts its commonest class
 _TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Responses:
+    """How a client's outputs for its main classes answer to the public samples, in the mean.
+
+    Parameters
+    ----------
+    contrast : float
+        Their standard deviation over the samples, over that of the starting model's.
+    to_best, to_own : float
+        By how many standard deviations an output stands out on the class where it does so most,
+        and on its own class.
+    relabelled : (from, to) pairs of classes
+        The outputs that stand out most on another class than their own, the clearest first.
+    """
+
+    contrast: float
+    to_best: float
+    to_own: float
+    relabelled: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -25,17 +46,16 @@ class OwnPairs:
     classes : array of shape (n_pairs, 2)
     weights : array of shape (n_pairs,)
         How often its model predicts the rarer of the two, over how often its commonest class.
+        With two classes, that is as a share of the same ratio in the public labels, up to 1.
     client, start : arrays of shape (n_pairs,)
         Each pair's separation, in standard deviations. Below 0, the two are mixed up.
-    relabelled : (from, to) pairs of classes
-        Where its outputs each answer clearly to one true class: those that answer to another's.
     """
 
     classes: Labels
     weights: Floats
     client: Floats
     start: Floats
-    relabelled: tuple[tuple[int, int], ...] = ()
+    responses: Responses
 
     def mean_auc(self, separations: Floats) -> float:
         return float(np.average(ndtr(separations), weights=self.weights**2))
@@ -55,6 +75,7 @@ class PairGrader:
         members = self._truth == np.arange(classes)[:, None]
         self._known = np.flatnonzero(members.sum(axis=1) >= _FEWEST_SAMPLES)
         self._means = members / np.maximum(members.sum(axis=1, keepdims=True), 1)
+        self._balance = counts.min() / counts.max() if classes == 2 else 1.0
         self._start = start.values.take(self._rows, axis=1)
 
     def __call__(self, client: Predictions) -> OwnPairs | None:
@@ -68,21 +89,20 @@ class PairGrader:
         logits = client.values.take(self._rows, axis=1), self._start
         ours, theirs = (self._separations(each, own)[first, second] for each in logits)
         pairs = np.column_stack([own[first], own[second]])
-        main = own[held[own] >= _MAIN_CLASS * held.max()]
-        relabelled = self._relabelled(logits[0], main) if ours.min() < 0 else ()
-        return OwnPairs(pairs, weights / held.max(), ours, theirs, relabelled)
+        main = own if len(own) == 2 else own[held[own] >= _MAIN_CLASS * held[own].max()]
+        weights = np.minimum(weights / held.max() / self._balance, 1)
+        return OwnPairs(pairs, weights, ours, theirs, self._responses(logits[0], main))
 
-    def _relabelled(self, logits: Floats, main: Labels) -> tuple[tuple[int, int], ...]:
-        if len(logits) == 2:  # the only pair is mixed up
-            return (0, 1), (1, 0)
-        centred = logits[main] - logits[main].mean(axis=1, keepdims=True)
+    def _responses(self, logits: Floats, main: Labels) -> Responses:
+        centred = logits[main] - logits[main].mean(axis=1, keepdims=True, dtype=np.float64)
         by_class = centred @ self._means.T
-        spread = (centred - by_class[:, self._truth]).std(axis=1, keepdims=True) + _TINY
-        clarity = by_class[:, self._known] / spread
-        if not len(main) or clarity.max(axis=1).mean() < _CLEAR:
-            return ()
-        sources, order = self._known[clarity.argmax(axis=1)], np.argsort(-clarity.max(axis=1))
-        return tuple((int(sources[i]), int(main[i])) for i in order if sources[i] != main[i])
+        clarity = by_class / ((centred - by_class[:, self._truth]).std(axis=1)[:, None] + _TINY)
+        sources = self._known[clarity[:, self._known].argmax(axis=1)]
+        best, own = (clarity[np.arange(len(main)), each] for each in (sources, main))
+        pairs = ((int(sources[i]), int(main[i])) for i in np.argsort(-best))
+        relabelled = tuple((old, new) for old, new in pairs if old != new)
+        contrast = math.sqrt(centred.var() / (self._start[main].var(axis=1).mean() + _TINY))
+        return Responses(contrast, float(best.mean()), float(own.mean()), relabelled)
 
     def _separations(self, logits: Floats, own: Labels) -> Floats:
         """At [a, b]: how far `logit a - logit b` lies higher on class a than on class b.

@@ -24,6 +24,8 @@ def steady(model, data, send=lambda state: state, metrics=None, **options):
         local = (fit(copy.deepcopy(model), PUBLIC[i::3], Y[i::3], 1, 1e-3) for i in range(3))
         clients = dict(zip("abc", (send(weights(each)) for each in local), strict=True))
         observe(monitor, send(start), clients["a"], clients, number, metrics=metrics)
+        start |= clients["a"]
+        model.load_state_dict(start)
     return monitor.history[-1]
 
 
@@ -90,8 +92,10 @@ def test_whatever_needs_attention_raises_one_alert(trouble, per_client):
         if number == 5 and trouble == "broken client":
             clients = clients | {"c3": {"other": torch.ones(1)}}
         elif number == 5:
-            end = {name: -tensor for name, tensor in end.items()} if trouble == "damage" else None
+            end = weights(trained(9 - Y)) if trouble == "damage" else None
         observe(monitor, start, end, clients, number)
     assert [report.scalars()["nmi-health"] for report in seen] == [1, 1, 0, 0, 2, 2, 2, 2]
     kind = "client-failed" if trouble == "broken client" else "run-fault"
-    assert [(r.round, a.kind) for r in seen for a in r.alerts] == [(5, kind)]
+    first, *explained = ((r.round, a.kind, a.cause) for r in seen for a in r.alerts)
+    assert first == (5, kind, None)
+    assert [cause for *_, cause in explained] == ["aggregation"] * (trouble == "damage")

@@ -24,6 +24,7 @@ _STALENESS = 0.4  # when the federation moves, a client's level is uncertain by 
 _COMMON_ROUNDS = 10
 _FEWEST_PEERS, _MOST_PEERS = 3, 64
 _STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
+_PER_SIZE_GAP = 2.0  # peers of another size say less: the noise grows by this for each e-fold
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
 _BY_READING = ("level", "setting", "turns", "scatter", "latest")
@@ -164,6 +165,7 @@ class ZScores:
         rows = rows - np.nan_to_num(sizes - medians(sizes[:, None]))[:, None] * slope
         rows -= medians(rows[is_peer])
         scores = rows[: len(present)] / np.hypot(spreads(rows[is_peer]), USUAL_NOISE)
+        scores /= np.hypot(1, _PER_SIZE_GAP * _gaps(sizes)[: len(present), None])
         return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
 
     def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
@@ -179,6 +181,15 @@ class ZScores:
             usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
             columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
         return columns
+
+
+def _gaps(values: Floats) -> Floats:
+    """How far each value lies outside the range of all the others. 0 where that is unknown."""
+    known = np.sort(values[np.isfinite(values)])
+    if len(known) < _FEWEST_PEERS:
+        return np.zeros(len(values))
+    gaps: Floats = np.nan_to_num(np.abs(values - np.clip(values, known[1], known[-2])))
+    return gaps
 
 
 def medians(rows: Floats) -> Floats:

@@ -9,25 +9,19 @@ from typing import Any
 import numpy as np
 
 from flwr_nmi.findings.alerts import sentences
-from flwr_nmi.findings.alerts.attendance import Attendance
-from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
-from flwr_nmi.findings.alerts.episodes import (
-    Diagnosis,
-    Episode,
-    Transition,
-    follow,
-    restores_classes,
-    usual_prior,
-)
+from flwr_nmi.findings.alerts.baselines import ZScores
+from flwr_nmi.findings.alerts.diagnosis import Diagnosis
+from flwr_nmi.findings.alerts.episodes import Episode, Transition, follow
+from flwr_nmi.findings.alerts.memory import AlertMemory
+from flwr_nmi.findings.alerts.missing_classes import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
-from flwr_nmi.findings.alerts.sentences import Figures, typical
-from flwr_nmi.findings.alerts.shifts import ShiftMemory, find_shift
-from flwr_nmi.findings.alerts.turns import TurnVerdict, judge_turns
+from flwr_nmi.findings.alerts.sentences import typical
+from flwr_nmi.findings.alerts.shifts import find_shift
+from flwr_nmi.findings.alerts.turns import TurnVerdict, allowance_for_noise, judge_turns
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.causes import BY_BEHAVIOUR
+from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.settings import Settings
 
@@ -38,39 +32,6 @@ _FIRST_VERDICT = 3  # scored rounds; before that, most faults would go unseen
 _HIGHEST_LEVEL = 1e6  # for an alert that is rebuilt from a log, so that no turn seems worse
 
 Clients = Mapping[str, ClientScore]
-
-
-@dataclass(frozen=True)
-class AlertMemory:
-    """`accepted` clients stand apart for a harmless reason. `broken` ones last sent no model."""
-
-    baselines: Baselines = field(default_factory=Baselines)
-    attendance: Attendance = field(default_factory=Attendance)
-    episodes: Mapping[str, Episode] = field(default_factory=dict)
-    accepted: tuple[str, ...] = ()
-    broken: tuple[str, ...] = ()
-    shift: ShiftMemory = field(default_factory=ShiftMemory)
-    figures: Figures = field(default_factory=dict)
-    reference: str | None = None
-    prior: Floats | None = None
-    rounds: int = 0
-
-    @property
-    def open(self) -> dict[str, Episode]:
-        """By client, the earliest first."""
-        found = ((name, episode) for name, episode in self.episodes.items() if episode.is_open)
-        return dict(sorted(found, key=lambda item: item[1].since))
-
-    @property
-    def suspects(self) -> set[str]:
-        """The clients with an open alert that may be a real fault."""
-        return {name for name, episode in self.open.items() if not episode.diagnosis.is_benign}
-
-    @property
-    def harmful(self) -> dict[str, float]:
-        """The clients with an open alert whose updates seem to do harm, and each one's level."""
-        unexplained = ((name, e) for name, e in self.open.items() if not e.is_explained)
-        return {name: e.level for name, e in unexplained if e.diagnosis.is_harmful}
 
 
 @dataclass
@@ -115,10 +76,12 @@ class AlertDetector:
 
     def recall(self, report: RoundReport) -> None:
         """Learn from a logged round. The open alerts are taken from the log, not found anew."""
+        told = {name: episode.told for name, episode in self.memory.open.items()}
+        told |= {alert.client: alert.cause for alert in report.alerts if alert.client}
         self.review(replace(report, ongoing={}))
         found = self.memory.open
         episodes = {
-            name: _as_logged(found.get(name), since, name in report.quarantined)
+            name: _as_logged(found.get(name), since, told.get(name), name in report.quarantined)
             for name, since in report.ongoing.items()
             if name != WITHHELD
         }
@@ -135,8 +98,8 @@ class AlertDetector:
         z_scores = ZScores(past.baselines, readings, suspects={*past.episodes, *report.ongoing})
         strictness = self._strictness(len(clients), past.rounds)
         pairs = {name: own for name, own in profiles.pairs.items() if name in clients}
-        evidence = judge_turns(z_scores, pairs, strictness, past.rounds) if self.sensitivity else {}
-        episodes, events = _follow_all(past, report, evidence, profiles)
+        turns = judge_turns(z_scores, pairs, strictness, past.rounds) if self.sensitivity else {}
+        episodes, events = _follow_all(past, report, turns, profiles)
 
         memory = replace(
             _learn(past, z_scores, episodes, events, report.round),
@@ -147,12 +110,12 @@ class AlertDetector:
         memory, shifts = self._find_shift(past, memory, z_scores, report.round)
         return memory, replace(
             report,
-            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, evidence)),
+            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, turns)),
             recovered=(
                 *report.recovered,
                 *(n for n, e in events.items() if e is Transition.RECOVERED),
             ),
-            unjudged=_why_unjudged(memory, evidence) if self.sensitivity else None,
+            unjudged=_why_unjudged(memory, turns) if self.sensitivity else None,
         )
 
     def _find_shift(
@@ -163,7 +126,9 @@ class AlertDetector:
             return memory, []
         measured = compress(NAMES, np.isfinite(z_scores.common))
         common = {name: memory.baselines.common[name] for name in measured}
-        shift, evidence = find_shift(past.shift, common, 1 / self.sensitivity)
+        shift, evidence = find_shift(
+            past.shift, common, allowance_for_noise(z_scores) / self.sensitivity
+        )
         memory = replace(memory, shift=shift)
         if evidence is None:
             return memory, []
@@ -201,8 +166,10 @@ def _follow_all(
     for name, turn in turns.items():
         if name in past.accepted:
             turn = replace(turn, outlier=None)
-        if turn.suspicion and not turn.labels and restores_classes(name, profiles, past.prior):
-            turn = replace(turn, suspicion=replace(turn.suspicion, harm=0.0))
+        is_mixed_up = turn.fails_the_labels and turn.labels and turn.labels.pair
+        if turn.suspicion and not is_mixed_up and restores_classes(name, profiles, past.prior):
+            harmless = replace(turn.suspicion, harm=0.0)
+            turn = replace(turn, suspicion=harmless, outlier=None, labels=None)
             if name in episodes:
                 episodes[name] = _harmless(episodes[name])
         episode, events[name] = follow(episodes.pop(name, None), report.round, turn)
@@ -254,12 +221,12 @@ def _close_for_departed(
     return memory, replace(report, departed=(*report.departed, *departed))
 
 
-def _why_unjudged(memory: AlertMemory, evidence: Mapping[str, TurnVerdict]) -> str | None:
+def _why_unjudged(memory: AlertMemory, turns: Mapping[str, TurnVerdict]) -> str | None:
     if memory.rounds < _FIRST_VERDICT:
         return f"it takes {_FIRST_VERDICT} scored rounds to judge the clients"
-    if len(evidence) == 1 and len(memory.baselines.clients.names) == 1:
+    if len(turns) == 1 and len(memory.baselines.clients.names) == 1:
         return "one client alone has nobody to be compared with"
-    if not any(turn.changed or turn.outlier for turn in evidence.values()):
+    if not any(turn.changed or turn.outlier or turn.labels for turn in turns.values()):
         return "no client had a past, or enough peers, to be compared with"
     return None
 
@@ -276,13 +243,13 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     }
 
 
-def _as_logged(found: Episode | None, since: int, is_harmful: bool) -> Episode:
+def _as_logged(found: Episode | None, since: int, told: Cause | None, is_harmful: bool) -> Episode:
     unknown = Diagnosis(turns=2, chances=np.zeros(len(BY_BEHAVIOUR)), harm=0.0, new_flow=None)
     episode = found or Episode(
         AlertKind.CLIENT_CHANGED, since, _HIGHEST_LEVEL, unknown, is_open=True
     )
     diagnosis = replace(episode.diagnosis, harm=1.0) if is_harmful else episode.diagnosis
-    return replace(episode, since=since, diagnosis=diagnosis)
+    return replace(episode, since=since, diagnosis=diagnosis, told=told)
 
 
 def _find_alerts(

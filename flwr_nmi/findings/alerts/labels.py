@@ -1,6 +1,7 @@
 """With public labels: is a client's model good at the classes that it holds?
 
 That takes no past and a single peer, so it finds a site that was wrong from its first round.
+The constants were chosen on the validation study's tuning runs.
 """
 
 from collections.abc import Mapping
@@ -10,94 +11,129 @@ import numpy as np
 from scipy.special import ndtr
 
 from flwr_nmi.findings.alerts.score import Alarm, Thresholds
-from flwr_nmi.metrics.arrays import Floats, Mask
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.pairs import OwnPairs
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 
-# How far its gain in AUC falls short of its peers', and a mixed-up pair's separation.
-LAG, MIXED_UP = Thresholds(0.16, 0.25), Thresholds(0.5, 1.2)
+# By how much a pair's separation lies below 0, and by how much the AUC falls short of the peers'.
+MIXED_UP, LAG = Thresholds(0.45, 0.6), Thresholds(0.08, 0.16)
+# An untrained model mixes some pairs up by chance, and training takes a while to undo that.
+_MIXED_UP_UNTRAINED, _MOST_BY_CHANCE = Thresholds(0.45, 1.05), 1.5
+_LAG_OF_ONE_PAIR = Thresholds(0.2, 0.75)  # with two classes, no other pair evens out the noise
 
-_HOLDS_TWO, _HELD = 0.55, 0.3  # a pair's weight: for the lag to count, and for the pair itself
-_MAIN, _SUREST = 0.8, 0.95  # of the largest weight
-_NO_GAIN = 0.02
-_TOLD_APART = 0.5  # a separation, by the starting model or a peer
-_SLIP = 0.05  # in mean separation
-_GOOD_PEER = 0.6  # an AUC
-_CLEAR_LAG, _KEPT = 0.03, 0.6  # what a sound client stays under, and keeps of each separation
+_TRAINED, _GOOD_PEER = 0.75, 0.6  # AUCs
+_HOLDS_TWO, _HELD = 0.55, 0.3  # a pair's weight
+_NO_GAIN, _CLEAR_LAG = 0.02, 0.03  # in AUC
+_KEPT = 0.6  # of each separation
+_MENDED, _SLIP = 0.3, 0.05  # what a client may lose of its mean separation
+_FLAT, _SHARP = 0.8, 0.77  # of the starting model's contrast, and of the peers' clarity
+_TOLD_AS_MIXED_UP = 0.5  # of its threshold, once there is an alert for any reason
+_NEGATED = -0.7  # an output's response to its own class, over its best
 
 
 @dataclass(frozen=True)
 class LabelVerdict:
     """`pair` is the two classes that it mixes up, if that is the alarm.
 
-    A client `is_mended` once it keeps up with its peers, and `is_good` if it also spoils nothing.
+    A client `keeps_up` with its peers if its AUC does. It `is_mended` if it also loses little of
+    its separations, and `is_good` if it loses none.
     """
 
     alarm: Alarm
+    keeps_up: bool
     is_mended: bool
     is_good: bool
+    cause: Cause | None
     relabelled: tuple[tuple[int, int], ...]
-    pair: tuple[int, int] | None = None
+    pair: tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class _Figures:
+    """A client's mean AUC on its own pairs, its gain over the start's, and its best response."""
+
+    auc: float
+    gain: float
+    clarity: float
 
 
 def judge_by_labels(clients: Mapping[str, OwnPairs], strictness: float) -> dict[str, LabelVerdict]:
-    """A client of one class has no verdict. Nor has any where all are bad, as our data may be."""
-    clients = {name: own for name, own in clients.items() if own.weights.max() >= _HELD}
-    if len(clients) < 2:
+    """Nobody has a verdict where all are bad, as it may be our data that is wrong."""
+    table = np.array([_figures(own) for own in clients.values()])
+    if len(clients) < 2 or table[:, 0].max() < _GOOD_PEER:
         return {}
-    aucs = np.array([(o.mean_auc(o.client), o.mean_auc(o.start)) for o in clients.values()])
-    peer_gains, best = _medians_of_the_others(aucs[:, 0] - aucs[:, 1]), _best_by_pair(clients)
-    if aucs[:, 0].max() < _GOOD_PEER:
-        return {}
-    rows = zip(clients.items(), aucs.tolist(), peer_gains.tolist(), strict=True)
+    is_trained = bool(np.median(table[:, 0] - table[:, 1]) > _TRAINED)
+    peers = np.column_stack([_medians_of_the_others(column) for column in table.T])
+    rows = zip(clients.items(), table.tolist(), peers.tolist(), strict=True)
     return {
-        name: _judge(own, auc, start, peer_gain, best, strictness)
-        for (name, own), (auc, start), peer_gain in rows
+        name: _judge(own, _Figures(*figures), _Figures(*usual), is_trained, strictness)
+        for (name, own), figures, usual in rows
     }
 
 
+def _figures(own: OwnPairs) -> tuple[float, float, float]:
+    auc = own.mean_auc(own.client)
+    return auc, auc - own.mean_auc(own.start), own.responses.to_best
+
+
 def _judge(
-    own: OwnPairs, auc: float, start: float, peer_gain: float, best: Floats, strictness: float
+    own: OwnPairs, its: _Figures, peers: _Figures, is_trained: bool, strictness: float
 ) -> LabelVerdict:
-    gain, largest = auc - start, own.weights.max()
-    lag = (peer_gain - gain) / strictness if largest > _HOLDS_TWO and gain < _NO_GAIN else 0.0
-    evidence = Evidence("AUC on its own classes", auc, min(start + peer_gain, 1))
-    alarm, pair = Alarm(max(lag, 0) / LAG.if_repeated, lag > LAG.at_once, (evidence,)), None
+    lagging = _lag(own, its, peers, strictness)
+    mixed_up, pair = _worst_pair(own, peers, is_trained, strictness)
+    is_mixed_up = mixed_up.level > _TOLD_AS_MIXED_UP
+    alarm = max(lagging, mixed_up, key=lambda each: (each.alerts_at_once, each.level))
 
-    is_main = own.weights >= max(_HELD, _MAIN * largest)
-    others = np.maximum(best[*own.classes.T], own.start)
-    is_suspect = is_main & (others > _TOLD_APART) & (own.client < own.start - MIXED_UP.if_repeated)
-    if is_suspect.any():
-        worst = int(np.where(is_suspect, own.client, np.inf).argmin())
-        level = -float(own.client[worst]) / strictness / MIXED_UP.if_repeated
-        at_once = _is_plainly_mixed_up(own, is_suspect, strictness) or alarm.alerts_at_once
-        if level > max(alarm.level, 0):
-            first, second = own.classes[worst].tolist()
-            found = Evidence("AUC on two of its classes", *ndtr([own.client[worst], others[worst]]))
-            alarm, pair = Alarm(level, at_once, (found, evidence)), (first, second)
-        else:
-            alarm = Alarm(alarm.level, at_once, alarm.evidence)
-    keeps_each = (own.client > _KEPT * np.maximum(own.start, 0))[is_main].all()
-    is_mended = bool(keeps_each and min(peer_gain, _CLEAR_LAG) - gain < _CLEAR_LAG)
-    kept = np.average(own.client - own.start, weights=own.weights**2)
-    is_good = is_mended and largest > _HOLDS_TWO and bool(kept > -_SLIP)
-    return LabelVerdict(alarm, is_mended, is_good, own.relabelled, pair)
+    keeps_each = (own.client > _KEPT * np.maximum(own.start, 0))[own.weights >= _HELD].all()
+    change = float(np.average(own.client - own.start, weights=own.weights**2))
+    keeps_up = bool(keeps_each and min(peers.gain, _CLEAR_LAG) - its.gain < _CLEAR_LAG)
+    is_mended = keeps_up and change > -_MENDED
+    is_good = keeps_up and change > (-_SLIP if own.weights.max() > _HOLDS_TWO else _MENDED)
+    cause = _cause(own, its, peers, is_mixed_up)
+    relabelled = _relabelled(own, pair) if cause is Cause.RELABELLED else ()
+    return LabelVerdict(
+        alarm, keeps_up, is_mended, is_good, cause, relabelled, pair if alarm is mixed_up else None
+    )
 
 
-def _is_plainly_mixed_up(own: OwnPairs, is_suspect: Mask, strictness: float) -> bool:
-    is_sure = is_suspect & (own.weights >= max(_HOLDS_TWO, _SUREST * own.weights.max()))
-    has_turned = own.client < np.minimum(own.start, 0) - strictness * MIXED_UP.at_once
-    return bool((is_sure & has_turned).any())
+def _lag(own: OwnPairs, its: _Figures, peers: _Figures, strictness: float) -> Alarm:
+    """Its classes may be hard ones, so it must trail both in its AUC and in what it gained."""
+    shortfall = max(min(peers.auc - its.auc, peers.gain - its.gain), 0)
+    applies = its.gain < _NO_GAIN and own.weights.max() >= _HELD
+    needed = _LAG_OF_ONE_PAIR if len(own.weights) == 1 else LAG
+    evidence = Evidence("AUC on its own classes", its.auc, its.auc + shortfall)
+    return needed.alarm(applies * shortfall / strictness, evidence)
 
 
-def _best_by_pair(clients: Mapping[str, OwnPairs]) -> Floats:
-    """At [a, b], the best separation by any client that holds both."""
-    size = max(int(own.classes.max()) for own in clients.values()) + 1
-    best = np.full((size, size), -np.inf)
-    for own in clients.values():
-        held = np.where(own.weights >= _HELD, own.client, -np.inf)
-        best[*own.classes.T] = np.maximum(best[*own.classes.T], held)
-    return best
+def _worst_pair(
+    own: OwnPairs, peers: _Figures, is_trained: bool, strictness: float
+) -> tuple[Alarm, tuple[int, int]]:
+    """Forgetting a class only brings a separation down toward 0. Wrong labels turn it round."""
+    by_chance = np.clip(-own.start, 0, _MOST_BY_CHANCE if is_trained else np.inf)
+    turned = own.weights * np.maximum(-own.client - by_chance, 0)
+    worst, needed = int(turned.argmax()), MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
+    evidence = Evidence("AUC on two of its classes", ndtr(own.client[worst]), peers.auc)
+    first, second = own.classes[worst].tolist()
+    return needed.alarm(turned[worst] / strictness, evidence), (first, second)
+
+
+def _cause(own: OwnPairs, its: _Figures, peers: _Figures, is_mixed_up: bool) -> Cause | None:
+    """Other labels leave a model as sharp as its peers'. Random ones leave it no opinion."""
+    is_negated = len(own.weights) > 1 and own.responses.to_own < _NEGATED * its.clarity
+    is_sharp = its.clarity > _SHARP * peers.clarity
+    if is_negated:
+        return Cause.INPUTS
+    if is_sharp:
+        return Cause.RELABELLED if is_mixed_up else None
+    return Cause.LABEL_NOISE if own.responses.contrast < _FLAT else None
+
+
+def _relabelled(own: OwnPairs, worst: tuple[int, int]) -> tuple[tuple[int, int], ...]:
+    """A young model also lumps like classes together, but that does not turn their pair round."""
+    kept_apart = {frozenset(pair) for pair in own.classes[own.client > 0].tolist()}
+    found = [pair for pair in own.responses.relabelled if frozenset(pair) not in kept_apart]
+    return tuple(found) or (worst, worst[::-1])
 
 
 def _medians_of_the_others(values: Floats) -> Floats:

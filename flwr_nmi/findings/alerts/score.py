@@ -29,23 +29,26 @@ _LINEAR_UP_TO = 6.0  # standard deviations; beyond, a reading counts ever less
 
 
 @dataclass(frozen=True)
-class Thresholds:
-    """A lower threshold holds for two turns in a row, as a single noisy round of SGD is common."""
-
-    if_repeated: float
-    at_once: float
-
-
-AGAINST_ITS_PAST, AGAINST_ITS_PEERS = Thresholds(3.3, 6.6), Thresholds(5.5, 7.0)
-
-
-@dataclass(frozen=True)
 class Alarm:
     """`level` is a measurement over its threshold: above 1, a second such turn raises an alert."""
 
     level: float
     alerts_at_once: bool
     evidence: tuple[Evidence, ...] = ()
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """A lower threshold holds for two turns in a row, as a single noisy round of SGD is common."""
+
+    if_repeated: float
+    at_once: float
+
+    def alarm(self, value: float, *evidence: Evidence) -> Alarm:
+        return Alarm(float(value / self.if_repeated), bool(value > self.at_once), evidence)
+
+
+AGAINST_ITS_PAST, AGAINST_ITS_PEERS = Thresholds(3.3, 6.6), Thresholds(5.5, 7.0)
 
 
 def blend(own: Floats, peers: Floats) -> Floats:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from statistics import median
 
-from flwr_nmi.findings.alerts.episodes import Episode, strongest
+from flwr_nmi.findings.alerts.episodes import Episode
 from flwr_nmi.findings.alerts.turns import TurnVerdict
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.causes import symptom
@@ -32,7 +32,7 @@ def about_client(
     how = f"changed in round {episode.since}"
     if episode.kind is AlertKind.CLIENT_OUTLIER:
         how = f"stands apart from its peers since round {episode.since}"
-    alarm = strongest(turn)
+    alarm = turn.strongest
     evidence = alarm.evidence if alarm else ()
     message = f"{show_name(name)} {how}: {what}. {_figure(evidence, turn, class_names)}".rstrip()
     return Alert(episode.kind, name, message, cause, classes, evidence=evidence)

@@ -21,7 +21,8 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 
 _EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # the first rounds are noisier
-_STANDSTILL = math.log(1 / 25)  # of the usual update norm
+_BY_CLIENTS, _TWO_CLASSES_STRICTNESS = {2: 1.5, 3: 1.5, 4: 1.25, 5: 1.1}, 1.3
+_STANDSTILL = math.log(1 / 100)  # of the usual update norm
 _BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
 _PLAIN_LEVEL = 3.0
 _NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
@@ -41,6 +42,16 @@ class TurnVerdict:
     def by_labels(self) -> Alarm | None:
         return self.labels.alarm if self.labels else None
 
+    @property
+    def fails_the_labels(self) -> bool:
+        return self.labels is not None and self.labels.alarm.level > 1
+
+    @property
+    def strongest(self) -> Alarm | None:
+        """The alarm that an alert quotes. The labels' is the easiest to check."""
+        found = [self.by_labels] if self.fails_the_labels else [self.changed, self.outlier]
+        return max(filter(None, found), key=lambda alarm: alarm.level, default=None)
+
 
 def judge_turns(
     z_scores: ZScores, pairs: Mapping[str, OwnPairs], strictness: float, rounds: int
@@ -48,12 +59,17 @@ def judge_turns(
     """`strictness` multiplies every threshold. `rounds` were scored before this one."""
     by_labels = judge_by_labels(pairs, strictness)
     strictness *= _EARLY_STRICTNESS if rounds < _EARLY_ROUNDS else 1
+    strictness *= allowance_for_noise(z_scores)
     by_past = alarms(blend(z_scores.own, z_scores.peers), AGAINST_ITS_PAST, strictness, "its past")
     by_peers = alarms(z_scores.peers, AGAINST_ITS_PEERS, strictness, "its peers")
     plain, turns, verdicts = _plain_faults(z_scores), z_scores.turns.max(axis=1), {}
     for row, name in enumerate(z_scores.readings.names):
         changed, outlier, labels = by_past[row], by_peers[row], by_labels.get(name)
-        if outlier and not rounds:  # the usual spread between clients is not yet known
+        # One noisy batch can jolt a sound model, so what the labels do not bear out must repeat.
+        is_doubted = labels is not None and labels.keeps_up
+        if changed and is_doubted:
+            changed = replace(changed, alerts_at_once=False)
+        if outlier and (is_doubted or not rounds):  # at first, the usual spread is not known
             outlier = replace(outlier, alerts_at_once=False)
         if outlier and labels and labels.is_good:  # it may be unlike its peers, but it is right
             outlier = Alarm(0.0, alerts_at_once=False)
@@ -65,6 +81,12 @@ def judge_turns(
     return verdicts
 
 
+def allowance_for_noise(z_scores: ZScores) -> float:
+    """Few clients give an uncertain common level, and one logit has few ways to move."""
+    clients, classes = len(z_scores.readings.names), z_scores.readings.classes
+    return _BY_CLIENTS.get(clients, 1.0) * (_TWO_CLASSES_STRICTNESS if classes == 2 else 1)
+
+
 def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
     """The labels, where they say anything, decide whether the client does harm."""
     changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
@@ -72,10 +94,10 @@ def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | No
     if max(changed, outlier) >= CALM:
         found = suspect(z_scores, row, by_past=changed >= min(outlier, 1))
     if (labels := turn.labels) and labels.alarm.level >= CALM:
-        if labels.relabelled:
-            return Suspicion(certain(Cause.RELABELLED), 1.0, None, labels.relabelled)
-        is_named = found is not None and found.harm > 0.5 and turn.earlier_turns > 1
-        return replace(found, harm=1.0) if found and is_named else Suspicion(certain(None), 1.0)
+        has_sound_past = changed >= CALM and turn.earlier_turns > 1
+        if found and found.harm > 0.5 and has_sound_past and not labels.relabelled:
+            return replace(found, harm=1.0)
+        return Suspicion(certain(labels.cause), 1.0, None, labels.relabelled)
     return replace(found, harm=0.0) if found and labels and labels.is_good else found
 
 
@@ -85,7 +107,7 @@ def _plain_faults(z_scores: ZScores) -> dict[int, tuple[Cause, Evidence]]:
     rows = zip(z_scores.growth(_NORM), z_scores.growth(_FIRST_LAYER), strict=True)
     for row, (norm, share) in enumerate(rows):
         is_new = math.isnan(z_scores.change[row, _NORM])  # a new client may just be very small
-        if norm < _STANDSTILL * (3 if is_new else 1):
+        if norm < _STANDSTILL * (2 if is_new else 1):
             faults[row] = Cause.STALLED, Evidence("update norm / its usual one", math.exp(norm), 1)
         elif share < _BLANK and first_layer[row] < _BLANK:
             name = "first layer's share of the update / its usual one"
