@@ -23,7 +23,7 @@ from flwr_nmi.demo.grid import LocalGrid
 
 _CLIENTS, _FAULTY, _ROUNDS, _MID_RUN, _SEEDS = 10, (0, 1, 2), 20, 9, range(5)
 _FAULTS = ("label flip", "label noise", "inverted inputs")
-_ORACLE, _OURS = "FedAvg without the faulty", "quarantine"
+_ORACLE, _OURS, _UNLABELLED = "FedAvg without the faulty", "quarantine", "the same, no labels"
 
 
 class _WithoutTheFaulty(FedAvg):
@@ -70,8 +70,11 @@ def run(trial: Trial) -> Result:
     federation = Federation(
         Setup("fashion", "mlp", trial.alpha, False, _CLIENTS, _CLIENTS, trial.seed)
     )
-    monitor = DriftMonitor(federation.model, federation.public, strict=True)
-    if trial.strategy == _OURS:
+    public = federation.public, federation.public_labels
+    monitor = DriftMonitor(
+        federation.model, public[0] if trial.strategy == _UNLABELLED else public, strict=True
+    )
+    if trial.strategy in (_OURS, _UNLABELLED):
         strategy: Strategy = NMIStrategy(_RIVALS["FedAvg"](), monitor, Quarantine())
     else:
         strategy = _RIVALS.get(trial.strategy, lambda: _WithoutTheFaulty(trial.onset))()
@@ -116,7 +119,7 @@ def main() -> None:
     add_cache_option(parser)
     trial_of = kept_in(parser.parse_args().cache / "quarantine", run)
     cases = [(None, _ROUNDS + 1), *((fault, _MID_RUN) for fault in _FAULTS), (_FAULTS[0], 1)]
-    names = [*_RIVALS, _OURS, _ORACLE]
+    names = [*_RIVALS, _OURS, _UNLABELLED, _ORACLE]
 
     def trials(alpha: float | None, fault: str | None, onset: int, name: str) -> list[Trial]:
         # The oracle never sees a faulty update, so one run of it stands for every fault.

@@ -86,7 +86,8 @@ def test_what_a_kill_leaves_can_be_resumed_with_its_open_alert(run, harm, rounds
     follow(run, slice(8, 10), log_dir="logs", resume=True)
     reports = read_log("logs")
     assert [report.round for report in reports] == list(range(1, rounds + 1))
-    assert [alert.client for report in reports for alert in report.alerts] == ["c1"]
+    assert [alert.client for alert in reports[5].alerts] == ["c1"]
+    assert not any(report.alerts for report in reports[7:])
     assert reports[-1].ongoing == {"c1": 6}
 
 

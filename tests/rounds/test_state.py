@@ -152,6 +152,10 @@ def test_a_state_of_format_1_opens_whole():
     now = monitor.state_dict()["state"]
     assert is_within(saved["state"], now)
     assert now["quarantined"] == ["c1"]
+    step = federation.play(9, federation.initial, {"c1": REPORTED["label flip"]})
+    report = observe(monitor, step.start, step.end, step.updates, 9)
+    assert report.ongoing["c1"] == saved["state"]["alerts"]["episodes"]["c1"]["since"]
+    assert (report.unjudged, report.skew_band is None) == (None, False)
 
 
 def is_within(old, new):

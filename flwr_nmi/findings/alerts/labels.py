@@ -4,6 +4,7 @@ That takes no past and a single peer, so it finds a site that was wrong from its
 The constants were chosen on the validation study's tuning runs.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -26,7 +27,8 @@ _TRAINED, _GOOD_PEER = 0.75, 0.6  # AUCs
 _HOLDS_TWO, _HELD = 0.55, 0.3  # a pair's weight
 _NO_GAIN, _CLEAR_LAG = 0.02, 0.03  # in AUC
 _KEPT = 0.6  # of each separation
-_MENDED, _SLIP = 0.3, 0.05  # what a client may lose of its mean separation
+_SLIGHT, _NONE = 0.3, 0.05  # changes in a separation
+_FEW_SAMPLES = 75  # a smaller client has too few of a class to be sure of it
 _FLAT, _SHARP = 0.8, 0.77  # of the starting model's contrast, and of the peers' clarity
 _TOLD_AS_MIXED_UP = 0.5  # of its threshold, once there is an alert for any reason
 _NEGATED = -0.7  # an output's response to its own class, over its best
@@ -58,18 +60,25 @@ class _Figures:
     clarity: float
 
 
-def judge_by_labels(clients: Mapping[str, OwnPairs], strictness: float) -> dict[str, LabelVerdict]:
-    """Nobody has a verdict where all are bad, as it may be our data that is wrong."""
+def judge_by_labels(
+    clients: Mapping[str, OwnPairs], sizes: Mapping[str, float], strictness: float
+) -> dict[str, LabelVerdict]:
+    """Nobody has a verdict where all are bad, as it may be our data that is wrong.
+
+    A size that is not known is NaN.
+    """
     table = np.array([_figures(own) for own in clients.values()])
     if len(clients) < 2 or table[:, 0].max() < _GOOD_PEER:
         return {}
     is_trained = bool(np.median(table[:, 0] - table[:, 1]) > _TRAINED)
     peers = np.column_stack([_medians_of_the_others(column) for column in table.T])
-    rows = zip(clients.items(), table.tolist(), peers.tolist(), strict=True)
-    return {
-        name: _judge(own, _Figures(*figures), _Figures(*usual), is_trained, strictness)
-        for (name, own), figures, usual in rows
-    }
+    verdicts = {}
+    for (name, own), its, usual in zip(
+        clients.items(), table.tolist(), peers.tolist(), strict=True
+    ):
+        needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
+        verdicts[name] = _judge(own, _Figures(*its), _Figures(*usual), is_trained, needed)
+    return verdicts
 
 
 def _figures(own: OwnPairs) -> tuple[float, float, float]:
@@ -88,8 +97,8 @@ def _judge(
     keeps_each = (own.client > _KEPT * np.maximum(own.start, 0))[own.weights >= _HELD].all()
     change = float(np.average(own.client - own.start, weights=own.weights**2))
     keeps_up = bool(keeps_each and min(peers.gain, _CLEAR_LAG) - its.gain < _CLEAR_LAG)
-    is_mended = keeps_up and change > -_MENDED
-    is_good = keeps_up and change > (-_SLIP if own.weights.max() > _HOLDS_TWO else _MENDED)
+    is_mended = keeps_up and change > -_SLIGHT
+    is_good = keeps_up and change > (-_NONE if own.weights.max() > _HOLDS_TWO else _SLIGHT)
     cause = _cause(own, its, peers, is_mixed_up)
     relabelled = _relabelled(own, pair) if cause is Cause.RELABELLED else ()
     return LabelVerdict(
@@ -111,7 +120,8 @@ def _worst_pair(
 ) -> tuple[Alarm, tuple[int, int]]:
     """Forgetting a class only brings a separation down toward 0. Wrong labels turn it round."""
     by_chance = np.clip(-own.start, 0, _MOST_BY_CHANCE if is_trained else np.inf)
-    turned = own.weights * np.maximum(-own.client - by_chance, 0)
+    is_inherited = own.client > own.start + _SLIGHT  # from another client, and being put right
+    turned = own.weights * np.maximum(-own.client - by_chance, 0) * ~is_inherited
     worst, needed = int(turned.argmax()), MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
     evidence = Evidence("AUC on two of its classes", ndtr(own.client[worst]), peers.auc)
     first, second = own.classes[worst].tolist()

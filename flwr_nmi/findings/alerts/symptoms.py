@@ -13,13 +13,19 @@ from flwr_nmi.findings.linear import fitted
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 
-_SIGNED = (
-    *("update_norm", "entropy_change", "first_layer_share", "unexplained_shift"),
-    *("new offsets", "new own classes", "flow out"),
+# The readings that the table takes as z-scores, and as they are.
+_AS_Z_SCORES = (
+    "update_norm",
+    "reversal",
+    "entropy_change",
+    "first_layer_share",
+    "unexplained_shift",
 )
+_AS_THEY_ARE = ("reversal", "entropy_change")
 _BLOWN_UP = math.log(8)  # of its usual update norm: no plausible change of settings explains that
-_CLEAR_RISE = 3.0
+_SLIGHT_RISE, _CLEAR_RISE = 2.0, 3.0
 _NORM, _REVERSAL = NAMES.index("update_norm"), NAMES.index("reversal")
+_OF_LOSS = [NAMES.index("new own classes"), NAMES.index("entropy_change")]
 _IS_HARMFUL = np.array([cause.is_harmful for cause in BY_BEHAVIOUR])
 _TINY = 1e-9
 
@@ -42,19 +48,19 @@ def certain(cause: Cause | None) -> Floats:
 
 
 def suspect(z_scores: ZScores, row: int, by_past: bool) -> Suspicion:
-    """Without a classifier's profile, only a larger update that undoes nothing can be named."""
+    """A larger update that undoes nothing is harder training. Other causes take a classifier."""
     has_blown_up = z_scores.growth(_NORM)[row] > _BLOWN_UP
-    if found := symptoms_of(z_scores, row, by_past):
-        table = fitted("cause")
-        odds = dict(zip(table.outputs, table(found[0]).tolist(), strict=True))
-        allowed = (c for c in BY_BEHAVIOUR if c in odds and (c.is_harmful or not has_blown_up))
-        odds = {cause: odds[cause] for cause in allowed}
-        chances = softmax([odds.get(cause, -np.inf) for cause in BY_BEHAVIOUR])
-        return Suspicion(chances, float(chances @ _IS_HARMFUL), found[1])
     scores = (z_scores.own if by_past else z_scores.peers)[row]
-    undoes = scores[_REVERSAL] > _CLEAR_RISE or has_blown_up
-    trains_harder = scores[_NORM] > _CLEAR_RISE and scores[_REVERSAL] < 1 and not undoes
-    return Suspicion(trains_harder * certain(Cause.TRAINING), float(undoes))
+    undoes_nothing = scores[_REVERSAL] < 1 and not (scores[_OF_LOSS] > _SLIGHT_RISE).any()
+    if scores[_NORM] > _CLEAR_RISE and undoes_nothing and not has_blown_up:
+        return Suspicion(certain(Cause.TRAINING), 0.0)
+    if (found := symptoms_of(z_scores, row, by_past)) is None:
+        return Suspicion(certain(None), float(scores[_REVERSAL] > _CLEAR_RISE or has_blown_up))
+    table = fitted("cause")
+    odds = dict(zip(table.outputs, table(found[0]).tolist(), strict=True))
+    allowed = {c: odds[c] for c in BY_BEHAVIOUR if c in odds and (c.is_harmful or not has_blown_up)}
+    chances = softmax([allowed.get(cause, -np.inf) for cause in BY_BEHAVIOUR])
+    return Suspicion(chances, float(chances @ _IS_HARMFUL), found[1])
 
 
 def symptoms_of(
@@ -70,18 +76,20 @@ def symptoms_of(
         usual = readings.usual([readings.names[row]])
         flow, usual_shares = flow - usual.flow[0], usual.shares[0]
     scores = damped((z_scores.own if by_past else z_scores.peers)[row]) / _CLEAR_RISE
-    symptoms = {f"z-score of {name}": float(scores[NAMES.index(name)]) for name in _SIGNED}
-    symptoms["reversal"] = float(np.nan_to_num(readings["reversal"][row]))
+    symptoms = {f"z-score of {name}": float(scores[NAMES.index(name)]) for name in _AS_Z_SCORES}
+    symptoms |= {name: float(np.nan_to_num(readings[name][row])) for name in _AS_THEY_ARE}
+    symptoms["growth of update_norm"] = math.tanh(np.nan_to_num(z_scores.growth(_NORM)[row]))
     return symptoms | _shape(flow, shares - usual_shares, usual_shares), flow
 
 
 def _shape(flow: Floats, shares: Floats, usual_shares: Floats) -> dict[str, float]:
-    """Each lies between -1 and 1."""
-    lost, moved = -flow.diagonal(), between_classes(flow)
+    lost, moved, gained = np.maximum(-flow.diagonal(), 0), between_classes(flow), gains(flow)
+    to_one = lost @ (gained.max(axis=1) / (gained.sum(axis=1) + _TINY)) / (lost.sum() + _TINY)
     lengths = float(np.linalg.norm(shares) * np.linalg.norm(usual_shares)) + _TINY
-    clear_targets = np.tanh(2 * moved.max(axis=1).sum() / (gains(flow).sum() + _TINY))
     return {
-        "each class goes to one other": 2 * float(clear_targets) - 1,
-        "many classes lose": 2 * float((lost > lost.max() / 3).mean()) - 1,
+        "each class goes to one other": float(to_one),
+        "one class loses": float(lost.max() / (lost.sum() + _TINY)),
+        "classes trade places": float(np.sqrt(moved * moved.T).sum() / (moved.sum() + _TINY)),
+        "log of the number of classes": math.log(len(flow)),
         "it leans further its usual way": float(shares @ usual_shares) / lengths,
     }

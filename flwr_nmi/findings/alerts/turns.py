@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from flwr_nmi.findings.alerts.baselines import ZScores
 from flwr_nmi.findings.alerts.labels import LabelVerdict, judge_by_labels
 from flwr_nmi.findings.alerts.readings import NAMES
@@ -21,7 +23,7 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 
 _EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # the first rounds are noisier
-_BY_CLIENTS, _TWO_CLASSES_STRICTNESS = {2: 1.5, 3: 1.5, 4: 1.25, 5: 1.1}, 1.3
+_TWO_CLASSES, _TWO_CLASSES_AND_FEW_CLIENTS, _FEW_CLIENTS = 1.3, 2.0, 4
 _STANDSTILL = math.log(1 / 100)  # of the usual update norm
 _BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
 _PLAIN_LEVEL = 3.0
@@ -57,7 +59,8 @@ def judge_turns(
     z_scores: ZScores, pairs: Mapping[str, OwnPairs], strictness: float, rounds: int
 ) -> dict[str, TurnVerdict]:
     """`strictness` multiplies every threshold. `rounds` were scored before this one."""
-    by_labels = judge_by_labels(pairs, strictness)
+    sizes = dict(zip(z_scores.readings.names, np.exp(z_scores.readings.log_sizes), strict=True))
+    by_labels = judge_by_labels(pairs, sizes, strictness)
     strictness *= _EARLY_STRICTNESS if rounds < _EARLY_ROUNDS else 1
     strictness *= allowance_for_noise(z_scores)
     by_past = alarms(blend(z_scores.own, z_scores.peers), AGAINST_ITS_PAST, strictness, "its past")
@@ -82,23 +85,29 @@ def judge_turns(
 
 
 def allowance_for_noise(z_scores: ZScores) -> float:
-    """Few clients give an uncertain common level, and one logit has few ways to move."""
-    clients, classes = len(z_scores.readings.names), z_scores.readings.classes
-    return _BY_CLIENTS.get(clients, 1.0) * (_TWO_CLASSES_STRICTNESS if classes == 2 else 1)
+    """With two classes there is one logit, whose readings swing widely, most among few clients."""
+    if z_scores.readings.classes != 2:
+        return 1.0
+    are_few = len(z_scores.readings.names) <= _FEW_CLIENTS
+    return _TWO_CLASSES_AND_FEW_CLIENTS if are_few else _TWO_CLASSES
 
 
 def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
     """The labels, where they say anything, decide whether the client does harm."""
     changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
-    found = None
+    by_past, found = changed >= min(outlier, 1), None
     if max(changed, outlier) >= CALM:
-        found = suspect(z_scores, row, by_past=changed >= min(outlier, 1))
-    if (labels := turn.labels) and labels.alarm.level >= CALM:
+        found = suspect(z_scores, row, by_past)
+    if (labels := turn.labels) is None:
+        return found
+    if labels.alarm.level >= CALM:
         has_sound_past = changed >= CALM and turn.earlier_turns > 1
         if found and found.harm > 0.5 and has_sound_past and not labels.relabelled:
             return replace(found, harm=1.0)
         return Suspicion(certain(labels.cause), 1.0, None, labels.relabelled)
-    return replace(found, harm=0.0) if found and labels and labels.is_good else found
+    if found and found.harm > 0.5 and not by_past:  # being unlike the others is no evidence of harm
+        return Suspicion(certain(None), 0.0)
+    return replace(found, harm=0.0) if found and labels.keeps_up else found
 
 
 def _plain_faults(z_scores: ZScores) -> dict[int, tuple[Cause, Evidence]]:

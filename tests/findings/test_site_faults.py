@@ -1,0 +1,96 @@
+"""A few unequal sites, of which one may be wrong from its first round."""
+
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.validation.apps.app import Client, Variation, run_app
+from benchmarks.validation.apps.site_faults import APPS, SITE_FAULTS
+from benchmarks.validation.apps.sites import Consortium
+from flwr_nmi import DriftMonitor, Quarantine
+from tests.support import LABELS, PUBLIC, fit, mean, net, observe, weights
+
+
+def run(fault, app="plain", sites=4, rounds=5, quarantine=None, alpha=None):
+    variation = SITE_FAULTS[fault].within(APPS[app]) if fault else app
+    consortium = Consortium("digits", sites, alpha, adam=True, evaluates=False, seed=0)
+    return run_app(consortium, variation, rounds, quarantine)
+
+
+@pytest.mark.parametrize("sites", [2, 5])
+@pytest.mark.parametrize("fault", ["labels shifted by one", "its two commonest classes swapped"])
+def test_wrong_labels_are_caught_with_no_past(fault, sites):
+    result = run(fault, sites=sites, rounds=3)
+    (alert,) = (alert for alert in result.alerts if alert.client)
+    assert (alert.client, alert.kind) == (result.culprit, "client-outlier")
+    (evidence,) = alert.evidence
+    assert (alert.cause, evidence.value < evidence.expected) == ("relabelled", True)
+    assert f"an AUC of {evidence.value:.2f}" in alert.message
+
+
+def test_quarantine_acts_from_the_first_round_and_the_run_is_not_blamed():
+    result = run("labels shifted by one", rounds=8, quarantine=Quarantine())
+    assert {report.quarantined for report in result.history} == {(result.culprit,)}
+    assert not any(report.run_faults for report in result.history)
+    assert result.accuracy > 0.85
+
+
+def test_batch_norm_statistics_show_inputs_on_another_scale():
+    result = run("inputs times 255", "BatchNorm", quarantine=Quarantine())
+    (alert,) = result.alerts
+    assert (alert.client, alert.cause) == (result.culprit, "inputs")
+    assert alert.evidence[0].value > 1_000 * alert.evidence[0].expected
+    assert {report.quarantined for report in result.history} == {(result.culprit,)}
+    assert result.accuracy > 0.85
+
+
+def test_a_ruined_model_gives_no_cost():
+    (alert, *_) = run("inputs times 255", "BatchNorm").alerts
+    assert "no accuracy to speak of" not in alert.message
+
+
+@pytest.mark.parametrize(
+    "app",
+    [Variation(specialist_joins=6), Variation(client=Client(has_small_last_batch=True))],
+    ids=["a late specialist", "small last batches"],
+)
+def test_sound_sites_are_not_left_out(app):
+    result = run(None, app, sites=6, rounds=12, quarantine=Quarantine())
+    assert not any(report.quarantined for report in result.history)
+
+
+def test_a_reply_that_the_strategy_dropped_has_no_cost():
+    y = LABELS[:200]
+    model = fit(net(), PUBLIC, y, steps=150, lr=0.5)
+    labels = {"a": y, "b": y, "c": y, "wrong": 9 - y}
+    clients = {
+        name: weights(fit(copy.deepcopy(model), PUBLIC[i::2], each[i::2], steps=100))
+        for i, (name, each) in enumerate(labels.items())
+    }
+
+    def cost(kept):
+        end = mean(clients[name] for name in kept)
+        (alert,) = observe(DriftMonitor(model, (PUBLIC, y)), weights(model), end, clients).alerts
+        return alert.cost
+
+    assert cost(clients) is not None
+    assert cost("abc") is None
+
+
+def test_the_state_does_not_grow_with_the_square_of_the_classes():
+    model = nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Linear(16, 256))
+    start, monitor = weights(model), DriftMonitor(model, PUBLIC, strict=True)
+
+    def size(count):
+        clients = {
+            f"c{number}": {name: t + 0.05 * torch.randn_like(t) for name, t in start.items()}
+            for number in range(count)
+        }
+        observe(monitor, start, mean(clients.values()), clients)
+        return len(json.dumps(monitor.state_dict()))
+
+    few = size(5)
+    assert (size(25) - few) / 20 < 15_000
