@@ -1,5 +1,6 @@
 """Load, run and score the models of one round, in parallel."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from flwr_nmi.settings import Settings
 Load = Callable[[], ModelWeights]
 
 _BYTES_KEPT = 8 << 20  # of all clients' outputs in a round, and as much of their partitions
+_MANY_CLIENTS = 200
 _NO_REFERENCE = "there is no sound model to compare with"
 
 
@@ -62,10 +64,14 @@ class Scorer:
             # While one worker clusters the reference, the others run a few clients ahead.
             ahead = deque(pool.submit(run) for run in islice(runs, self.backend.head_start))
             early = (ahead.popleft().result for _ in range(len(ahead)))
-            scores = list(
-                pool.map(lambda run: self._score(reference, run).within(limit), chain(early, runs))
+            scores = pool.map(
+                lambda run: self._score(reference, run).within(limit), chain(early, runs)
             )
-            return scores, reference.result()
+            if len(fetches) > _MANY_CLIENTS:
+                # Small results that lie between a worker's large arrays keep those from being
+                # reused, which took 0.5 MB a client. Copies are made in this thread's own heap.
+                scores = map(copy.deepcopy, scores)
+            return list(scores), reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
         """The weights that stand in for whatever a client's payload leaves out."""
