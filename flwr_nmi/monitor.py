@@ -18,6 +18,7 @@ from flwr_nmi.backend.simulator import Calibration, ClientSimulator
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
 from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
 from flwr_nmi.records.reports import (
@@ -363,9 +364,18 @@ class DriftMonitor:
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
-        start = read_start(self._scorer.backend, previous_weights, self._state.last_global)
-        (measured,), _ = self._scorer.score_payloads([lambda: weights], start, against=start)
+        last = self._state.last_global
+        start = read_start(self._scorer.backend, previous_weights, last)
+        fetches = [lambda: weights]
+        (measured,), _ = self._scorer.score_payloads(fetches, start, start, last.watches_outputs)
         return measured.score
+
+    def embed(self, weights: Weights) -> Floats:
+        """The watched layer for the public data, with one row a sample. It leaves no trace.
+
+        `weights` is a whole model. Raises `ValueError` if it does not fit, or gives NaN.
+        """
+        return self._scorer.embed(weights, self._state.last_global)
 
     def for_clients(self) -> "DriftMonitor":
         """A monitor that can `score` and has no history or state, to be sent to the clients."""

@@ -17,7 +17,7 @@ from flwr_nmi.backend.payloads.weights import ModelWeights, tensors_of
 from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
 from flwr_nmi.backend.probing.readout import describe_readout, read_truth
 from flwr_nmi.backend.public_data.reading import read_public_data
-from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder
+from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
 from flwr_nmi.backend.running.plan import Randomness
 from flwr_nmi.backend.running.rescaling import rescaled_feeds
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
@@ -25,7 +25,7 @@ from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, wor
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
-from flwr_nmi.records.reports import UnscorableError
+from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.settings import Settings
@@ -107,6 +107,13 @@ class Backend:
             return f"it is read for up to {MOST_CLASSES} classes, and there are {self.classes:,}"
         return None
 
+    def outputs_as_layer(self, embedding: Embedding) -> Floats:
+        """The predictions with one row a sample, in the public data's order."""
+        if embedding.output is None:
+            raise UnscorableError(Status.NOT_MEASURABLE, "its outputs hold minus infinity")
+        order = self._plan.row_order
+        return embedding.output if order is None else embedding.output[order]
+
     def read(self, output: Floats | None) -> Outputs | None:
         """An embedding's predictions, as its task compares them."""
         if output is None or self.readout is None:
@@ -175,6 +182,8 @@ class Backend:
             logger.info(message, samples, total)
         self.layers = [tap.name for tap in plan.taps]
         self.readout, self.parameter_order = plan.readout, plan.parameter_order
+        is_default = not (options.layers or options.embed_fn)
+        self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)
         self.truth = read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}

@@ -108,14 +108,22 @@ def _thinned(rows: Any, limit: int) -> Any:
 
 
 class Reference:
-    """The reference model, clustered once, and the model that the round started from."""
+    """The reference model, clustered once, and the model that the round started from.
+
+    If it `watches_outputs`, the predictions take the place of the watched layer.
+    """
 
     def __init__(
-        self, model: Snapshot, start: Snapshot | None, backend: Backend, settings: Settings
+        self,
+        model: Snapshot,
+        start: Snapshot | None,
+        backend: Backend,
+        settings: Settings,
+        watches_outputs: bool = False,
     ) -> None:
-        self.model, self._start = model, start
+        self.model, self._start, self.watches_outputs = model, start, watches_outputs
         self._backend, self._layers, self._settings = backend, backend.layers, settings
-        first = Representation(model.embedding.layers[0])
+        first = Representation(self._layer(model, 0))
         self._gram = Gram(first.points)
         self._clusterings = {0: Clustering(first, settings.clustering)}
         for index, layer in enumerate(model.embedding.layers[1:], start=1):
@@ -167,7 +175,7 @@ class Reference:
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""
-        if _differs_only_later(other, self.model, 0, other.weights.averaging_error):
+        if self._differs_only_later(other, self.model, 0, other.weights.averaging_error):
             return None
         return self._layer_nmi(other, 0)
 
@@ -176,13 +184,11 @@ class Reference:
         options = self._settings.clustering
         with suppress(CollapsedError):
             earlier = Clustering(saved, options)
-            return earlier.overlap(Representation(self.model.embedding.layers[0])).nmi(
-                options.average
-            )
+            return earlier.overlap(Representation(self._layer(self.model, 0))).nmi(options.average)
         return None
 
     def _embeddings(self, client: Snapshot) -> EmbeddingPair | None:
-        representation = Representation(client.embedding.layers[0])
+        representation = Representation(self._layer(client, 0))
         if self._layer_cannot_show_change(client, 0):
             return None
         clustering, average = self._clusterings[0], self._settings.clustering.average
@@ -223,21 +229,25 @@ class Reference:
     def _layer_nmi(self, other: Snapshot, index: int) -> float | None:
         if index in self._clusterings:
             with suppress(CollapsedError):
-                representation = Representation(other.embedding.layers[index])
+                representation = Representation(self._layer(other, index))
                 overlap = self._clusterings[index].overlap(representation)
                 return overlap.nmi(self._settings.clustering.average)
         return None
 
+    def _layer(self, model: Snapshot, index: int) -> Floats:
+        if self.watches_outputs:
+            return self._backend.outputs_as_layer(model.embedding)
+        return model.embedding.layers[index]
+
     def _layer_cannot_show_change(self, client: Snapshot, index: int) -> bool:
         if self._start:
-            return _differs_only_later(client, self._start, index, tolerance=0.0)
-        return _differs_only_later(client, self.model, index, client.weights.averaging_error)
+            return self._differs_only_later(client, self._start, index, tolerance=0.0)
+        return self._differs_only_later(client, self.model, index, client.weights.averaging_error)
 
-
-def _differs_only_later(a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
-    """Whether the weights differ in ways that this layer cannot show."""
-    x, y = (model.embedding.layers[index] for model in (a, b))
-    is_same = (
-        np.abs(x - y).max() <= tolerance * np.abs(y).max() if tolerance else np.array_equal(x, y)
-    )
-    return bool(is_same) and not a.weights.equals(b.weights, tolerance)
+    def _differs_only_later(self, a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
+        """Whether the weights differ in ways that this layer cannot show."""
+        x, y = self._layer(a, index), self._layer(b, index)
+        is_same = (
+            np.abs(x - y).max() <= tolerance * np.abs(y).max() if tolerance else (x == y).all()
+        )
+        return bool(is_same) and not a.weights.equals(b.weights, tolerance)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from flwr_nmi.backend.backend import Backend
@@ -25,10 +25,13 @@ class SavedGlobalModel:
         For `global_nmi` in a round that has no `previous_weights`.
     inherited : mapping of tensor name to checksum
         Tensors that arrived in an earlier round only, such as a frozen body that was sent once.
+    watches_outputs : bool
+        Whether its outputs were clustered in place of the default layer, which did not change.
     """
 
     clustering: SavedClustering | None = None
     inherited: Mapping[str, str] = field(default_factory=dict)
+    watches_outputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,11 @@ class LastGlobalModel(SavedGlobalModel):
     """The `snapshot` holds the inherited tensors, and spares a forward pass. It is never saved."""
 
     snapshot: Snapshot | None = None
+
+    @property
+    def weights(self) -> ModelWeights | None:
+        """They stand in for the tensors that a global payload leaves out."""
+        return self.snapshot.weights if self.snapshot else None
 
 
 class GlobalModel:
@@ -85,7 +93,7 @@ def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel)
     with model.noting_problems():
         if payload is None:
             raise UnscorableError(Status.FAILED, "it is unknown; pass previous_weights")
-        base = _latest_weights(backend, last)
+        base = last.weights or backend.template
         weights = backend.load(payload, base)
         _check_nothing_is_lost(weights, last)
         model.weights = weights.copy(base)
@@ -99,7 +107,7 @@ def read_aggregate(
     with model.noting_problems():
         if payload is None:
             raise UnscorableError(Status.FAILED, "the aggregation gave none")
-        base = start.weights or _latest_weights(backend, last)
+        base = start.weights or last.weights or backend.template
         weights = backend.load(payload, base)
         if start.weights is None:
             _check_nothing_is_lost(weights, last)
@@ -107,11 +115,6 @@ def read_aggregate(
             weights = backend.load(payload, base, delta=True)
         model.weights = weights.copy(base)
     return model
-
-
-def _latest_weights(backend: Backend, last: LastGlobalModel) -> ModelWeights:
-    """What stands in for the tensors that a global payload leaves out."""
-    return last.snapshot.weights if last.snapshot else backend.template
 
 
 def remember(
@@ -127,7 +130,7 @@ def remember(
     received = start.received | (start.snapshot.weights.sent if start.snapshot else set())
     names = sorted(received - latest.weights.sent)
     inherited = {name: latest.weights.checksum(name) for name in names}
-    return LastGlobalModel(clustering, inherited, latest)
+    return replace(last, clustering=clustering, inherited=inherited, snapshot=latest)
 
 
 def _is_mean_delta(aggregate: ModelWeights, start: ModelWeights) -> bool:

@@ -3,11 +3,13 @@
 import copy
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
+
+import numpy as np
 
 from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.layouts import NEVER_SENT
@@ -18,7 +20,7 @@ from flwr_nmi.backend.simulator import ClientSimulator
 from flwr_nmi.backend.workers import Embed
 from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
-from flwr_nmi.metrics.arrays import CollapsedError
+from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import Settings
@@ -27,6 +29,7 @@ Load = Callable[[], ModelWeights]
 
 _BYTES_KEPT = 8 << 20  # of all clients' outputs in a round, and as much of their partitions
 _MANY_CLIENTS = 200
+_CLIENTS_TRIED = 2  # so that one broken or stalled client does not decide what is watched
 _NO_REFERENCE = "there is no sound model to compare with"
 
 
@@ -40,9 +43,16 @@ class Scorer:
     simulator: ClientSimulator | None = None
 
     def score_payloads(
-        self, fetches: Sequence[Callable[[], Weights]], start: GlobalModel, against: GlobalModel
+        self,
+        fetches: Sequence[Callable[[], Weights]],
+        start: GlobalModel,
+        against: GlobalModel,
+        watches_outputs: bool | None = False,
     ) -> tuple[list[ClientMeasurement], Reference | None]:
-        """Score payloads against a global model, each fetched only when a worker is free."""
+        """Score payloads against a global model, each fetched only when a worker is free.
+
+        If `watches_outputs` is `None`, they are watched where training leaves the layer as it is.
+        """
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
         base = self.base_of(start, against)
         norms = self.backend.batch_norms
@@ -59,10 +69,18 @@ class Scorer:
                 return weights
 
         with self.backend.workers() as (pool, embed):
-            reference = pool.submit(self._prepare_reference, embed, start, against)
             runs = (partial(_run, embed, partial(load, fetch), base) for fetch in fetches)
+            ahead: deque[Future[Snapshot]] = deque()
+            if watches_outputs is None and self.backend.may_watch_outputs:
+                before = pool.submit(start.run, embed)
+                ahead.extend(map(pool.submit, islice(runs, _CLIENTS_TRIED)))
+                watches_outputs = _only_the_head_trains(before.result(), ahead)
+            prepare = partial(self._prepare_reference, embed, start, against, bool(watches_outputs))
+            reference = pool.submit(prepare)
             # While one worker clusters the reference, the others run a few clients ahead.
-            ahead = deque(pool.submit(run) for run in islice(runs, self.backend.head_start))
+            ahead.extend(
+                map(pool.submit, islice(runs, max(self.backend.head_start - len(ahead), 0)))
+            )
             early = (ahead.popleft().result for _ in range(len(ahead)))
             scores = pool.map(
                 lambda run: self._score(reference, run).within(limit), chain(early, runs)
@@ -83,6 +101,13 @@ class Scorer:
         prepared.set_result(reference)
         with self.backend.workers() as (pool, embed):
             return pool.submit(self._score, prepared, partial(embed, weights)).result()
+
+    def embed(self, payload: Weights, last: LastGlobalModel) -> Floats:
+        weights = self.backend.load(payload, last.weights or self.backend.template)
+        with self.backend.workers() as (pool, embed):
+            found = pool.submit(embed, weights).result().embedding
+        layer = self.backend.outputs_as_layer(found) if last.watches_outputs else found.layers[0]
+        return layer.copy()  # the speed-ups may keep the array for later passes
 
     def global_nmi(
         self,
@@ -105,14 +130,15 @@ class Scorer:
             return pool.submit(measure, embed).result()
 
     def _prepare_reference(
-        self, embed: Embed, start: GlobalModel, against: GlobalModel
+        self, embed: Embed, start: GlobalModel, against: GlobalModel, watches_outputs: bool
     ) -> Reference | None:
         """If the aggregate is broken, the starting model is used, to show which client broke it."""
         start.run(embed)
         for candidate in (against, start):
             if (model := candidate.run(embed)) and not candidate.problem:
                 with candidate.noting_problems():
-                    return Reference(model, start.snapshot, self.backend, self.settings)
+                    backend, settings = self.backend, self.settings
+                    return Reference(model, start.snapshot, backend, settings, watches_outputs)
         return None
 
     def _score(
@@ -134,3 +160,15 @@ class Scorer:
 
 def _run(embed: Embed, load: Load, base: ModelWeights) -> Snapshot:
     return embed(load(), base)
+
+
+def _only_the_head_trains(start: Snapshot | None, runs: Iterable[Future[Snapshot]]) -> bool:
+    """Whether any of these clients changed the outputs, and not the watched layer."""
+    clients = [run.result().embedding for run in runs if not run.exception()]
+    if start is None or (outputs := start.embedding.output) is None:
+        return False
+    return any(
+        np.array_equal(client.layers[0], start.embedding.layers[0])
+        and (client.output is not None and not np.array_equal(client.output, outputs))
+        for client in clients
+    )

@@ -278,6 +278,7 @@ class RoundReport:
     run_faults: Mapping[Cause, RoundNumber] = field(default_factory=dict)
     unchecked: str | None = None
     damage_evidence: Evidence | None = None
+    watches_outputs: bool = False
 
     @property
     def has_died(self) -> bool:

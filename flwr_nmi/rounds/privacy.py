@@ -9,7 +9,7 @@ from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, St
 ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
     *("time", "end", "seconds", "calibration_seconds"),
-    *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers"),
+    *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
     *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),

@@ -43,6 +43,11 @@ class MonitorState:
     memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
     recent: RecentWeights = field(default_factory=RecentWeights)
 
+    @property
+    def watches_outputs(self) -> bool | None:
+        """`None` until there is an NMI. Then it is settled, so that no series mixes two layers."""
+        return self.last_global.watches_outputs or (None if self.health.lowest is None else False)
+
 
 # The saved type of each part. The memories' types come from the findings. Weights are not saved.
 _PARTS = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
@@ -89,9 +94,8 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
 def state_to_data(state: MonitorState) -> Any:
     """The findings' memories stand beside the other parts."""
     parts = {name: getattr(state, name) for name in _PARTS}
-    parts["last_global"] = SavedGlobalModel(
-        state.last_global.clustering, state.last_global.inherited
-    )
+    last = state.last_global
+    parts["last_global"] = SavedGlobalModel(last.clustering, last.inherited, last.watches_outputs)
     return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS})
 
 

@@ -54,7 +54,7 @@ def assess(
     turns, names = pick_clients(state.turns, replies.weights, settings.max_clients)
     names = list(dict.fromkeys([*names, *(name for name in replies.weights if name in also)]))
     fetches = [replies.weights[name] for name in names]
-    measured, reference = scorer.score_payloads(fetches, start, against)
+    measured, reference = scorer.score_payloads(fetches, start, against, state.watches_outputs)
     clients = dict(zip(names, measured, strict=True))
     scores = {**replies.reported, **{name: client.score for name, client in clients.items()}}
 
@@ -65,6 +65,7 @@ def assess(
         reference="previous" if against is start or start_stood_in else "aggregated",
         clients={name: replies.with_claims(name, scores[name]) for name in sorted(scores)},
         self_scored=replies.self_scored,
+        watches_outputs=bool(reference and reference.watches_outputs),
     )
     now = Measurements(scorer, state.memories, replies, clients, start, reference=reference)
     at_fault = bool(state.health.run_faults)
@@ -205,5 +206,7 @@ def _give_verdict(
 ) -> tuple[MonitorState, RoundReport]:
     """It reads the report alone, so it can name no client that was withheld."""
     health, report = judge_health(state.health, report, alerts_on=settings.sensitivity > 0)
+    if report.watches_outputs:
+        state = replace(state, last_global=replace(state.last_global, watches_outputs=True))
     report = replace(report, restarted=state.numbering.is_restart)
     return replace(state, health=health, numbering=state.numbering.after(report.round)), report

@@ -9,6 +9,7 @@ from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AT_LEAST, AlertKind, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
+    WATCHES_OUTPUTS,
     calibration_text,
     groups_text,
     names_text,
@@ -51,6 +52,8 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
         lines += [f"  {report.status}: {reason}"] if reason else []
     if report.accuracy_reason and (text := sites_text([before, report] if before else [report])):
         lines.append(f"  sites: {text}")
+    if report.watches_outputs and not (before and before.watches_outputs):
+        lines.append(f"  {WATCHES_OUTPUTS}")
     lines += _news_of_data(report, before)
     lines += [f"  recovered: {names_text(report.recovered)}"] if report.recovered else []
     if report.calibrated_band or report.calibration_seconds is not None:

@@ -17,6 +17,8 @@ from flwr_nmi.runtime.text import plural, printable, show_name
 
 NOT_RECORDED = "not recorded in this log"
 
+WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trained"
+
 _MOST_MEMBERS = 3
 
 TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {

@@ -12,6 +12,7 @@ from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.phrases import (
     NOT_RECORDED,
+    WATCHES_OUTPUTS,
     calibration_text,
     evidence_text,
     groups_text,
@@ -92,7 +93,8 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     if last.nmi is not None:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         text = f"NMI {show_nmi(last.nmi)} over {clients} in round {last.round}"
-        answers.append(Answer("Drift", f"{text} (drift band: {last.band})", "drift band"))
+        text += f" (drift band: {last.band})" + f"; {WATCHES_OUTPUTS}" * last.watches_outputs
+        answers.append(Answer("Drift", text, "drift band"))
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
     if last.unchecked:
