@@ -9,6 +9,7 @@ from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS
+from flwr_nmi.findings.peers import PEERS
 from flwr_nmi.findings.quality import QUALITY
 from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW
@@ -22,5 +23,6 @@ FINDINGS: tuple[Finding[Any], ...] = (
     CALIBRATION,
     SKEW,
     GROUPS,
+    PEERS,
     COST,
 )

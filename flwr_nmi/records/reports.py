@@ -209,6 +209,7 @@ class ClientScore:
     skew: Share | None = None
     label_mix: tuple[Share, ...] | None = None
     metrics: Mapping[str, Number] | None = None
+    peer_nmi: Mapping[str, Share] | None = None
 
     @property
     def is_measured(self) -> bool:
