@@ -14,11 +14,13 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 
 from flwr_nmi.log.following import follow
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, find_runs, load_log
 from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.check import check_run
 from flwr_nmi.views.comparison import differences
-from flwr_nmi.views.table import write_csv
+from flwr_nmi.views.experiments import caveats, group_runs, markdown, number_table, text_table
+from flwr_nmi.views.rich_tables import table
+from flwr_nmi.views.table import log_rows, write_csv
 from flwr_nmi.views.terminal import render, render_news
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
@@ -33,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     gc.set_threshold(100_000)  # a large log makes many objects and no garbage, so collect seldom
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
-        encoding = "utf-8" if arguments.run is _export else None
+        is_data = arguments.run is _export or getattr(arguments, "format", "text") != "text"
+        encoding = "utf-8" if is_data else None
         sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     code = 0
     try:
@@ -53,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("flwr-nmi", description="See drift in a Flower federation.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     log_help = "a log file, or a folder whose newest log is taken"
+    by_help = 'group every log in the folders by this tag, or by "strategy"; it may be repeated'
 
     demo = commands.add_parser("demo", help="run small federations on handwritten digits")
     demo.set_defaults(run=_demo)
@@ -93,10 +97,17 @@ def _parser() -> argparse.ArgumentParser:
         default="nmi-report.html",
         help="default: %(default)s",
     )
+    report.add_argument("--by", metavar="TAG", action="append", help=by_help)
     report.set_defaults(run=_report)
 
+    compare = commands.add_parser("compare", help="give mean and standard deviation by tag")
+    compare.add_argument("logs", metavar="PATH", nargs="+", help="a log, or a folder of logs")
+    compare.add_argument("--by", metavar="TAG", action="append", required=True, help=by_help)
+    compare.add_argument("--format", choices=("text", "csv", "markdown"), default="text")
+    compare.set_defaults(run=_compare)
+
     export = commands.add_parser("export", help="print CSV, one row a client and round")
-    export.add_argument("log", metavar="LOG", help=log_help)
+    export.add_argument("logs", metavar="LOG", nargs="+", help=log_help)
     export.set_defaults(run=_export)
     return parser
 
@@ -156,7 +167,7 @@ def _seconds(text: str) -> float:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    logs = [_load(path) for path in arguments.logs]
+    logs = [_load(path) for path in (find_runs(arguments.logs) if arguments.by else arguments.logs)]
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
     output: Path = arguments.output
@@ -164,17 +175,32 @@ def _report(arguments: argparse.Namespace) -> None:
         raise CommandError(f"the report would take the place of a log, {output}; use -o FILE.html")
     for sentence in differences(logs):
         _say("warning", sentence)
-    _write_report(logs, output)
+    _write_report(logs, output, arguments.by or ())
+
+
+def _compare(arguments: argparse.Namespace) -> None:
+    logs, by = [_load(path) for path in find_runs(arguments.logs)], arguments.by
+    groups = group_runs(logs, by)
+    for sentence in (*differences(logs), *caveats(groups)):
+        _say("warning", sentence)
+    if arguments.format == "csv":
+        write_csv(number_table(groups, by), sys.stdout)
+    elif arguments.format == "markdown":
+        print(markdown(text_table(groups, by)))
+    else:
+        header, *rows = text_table(groups, by)
+        title = "Mean ± standard deviation, in each run's last round"
+        Console(highlight=False).print(*table(title, header, rows, numbers=header))
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    write_csv(_load(arguments.log).rounds, sys.stdout)
+    write_csv(log_rows([_load(path) for path in arguments.logs], shows_names=True), sys.stdout)
 
 
-def _write_report(logs: Sequence[Log], output: Path) -> None:
+def _write_report(logs: Sequence[Log], output: Path, by: Sequence[str] = ()) -> None:
     from flwr_nmi.views.html.page import render_report
 
-    page = render_report(logs)
+    page = render_report(logs, by)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(page, encoding="utf-8")
@@ -185,7 +211,7 @@ def _write_report(logs: Sequence[Log], output: Path) -> None:
     print(f"Report:  {output.resolve()}")
 
 
-def _load(path: str) -> Log:
+def _load(path: str | Path) -> Log:
     log = load_log(path)
     if Path(path).is_dir():
         newest = max(Path(path).rglob("nmi-*.jsonl"), key=_modified, default=log.path)

@@ -46,6 +46,7 @@ from flwr_nmi.settings import (
     as_class_names,
     as_functions,
     as_layer_names,
+    as_tags,
     check_optional_functions,
 )
 
@@ -118,6 +119,8 @@ class DriftMonitor:
         Raise the monitor's own mid-run failures, in place of logging each once.
     speedups : bool
         If false, every model gets plain forward passes. The log's header names those in use.
+    tags : dict of text or numbers, optional
+        For the log's header, such as a seed. Runs can be compared by them.
 
     Examples
     --------
@@ -159,6 +162,7 @@ class DriftMonitor:
         sensitivity: float = 1.0,
         strict: bool = False,
         speedups: bool = True,
+        tags: Mapping[str, str | float] | None = None,
     ) -> None:
         self.settings = Settings(
             clustering=NMIRepresentations(n_clusters, clustering_method, random_state, average),
@@ -178,6 +182,7 @@ class DriftMonitor:
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
         self.guard = Guard(strict)
+        self._experiment: dict[str, Any] = {"tags": as_tags(tags)}
         self._recorder = Recorder(
             self.guard, as_functions("callbacks", callbacks), per_client or resume
         )
@@ -214,7 +219,15 @@ class DriftMonitor:
             "settings": settings,
             "data": dict(backend.data),
             "architecture": backend.architecture,
+            **self._experiment,
         }
+
+    def record_strategy(self, name: str, options: Mapping[str, float] | None = None) -> None:
+        """Put the strategy and its numeric options in the header of a log that has no round yet."""
+        strategy = {"strategy": {"name": name, "options": as_tags(options)}}
+        self._experiment = self._experiment | strategy
+        if self._recorder.log and not self.history:
+            self._recorder.log.add_to_header(strategy)
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next round needs, as JSON-ready data with no weights.

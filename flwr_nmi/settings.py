@@ -1,5 +1,6 @@
 """The monitor's plain options, checked once."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields
@@ -12,6 +13,7 @@ from flwr_nmi.runtime.text import cap_name
 Updates = Literal["weights", "delta"]
 ReferenceOption = Literal["aggregated", "previous"]
 
+_MOST_TAGS = 64
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in a default repr; it differs from run to run
 
 
@@ -95,6 +97,25 @@ def as_class_names(names: Any) -> tuple[str, ...]:
     ):
         raise TypeError(f"class_names must list the classes' names in order; got {names!r:.60}")
     return () if names is None else tuple(cap_name(str(name)) for name in names)
+
+
+def as_tags(tags: Any) -> dict[str, str | float]:
+    """None, or a flat mapping of names to text or numbers."""
+    if tags is not None and (not isinstance(tags, Mapping) or len(tags) > _MOST_TAGS):
+        raise TypeError(
+            f'tags must be a dict of up to {_MOST_TAGS} items, like {{"seed": 0}}; got {tags!r:.60}'
+        )
+    for name, value in (tags or {}).items():
+        is_flat = isinstance(value, str) or (isinstance(value, Real) and abs(value) < math.inf)
+        if not (isinstance(name, str) and is_flat):
+            raise TypeError(
+                f"each of tags must be a name with text or a finite number; got {name!r:.30}: "
+                f"{value!r:.60}, so pass str() of it"
+            )
+    return {
+        cap_name(name): cap_name(value) if isinstance(value, str) else _plain(value)
+        for name, value in (tags or {}).items()
+    }
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:

@@ -1,10 +1,12 @@
-"""What a wrapped strategy allows quarantine to do."""
+"""What can be read off a wrapped strategy: its name, and what it allows quarantine to do."""
 
-from itertools import count
+import math
+from itertools import count, islice
 from typing import Any
 
 # Classes go by name here, as the two APIs and Flower's versions keep them in different places.
 _PRIVATE = ("DifferentialPrivacy", "DPFedAvg")  # how the names of Flower's DP wrappers begin
+_MOST_OPTIONS = 32
 
 
 def layers_of(strategy: Any) -> list[Any]:
@@ -13,6 +15,19 @@ def layers_of(strategy: Any) -> list[Any]:
     while _aggregates(strategy := getattr(strategy, "strategy", None)) and strategy not in layers:
         layers.append(strategy)
     return layers
+
+
+def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
+    """Its class, with those that it wraps, and their numeric options. Text could be a secret."""
+    layers = layers_of(strategy)
+    options = (
+        (name, value)
+        for layer in layers
+        for name, value in vars(layer).items()
+        if isinstance(value, int | float) and abs(value) < math.inf and not name.startswith("_")
+    )
+    name = " around ".join(type(layer).__name__ for layer in layers)
+    return name, dict(islice(options, _MOST_OPTIONS))
 
 
 def check_allows_quarantine(strategy: Any) -> None:

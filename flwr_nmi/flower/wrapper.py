@@ -9,7 +9,12 @@ from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.client_name import NAME_KEY
 from flwr_nmi.flower.failures import TIMED_OUT
-from flwr_nmi.flower.limits import check_allows_quarantine, fewest_replies, layers_of
+from flwr_nmi.flower.limits import (
+    check_allows_quarantine,
+    describe_strategy,
+    fewest_replies,
+    layers_of,
+)
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.flower.scoring_mod import read_score
 from flwr_nmi.monitor import DriftMonitor
@@ -77,6 +82,8 @@ class Wrapper(Generic[Inner]):
         self._open: OpenRound | None = None
         self._announced = False
         self.monitor = monitor
+        with monitor.guard("record the strategy"):
+            monitor.record_strategy(*describe_strategy(strategy))
         self.strategy = strategy  # last: from here on, new attributes go to the strategy
 
     def __getattr__(self, name: str) -> Any:

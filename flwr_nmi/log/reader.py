@@ -48,6 +48,16 @@ class Log:
         return dict(self.header["settings"])
 
     @property
+    def tags(self) -> dict[str, Any]:
+        """With the strategy's name under "strategy", unless the run has such a tag itself."""
+        name = _mapping_at(self.header, "strategy").get("name")
+        return ({"strategy": name} if name else {}) | _mapping_at(self.header, "tags")
+
+    @property
+    def strategy_options(self) -> dict[str, Any]:
+        return _mapping_at(_mapping_at(self.header, "strategy"), "options")
+
+    @property
     def thresholds(self) -> Sequence[float]:
         return check_thresholds(self.settings.get("thresholds", THRESHOLDS))
 
@@ -69,15 +79,23 @@ class Log:
         return f"line {self.torn_line} of {self.path} is unfinished (a live or killed run): skipped"
 
 
+def _mapping_at(header: dict[str, Any], key: str) -> dict[str, Any]:
+    return value if isinstance(value := header.get(key), dict) else {}
+
+
 def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     """The rounds of a log file, or of a folder's newest log.
 
     An unfinished last line is skipped with a warning. Other damage raises `LogError`.
     """
+    return Rounds(load_and_warn(path).rounds)
+
+
+def load_and_warn(path: str | os.PathLike[str]) -> Log:
     log = load_log(path)
     if log.warning:
-        warnings.warn(log.warning, stacklevel=2)
-    return Rounds(log.rounds)
+        warnings.warn(log.warning, stacklevel=3)
+    return log
 
 
 def decode_round(value: Any) -> RoundReport:
@@ -259,6 +277,24 @@ def find_log(path: Path) -> Path:
     except OSError as error:
         raise LogError(f"cannot open {path}: {error.strerror}") from error
     raise LogNotFoundError(f"{path} does not exist; pass a log file or the run's log_dir")
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """Each file, and each log with a round anywhere in each folder. None comes twice."""
+    found: list[Path] = []
+    for path in (Path(each).expanduser() for each in paths):
+        logs = filter(_is_a_run, sorted(path.rglob("*.jsonl"))) if path.is_dir() else ()
+        found += list(logs) or [find_log(path)]
+    return list({path.resolve(): path for path in found}.values())
+
+
+def _is_a_run(file: Path) -> bool:
+    """Other tools' files are passed over. A damaged log of ours is not, so that it is reported."""
+    if not (file.is_file() and _holds_a_round(file)):
+        return False
+    with suppress(LogError):
+        return bool(read_header(file))
+    return file.name.startswith("nmi-")
 
 
 def _too_deep(line: bytes) -> bool:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -54,6 +55,20 @@ class LogWriter:
     def __getstate__(self) -> dict[str, Any]:
         """A copy claims the log when it first writes, which a client's never does."""
         return vars(self) | {"_claim": None, "_size": -1, "_waiting": deque(self._waiting)}
+
+    def add_to_header(self, fields: Mapping[str, Any]) -> None:
+        """Only while the log holds nothing else. A reader sees the old header or the new one."""
+        self._header |= fields
+        if self._is_as_left():
+            unfinished = sidecar(self.path, "part")
+            size = unfinished.write_bytes(self._header_line())
+            shutil.copymode(self.path, unfinished)
+            unfinished.replace(self.path)
+            self._size = size
+
+    def _header_line(self) -> bytes:
+        created = datetime.now(UTC).isoformat(timespec="seconds")
+        return to_line({"format": FORMAT, "version": VERSION, "created": created} | self._header)
 
     def append(self, report: RoundReport) -> None:
         self._append(_readable_line(report))
@@ -117,9 +132,7 @@ class LogWriter:
         self._claim, self._size = LogClaim(self.path), -1
         with self.path.open("a+b") as file:
             if file.tell() == 0:
-                created = datetime.now(UTC).isoformat(timespec="seconds")
-                marks = {"format": FORMAT, "version": VERSION, "created": created}
-                file.write(to_line(marks | self._header))
+                file.write(self._header_line())
             else:
                 _mend_end(file)
         _raise_version(self.path)

@@ -280,6 +280,7 @@ class RoundReport:
     unchecked: str | None = None
     damage_evidence: Evidence | None = None
     watches_outputs: bool = False
+    differences: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def has_died(self) -> bool:

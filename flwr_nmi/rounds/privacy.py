@@ -10,7 +10,7 @@ ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
     *("time", "end", "seconds", "calibration_seconds"),
     *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
-    *("skew", "skew_band", "skew_reason", "calibrated_band", "calibration_reason"),
+    *("skew", "skew_band", "skew_reason", "differences", "calibrated_band", "calibration_reason"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),

@@ -6,16 +6,20 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from flwr_nmi.log.reader import read_log
+from flwr_nmi.log.reader import Log, load_and_warn
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.comparison import run_names
 from flwr_nmi.views.phrases import evidence_text
 
 if TYPE_CHECKING:
     import pandas
+
+LogPath = str | os.PathLike[str]
 
 # The first release's columns keep their places, and later ones follow them.
 _FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
@@ -30,7 +34,8 @@ _LATER_COLUMNS = (
 )
 _OUTCOME_COLUMNS = (
     *("round_balanced_accuracy", "round_auc", "round_recall", "round_accuracy_reason"),
-    *("round_time", "run_end", "run_faults", "evidence"),
+    *("round_time", "run_end", "run_faults", "round_skew_reason", "round_differences"),
+    "evidence",
 )
 _MOST_OWN_COLUMNS = 64
 _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
@@ -39,40 +44,65 @@ _ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 
 
-def to_dataframe(log: str | os.PathLike[str] | Iterable[RoundReport]) -> "pandas.DataFrame":
-    """A log's path, or a monitor's `history`, as a DataFrame with the columns of the CSV."""
+def to_dataframe(
+    log: LogPath | Iterable[LogPath] | Iterable[RoundReport],
+) -> "pandas.DataFrame":
+    """A log's path, a list of paths or a monitor's `history`, with the columns of the CSV."""
     try:
         import pandas
     except ImportError as error:
         raise ImportError("to_dataframe needs pandas; run: pip install pandas") from error
-    header, *rows = _rows(read_log(log) if isinstance(log, str | os.PathLike) else list(log))
+    items: list[Any] = [log] if isinstance(log, str | os.PathLike) else list(log)
+    if all(isinstance(item, RoundReport) for item in items):
+        logs = [Log(Path(), {}, items)]
+    else:
+        logs = [load_and_warn(path) for path in items]
+    header, *rows = log_rows(logs)
     return pandas.DataFrame(rows, columns=header)
 
 
-def write_csv(rounds: Sequence[RoundReport], file: TextIO) -> None:
+def write_csv(rows: Iterable[Sequence[Any]], file: TextIO) -> None:
     """Text that a spreadsheet would run as a formula gains a leading apostrophe."""
-    writer = csv.writer(file, lineterminator="\n")
-    for number, client, *rest in _rows(rounds):
-        cells = (number, client and show_name(client), *rest)
-        writer.writerow(_as_text(cell) if isinstance(cell, str) else cell for cell in cells)
+    cells = ((_as_text(cell) if isinstance(cell, str) else cell for cell in row) for row in rows)
+    csv.writer(file, lineterminator="\n").writerows(cells)
 
 
-def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
-    """The header, then the rows. A round that names no client gets one row without one."""
+def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[Any]]:
+    """The header, then the rows. The tags come last, and with several logs the run's name."""
+    rounds = [report for log in logs for report in log.rounds]
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
-    per_client = ["client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers)]
     trained = _most_sent(score.metrics or {} for r in rounds for score in r.clients.values())
     evaluated = _most_sent(figures for r in rounds for figures in r.evaluations.values())
-    own = [*(f"train[{name}]" for name in trained), *(f"evaluate[{name}]" for name in evaluated)]
-    yield [
-        "round",
-        *per_client,
-        "alerts",
-        *_ROUND_COLUMNS,
-        *_LATER_COLUMNS,
-        *_OUTCOME_COLUMNS,
-        *own,
+    header = [
+        *("round", "client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers), "alerts"),
+        *(*_ROUND_COLUMNS, *_LATER_COLUMNS, *_OUTCOME_COLUMNS),
+        *(*(f"train[{name}]" for name in trained), *(f"evaluate[{name}]" for name in evaluated)),
+        *["run"] * (len(logs) > 1),
     ]
+    tags = list(dict.fromkeys(name for log in logs for name in log.tags))
+    yield [*header, *(f"tag[{name}]" if name in header else name for name in tags)]
+    for log, name in zip(logs, run_names(logs), strict=True):
+        of_the_run = [*[name] * (len(logs) > 1), *(_tag_cell(log.tags.get(tag)) for tag in tags)]
+        for number, client, *rest in _rows(log.rounds, layers, trained, evaluated):
+            yield [
+                number,
+                show_name(client) if client and shows_names else client,
+                *rest,
+                *of_the_run,
+            ]
+
+
+def _tag_cell(value: object) -> object:
+    return value if value is None or isinstance(value, int | float) else str(value)
+
+
+def _rows(
+    rounds: Sequence[RoundReport],
+    layers: Sequence[str],
+    trained: Sequence[str],
+    evaluated: Sequence[str],
+) -> Iterator[list[Any]]:
+    """A round that names no client gets one row without one."""
     for report in rounds:
         shared = (report.status, report.nmi, report.band, report.calibrated_band)
         about_round = [getattr(report, field) for field in _LATER_ROUND_FIELDS]
@@ -80,7 +110,7 @@ def _rows(rounds: Sequence[RoundReport]) -> Iterator[list[Any]]:
         outcome = _outcome_cells(report)
         names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
         for name in names:
-            cells: list[Any] = [name] + [None] * (len(per_client) - 1)
+            cells: list[Any] = [name] + [None] * (len(_FIRST_FIELDS) + len(layers))
             later: list[Any] = [None] * (len(_LATER_COLUMNS) - len(about_round))
             if score := report.clients.get(name):
                 cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
@@ -119,6 +149,8 @@ def _outcome_cells(report: RoundReport) -> list[Any]:
         report.time,
         report.end and report.end.state,
         " ".join(report.run_faults) or None,
+        report.skew_reason,
+        " ".join(report.differences) or None,
     ]
 
 

@@ -1,0 +1,129 @@
+"""`flwr-nmi compare`: runs grouped by their tags, with a mean and a standard deviation."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Any
+
+from flwr_nmi.log.reader import Log, LogError
+from flwr_nmi.records.reports import Health, RoundReport
+from flwr_nmi.runtime.text import printable, show_name
+
+NO_VALUE = "(none)"
+
+Groups = Mapping[tuple[str, ...], Sequence[Log]]
+
+# Each column's figure in a round, and its format.
+_FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
+    "accuracy": (lambda r: r.accuracy, ".1%"),
+    "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".1%"),
+    "loss": (lambda r: r.loss if r.accuracy is None else None, ".3g"),
+    "NMI": (lambda r: r.nmi, ".2f"),
+    "label skew": (lambda r: r.skew, ".2f"),
+}
+_MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The sample standard deviation, which one run does not have."""
+
+    mean: float
+    deviation: float | None
+    runs: int
+
+    @classmethod
+    def of(cls, values: Sequence[float | None]) -> "Spread | None":
+        known = [value for value in values if value is not None]
+        if not known:
+            return None
+        return cls(fmean(known), stdev(known) if len(known) > 1 else None, len(known))
+
+
+def group_runs(logs: Sequence[Log], by: Sequence[str]) -> Groups:
+    """By their values of these tags, with numbers in rising order."""
+    known = list(dict.fromkeys(name for log in logs for name in log.tags))
+    for name in (name for name in by if name not in known):
+        closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
+        hint = f"closest: {closest}" if known else "pass tags={...} to DriftMonitor"
+        raise LogError(f'no run has the tag "{show_name(name)}"; {hint}')
+    groups: dict[tuple[str, ...], list[Log]] = {}
+    for log in sorted(logs, key=lambda log: [_order(log.tags.get(name)) for name in by]):
+        values = tuple(show_name(str(log.tags.get(name, NO_VALUE))) for name in by)
+        groups.setdefault(values, []).append(log)
+    return groups
+
+
+def _order(value: Any) -> tuple[bool, float, str]:
+    return (False, value, "") if isinstance(value, int | float) else (True, 0, str(value))
+
+
+def text_table(groups: Groups, by: Sequence[str]) -> list[list[str]]:
+    """The header, and a row a group."""
+    spreads = _spreads(groups)
+    rows = [[*map(show_name, by), "runs", *spreads, "need attention"]]
+    for key, logs in groups.items():
+        cells = (_shown(column[key], _FIGURES[n][1], len(logs)) for n, column in spreads.items())
+        rows.append([*key, str(len(logs)), *cells, str(_in_trouble(logs))])
+    return rows
+
+
+def number_table(groups: Groups, by: Sequence[str]) -> list[list[Any]]:
+    """The same for a spreadsheet, with a column for each number."""
+    spreads = _spreads(groups)
+    names = (f"{n.lower().replace(' ', '_')}_{p}" for n in spreads for p in ("mean", "std", "runs"))
+    rows: list[list[Any]] = [[*by, "runs", *names, "need_attention"]]
+    for key, logs in groups.items():
+        found = (column[key] for column in spreads.values())
+        cells = (
+            c for s in found for c in ((s.mean, s.deviation, s.runs) if s else (None, None, 0))
+        )
+        rows.append([*key, len(logs), *cells, _in_trouble(logs)])
+    return rows
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    header, *body = ([_MARKDOWN.sub(r"\\\g<0>", cell) for cell in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+
+
+def caveats(groups: Groups) -> Iterator[str]:
+    """What would make a mean mislead."""
+    logs = [log for group in groups.values() for log in group]
+    ends = sorted({log.rounds[-1].round if log.rounds else 0 for log in logs})
+    if len(ends) > 1:
+        yield f"the runs end in rounds {ends[0]} to {ends[-1]}, and each one's last round is taken."
+    lasts = [log.rounds[-1] for log in logs if log.rounds]
+    if reason := next(filter(None, (report.accuracy_reason for report in lasts)), None):
+        yield printable(f"some runs' accuracy misleads: {reason}.")
+    if len({report.watches_outputs for report in lasts}) > 1:
+        yield "some runs' NMI is of the outputs, and others' of a hidden layer."
+    if doubted := sum(bool(report.skew_band and report.skew_reason) for report in lasts):
+        yield f"the label skew is in doubt in {doubted:,} of {len(logs):,} runs; `show` says why."
+
+
+def _spreads(groups: Groups) -> dict[str, dict[tuple[str, ...], Spread | None]]:
+    """Each figure that any run has, in each run's last round."""
+    columns = {
+        name: {
+            key: Spread.of([figure(log.rounds[-1]) for log in logs if log.rounds])
+            for key, logs in groups.items()
+        }
+        for name, (figure, _) in _FIGURES.items()
+    }
+    return {name: column for name, column in columns.items() if any(column.values())}
+
+
+def _shown(spread: Spread | None, style: str, runs: int) -> str:
+    if spread is None:
+        return "-"
+    deviation = "" if spread.deviation is None else f" ± {spread.deviation:{style}}"
+    return f"{spread.mean:{style}}{deviation}" + f" ({spread.runs} of {runs})" * (
+        spread.runs < runs
+    )
+
+
+def _in_trouble(logs: Sequence[Log]) -> int:
+    return sum(log.rounds[-1].health is Health.NEEDS_ATTENTION for log in logs if log.rounds)
