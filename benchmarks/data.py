@@ -74,6 +74,11 @@ def first_classes(load: Callable[[], Samples], count: int, merged_into: int) -> 
     return inputs[labels < count], labels[labels < count] % merged_into
 
 
+def first_classes_merged(load: Callable[[], Samples], count: int) -> Samples:
+    inputs, labels = load()
+    return inputs, (labels - count + 1).clamp(min=0)
+
+
 def one_against_the_rest(load: Callable[[], Samples], positive: int) -> Samples:
     inputs, labels = load()
     return inputs, (labels == positive).long()

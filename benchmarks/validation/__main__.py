@@ -6,6 +6,7 @@ from benchmarks.tables import machine
 from benchmarks.validation.alert_tables import alert_tables
 from benchmarks.validation.apps.run_tables import run_fault_tables
 from benchmarks.validation.apps.site_tables import site_fault_tables
+from benchmarks.validation.apps.split_tables import split_tables
 from benchmarks.validation.group_tables import group_tables
 from benchmarks.validation.noise import noise_tables
 from benchmarks.validation.runner import Study, add_cache_option
@@ -14,6 +15,7 @@ from benchmarks.validation.skew_tables import skew_tables
 _TOPICS = {
     "skew": skew_tables,
     "groups": group_tables,
+    "splits": split_tables,
     "alerts": alert_tables,
     "site-faults": site_fault_tables,
     "run-faults": run_fault_tables,

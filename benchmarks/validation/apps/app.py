@@ -53,8 +53,9 @@ class Variation:
     """What sets an app apart from plain FedAvg. `causes` are the right diagnoses, if it is a fault.
 
     `strategy` is given the number of sites and FedAvg's options. `client` stands for every site
-    or, with `at_one_site`, for one beside the `others`. `body` is "new", or a pretrained one that
-    is "frozen" or "fine-tuned". From round `specialist_joins`, one site brings the last classes.
+    or, with `at_one_site` or `at_every_second_site`, for those beside the `others`. `body` is
+    "new", or a pretrained one that is "frozen" or "fine-tuned". From round `specialist_joins`, one
+    site brings the last classes.
     """
 
     causes: tuple[str, ...] = ()
@@ -68,6 +69,7 @@ class Variation:
     body: str = "new"
     specialist_joins: int | None = None
     has_labels: bool = True
+    at_every_second_site: bool = False
 
 
 @dataclass(frozen=True)
@@ -119,10 +121,10 @@ class _Sites:
         self.public, data = consortium.deal()
         self.classes = max(int(y.max()) for _, y in (self.public, *data)) + 1
         self.culprit = int(consortium.rng("culprit").integers(consortium.sites))
-        self._clients = [
-            variation.others if variation.at_one_site and site != self.culprit else variation.client
-            for site in range(consortium.sites)
-        ]
+        sites = range(consortium.sites)
+        chosen = sites[1::2] if variation.at_every_second_site else sites
+        chosen = range(self.culprit, self.culprit + 1) if variation.at_one_site else chosen
+        self._clients = [variation.client if site in chosen else variation.others for site in sites]
         torch.manual_seed(consortium.seed)
         self.model = self._new_model()
         if variation.body != "new":

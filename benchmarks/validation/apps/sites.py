@@ -10,7 +10,7 @@ from benchmarks import data
 from benchmarks.data import Samples
 from benchmarks.validation.corpora import CORPORA
 
-_PUBLIC_ROWS, _ROWS_A_SITE, _FEWEST_ROWS = 500, 300, 30
+_PUBLIC_ROWS, _ROWS_A_SITE, _FEWEST_ROWS, _TINY_ROWS = 500, 300, 30, 20
 _SIZE_SPREAD = 0.7  # the standard deviation of a site's log size
 _HIDDEN, _RANK = 48, 4
 
@@ -20,6 +20,13 @@ _LOADERS = {name: corpus.load for name, corpus in CORPORA.items()} | {
     # Two classes, of which one is about a tenth of the samples.
     "rare coats": partial(data.one_against_the_rest, CORPORA["fashion"].load, 4),
     "rare stubble": partial(data.one_against_the_rest, CORPORA["satellite"].load, 4),
+    # Several classes, of which one is most of the samples.
+    "mostly one garment": partial(data.first_classes_merged, CORPORA["fashion"].load, 7),
+    "mostly one digit": partial(data.first_classes_merged, CORPORA["digits"].load, 7),
+    "mostly one soil": partial(data.first_classes_merged, CORPORA["satellite"].load, 4),
+    "mostly one vowel": partial(
+        data.first_classes_merged, partial(data.uci_table, "Vowel", "Class"), 8
+    ),
 }
 
 
@@ -33,13 +40,14 @@ class Consortium:
     adam: bool
     evaluates: bool
     seed: int
+    is_tiny: bool = False  # every site has 20 samples
 
     @property
     def split(self) -> str:
         return "IID" if self.alpha is None else f"Dirichlet {self.alpha:g}"
 
     def rng(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(list(f"{purpose} {astuple(self)}".encode()))
+        return np.random.default_rng(list(f"{purpose} {astuple(self)[:6]}".encode()))
 
     def deal(self) -> tuple[Samples, list[Samples]]:
         """The public data, and each site's."""
@@ -47,6 +55,9 @@ class Consortium:
         order = rng.permutation(len(y))
         public = order[: min(_PUBLIC_ROWS, len(y) // 4)]
         pool = order[len(public) :][: _ROWS_A_SITE * self.sites]
+        if self.is_tiny:
+            parts = pool[: _TINY_ROWS * self.sites].reshape(self.sites, -1)
+            return (x[public], y[public]), [(x[rows], y[rows]) for rows in parts]
         while True:
             owners = self._owners(y[pool].numpy(), rng)
             if np.bincount(owners, minlength=self.sites).min() >= _FEWEST_ROWS:

@@ -10,6 +10,7 @@ from benchmarks.validation.apps.app import AppResult, Variation, run_app
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
 from benchmarks.validation.apps.site_faults import APPS, OTHER_APPS, SITE_FAULTS
 from benchmarks.validation.apps.sites import Consortium
+from benchmarks.validation.apps.splits import SPLITS, TINY
 from benchmarks.validation.runner import Study, kept_in, run_all
 from benchmarks.validation.trials import FIRST_TUNING_SEED
 from flwr_nmi import Quarantine
@@ -32,7 +33,7 @@ class AppTrial:
 
     @property
     def variation(self) -> Variation:
-        app = (FAULTS | SOUND | APPS | OTHER_APPS)[self.name]
+        app = (FAULTS | SOUND | APPS | OTHER_APPS | SPLITS | TINY)[self.name]
         return SITE_FAULTS[self.site_fault].within(app) if self.site_fault else app
 
 
