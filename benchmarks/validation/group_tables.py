@@ -8,8 +8,9 @@ from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.tables import share, table
 from benchmarks.validation.federation import Setup
-from benchmarks.validation.replay import Run
+from benchmarks.validation.replay import Run, without_labels
 from benchmarks.validation.runner import Study
+from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.findings.groups import GroupMemory, find_groups
 
 _ROUNDS = 10
@@ -45,9 +46,11 @@ def group_tables(study: Study) -> Iterator[str]:
 
 
 def _replay(run: Run) -> Outcome:
-    memory, claims = GroupMemory(), []
-    for measured in run.healthy[:_ROUNDS]:
-        memory, report = find_groups(memory, measured.report, measured.profiles)
+    """Without labels. With them, a group of another labelling rule gets alerts in its place."""
+    memory, detector, claims = GroupMemory(), AlertDetector(), []
+    for measured in without_labels(run.healthy[:_ROUNDS]):
+        report = detector.review(measured.report, measured.profiles)
+        memory, report = find_groups(memory, report, measured.profiles)
         claims.append(bool(report.groups))
     found = {name: number for number, group in enumerate(report.groups) for name in group}
     truth = run.trial.groups

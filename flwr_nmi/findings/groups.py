@@ -1,9 +1,11 @@
 """Find clients that pull the model the same way, for another reason than their label mix."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from scipy.stats import entropy
 
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.findings.finding import Finding
@@ -15,7 +17,10 @@ from flwr_nmi.records.reports import RoundReport
 # Chosen on the validation study's tuning runs.
 _DECAY = 0.85
 _SILHOUETTE, _SILHOUETTE_FOR_ONE_TURN = 0.30, 0.45
-_SILHOUETTE_FOR_TWO_CLASSES = 0.2  # one logit has few ways to move, so clients agree by chance
+# A model of few classes has few ways to move, so clients agree by chance.
+_SILHOUETTE_BY_CLASSES = (2.0, 3.0, 5.0), (0.2, 0.15, 0.0)
+_MOST_FROM_SIZES, _UNEQUAL_SIZES = 0.5, 0.25  # a share of the variance in log size, and its spread
+_SILHOUETTE_FOR_SIZES = 0.25
 _MOST_FROM_LABELS = 1.2  # how far the groups' predictions lie apart, over the unexplained shift
 _LEAST_UNEXPLAINED = 0.015
 _CLEAR_GAIN = 0.03  # in silhouette
@@ -28,10 +33,14 @@ _LIMITS = RowLimits(returning=1_000, newcomers=100)
 
 @dataclass(frozen=True)
 class GroupMemory:
-    """Each client's sums over its turns, with exponential decay."""
+    """Each client's sums over its turns, with exponential decay.
+
+    `classes` is how many equal ones would have the entropy of the model's mean prediction.
+    """
 
     rounds: int = 0
     clients: ClientTable = field(default_factory=ClientTable)
+    classes: float = 2.0
 
 
 def find_groups(
@@ -40,21 +49,24 @@ def find_groups(
     if report.run_faults:  # the clients' updates show the fault, and not their data
         return GroupMemory(), report
     if len(profiles.clients) > 2:  # two clients always lie on opposite sides of their mean
-        memory = GroupMemory(memory.rounds + 1, _add_round(memory, profiles))
+        classes = math.exp(entropy(profiles.prior))
+        memory = GroupMemory(memory.rounds + 1, _add_round(memory, report, profiles), classes)
     clients = memory.clients
     if memory.rounds < _FIRST_ROUND or len(clients.names) < _FEWEST_CLIENTS:
         return memory, report
-    labels = _label(clients)
+    labels = _label(clients, memory.classes)
     if labels is None:
         return memory, report
     members: dict[int, list[str]] = {}
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
-    groups = (tuple(names) for names in members.values() if len(names) > 1)
+    groups = [tuple(names) for names in members.values() if len(names) > 1]
+    if sum(not report.ongoing.keys() >= set(group) for group in groups) < 2:
+        return memory, report  # the alerts have said all that there is to say
     return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
 
 
-def _add_round(memory: GroupMemory, profiles: Profiles) -> ClientTable:
+def _add_round(memory: GroupMemory, report: RoundReport, profiles: Profiles) -> ClientTable:
     names, found = list(profiles.clients), profiles.clients.values()
     sketches, shares = (
         np.array([p.sketch for p in found]),
@@ -72,10 +84,11 @@ def _add_round(memory: GroupMemory, profiles: Profiles) -> ClientTable:
         )
         for column, new in latest.items()
     }
-    return memory.clients.written(memory.rounds, names, _LIMITS, **sums)
+    sizes = np.log([report.clients[name].num_examples or 1 for name in names], dtype=np.float32)
+    return memory.clients.written(memory.rounds, names, _LIMITS, log_size=sizes, **sums)
 
 
-def _label(clients: ClientTable) -> Labels | None:
+def _label(clients: ClientTable, classes: float) -> Labels | None:
     """Each client's group, if the clients with the most turns fall into distinct ones."""
     known = np.argsort(clients.columns["weight"], kind="stable")[-_MOST_CLUSTERED:]
     weights = clients.columns["weight"][known]
@@ -84,11 +97,13 @@ def _label(clients: ClientTable) -> Labels | None:
     if unexplained < _LEAST_UNEXPLAINED:
         return None
     needed = _SILHOUETTE + _SILHOUETTE_FOR_ONE_TURN / float(weights.mean())
-    needed += _SILHOUETTE_FOR_TWO_CLASSES * (shares.shape[1] == 2)
+    needed += float(np.interp(classes, *_SILHOUETTE_BY_CLASSES))
+    sizes = clients.recall("log_size", clients.names)[known]
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
     splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))
-    labels = _simplest([s for s in splits if s[0] >= needed and _are_distinct(directions, s[1])])
+    clear = (s for s in splits if s[0] >= needed + _SILHOUETTE_FOR_SIZES * _go_by_size(sizes, s[1]))
+    labels = _simplest([split for split in clear if _are_distinct(directions, split[1])])
     if labels is None or (np.bincount(labels) > 1).sum() < 2:
         return None
     if _mix_distance(shares, labels) > _MOST_FROM_LABELS * unexplained:
@@ -103,6 +118,12 @@ def _simplest(splits: Sequence[tuple[float, Labels]]) -> Labels | None:
     """The fewest groups that score nearly the best: a few clients always agree by chance."""
     best = max((score for score, _ in splits), default=0.0)
     return next((labels for score, labels in splits if score >= best - _CLEAR_GAIN), None)
+
+
+def _go_by_size(log_sizes: Floats, labels: Labels) -> bool:
+    """Larger clients take more steps, so they move the model alike whatever their data."""
+    between = _group_means(log_sizes, labels)[labels].var()
+    return bool(between > max(_MOST_FROM_SIZES * log_sizes.var(), _UNEQUAL_SIZES**2))
 
 
 def _are_distinct(directions: Floats, labels: Labels) -> bool:

@@ -220,8 +220,10 @@ def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
     """Heterogeneity to mention in a healthy verdict: groups, the skew, or else the worst drift."""
     if report.groups:
         return f"the clients fall into {len(report.groups)} groups"
+    if difference := report.data_difference:
+        return f"the sites' {difference.words} differ"
     if skew := report.skew_band or report.calibrated_band:
-        return f"the data's skew is {skew}" if skew.level >= Band.MODERATE.level else None
+        return f"the label skew is {skew}" if skew.level >= Band.MODERATE.level else None
     if memory.lowest and memory.lowest.band.level >= Band.MODERATE.level:
         return f"drift was {memory.lowest.band} in round {memory.lowest.round}"
     return None

@@ -7,6 +7,7 @@ from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
+from flwr_nmi.findings.differences import DIFFERENCES
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS
 from flwr_nmi.findings.peers import PEERS
@@ -21,8 +22,9 @@ FINDINGS: tuple[Finding[Any], ...] = (
     SITES,
     RUN_CHECKS,
     CALIBRATION,
-    SKEW,
     GROUPS,
+    DIFFERENCES,
+    SKEW,
     PEERS,
     COST,
 )

@@ -13,6 +13,7 @@ _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
 _ROWS, _ROWS_A_CLASS = 600, 20
 _MAIN_CLASS = 0.4  # of how often it predicts its commonest class
+_MOST_BY_CHANCE, _UNDONE = 1.5, 0.3  # separations
 _TINY = 1e-12
 
 
@@ -56,6 +57,17 @@ class OwnPairs:
     client: Floats
     start: Floats
     responses: Responses
+
+    def turned(self, is_trained: bool) -> Floats:
+        """How far the client has brought each pair's separation below 0, times its weight.
+
+        Forgetting a class only brings it down toward 0. An untrained start mixes some pairs up by
+        chance. A trained one may have learned that from another client, and this one undoes it.
+        """
+        by_chance = np.clip(-self.start, 0, _MOST_BY_CHANCE if is_trained else np.inf)
+        is_undone = self.client > self.start + _UNDONE
+        turned: Floats = self.weights * np.maximum(-self.client - by_chance, 0) * ~is_undone
+        return turned
 
     def mean_auc(self, separations: Floats) -> float:
         return float(np.average(ndtr(separations), weights=self.weights**2))

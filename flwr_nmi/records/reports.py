@@ -74,6 +74,19 @@ class AlertKind(StrEnum):
     RUN_FAULT = "run-fault"
 
 
+class Difference(StrEnum):
+    """What differs between the sites, besides their mix of labels."""
+
+    SIZES = "sizes"
+    INPUTS = "inputs"
+    LABELLING = "labelling"
+    INPUTS_OR_LABELLING = "inputs-or-labelling"
+
+    @property
+    def words(self) -> str:
+        return self.replace("-", " ").replace("labelling", "labelling rules")
+
+
 class RunState(StrEnum):
     """How a run ended."""
 
@@ -280,7 +293,7 @@ class RoundReport:
     unchecked: str | None = None
     damage_evidence: Evidence | None = None
     watches_outputs: bool = False
-    differences: Mapping[str, str] = field(default_factory=dict)
+    differences: Mapping[Difference, str] = field(default_factory=dict)
 
     @property
     def has_died(self) -> bool:
@@ -295,6 +308,11 @@ class RoundReport:
     def is_measured(self) -> bool:
         """Whether any client was measured."""
         return self.nmi is not None or any(c.is_measured for c in self.clients.values())
+
+    @property
+    def data_difference(self) -> Difference | None:
+        """What differs in the sites' samples themselves, if there is evidence of anything."""
+        return next((kind for kind in self.differences if kind is not Difference.SIZES), None)
 
     def group_numbers(self) -> dict[str, int]:
         """Each grouped client's group, counted from 1."""

@@ -8,13 +8,13 @@ from benchmarks.validation.apps.app import AppResult
 from benchmarks.validation.apps.splits import ALIKE, SPLITS, TINY
 from benchmarks.validation.apps.trials import AppTrial, draw, run_trials
 from benchmarks.validation.runner import Study
-from flwr_nmi import Band
+from flwr_nmi import Band, Difference
 
 _MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "dna", "vehicle", "vowel")
 _TWO_CLASSES = ("two-class", "rare coats"), ("rare stubble",)
 _UNBALANCED = ("mostly one garment", "mostly one digit"), ("mostly one soil", "mostly one vowel")
 _CONSORTIA, _ROUNDS, _TINY_SITES, _TINY_ROUNDS = 8, 10, 20, 25
-_NAMED = ("inputs", "labelling")
+_NAMED = (Difference.INPUTS, Difference.LABELLING, Difference.INPUTS_OR_LABELLING)
 
 
 def split_trials(study: Study) -> dict[str, list[AppTrial]]:
@@ -62,6 +62,6 @@ def differences_table(
             f"{sum(band.level >= Band.MODERATE.level for band in firm)} of {len(firm)}",
         ]
 
-    columns = ["sites", "runs", "inputs differ", "labelling differs", "groups in any round"]
+    columns = ["sites", "runs", "inputs", "labelling", "one or the other", "groups in any round"]
     columns.append("firm readings of moderate label skew or more")
     return table("What is said of the sites' data, in the last round", columns, map(row, rows))

@@ -20,7 +20,7 @@ from flwr_nmi.records.reports import Evidence
 # By how much a pair's separation lies below 0, and by how much the AUC falls short of the peers'.
 MIXED_UP, LAG = Thresholds(0.45, 0.6), Thresholds(0.08, 0.16)
 # An untrained model mixes some pairs up by chance, and training takes a while to undo that.
-_MIXED_UP_UNTRAINED, _MOST_BY_CHANCE = Thresholds(0.45, 1.05), 1.5
+_MIXED_UP_UNTRAINED = Thresholds(0.45, 1.05)
 _LAG_OF_ONE_PAIR = Thresholds(0.2, 0.75)  # with two classes, no other pair evens out the noise
 
 _TRAINED, _GOOD_PEER = 0.75, 0.6  # AUCs
@@ -118,10 +118,7 @@ def _lag(own: OwnPairs, its: _Figures, peers: _Figures, strictness: float) -> Al
 def _worst_pair(
     own: OwnPairs, peers: _Figures, is_trained: bool, strictness: float
 ) -> tuple[Alarm, tuple[int, int]]:
-    """Forgetting a class only brings a separation down toward 0. Wrong labels turn it round."""
-    by_chance = np.clip(-own.start, 0, _MOST_BY_CHANCE if is_trained else np.inf)
-    is_inherited = own.client > own.start + _SLIGHT  # from another client, and being put right
-    turned = own.weights * np.maximum(-own.client - by_chance, 0) * ~is_inherited
+    turned = own.turned(is_trained)
     worst, needed = int(turned.argmax()), MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
     evidence = Evidence("AUC on two of its classes", ndtr(own.client[worst]), peers.auc)
     first, second = own.classes[worst].tolist()

@@ -20,6 +20,7 @@ from flwr_nmi.records.reports import SKEWS, Band
 _FLOOR = 0.05  # keeps IID, where the skew is all but 0, from dominating a logarithmic scale
 _ENOUGH_REPEATS = 1.5
 _MOST_GAIN = 100.0
+_MOST_CHANCE = -1.5  # the log of a skew
 _TINY = 1e-12
 
 
@@ -47,6 +48,11 @@ class SkewScale:
         by_chance = math.sqrt((self.classes - 1) / (2 * math.pi * self.samples))
         total = math.hypot(_dirichlet_distance(SKEWS[band], self.classes), by_chance)
         return total * math.sqrt(1 - 1 / self.clients)  # each client is part of the mean
+
+    @property
+    def is_mostly_chance(self) -> bool:
+        """Whether even a random split is more skewed than any that the table was fitted on."""
+        return math.log(self.typical(Band.IID)) > _MOST_CHANCE
 
     def at(self, level: float) -> float:
         """The skew at a level from 0 to 4, which may lie between two bands."""
@@ -80,7 +86,7 @@ def features_of(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) ->
         "shift": _within(math.log(effort.shift + 0.005), -4.3, -0.3),
         "unexplained": _within(math.log(effort.unexplained + 0.005), -5.1, -1.0),
         "classes": _within(math.log(scale.classes), 0.7, 4.6),
-        "chance": _within(math.log(scale.typical(Band.IID)), -4.0, -1.5),
+        "chance": _within(math.log(scale.typical(Band.IID)), -4.0, _MOST_CHANCE),
     }
     pairs = combinations_with_replacement(plain, 2)
     return plain | {f"{a} x {b}": plain[a] * plain[b] for a, b in pairs}

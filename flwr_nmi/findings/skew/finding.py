@@ -77,6 +77,9 @@ def find_skew(
         )
 
     scale = scale_of(pool, report, len(profiles.prior))
+    if scale.is_mostly_chance:
+        reason = f"clients of about {scale.samples:,.0f} samples differ widely by chance alone"
+        return memory, _with_estimate(report, SkewEstimate(reason=reason))
     skew = estimate_skew(pool, memory.effort, scale)
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
@@ -166,8 +169,22 @@ def _find(
     memory, report = find_skew(
         memory, report, now.profiles, suspects, now.settings.label_mix, level
     )
-    # Extreme skew can itself keep a model from learning, so the estimate stays, with the doubt.
-    return memory, replace(report, skew_reason=doubt) if cause else report
+    if cause:  # extreme skew can itself keep a model from learning, so the estimate stays
+        return memory, replace(report, skew_reason=doubt)
+    return memory, _with_doubt_of_inputs(report, now.scorer.backend.classes)
+
+
+def _with_doubt_of_inputs(report: RoundReport, classes: int | None) -> RoundReport:
+    """The skew is read from outputs, which other inputs or other labelling rules move as well."""
+    if report.skew_band is None:
+        return report
+    if difference := report.data_difference:
+        doubt = f"it may be wrong, as the sites' {difference.words} differ too"
+    elif classes == 2 and report.skew_band is not Band.IID:
+        doubt = "with two classes, inputs that differ read the same"
+    else:
+        return report
+    return replace(report, skew_reason="; ".join(filter(None, (report.skew_reason, doubt))))
 
 
 SKEW = Finding("skew", "estimate the skew", SkewMemory, _find)
