@@ -21,7 +21,7 @@ demo: .venv/demo.done
 test: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart/quickstart
+	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart
 	$(PYTEST)
 
 setup: .venv/dev.done

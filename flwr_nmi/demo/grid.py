@@ -18,10 +18,15 @@ _RUN_ID = 1
 class LocalGrid(Grid):
     """`nodes` maps each node's id to its node config."""
 
-    def __init__(self, app: ClientApp, nodes: Mapping[int, Mapping[str, Any]]) -> None:
+    def __init__(
+        self,
+        app: ClientApp,
+        nodes: Mapping[int, Mapping[str, Any]],
+        run_config: Mapping[str, Any] | None = None,
+    ) -> None:
         self._app, self._message_ids = app, count()
         self._contexts = {
-            node: Context(_RUN_ID, node, dict(config), RecordDict(), {})
+            node: Context(_RUN_ID, node, dict(config), RecordDict(), dict(run_config or {}))
             for node, config in nodes.items()
         }
         self._replies: dict[str, Message] = {}

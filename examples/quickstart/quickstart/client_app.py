@@ -21,7 +21,9 @@ def train_locally(message: Message, context: Context) -> Message:
 
     model = Net(images.shape[1], classes)
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    train(model, images, labels, int(config["local-epochs"]), float(config["learning-rate"]))
+    epochs, rate = int(config["local-epochs"]), float(config["learning-rate"])
+    proximal_mu = float(str(message.content["config"].get("proximal-mu", 0)))
+    train(model, images, labels, epochs, rate, proximal_mu)
 
     metrics = MetricRecord({"num-examples": len(labels)})
     content = RecordDict({"arrays": ArrayRecord(model.state_dict()), "metrics": metrics})

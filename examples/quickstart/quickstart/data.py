@@ -12,6 +12,7 @@ from flwr_datasets.partitioner import (
     IidPartitioner,
     Partitioner,
     PathologicalPartitioner,
+    SquarePartitioner,
 )
 from sklearn.datasets import load_digits
 from torch import Tensor
@@ -23,14 +24,15 @@ def load_public(context: Context) -> TensorDataset:
 
 
 def load_partition(context: Context) -> tuple[Tensor, Tensor]:
-    partitioner = _partitioner(context)
-    partitioner.dataset = _splits(str(context.run_config["dataset"]))["train"]
+    """The partitioner skews labels or sizes. None of Flower's changes inputs or labelling rules."""
+    config, partitioner = context.run_config, _partitioner(context)
+    partitioner.dataset = _splits(str(config["dataset"]))["train"]
     number = int(context.node_config["partition-id"])
     images, labels = _tensors(partitioner.load_partition(number), context)
-    if quarters := number % int(context.run_config["scanners"]):
+    if quarters := number % int(config["scanners"]):
         side = math.isqrt(images.shape[1])
         images = images.reshape(-1, side, side).rot90(quarters, (1, 2)).flatten(1)
-    return images, labels
+    return images, (labels + number % int(config["label-rules"])) % count_classes(context)
 
 
 def count_classes(context: Context) -> int:
@@ -51,17 +53,21 @@ def _splits(name: str) -> dict[str, Dataset]:
 
 def _partitioner(context: Context) -> Partitioner:
     config, count = context.run_config, int(context.node_config["num-partitions"])
-    label = config["label-column"]
+    label, seed = config["label-column"], int(config["seed"])
     match config["partitioner"]:
         case "iid":
             return IidPartitioner(count)
         case "dirichlet":
-            return DirichletPartitioner(count, label, float(config["dirichlet-alpha"]))
+            return DirichletPartitioner(count, label, float(config["dirichlet-alpha"]), seed=seed)
         case "pathological":
             classes = config["classes-per-partition"]
-            return PathologicalPartitioner(count, label, classes, "first-deterministic")
+            return PathologicalPartitioner(count, label, classes, "first-deterministic", seed=seed)
+        case "quantity":
+            return SquarePartitioner(count)
         case other:
-            raise ValueError(f"partitioner must be iid, dirichlet or pathological; got {other!r}")
+            raise ValueError(
+                f"partitioner must be iid, dirichlet, pathological or quantity; got {other!r}"
+            )
 
 
 def _tensors(dataset: Dataset, context: Context) -> tuple[Tensor, Tensor]:

@@ -16,12 +16,18 @@ class Net(nn.Module):
         return logits
 
 
-def train(model: Net, images: Tensor, labels: Tensor, epochs: int, lr: float) -> None:
+def train(
+    model: Net, images: Tensor, labels: Tensor, epochs: int, lr: float, proximal_mu: float = 0.0
+) -> None:
+    """`proximal_mu` is FedProx's pull toward the weights that training starts from."""
     optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    anchors = [(weight, weight.detach().clone()) for weight in model.parameters() if proximal_mu]
     for _ in range(epochs):
         for rows in torch.randperm(len(labels)).tensor_split(len(labels) // 16 or 1):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+            loss = nn.functional.cross_entropy(model(images[rows]), labels[rows])
+            distance = sum((weight - start).square().sum() for weight, start in anchors)
+            (loss + proximal_mu / 2 * distance).backward()
             optimizer.step()
 
 

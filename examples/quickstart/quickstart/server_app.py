@@ -15,7 +15,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config, public_data = context.run_config, load_public(context)
-    torch.manual_seed(0)
+    torch.manual_seed(int(config["seed"]))
     model = Net(public_data.tensors[0].shape[1], count_classes(context))
     log_dir, resume = str(config["log-dir"]), bool(config["resume"])
     quarantine = Quarantine() if config["quarantine"] else None
