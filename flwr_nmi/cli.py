@@ -45,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the program that reads our output, such as `head`, has exited
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
-        return 0 if getattr(arguments, "follow", False) else 130
+        return 0 if vars(arguments).get("follow") or vars(arguments).get("watch") else 130
     except (CommandError, LogError, OSError) as error:
         _say("error", str(error))
         return 1
@@ -98,6 +98,10 @@ def _parser() -> argparse.ArgumentParser:
         help="default: %(default)s",
     )
     report.add_argument("--by", metavar="TAG", action="append", help=by_help)
+    report.add_argument(
+        "--client", metavar="NAME", help="a page for this site, with no other's data"
+    )
+    report.add_argument("--watch", action="store_true", help="rewrite it each round, until Ctrl-C")
     report.set_defaults(run=_report)
 
     compare = commands.add_parser("compare", help="give mean and standard deviation by tag")
@@ -167,15 +171,28 @@ def _seconds(text: str) -> float:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    logs = [_load(path) for path in (find_runs(arguments.logs) if arguments.by else arguments.logs)]
+    paths, by, client = arguments.logs, arguments.by or (), arguments.client
+    if client is not None and (by or len(paths) > 1):
+        raise CommandError("--client makes a page of one run; pass one log, and no --by")
+    logs = [] if arguments.watch else [_load(path) for path in (find_runs(paths) if by else paths)]
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
-    output: Path = arguments.output
-    if output.suffix == ".jsonl" or any(output.exists() and output.samefile(g.path) for g in logs):
-        raise CommandError(f"the report would take the place of a log, {output}; use -o FILE.html")
+    if arguments.watch:
+        _watch(paths, arguments.output, by, client)
     for sentence in differences(logs):
         _say("warning", sentence)
-    _write_report(logs, output, arguments.by or ())
+    _write_report(logs, arguments.output, by, client)
+
+
+def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | None) -> None:
+    """Runs until Ctrl-C."""
+    from flwr_nmi.views.html.files import changes, write_report
+
+    print(f"Keeping {output.resolve()} up to date, once there is a round to show.", flush=True)
+    for files in changes(paths, every_run=bool(by)):
+        logs = [load_log(file) for file in files]
+        if client is None or any(client in report.clients for report in logs[0].rounds):
+            write_report(logs, output, by, client, is_watched=True)
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -197,17 +214,12 @@ def _export(arguments: argparse.Namespace) -> None:
     write_csv(log_rows([_load(path) for path in arguments.logs], shows_names=True), sys.stdout)
 
 
-def _write_report(logs: Sequence[Log], output: Path, by: Sequence[str] = ()) -> None:
-    from flwr_nmi.views.html.page import render_report
+def _write_report(
+    logs: Sequence[Log], output: Path, by: Sequence[str] = (), client: str | None = None
+) -> None:
+    from flwr_nmi.views.html.files import write_report
 
-    page = render_report(logs, by)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise CommandError(
-            f"cannot write {output} ({error.strerror}); choose another -o"
-        ) from error
+    write_report(logs, output, by, client)
     print(f"Report:  {output.resolve()}")
 
 

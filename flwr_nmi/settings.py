@@ -106,7 +106,7 @@ def as_tags(tags: Any) -> dict[str, str | float]:
             f'tags must be a dict of up to {_MOST_TAGS} items, like {{"seed": 0}}; got {tags!r:.60}'
         )
     for name, value in (tags or {}).items():
-        is_flat = isinstance(value, str) or (isinstance(value, Real) and abs(value) < math.inf)
+        is_flat = isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value))
         if not (isinstance(name, str) and is_flat):
             raise TypeError(
                 f"each of tags must be a name with text or a finite number; got {name!r:.30}: "

@@ -2,12 +2,14 @@
 
 import argparse
 import logging
+import random
 import tomllib
 from collections.abc import Callable, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 from flwr.app import ArrayRecord, Context, RecordDict
 from flwr.serverapp.strategy import FedAvg, FedMedian, FedProx, Strategy
@@ -43,6 +45,7 @@ def run(split: str, strategy: str, seed: int, rounds: int, folder: Path) -> Path
     context = Context(0, 0, {}, RecordDict(), config)
     public_data = load_public(context)
     torch.manual_seed(seed)
+    random.seed(seed)  # Flower samples the clients with it
     model = Net(public_data.tensors[0].shape[1], count_classes(context))
 
     monitor = DriftMonitor(model, public_data, log_dir=folder, tags={"split": split, "seed": seed})
@@ -73,8 +76,8 @@ def draw(logs: list[Path]) -> Figure:
     for top, bottom, split in zip(*panels, SPLITS, strict=True):
         top.set_title(split if split == "IID" else f"{split} skew", fontsize="medium")
         bottom.set_xlabel("round")
-    panels[0, 0].set(ylabel="public accuracy", ylim=(0, 1))
-    panels[1, 0].set(ylabel="client-global NMI")
+    panels[0, 0].set(ylabel="accuracy", ylim=(0, 1))
+    panels[1, 0].set(ylabel="NMI")
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
@@ -86,8 +89,9 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default="runs/sweep")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
+    datasets.disable_progress_bars()
     grid = product(SPLITS, STRATEGIES, range(options.seeds))
-    logs = [run(*each, options.rounds, options.folder) for each in grid]
+    logs = [run(split, name, seed, options.rounds, options.folder) for split, name, seed in grid]
     flwr_nmi(["compare", *map(str, logs), "--by=split", "--by=strategy", "--format=markdown"])
     figure = draw(logs)
     for name in ("sweep.pdf", "sweep.png"):

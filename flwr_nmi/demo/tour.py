@@ -35,11 +35,11 @@ def run_tour(folder: Path) -> Path:
 def _compare_splits(folder: Path) -> None:
     print(f"\nFedAvg on digits, with {CLIENTS} clients and {PUBLIC_SAMPLES} public samples.")
     print(f"\n1. How skewed is the data? After {_ROUNDS} rounds:\n")
-    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}data skew")
+    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}label skew")
     for name, classes in _SPLITS.items():
         last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
         figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
-        print(f"{name:<13}{figures} {skew_text(last)}", flush=True)
+        print(f"{name:<13}{figures} {skew_text(last).partition(', like')[0]}", flush=True)
 
 
 def _spoil_one_client(folder: Path) -> Path:

@@ -61,8 +61,8 @@ def find_groups(
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
     groups = [tuple(names) for names in members.values() if len(names) > 1]
-    if sum(not report.ongoing.keys() >= set(group) for group in groups) < 2:
-        return memory, report  # the alerts have said all that there is to say
+    if len(groups) == 2 and any(report.ongoing.keys() >= set(group) for group in groups):
+        return memory, report  # they are the alerted clients and the rest
     return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
 
 

@@ -294,6 +294,7 @@ class RoundReport:
     damage_evidence: Evidence | None = None
     watches_outputs: bool = False
     differences: Mapping[Difference, str] = field(default_factory=dict)
+    skew_bounds: tuple[Share, ...] = ()
 
     @property
     def has_died(self) -> bool:

@@ -1,5 +1,6 @@
 """What happened in a run: its events round by round, and each client's history."""
 
+import difflib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,9 @@ from statistics import fmean
 from typing import Literal
 
 from flwr_nmi.findings.health import Trouble, replay_health
+from flwr_nmi.log.reader import LogError
 from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.runtime.text import printable, sentence, show_name
 
@@ -75,7 +78,10 @@ def _of_round(
 
 @dataclass
 class ClientHistory:
-    """`trouble` is what is wrong with the client now, and `since` the round it began in."""
+    """`trouble` is what is wrong with the client now, and `since` the round it began in.
+
+    `judged_in` is the last round in which a fault of its would have shown. `now` is the run's last.
+    """
 
     name: str
     turns: list[tuple[int, ClientScore]] = field(default_factory=list)
@@ -83,6 +89,8 @@ class ClientHistory:
     since: int | None = None
     events: list[Event] = field(default_factory=list)
     evaluations: list[tuple[int, Mapping[str, float]]] = field(default_factory=list)
+    judged_in: int | None = None
+    now: int = 0
 
     @property
     def last(self) -> ClientScore:
@@ -93,15 +101,44 @@ class ClientHistory:
         return [event.alert for event in self.events if event.alert]
 
     @property
-    def is_quarantined(self) -> bool:
-        moves = [e.kind for e in self.events if e.kind in ("quarantine", "return", "departure")]
-        return moves[-1:] == ["quarantine"]
+    def open_alert(self) -> Event | None:
+        """The latest alert about what is wrong now."""
+        is_underserved = self.trouble == AlertKind.CLIENT_UNDERSERVED
+        for event in reversed(self.events if self.trouble in tuple(AlertKind) else ()):
+            if event.alert and (
+                event.term == self.trouble if is_underserved else event.alert.is_of_drift
+            ):
+                return event
+        return None
+
+    @property
+    def cause(self) -> Cause | None:
+        return event.alert.cause if (event := self.open_alert) and event.alert else None
+
+    @property
+    def quarantined_since(self) -> int | None:
+        moves = [e for e in self.events if e.kind in ("quarantine", "return", "departure")]
+        return moves[-1].round if moves and moves[-1].kind == "quarantine" else None
 
     @property
     def state(self) -> str:
-        """What is wrong now, in a few words."""
-        trouble = f"{self.trouble} since round {self.since}" if self.trouble else ""
-        return ", ".join(filter(None, (trouble, "quarantined" * self.is_quarantined)))
+        """How it stands now, in a few words."""
+        held = "" if self.quarantined_since is None else ", quarantined"
+        if self.trouble:
+            cause = f" ({self.cause})" if self.cause else ""
+            return f"{self.trouble}{cause} since round {self.since}{held}"
+        if not self.last.is_measured:
+            return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
+        if self.judged_in is None:
+            return f"not judged{held}"
+        recoveries = [
+            f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"
+        ]
+        return "".join([f"sound{self.dated(self.judged_in)}", *recoveries[-1:], held])
+
+    def dated(self, number: int) -> str:
+        """What follows a finding of that round, unless it is the latest."""
+        return "" if number == self.now else f" as of round {number}"
 
     @property
     def missed(self) -> list[tuple[int, ClientScore]]:
@@ -109,9 +146,13 @@ class ClientHistory:
         return [(number, score) for number, score in self.turns if not score.is_measured]
 
     @property
-    def skew(self) -> float | None:
-        """As last estimated."""
-        return next((s.skew for _, s in reversed(self.turns) if s.skew is not None), None)
+    def skew(self) -> tuple[int, float] | None:
+        """The round of its last estimate, and that estimate."""
+        return next(((n, s.skew) for n, s in reversed(self.turns) if s.skew is not None), None)
+
+    @property
+    def skew_text(self) -> str:
+        return f"{self.skew[1]:.2f}{self.dated(self.skew[0])}" if self.skew else "-"
 
     @property
     def mean(self) -> float | None:
@@ -123,10 +164,13 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
     """Clients in trouble first, as the verdict names them, then from the lowest latest score up."""
     histories: dict[str, ClientHistory] = {}
     for report in rounds:
+        is_judged = _judges_clients(report)
         for name, score in report.clients.items():
-            if name not in histories:
-                histories[name] = ClientHistory(name)
-            histories[name].turns.append((report.round, score))
+            if (history := histories.get(name)) is None:
+                history = histories[name] = ClientHistory(name, now=rounds[-1].round)
+            history.turns.append((report.round, score))
+            if is_judged and score.is_measured:
+                history.judged_in = report.round
         for name in report.evaluations.keys() & histories.keys():
             histories[name].evaluations.append((report.round, report.evaluations[name]))
     troubled, troubles = [], replay_health(rounds).troubles
@@ -141,6 +185,24 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
             histories[event.client].events.append(event)
     others = (history for history in histories.values() if not history.trouble)
     return [*troubled, *sorted(others, key=_most_urgent_first)]
+
+
+def _judges_clients(report: RoundReport) -> bool:
+    """A log of the first release does not say, but its alerts took two earlier rounds."""
+    if report.health is None:
+        return report.round > 2
+    return report.open_alerts is not None and not (report.unjudged or report.run_faults)
+
+
+def find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
+    known = {show_name(history.name): history for history in histories} | {
+        s.name: s for s in histories
+    }
+    if name in known:
+        return known[name]
+    closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
+    hint = f"closest: {closest}" if closest else "it names no clients"
+    raise LogError(f'client "{show_name(name)}" is not in this log; {hint}')
 
 
 def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:

@@ -1,6 +1,7 @@
 """What must be said before runs are set side by side."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.runtime.text import printable
@@ -9,12 +10,30 @@ _COSMETIC = ("class_names", "label_mix", "speedups")
 
 
 def run_names(logs: Sequence[Log]) -> list[str]:
-    """The folders' names if they tell the runs apart, else the files'."""
+    """The folders' names if they tell the runs apart, else their tags, or else the files' names."""
     paths = [log.path.resolve() for log in logs]
-    for names in ([path.parent.name for path in paths], [path.stem for path in paths]):
-        if len(set(names)) == len(logs):
+    tags = [", ".join(f"{name} {value}" for name, value in log.tags.items()) for log in logs]
+    for names in ([path.parent.name for path in paths], tags, [path.stem for path in paths]):
+        if len(set(names) - {""}) == len(logs):
             return names
     return [f"{number}: {path.stem}" for number, path in enumerate(paths, start=1)]
+
+
+def scoring_of(log: Log) -> dict[str, Any]:
+    """The settings as they took effect: quarantine and `nmi_mod` override the reference."""
+    return log.settings | {"reference": log.reference}
+
+
+def experiment_of(log: Log) -> dict[str, Any]:
+    """What a user varies on purpose."""
+    is_on = any(report.quarantine_is_on for report in log.rounds)
+    return {"quarantine": "on" if is_on else "off"} | log.tags | log.strategy_options
+
+
+def contrast(logs: Sequence[Log]) -> str | None:
+    """What sets the runs apart, for which they are compared."""
+    listed = _that_differ([experiment_of(log) for log in logs])
+    return printable(f"The runs differ in {listed}.", 1_000) if listed else None
 
 
 def differences(logs: Sequence[Log]) -> list[str]:
@@ -22,13 +41,20 @@ def differences(logs: Sequence[Log]) -> list[str]:
     sentences = []
     if _distinct([log.header["data"].get("fingerprint") for log in logs])[1:]:
         sentences.append("the runs used different public data, so their scores do not compare.")
-    settings = [log.settings | {"reference": log.reference} for log in logs]
-    keys = dict.fromkeys(key for each in settings for key in each if key not in _COSMETIC)
-    # A log that is older than a setting says nothing of it.
-    values = {key: _distinct([each[key] for each in settings if key in each]) for key in keys}
-    if listed := [f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:]]:
-        sentences.append(printable(f"the runs' settings differ: {', '.join(listed)}."))
+    settings = [{k: v for k, v in scoring_of(log).items() if k not in _COSMETIC} for log in logs]
+    for log, each in zip(logs, settings, strict=True):
+        if experiment_of(log)["quarantine"] == "on":  # that is no setting, and `contrast` names it
+            each.pop("reference")
+    if listed := _that_differ(settings):
+        sentences.append(printable(f"the runs' settings differ: {listed}."))
     return sentences
+
+
+def _that_differ(runs: Sequence[Mapping[str, Any]]) -> str:
+    """A run that lacks a key, as a log that is older than a setting does, says nothing of it."""
+    keys = dict.fromkeys(key for run in runs for key in run)
+    values = {key: _distinct([run[key] for run in runs if key in run]) for key in keys}
+    return ", ".join(f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:])
 
 
 def _distinct(values: Sequence[object]) -> list[str]:

@@ -11,6 +11,7 @@ from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
     WATCHES_OUTPUTS,
     calibration_text,
+    differences_text,
     groups_text,
     names_text,
     quality_text,
@@ -97,11 +98,13 @@ def quarantine_lines(report: RoundReport) -> list[str]:
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
-    """The skew and the groups, when they have changed."""
+    """The skew, other differences and the groups, when they have changed."""
     lines = []
     if report.skew_reason or report.skew_band:
         is_news = before is None or _skew_state(before) != _skew_state(report)
-        lines += [f"  data skew: {skew_text(report)}"] if is_news else []
+        lines += [f"  label skew: {skew_text(report)}"] if is_news else []
+    if report.differences and report.data_difference != (before and before.data_difference):
+        lines.append(f"  the sites differ in: {differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):
         lines.append(f"  groups of like clients: {groups_text(report)}")
     return lines
@@ -109,7 +112,11 @@ def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
 
 def _skew_state(report: RoundReport) -> tuple[object, ...]:
     is_bound = (report.skew_reason or "").startswith(AT_LEAST)
-    return (report.skew_band, is_bound) if report.skew_band else (report.skew_reason,)
+    return (
+        (report.skew_band, is_bound, report.data_difference)
+        if report.skew_band
+        else (report.skew_reason,)
+    )
 
 
 def _unscored_line(report: RoundReport, status: str, count: int) -> str:

@@ -17,8 +17,8 @@ Groups = Mapping[tuple[str, ...], Sequence[Log]]
 
 # Each column's figure in a round, and its format.
 _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
-    "accuracy": (lambda r: r.accuracy, ".1%"),
-    "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".1%"),
+    "accuracy": (lambda r: r.accuracy, ".3f"),
+    "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".3f"),
     "loss": (lambda r: r.loss if r.accuracy is None else None, ".3g"),
     "NMI": (lambda r: r.nmi, ".2f"),
     "label skew": (lambda r: r.skew, ".2f"),
@@ -54,6 +54,13 @@ def group_runs(logs: Sequence[Log], by: Sequence[str]) -> Groups:
         values = tuple(show_name(str(log.tags.get(name, NO_VALUE))) for name in by)
         groups.setdefault(values, []).append(log)
     return groups
+
+
+def repeated_tags(logs: Sequence[Log]) -> list[str]:
+    """The tags that tell experiments apart, if some were repeated with another "seed"."""
+    names = dict.fromkeys(name for log in logs for name in log.tags if name != "seed")
+    by = [name for name in names if len({str(log.tags.get(name)) for log in logs}) > 1]
+    return by if by and len(group_runs(logs, by)) < len(logs) else []
 
 
 def _order(value: Any) -> tuple[bool, float, str]:

@@ -33,7 +33,7 @@ def render_notebook(rounds: list[RoundReport]) -> str:
             )
             for r in rounds[-_MOST_ROWS:]
         )
-        parts.append(table(("round", measure.title, "data skew", "NMI", "health"), rows))
+        parts.append(table(("round", measure.title, "label skew", "NMI", "health"), rows))
     if shown := histories[:_MOST_ROWS]:
         lowest = ((show_name(h.name), show_nmi(h.last.nmi), h.state) for h in shown)
         parts.append(table((f"client ({len(shown)} of {len(histories):,})", "NMI", ""), lowest))

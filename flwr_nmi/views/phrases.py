@@ -10,6 +10,7 @@ from flwr_nmi.records.reports import (
     WITHHELD,
     Alert,
     AlertKind,
+    Band,
     RoundReport,
     Status,
 )
@@ -21,14 +22,32 @@ WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trai
 
 _MOST_MEMBERS = 3
 
+_SKEW_WORDS = {
+    Band.IID: "none: the clients hold the same mix of classes",
+    Band.LOW: "low: the clients' mixes of classes differ a little",
+    Band.MODERATE: "moderate: the clients' mixes of classes clearly differ",
+    Band.HIGH: "high: the clients' mixes of classes differ widely",
+    Band.EXTREME: "extreme: the clients have few classes in common",
+}
+# How alike the clients' models and the global one are, in each drift band.
+LIKENESS = dict(
+    zip(Band, ("very alike", "alike", "partly alike", "unlike", "unrelated"), strict=True)
+)
+
 TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "NMI": "normalized mutual information: whether a client's model groups the public data as the "
     "global model does, from 0 (unrelated) to 1 (the same)",
-    "drift band": "NMI on a fixed scale from iid to extreme. It rises toward iid as training "
-    "converges, so it is not the data's skew",
-    "skew": "how far a client's mix of labels lies from the federation's, from 0 (the same) to 1 "
-    "(no class in common), as estimated from its model",
-    "accuracy": "the share of the public data that the global model gets right",
+    "drift": "how far one round of local training moves a client's model from the global one. It "
+    "shrinks as training converges, whatever the data",
+    "drift band": "NMI on a fixed scale, from iid (very alike) to extreme (unrelated). It rises "
+    "toward iid as training converges, so it is not the label skew",
+    "label skew": "how far a client's mix of labels lies from the federation's, from 0 (the same, "
+    "or iid) to 1 (no class in common), as estimated from its model. Papers simulate it with a "
+    "Dirichlet split, whose number is the smaller the more it skews",
+    "calibrated band": "the label skew of the simulated clients that drift as the real ones do",
+    "peer NMI": "whether two clients' models group the public data alike, from 0 to 1",
+    "accuracy": "the share of the public data, the samples that the server holds, that the global "
+    "model gets right",
     "balanced accuracy": "the mean over the classes of the share that the global model finds of "
     "each (its recall), so that a rare class counts as much as a common one",
     "loss": "the global model's error on the public data; lower is better",
@@ -63,9 +82,13 @@ class Measure:
         value: float | None = getattr(report, self.term.replace(" ", "_"))
         return value
 
+    @property
+    def style(self) -> str:
+        return ".3g" if self.term == "loss" else ".2f"
+
     def show(self, report: RoundReport) -> str | None:
         value = self.of(report)
-        return None if value is None else format(value, ".3g" if self.term == "loss" else ".1%")
+        return None if value is None else format(value, self.style)
 
 
 def skew_text(report: RoundReport) -> str:
@@ -74,8 +97,14 @@ def skew_text(report: RoundReport) -> str:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
     if reason.startswith(AT_LEAST):
         return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
-    like = "a random split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
-    return f"{band}, like {like}" + (f" ({reason})" if reason else "")
+    like = "a random split (iid)" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
+    return f"{_SKEW_WORDS[band]}, like {like}" + (f" ({reason})" if reason else "")
+
+
+def differences_text(report: RoundReport) -> str:
+    return printable(
+        "; ".join(f"{kind.words}, as {why}" for kind, why in report.differences.items())
+    )
 
 
 def evidence_text(alert: Alert) -> str | None:
@@ -127,8 +156,19 @@ def state_text(last: RoundReport) -> str:
         cause = f", of {printable(last.end.reason)}" if last.end.reason else ""
         return f"{last.end.state} on {show_time(last.end.time)}, at round {last.round}{cause}"
     if last.time is None:
-        return "this older log holds no times, no end, no figures by class and none from the sites"
+        return f"round {last.round} is its last; when, and how the run ended, is {NOT_RECORDED}"
     return f"still running, or stopped unseen; round {last.round} ended on {show_time(last.time)}"
+
+
+def what_it_lacks(last: RoundReport) -> str | None:
+    """Of a log from an earlier release, which is known by the fields that it does not have."""
+    if last.time is not None:
+        return None
+    first = "accuracy, label skew, groups, causes, " * (last.health is None)
+    return (
+        f"an earlier release wrote it, so it holds no {first}times, figures by class or by site, "
+        "evidence, or checks on the run itself"
+    )
 
 
 def names_text(group: tuple[str, ...]) -> str:

@@ -23,7 +23,7 @@ def table(
         Column(
             Text(name),
             justify="right" if name.rstrip("*") in _NUMBERS or name in numbers else "left",
-            no_wrap=name not in ("client", "") and name not in numbers,
+            no_wrap=name not in ("client", "layer", "") and name not in numbers,
             overflow="fold",
         )
         for name in names

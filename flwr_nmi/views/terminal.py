@@ -1,6 +1,5 @@
 """`flwr-nmi show`: a log in the terminal."""
 
-import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import median
@@ -17,9 +16,11 @@ from flwr_nmi.views.clients import (
     Event,
     client_histories,
     events_of,
+    find_client,
     lowest_first,
 )
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
+from flwr_nmi.views.layers import layer_table
 from flwr_nmi.views.phrases import quality_measure, state_text
 from flwr_nmi.views.rich_tables import figure, footnotes, table
 from flwr_nmi.views.sites import own_figures, site_table, sites_text
@@ -27,9 +28,10 @@ from flwr_nmi.views.verdict import (
     MOST_EXPLAINED,
     Tone,
     about_a_client,
+    client_verdict,
     confusions,
     give_verdict,
-    main_classes,
+    label_mix,
 )
 
 _FIRST_ROUNDS, _LAST_ROUNDS, _CLIENTS, _EVENTS, _CLASSES = 3, 8, 5, 4, 10
@@ -47,7 +49,7 @@ def render(
     shown = rounds if number is None else rounds[-1:]
     events = [event for event in events_of(rounds) if number in (None, event.round)]
     if client is not None:
-        history = _find_client(histories, client)
+        history = find_client(histories, client)
         yield _client_verdict(history)
         yield from _story(replace(log, rounds=rounds), history)
         yield from _turns(history, number)
@@ -57,6 +59,7 @@ def render(
         yield _verdict(verdict.tone, verdict.headline, verdict.details)
         yield from _rounds(shown, everything)
         yield from _lowest(histories, everything) if number is None else _round_clients(shown[0])
+        yield from layer_table(shown)
         yield from _sites(shown, everything)
         yield from _events(events, everything)
     yield Text(f"\nLog: {printable(str(log.path))}", "dim")
@@ -106,25 +109,10 @@ def _up_to(rounds: Sequence[RoundReport], number: int) -> list[RoundReport]:
     return list(rounds[: places[-1] + 1])
 
 
-def _find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
-    known = {show_name(history.name): history for history in histories} | {
-        s.name: s for s in histories
-    }
-    if name in known:
-        return known[name]
-    closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
-    hint = f"closest: {closest}" if closest else "it names no clients"
-    raise LogError(f'client "{show_name(name)}" is not in this log; {hint}')
-
-
 def _client_verdict(history: ClientHistory) -> Text:
-    name = show_name(history.name)
-    if concern := about_a_client(history):
-        headline = f"{name} needs attention: {history.state}."
-        return _verdict("bad", headline, [concern.text, *(f"  {note}" for note in concern.notes)])
-    if not history.last.is_measured:
-        return _verdict("unknown", f"Cannot tell: {name} was not scored in its last round.")
-    return _verdict("good", f"{name} has no open alert.")
+    concern = about_a_client(history)
+    details = [concern.text, *(f"  {note}" for note in concern.notes)] if concern else []
+    return _verdict(*client_verdict(history), details)
 
 
 def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
@@ -135,7 +123,7 @@ def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[Rendera
     measure = quality_measure(rounds)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
         **({measure.term.split()[0] + "*" * measure.is_of_part: measure.show} if measure else {}),
-        "data skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
+        "label skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
         "calibrated": lambda r: r.calibrated_band,
     }
     columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
@@ -160,7 +148,7 @@ def _rounds(rounds: Sequence[RoundReport], everything: bool) -> Iterator[Rendera
         yield Text("* Not the sites' model: they keep a part of it to themselves.", "dim")
     if rows:
         yield from footnotes(["balanced accuracy"] * ("balanced" in " ".join(columns)))
-        yield from footnotes(["skew"] * ("data skew" in columns) + ["NMI", "drift band"])
+        yield from footnotes(["label skew"] * ("label skew" in columns) + ["NMI", "drift band"])
 
 
 def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[RenderableType]:
@@ -171,8 +159,8 @@ def _lowest(histories: Sequence[ClientHistory], everything: bool) -> Iterator[Re
             str(history.turns[-1][0]),
             show_nmi(history.last.nmi),
             show_nmi(history.mean),
-            figure(history.skew),
-            history.state or ("" if history.last.band else history.last.status),
+            history.skew_text,
+            history.state,
         ]
         for history in shown
     ]
@@ -203,11 +191,15 @@ def _story(log: Log, history: ClientHistory) -> Iterator[RenderableType]:
     yield from table(
         f"In round {number}, beside its median peer", ("", "its own", "peers", ""), rows
     )
+    note, mix = label_mix(log, history)
     facts = {
         "It seems to label": ", ".join(confusions(history, log.class_names)),
-        "Its label mix, roughly": ", ".join(
-            f"{name} {share:.0%}"
-            for name, share in main_classes(history, log.class_names)[:_CLASSES]
+        f"Its label mix ({note})": ", ".join(
+            f"{name} {share:.0%}" for name, share in mix[:_CLASSES]
+        ),
+        "NMI with its peers": ", ".join(
+            f"{show_name(name)} {show_nmi(value)}"
+            for name, value in sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
         ),
     }
     yield from (Text(f"\n{title}: {text}.") for title, text in facts.items() if text)

@@ -7,19 +7,22 @@ from typing import Literal
 from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
-from flwr_nmi.records.reports import AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Band, Health, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.phrases import (
+    LIKENESS,
     NOT_RECORDED,
     WATCHES_OUTPUTS,
     calibration_text,
+    differences_text,
     evidence_text,
     groups_text,
     names_text,
     quality_measure,
     skew_text,
     state_text,
+    what_it_lacks,
 )
 from flwr_nmi.views.sites import sites_text
 
@@ -29,14 +32,16 @@ _FOR_STATUS = {
     Status.INCOMPATIBLE: "Check that the site runs the same version of the app and the model.",
     Status.COLLAPSED: "Have the site check the scale of its inputs, and lower its learning rate.",
 }
+_FEDPROX = "FedProx, which holds each client near the global model"
 _FOR_SKEW = {
     Band.MODERATE: "If accuracy stalls, try fewer local steps or more clients a round.",
-    Band.HIGH: "If accuracy stalls, try FedProx or a server optimizer such as FedAdam.",
-    Band.EXTREME: "If accuracy stalls, try FedProx, or personalize the model for each client.",
+    Band.HIGH: f"If accuracy stalls, try {_FEDPROX}, or a server optimizer such as FedAdam.",
+    Band.EXTREME: f"If accuracy stalls, try {_FEDPROX}, or personalize the model for each client.",
 }
 _FOR_UNDERSERVED = (
     "Ask the site whether its data has changed, and see that it has a weight in the mean."
 )
+_FOR_AN_OLD_LOG = "Ask the site what changed in its data or code. This log cannot say more."
 _FOR_DAMAGE = (
     "Look for what the clients share: a release, a data source or a learning rate. "
     "Then go back to a checkpoint from before that round."
@@ -77,8 +82,11 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     answers = [
         *_about_run_faults(rounds),
         Answer("Run", state_text(last)),
-        Answer("Data skew", skew_text(last), "skew", remedy),
+        *(Answer("Old log", lacks) for lacks in [what_it_lacks(last)] if lacks),
+        Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
+    if last.differences:
+        answers.append(Answer("The sites also differ in", differences_text(last)))
     quality = [about_the_model(rounds), *_about_the_sites(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
@@ -87,60 +95,99 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
         remedy = "Ask what each group's sites share. Align their data, or train a model for each."
         answers.append(Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy))
     if last.quarantine_is_on:
-        text = f"{names_text(last.quarantined) or 'nobody'} left out in round {last.round}"
+        text = _left_out(rounds)
         reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
         answers.append(Answer("Quarantine", text + reason, "quarantine"))
-    if last.nmi is not None:
+    if last.nmi is not None and last.band:
         clients = plural(last.counts.get(Status.OK, 0), "client")
-        text = f"NMI {show_nmi(last.nmi)} over {clients} in round {last.round}"
-        text += f" (drift band: {last.band})" + f"; {WATCHES_OUTPUTS}" * last.watches_outputs
-        answers.append(Answer("Drift", text, "drift band"))
+        text = (
+            f"the clients' models and the global one are {LIKENESS[last.band]}: NMI "
+            f"{show_nmi(last.nmi)} over {clients} in round {last.round}"
+        )
+        answers.append(
+            Answer("Drift", text + f"; {WATCHES_OUTPUTS}" * last.watches_outputs, "drift")
+        )
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
     if last.unchecked:
         answers.append(Answer("Not checked", printable(last.unchecked)))
     if last.calibrated_band or last.calibration_reason:
-        answers.append(Answer("Calibrated band", calibration_text(last)))
+        answers.append(Answer("Calibrated band", calibration_text(last), "calibrated band"))
     return answers
 
 
+def _left_out(rounds: Sequence[RoundReport]) -> str:
+    """Who is in quarantine, by the round in which that began."""
+    since: dict[str, int] = {}
+    for report in rounds:
+        since = {name: since.get(name, report.round) for name in report.held_after(since)}
+    if WITHHELD in since or not since:
+        names = names_text(rounds[-1].quarantined) or "nobody"
+        return f"{names} left out in round {rounds[-1].round}"
+    by_round: dict[int, tuple[str, ...]] = {}
+    for name, number in since.items():
+        by_round[number] = (*by_round.get(number, ()), name)
+    parts = [f"{names_text(names)} left out since round {n}" for n, names in by_round.items()]
+    return "; ".join(parts[:MOST_EXPLAINED]) + "; and more" * (len(parts) > MOST_EXPLAINED)
+
+
 def _about_run_faults(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
-    told = {a.cause: a for r in rounds for a in r.alerts if a.kind is AlertKind.RUN_FAULT}
+    told = {
+        a.cause: (r.round, a) for r in rounds for a in r.alerts if a.kind is AlertKind.RUN_FAULT
+    }
     for cause, since in rounds[-1].run_faults.items():
-        evidence = evidence_text(told[cause]) if cause in told else None
+        evidence = _dated_evidence(*told[cause]) if cause in told else None
         yield Answer("Cause", f"{cause}, since round {since}", None, advice(cause), None, evidence)
+
+
+def _dated_evidence(number: int, alert: Alert) -> str | None:
+    return (text := evidence_text(alert)) and f"in round {number}, {text}"
 
 
 def about_a_client(history: ClientHistory) -> Answer | None:
     """What is wrong with a client that needs attention, and what to try."""
     if history.trouble is None:
         return None
-    is_underserved = history.trouble == AlertKind.CLIENT_UNDERSERVED
-    alerts = [
-        a
-        for a in history.alerts
-        if (a.kind == history.trouble if is_underserved else a.is_of_drift)
-    ]
-    if history.trouble in tuple(AlertKind) and alerts:
-        text = printable(alerts[-1].message)
-        remedy = _FOR_UNDERSERVED if is_underserved else advice(alerts[-1].cause)
+    if (event := history.open_alert) and event.alert:
+        text, evidence = event.text, _dated_evidence(event.round, event.alert)
+        text += f" (Said in round {event.round}.)" * (event.round != history.now)
+        remedy = advice(history.cause) if history.cause or evidence else _FOR_AN_OLD_LOG
+        if history.trouble == AlertKind.CLIENT_UNDERSERVED:
+            remedy = _FOR_UNDERSERVED
     else:
         text = f"{show_name(history.name)}: {printable(history.last.reason or history.trouble)}."
-        remedy = _FOR_STATUS.get(history.last.status, advice(None))
-    evidence = evidence_text(alerts[-1]) if history.trouble in tuple(AlertKind) and alerts else None
+        remedy, evidence = _FOR_STATUS.get(history.last.status, advice(None)), None
     return Answer(history.state, text, history.trouble, remedy, history.name, evidence)
 
 
+def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
+    name = show_name(history.name)
+    if history.trouble:
+        return "bad", f"{name} needs attention: {history.state}."
+    if not history.last.is_measured:
+        return "unknown", f"Cannot tell: {name} was not scored in its last round."
+    if history.judged_in is None:
+        return "unknown", f"Cannot tell: {name} was in no round that could be judged."
+    return "good", f"{name} is {history.state}."
+
+
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
-    pairs = dict.fromkeys(pair for alert in reversed(history.alerts) for pair in alert.classes)
+    """Those of its open alert. What a client did before it recovered is among its events."""
+    event = history.open_alert
+    pairs = event.alert.classes if event and event.alert else ()
     return [f"{show_class(a, class_names)} as {show_class(b, class_names)}" for a, b in pairs]
 
 
-def main_classes(history: ClientHistory, class_names: Sequence[str]) -> list[tuple[str, float]]:
-    """Its label mix, the largest share first, where that was recorded."""
-    mix = next((s.label_mix for _, s in reversed(history.turns) if s.label_mix), ())
-    largest = sorted(enumerate(mix), key=lambda item: -item[1])
-    return [(show_class(index, class_names), share) for index, share in largest]
+def label_mix(log: Log, history: ClientHistory) -> tuple[str, list[tuple[str, float]]]:
+    """What is to be said of its last recorded mix, and that mix with the largest share first."""
+    for number, score in reversed(history.turns):
+        if score.label_mix:
+            doubt = next(r.skew_reason for r in reversed(log.rounds) if r.round == number)
+            note = f"a rough estimate from its model in round {number}"
+            largest = sorted(enumerate(score.label_mix), key=lambda item: -item[1])
+            shares = [(show_class(index, log.class_names), share) for index, share in largest]
+            return f"{note}; {printable(doubt)}" if doubt else note, shares
+    return "not recorded; label_mix=True records it for a classifier", []
 
 
 def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
@@ -160,7 +207,7 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     peak = "its best so far" if measure.show(now) == measure.show(best) else peak
     text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
     if now.is_unbalanced and now.auc is not None and now.accuracy is not None:
-        text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.1%}"
+        text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.2f}"
     if Cause.PUBLIC_DATA in last.run_faults:
         text += "; but the public data misleads"
     if now.accuracy_reason:

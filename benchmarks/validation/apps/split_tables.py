@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.tables import share_of, table
 from benchmarks.validation.apps.app import AppResult
-from benchmarks.validation.apps.splits import ALIKE, SPLITS, TINY
+from benchmarks.validation.apps.splits import ALIKE, SPLITS
 from benchmarks.validation.apps.trials import AppTrial, draw, run_trials
 from benchmarks.validation.runner import Study
 from flwr_nmi import Band, Difference
@@ -31,7 +31,9 @@ def split_trials(study: Study) -> dict[str, list[AppTrial]]:
         "Dirichlet 0.3": trials(both[ALIKE], 0.3, _MANY_CLASSES),
         "a random split, one class most of the data": trials(both[ALIKE], None, _UNBALANCED),
         "a random split, 20 samples a site": [
-            AppTrial(replace(each, sites=_TINY_SITES, adam=True, is_tiny=True), *TINY, _TINY_ROUNDS)
+            AppTrial(
+                replace(each, sites=_TINY_SITES, adam=True, is_tiny=True), "tiny", _TINY_ROUNDS
+            )
             for each in tiny
         ],
         **{name: trials([name], None, _MANY_CLASSES) for name in SPLITS if ALIKE not in name},

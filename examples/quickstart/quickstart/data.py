@@ -1,7 +1,9 @@
 """A public set for the server, and a partition of the rest for each client."""
 
 import math
+from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +27,8 @@ def load_public(context: Context) -> TensorDataset:
 
 def load_partition(context: Context) -> tuple[Tensor, Tensor]:
     """The partitioner skews labels or sizes. None of Flower's changes inputs or labelling rules."""
-    config, partitioner = context.run_config, _partitioner(context)
-    partitioner.dataset = _splits(str(config["dataset"]))["train"]
-    number = int(context.node_config["partition-id"])
+    config, number = context.run_config, int(context.node_config["partition-id"])
+    partitioner = _partitioner(int(context.node_config["num-partitions"]), **config)
     images, labels = _tensors(partitioner.load_partition(number), context)
     if quarters := number % int(config["scanners"]):
         side = math.isqrt(images.shape[1])
@@ -48,11 +49,18 @@ def _splits(name: str) -> dict[str, Dataset]:
         dataset = Dataset.from_dict({"image": images * (255 / 16), "label": labels})
     else:
         dataset = load_dataset(name, split="train")
-    return dict(dataset.train_test_split(test_size=min(2_000, len(dataset) // 4), seed=0))
+    parts = dataset.train_test_split(test_size=min(2_000, len(dataset) // 4), seed=0)
+    return {part: rows.flatten_indices() for part, rows in parts.items()}
 
 
-def _partitioner(context: Context) -> Partitioner:
-    config, count = context.run_config, int(context.node_config["num-partitions"])
+@cache
+def _partitioner(count: int, **config: Any) -> Partitioner:
+    partitioner = _new_partitioner(count, config)
+    partitioner.dataset = _splits(config["dataset"])["train"]
+    return partitioner
+
+
+def _new_partitioner(count: int, config: Mapping[str, Any]) -> Partitioner:
     label, seed = config["label-column"], int(config["seed"])
     match config["partitioner"]:
         case "iid":

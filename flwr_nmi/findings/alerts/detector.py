@@ -110,7 +110,7 @@ class AlertDetector:
         memory, shifts = self._find_shift(past, memory, z_scores, report.round)
         return memory, replace(
             report,
-            alerts=(*report.alerts, *shifts, *self._alerts(memory, events, turns)),
+            alerts=(*report.alerts, *shifts, *self._alerts(memory, report.round, events, turns)),
             recovered=(
                 *report.recovered,
                 *(n for n, e in events.items() if e is Transition.RECOVERED),
@@ -144,6 +144,7 @@ class AlertDetector:
     def _alerts(
         self,
         memory: AlertMemory,
+        number: int,
         events: Mapping[str, Transition],
         turns: Mapping[str, TurnVerdict],
     ) -> list[Alert]:
@@ -153,7 +154,7 @@ class AlertDetector:
         )
         found = {name: memory.episodes[name] for name, event in events.items() if event in news}
         return [
-            sentences.about_client(name, episode, turns[name], self.class_names)
+            sentences.about_client(name, episode, number, turns[name], self.class_names)
             for name, episode in sorted(found.items(), key=lambda item: -item[1].level)
             if not episode.is_explained
         ]

@@ -8,7 +8,7 @@ from flwr_nmi.findings.alerts.turns import TurnVerdict
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.causes import symptom
 from flwr_nmi.records.reports import Alert, AlertKind, ClientScore, Evidence
-from flwr_nmi.runtime.text import show_class, show_name
+from flwr_nmi.runtime.text import sentence, show_class, show_name
 
 Figures = Mapping[str, float]  # the signals that sentences quote, by name
 
@@ -22,9 +22,9 @@ def typical(scores: Collection[ClientScore]) -> Figures:
 
 
 def about_client(
-    name: str, episode: Episode, turn: TurnVerdict, class_names: Sequence[str]
+    name: str, episode: Episode, number: int, turn: TurnVerdict, class_names: Sequence[str]
 ) -> Alert:
-    """What seems wrong, and then the measurement that shows it."""
+    """What seems wrong, and then the measurement of round `number` that shows it."""
     cause, classes = episode.diagnosis.cause, episode.diagnosis.classes
     what = _relabelling(classes, class_names) if classes else symptom(cause)
     if cause is None and episode.by_labels:
@@ -34,7 +34,10 @@ def about_client(
         how = f"stands apart from its peers since round {episode.since}"
     alarm = turn.strongest
     evidence = alarm.evidence if alarm else ()
-    message = f"{show_name(name)} {how}: {what}. {_figure(evidence, turn, class_names)}".rstrip()
+    message = f"{show_name(name)} {how}: {what}."
+    if evidence:
+        when = "" if number == episode.since else f"in round {number}, "
+        message += " " + sentence(when + _figure(evidence, turn, class_names))
     return Alert(episode.kind, name, message, cause, classes, evidence=evidence)
 
 
@@ -45,14 +48,12 @@ def shifted(number: int, clients: int, now: Figures, before: Figures, evidence: 
 
 
 def _figure(evidence: Sequence[Evidence], turn: TurnVerdict, class_names: Sequence[str]) -> str:
-    if not evidence:
-        return ""
     first, labels = evidence[0], turn.labels
     if labels and evidence is labels.alarm.evidence:
         pair = " from ".join(show_class(label, class_names) for label in labels.pair or ())
         told = f"{pair or 'its own classes apart'} with an AUC of {first.value:.2f}"
-        return f"Its model tells {told}, where a sound one reaches {first.expected:.2f}."
-    return f"The {first.name} is {first.value:z.3g}, where {first.expected:g} is usual."
+        return f"its model tells {told}, where a sound one reaches {first.expected:.2f}"
+    return f"the {first.name} is {first.value:z.3g}, where {first.expected:g} is usual"
 
 
 def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:

@@ -58,9 +58,13 @@ class SkewScale:
         """The skew at a level from 0 to 4, which may lie between two bands."""
         return float(np.interp(level, range(len(Band)), [self.typical(band) for band in Band]))
 
+    @property
+    def bounds(self) -> list[float]:
+        """The skew at which each band after `iid` begins."""
+        return [(low + high) / 2 for low, high in pairwise(map(self.typical, Band))]
+
     def band(self, skew: float) -> Band:
-        cuts = [(low + high) / 2 for low, high in pairwise(map(self.typical, Band))]
-        return list(Band)[int(np.searchsorted(cuts, skew))]
+        return list(Band)[int(np.searchsorted(self.bounds, skew))]
 
 
 def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> float:

@@ -32,6 +32,7 @@ _USUAL_SAMPLES = 300  # a client's, where none says
 _LEAST_OF_CHANCE, _USUAL_ERROR = 0.3, 0.05
 _CALIBRATION_SHARE = 1 / 3
 _DECIMALS = 4
+_TINY = 20  # samples
 
 _BARELY = "local training barely changes the predictions, which hides any skew"
 
@@ -80,6 +81,7 @@ def find_skew(
     if scale.is_mostly_chance:
         reason = f"clients of about {scale.samples:,.0f} samples differ widely by chance alone"
         return memory, _with_estimate(report, SkewEstimate(reason=reason))
+    report = replace(report, skew_bounds=tuple(round(min(b, 1), _DECIMALS) for b in scale.bounds))
     skew = estimate_skew(pool, memory.effort, scale)
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
@@ -171,17 +173,20 @@ def _find(
     )
     if cause:  # extreme skew can itself keep a model from learning, so the estimate stays
         return memory, replace(report, skew_reason=doubt)
-    return memory, _with_doubt_of_inputs(report, now.scorer.backend.classes)
+    return memory, _with_doubt(report, now.scorer.backend.classes)
 
 
-def _with_doubt_of_inputs(report: RoundReport, classes: int | None) -> RoundReport:
-    """The skew is read from outputs, which other inputs or other labelling rules move as well."""
+def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
+    """The skew is read from outputs, which inputs, labelling rules and chance move as well."""
     if report.skew_band is None:
         return report
+    sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
     if difference := report.data_difference:
         doubt = f"it may be wrong, as the sites' {difference.words} differ too"
     elif classes == 2 and report.skew_band is not Band.IID:
         doubt = "with two classes, inputs that differ read the same"
+    elif report.skew_band in (Band.LOW, Band.MODERATE) and min(sizes, default=_TINY) < _TINY:
+        doubt = f"it may be less, as a client of under {_TINY} samples differs by chance alone"
     else:
         return report
     return replace(report, skew_reason="; ".join(filter(None, (report.skew_reason, doubt))))

@@ -1,7 +1,7 @@
 """A run's figures by round, for Plotly. The colours are safe for the colour-blind, in light and
 dark, and every one comes with a shape or a dash of its own."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import cycle, pairwise
 from typing import Any
@@ -9,15 +9,19 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from flwr_nmi.records.reports import Band, RoundReport
+from flwr_nmi.records.reports import WITHHELD, Band, RoundReport
 from flwr_nmi.runtime.text import show_name
-from flwr_nmi.views.clients import ClientHistory, Event
+from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
+from flwr_nmi.views.experiments import Spread
+from flwr_nmi.views.markup import short_ids
+from flwr_nmi.views.phrases import LIKENESS
 
 BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 _GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"
 _OTHERS = (VERMILION, GREEN, PINK, ORANGE, _GREY)
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-_MOST_TRACED = 3
+_MOST_TRACED = _MOST_NAMED = 3
+_MOST_PROFILES = 30
 _MARKS = {
     "alert": ("triangle-down", VERMILION),
     "damage": ("x", VERMILION),
@@ -32,7 +36,12 @@ Series = tuple[Sequence[int], Sequence[float | None]]
 
 def label(name: str) -> str:
     """Plotly reads a subset of HTML in its labels."""
-    return escape(show_name(name), quote=False)
+    return escape(short_ids(show_name(name)), quote=False)
+
+
+def opener(name: str | None) -> str | None:
+    """As a point's `customdata` or a trace's `meta`, it makes a click open that client's story."""
+    return None if name is None or name == WITHHELD else short_ids(show_name(name))
 
 
 def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
@@ -67,19 +76,73 @@ def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
     )
 
 
-def series_chart(lines: Mapping[str, Series], style: str, is_share: bool = False) -> go.Figure:
-    """One line a run. The axis of a share runs from 0 to 1, so that noise looks small."""
+def series_chart(lines: Mapping[str, Series], style: str) -> go.Figure:
+    """One line a run."""
     figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250)
     figure.update_layout(hovermode="x unified", showlegend=True)
-    figure.update_yaxes(range=[0, 1] if is_share else None, tickformat=style)
-    _add_lines(figure, lines)
+    figure.update_yaxes(tickformat=style, hoverformat=style)
+    for (name, series), (colour, dash) in zip(lines.items(), _styles(), strict=False):
+        _add_line(figure, label(name), series, colour, dash, 2.5)
+    return figure
+
+
+def spread_chart(lines: Mapping[str, Mapping[int, Spread | None]], style: str) -> go.Figure:
+    """One line for each group of runs: its mean, in a band of one standard deviation."""
+    figure = series_chart(
+        {n: ([*s], [each.mean if each else None for each in s.values()]) for n, s in lines.items()},
+        style,
+    )
+    figure.layout.height += 60
+    for spreads, (colour, _) in zip(lines.values(), _styles(), strict=False):
+        known = [(n, s.mean, s.deviation) for n, s in spreads.items() if s and s.deviation]
+        outline = [(n, mean + gap) for n, mean, gap in known]
+        outline += [(n, mean - gap) for n, mean, gap in reversed(known)]
+        figure.add_scatter(
+            x=[number for number, _ in outline],
+            y=[value for _, value in outline],
+            mode="none",
+            fill="toself",
+            fillcolor=colour,
+            opacity=0.2,
+            hoverinfo="skip",
+            showlegend=False,
+        )
+    return figure
+
+
+def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
+    """The axis runs from 0 to 1, so that noise looks small. An old log has no `bounds`."""
+    figure.update_yaxes(range=[0, 1], showgrid=not bounds)
+    figure.layout.height += 50
+    names = ("none" if band is Band.IID else str(band) for band in Band)
+    return (
+        _shaded(figure, zip(names, pairwise([0, *bounds, 1]), strict=False)) if bounds else figure
+    )
+
+
+def with_drift_bands(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
+    figure.update_layout(height=320, hovermode="x unified", showlegend=True)
+    ticks = [0, *thresholds, 1]
+    figure.update_yaxes(range=[0, 1.02], tickvals=ticks, hoverformat=".2f", showgrid=False)
+    return _shaded(figure, zip(LIKENESS.values(), pairwise([1, *thresholds, 0]), strict=True))
+
+
+def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]]) -> go.Figure:
+    """Each band has its name, and is darker than the one before."""
+    for level, (name, edges) in enumerate(bands):
+        shade = f"rgba(138, 143, 152, {0.03 + 0.05 * level:.3f})"
+        across: dict[str, Any] = {"xref": "paper", "x0": 0, "x1": 1, "y0": edges[0], "y1": edges[1]}
+        figure.add_shape(type="rect", fillcolor=shade, line_width=0, layer="below", **across)
+        corner: dict[str, Any] = {"xref": "paper", "x": 0, "xanchor": "left", "y": sum(edges) / 2}
+        figure.add_annotation(text=name, showarrow=False, **corner)
     return figure
 
 
 def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
     """In a strip above the plot, with a row for each kind, so that none hides another."""
-    by_kind = {kind: [e.round for e in events if e.kind == kind] for kind in _MARKS}
-    present = {kind: rounds for kind, rounds in by_kind.items() if rounds}
+    present: dict[str, dict[int, list[str | None]]] = {}
+    for event in (event for event in events if event.kind in _MARKS):
+        present.setdefault(event.kind, {}).setdefault(event.round, []).append(event.client)
     if not present:
         return figure
     strip = 13 * len(present)
@@ -91,13 +154,13 @@ def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
     )
     for row, (kind, rounds) in enumerate(present.items()):
         symbol, colour = _MARKS[kind]
-        numbers, counts = np.unique(rounds, return_counts=True)
         figure.add_scatter(
             name=kind,
-            x=numbers.tolist(),
-            y=[row] * len(numbers),
+            x=list(rounds),
+            y=[row] * len(rounds),
             yaxis="y2",
-            text=counts.tolist(),
+            text=[_who(clients) for clients in rounds.values()],
+            customdata=[next(filter(None, map(opener, each)), None) for each in rounds.values()],
             mode="markers",
             marker={"symbol": symbol, "size": 10, "color": colour},
             cliponaxis=False,
@@ -106,12 +169,18 @@ def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
     return figure
 
 
+def _who(clients: Sequence[str | None]) -> str:
+    names = dict.fromkeys("the run" if name is None else label(name) for name in clients)
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(list(names)[:_MOST_NAMED]) + more
+
+
 def rounds_chart(
     rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], thresholds: Sequence[float]
 ) -> go.Figure:
     """The mean over shaded bands, with the spread and the clients in trouble."""
     numbers = [report.round for report in rounds]
-    figure = _banded_figure(numbers, thresholds)
+    figure = with_drift_bands(new_figure(numbers, 320), thresholds)
     spreads = [_spread(report) for report in rounds]
     _add_range(figure, "lowest to highest", numbers, [s and (s[0], s[3]) for s in spreads], 0.15)
     if max(len(report.clients) for report in rounds) >= 8:
@@ -121,41 +190,29 @@ def rounds_chart(
     for history, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
         series = [n for n, _ in history.turns], [score.nmi for _, score in history.turns]
         _add_line(figure, label(history.name), series, colour, dash, 2)
+        figure.data[-1].meta = opener(history.name)
     return figure
 
 
-def lines_chart(lines: Mapping[str, Series], thresholds: Sequence[float]) -> go.Figure:
-    """One line a layer, or a run."""
-    figure = _banded_figure([n for numbers, _ in lines.values() for n in numbers], thresholds)
-    _add_lines(figure, lines)
+def depth_chart(report: RoundReport, thresholds: Sequence[float]) -> go.Figure:
+    """One round's NMI from layer to layer: the mean, and a thin line for each client."""
+    layers = report.layers or {}
+    places = list(range(len(layers)))
+    figure = with_drift_bands(new_figure(places, 320), thresholds)
+    figure.update_layout(hovermode="closest", showlegend=False)
+    figure.update_xaxes(
+        title="layer", tickvals=places, ticktext=[*map(label, layers)], automargin=True
+    )
+    scored = [(name, score.layers) for name, score in lowest_first(report) if score.layers]
+    for name, own in scored[:_MOST_PROFILES]:
+        _add_line(figure, label(name), (places, [*map(own.get, layers)]), _GREY, "solid", 1)
+        figure.data[-1].meta = opener(name)
+    _add_line(figure, "mean", (places, list(layers.values())), BLUE, "solid", 3)
     return figure
 
 
-def _add_lines(figure: go.Figure, lines: Mapping[str, Series]) -> None:
-    styles = zip(lines.items(), cycle((BLUE, *_OTHERS)), cycle(_DASHES), strict=False)
-    for (name, series), colour, dash in styles:
-        _add_line(figure, label(name), series, colour, dash, 2.5)
-
-
-def _banded_figure(numbers: Sequence[int], thresholds: Sequence[float]) -> go.Figure:
-    figure = new_figure(numbers, 320)
-    figure.update_layout(hovermode="x unified", showlegend=True)
-    ticks = [0, *thresholds, 1]
-    figure.update_yaxes(range=[0, 1.02], tickvals=ticks, showgrid=False)
-    for band, (top, bottom) in zip(Band, pairwise([1, *thresholds, 0]), strict=True):
-        shade = f"rgba(138, 143, 152, {0.03 + 0.05 * band.level:.3f})"
-        across: dict[str, Any] = {"xref": "paper", "x0": 0, "x1": 1, "y0": bottom, "y1": top}
-        figure.add_shape(type="rect", fillcolor=shade, line_width=0, layer="below", **across)
-        figure.add_annotation(
-            text=str(band),
-            xref="paper",
-            x=0,
-            xanchor="left",
-            y=bottom,
-            yanchor="bottom",
-            showarrow=False,
-        )
-    return figure
+def _styles() -> Iterator[tuple[str, str]]:
+    return zip(cycle((BLUE, *_OTHERS)), cycle(_DASHES))
 
 
 def _add_line(
@@ -168,7 +225,7 @@ def _add_line(
         mode="lines+markers",
         marker_size=6 if len(series[0]) <= 60 else 3,
         line={"color": colour, "dash": dash, "width": width},
-        hovertemplate="%{y:.3f}",
+        hovertemplate="%{y}",
     )
 
 
@@ -186,9 +243,9 @@ def _add_range(
             x=[number for number, _, _ in drawn],
             base=[low for _, low, _ in drawn],
             y=[high - low for _, low, high in drawn],
-            customdata=[f"{low:.3f} to {high:.3f}" for _, low, high in drawn],
+            hovertext=[f"{low:.2f} to {high:.2f}" for _, low, high in drawn],
             marker={"color": f"rgba(43, 140, 203, {opacity})", "line_width": 0},
-            hovertemplate="%{customdata}",
+            hovertemplate="%{hovertext}",
         )
         figure.update_layout(barmode="overlay", bargap=0)
 

@@ -1,4 +1,4 @@
-"""Clients by rounds: blue for a score, an orange cross for not measured, blank for not sampled."""
+"""Clients by rounds, and clients by clients. Blue is a score, and an orange cross is none."""
 
 from collections.abc import Sequence
 from html import escape
@@ -6,11 +6,15 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
+from scipy.cluster.hierarchy import leaves_list, linkage
+from scipy.spatial.distance import squareform
 
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
-from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure
+from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure, opener
+from flwr_nmi.views.markup import short_ids
 
 NAMED_ROWS = 30
 
@@ -49,7 +53,7 @@ def heat_map(
         zmax=1,
         colorscale=_BLUES,
         showscale=False,
-        hovertemplate="%{y}<br>round %{x}: NMI %{z:.3f}<extra></extra>",
+        hovertemplate="%{y}<br>round %{x}: NMI %{z:.2f}<extra></extra>",
         **grid,
     )
     if not np.isnan(unscored).all():
@@ -75,9 +79,10 @@ def heat_map(
             mode="markers",
             marker={"symbol": "triangle-down", "size": 12, "color": VERMILION},
             marker_line={"color": "white", "width": 1.5},
-            hoverinfo="skip",
+            hovertemplate="%{y}<br>round %{x}: alert<extra></extra>",
         )
-    figure.update_layout(showlegend=False, margin_t=10)
+    # The script opens the story of the row that was clicked.
+    figure.update_layout(showlegend=False, margin_t=10, meta=_rows([h.name for h in histories]))
     figure.update_yaxes(
         type="category",
         range=[len(histories) - 0.5, -0.5],
@@ -93,7 +98,46 @@ def heat_map(
     return figure
 
 
+def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
+    """NMI between the clients of one round, with like ones side by side."""
+    peers = {name: score.peer_nmi for name, score in report.clients.items() if score.peer_nmi}
+    values = np.array([[own.get(other, np.nan) for other in peers] for own in peers.values()])
+    order = _like_ones_together(values)
+    names = [list(peers)[place] for place in order]
+    labels, short = [label(name) for name in names], [label(_shortened(name)) for name in names]
+    figure = new_figure(range(len(names)), 150 + 26 * len(names))
+    figure.add_heatmap(
+        x=labels,
+        y=labels,
+        z=values[np.ix_(order, order)],
+        zmin=floor,
+        zmax=1,
+        colorscale=_BLUES,
+        showscale=False,
+        xgap=1,
+        ygap=1,
+        hoverongaps=False,
+        hovertemplate="%{y} and %{x}<br>NMI %{z:.2f}<extra></extra>",
+    )
+    axis: dict[str, Any] = {"type": "category", "tickvals": labels, "ticktext": short, "ticks": ""}
+    axis |= {"automargin": True, "showgrid": False, "title": None, "constrain": "domain"}
+    figure.update_xaxes(tickangle=-90, constraintoward="left", **axis)
+    figure.update_yaxes(range=[len(names) - 0.5, -0.5], scaleanchor="x", **axis)
+    return figure.update_layout(meta=_rows(names))
+
+
+def _like_ones_together(values: Floats) -> list[int]:
+    if len(values) < 3:
+        return list(range(len(values)))
+    distances = squareform(1 - np.nan_to_num(values), checks=False)
+    return list(leaves_list(linkage(distances, "average", optimal_ordering=True)).tolist())
+
+
+def _rows(names: Sequence[str]) -> dict[str, Any]:
+    return {"rows": {label(name): opener(name) for name in names}}
+
+
 def _shortened(name: str) -> str:
     """So that a phone has room left for the cells. Hovering gives the whole name."""
-    name, half = show_name(name), _LONGEST_LABEL // 2
+    name, half = short_ids(show_name(name)), _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"

@@ -1,6 +1,7 @@
 "use strict";
 
 const ROWS_AT_ONCE = 1000;
+const WATCH_MILLISECONDS = 1000;
 const CHART_OPTIONS = { responsive: true, displayModeBar: false };
 const dialog = document.querySelector("dialog");
 
@@ -19,15 +20,39 @@ function drawVisibleCharts() {
     if (!chart.closest("details:not([open])")) {
       const { data, layout } = dataOf(chart);
       Plotly.newPlot(chart, data, layout, CHART_OPTIONS);
+      chart.on("plotly_click", ({ points, event }) => openClicked(chart, points, event));
     }
   }
+}
+
+// A click reports every point of its round, so the one nearest to the pointer is taken.
+function openClicked(chart, points, event) {
+  const y = event.clientY - chart.getBoundingClientRect().top;
+  const distance = (point) => Math.abs(point.yaxis._offset + point.yaxis.d2p(point.y) - y);
+  const point = points.toSorted((a, b) => distance(a) - distance(b))[0];
+  openByName(chart, point.customdata ?? point.data.meta ?? chart.layout.meta?.rows[point.y]);
+}
+
+function openByName(place, name) {
+  const index = runs.findIndex((run) => run.section.contains(place));
+  if (runs[index]?.clients.some((client) => client.name === name)) {
+    history.pushState({ story: [index, name] }, "");  // so that Back closes it
+    showStory();
+  }
+}
+
+function showStory() {
+  const [index, name] = history.state?.story ?? [];
+  const client = runs[index]?.clients.find((each) => each.name === name);
+  if (client) openStory(client, runs[index]);
+  else dialog.close();
 }
 
 const COLUMNS = [
   { title: "client", key: (c) => c.name, cell: (c) => element("button", { className: "client" }, c.name) },
   { title: "state", key: (c) => c.rank, cell: (c) => element("span", { className: c.concern ? "alerted" : "" }, c.state) },
   { title: "NMI", key: (c) => c.nmi, cell: (c) => c.nmiText },
-  { title: "skew", key: (c) => c.skew, cell: (c) => c.skew?.toFixed(2) ?? "-" },
+  { title: "label skew", key: (c) => c.skew, cell: (c) => c.skewText },
   { title: "group", key: (c) => c.group, cell: (c) => c.group ?? "-", className: "wide" },
   { title: "alerts", key: (c) => c.alerts.length, cell: (c) => c.alerts.length, className: "wide" },
   { title: "turns", key: (c) => c.count, cell: (c) => c.count, className: "wide" },
@@ -43,41 +68,49 @@ function sorted(clients, column, direction) {
   });
 }
 
+const wordsIn = (text) => text.toLowerCase().split(/[\s\-_.:/]+/).filter(Boolean);
+
+// Returns functions that give and take the table's search, order and place.
 function buildTable(holder, clients) {
   const columns = COLUMNS.filter((column) => clients.some((client) => column.key(client) != null));
-  const search = element("input", { type: "search", placeholder: "Search by name or state", ariaLabel: "Search clients" });
+  const search = element("input", { type: "search", placeholder: "Search by name, state or cause", ariaLabel: "Search clients" });
   const count = element("span", { className: "note", role: "status" });
   const more = element("button", { className: "link" }, "Show more");
   const body = element("tbody");
-  let [by, direction, limit] = [columns[1], 1, ROWS_AT_ONCE];
+  const scroller = element("div", { className: "scroller" });
+  let view = { by: "state", direction: 1, limit: ROWS_AT_ONCE };
 
-  const heads = columns.map((column) => {
-    const onclick = () => {
-      [by, direction] = [column, by === column ? -direction : 1];
-      fill();
-    };
-    return element("th", { scope: "col", className: column.className ?? "" }, element("button", { onclick }, column.title));
+  const heads = columns.map(({ title, className = "" }) => {
+    const onclick = () => show({ by: title, direction: view.by === title ? -view.direction : 1 });
+    return element("th", { scope: "col", className }, element("button", { onclick }, title));
   });
   const rowOf = (client) =>
     element("tr", {}, columns.map((column) => element("td", { className: column.className ?? "" }, column.cell(client))));
 
-  function fill() {
-    const wanted = search.value.trim().toLowerCase();
-    const found = clients.filter((c) => `${c.name}\n${c.state}`.toLowerCase().includes(wanted));
-    body.replaceChildren(...sorted(found, by, direction).slice(0, limit).map((c) => (c.row ??= rowOf(c))));
-    heads.forEach((head, index) => (head.ariaSort = columns[index] !== by ? "none" : direction > 0 ? "ascending" : "descending"));
+  function show(changes, top = 0) {
+    view = { ...view, ...changes };
+    const words = wordsIn(search.value);
+    const found = clients.filter((c) => words.every((word) => `${c.name} ${c.fullName} ${c.state}`.toLowerCase().includes(word)));
+    const by = columns.find((column) => column.title === view.by);
+    body.replaceChildren(...sorted(found, by, view.direction).slice(0, view.limit).map((c) => (c.row ??= rowOf(c))));
+    heads.forEach((head, index) => (head.ariaSort = columns[index] !== by ? "none" : view.direction > 0 ? "ascending" : "descending"));
     count.textContent = `${found.length.toLocaleString()} of ${clients.length.toLocaleString()} clients. Choose one to see its story.`;
-    more.hidden = found.length <= limit;
+    more.hidden = found.length <= view.limit;
+    scroller.scrollTop = top;
   }
 
-  search.oninput = fill;
-  more.onclick = () => {
-    limit += ROWS_AT_ONCE;
-    fill();
+  search.oninput = () => show({});
+  more.onclick = () => show({ limit: view.limit + ROWS_AT_ONCE }, scroller.scrollTop);
+  scroller.append(element("table", {}, element("thead", {}, element("tr", {}, heads)), body), more);
+  holder.append(search, count, scroller);
+  show({});
+  return {
+    save: () => ({ view, search: search.value, top: scroller.scrollTop }),
+    restore: (saved) => {
+      search.value = saved.search;
+      show(saved.view, saved.top);
+    },
   };
-  const table = element("table", {}, element("thead", {}, element("tr", {}, heads)), body);
-  holder.append(search, count, element("div", { className: "scroller" }, table, more));
-  fill();
 }
 
 // Column 0 is the round, and each signal has one after it.
@@ -123,8 +156,7 @@ function mixOf(client) {
     element("meter", { value: share, ariaLabel: name }),
     element("span", {}, `${Math.round(100 * share)}%`),
   ]);
-  const note = bars.length ? "A rough estimate from its model." : "Not recorded. label_mix=True records it for a classifier.";
-  return [element("h3", {}, "Label mix"), element("p", { className: "note" }, note), element("div", { className: "mix" }, bars)];
+  return [element("h3", {}, "Label mix"), element("p", { className: "note" }, client.mixNote), element("div", { className: "mix" }, bars)];
 }
 
 function openStory(client, run) {
@@ -133,7 +165,13 @@ function openStory(client, run) {
     .map((signal, index) => ({ ...signal, values: column(index + 1), holder: element("div", { className: "chart" }) }))
     .filter((signal) => signal.values.some(Number.isFinite));
   const close = element("button", { className: "link", onclick: () => dialog.close() }, "Close");
-  const facts = [client.state, `last seen in round ${client.last}`, client.group && `in group ${client.group}`];
+  const facts = [
+    `Run ${run.name}`,
+    client.fullName !== client.name && `node ${client.fullName}`,
+    client.state,
+    `last seen in round ${client.last}`,
+    client.group && `in group ${client.group}`,
+  ];
   dialog.querySelectorAll(".chart").forEach((chart) => Plotly.purge(chart));
   dialog.replaceChildren(
     element("header", {}, element("h2", { id: "story-title" }, client.name), close),
@@ -153,14 +191,58 @@ function openStory(client, run) {
   for (const { holder, values, peers } of signals) drawSignal(holder, client, column(0), values, peers);
 }
 
-for (const holder of document.querySelectorAll(".clients")) {
+// A watched report is rewritten after each round. A page from a file may not fetch that file, but
+// it may run a script beside it, which says whether the report has changed.
+function watch(address, ours) {
+  const folds = () => [...document.querySelectorAll("main details")];
+  const titles = () => folds().map((fold) => fold.firstChild.textContent.replace(/\d+/g, ""));
+  const saved = history.state?.place;
+  if (saved) {
+    const open = [...saved.open];
+    titles().forEach((title, index) => {
+      const at = open.findIndex(([each]) => each === title);
+      if (at >= 0) folds()[index].open = open.splice(at, 1)[0][1];
+    });
+    drawVisibleCharts();
+    saved.tables.forEach((table, index) => runs[index]?.table.restore(table));
+    scrollTo(0, saved.top);
+    dialog.scrollTop = saved.storyTop;
+  }
+  window.reportIs = (stamp) => {
+    if (stamp === ours) return;
+    const open = titles().map((title, index) => [title, folds()[index].open]);
+    const place = { open, tables: runs.map((run) => run.table.save()), top: scrollY, storyTop: dialog.scrollTop };
+    history.scrollRestoration = "manual";
+    history.replaceState({ ...history.state, place }, "");
+    location.reload();
+  };
+  const ask = () => {
+    const script = element("script", { src: `${address}?${Date.now()}` });
+    script.onload = () => {
+      script.remove();
+      setTimeout(ask, WATCH_MILLISECONDS);
+    };
+    document.head.append(script);
+  };
+  setTimeout(ask, WATCH_MILLISECONDS);
+}
+
+const runs = [...document.querySelectorAll(".clients")].map((holder) => {
   const run = dataOf(holder);
   run.clients.forEach((client, rank) => (client.rank = rank));
-  buildTable(holder, run.clients);
-  holder.closest(".run").addEventListener("click", ({ target }) => {
-    const client = target.matches("button.client") && run.clients.find((c) => c.name === target.textContent);
-    if (client) openStory(client, run);
-  });
-}
+  return { ...run, section: holder.closest(".run"), table: buildTable(holder, run.clients) };
+});
+document.addEventListener("click", ({ target }) => target.matches("button.client") && openByName(target, target.textContent));
 document.addEventListener("toggle", drawVisibleCharts, true);
-setTimeout(drawVisibleCharts);
+addEventListener("popstate", showStory);
+dialog.addEventListener("close", () => !dialog.open && history.state?.story && history.back());
+dialog.addEventListener("click", ({ target, clientX: x, clientY: y }) => {
+  const box = dialog.getBoundingClientRect();
+  if (target === dialog && (x < box.left || x > box.right || y < box.top || y > box.bottom)) dialog.close();
+});
+setTimeout(() => {
+  drawVisibleCharts();
+  showStory();
+  const stamp = dataOf(dialog);
+  if (stamp) watch(...stamp);
+});

@@ -1,86 +1,80 @@
 """The parts of the page for one run, in the order of an operator's questions."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
-
-import plotly.graph_objects as go
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import WITHHELD
-from flwr_nmi.runtime.text import plural, show_name
+from flwr_nmi.runtime.text import plural
 from flwr_nmi.views.clients import ClientHistory, Event, events_of
-from flwr_nmi.views.html.charts import lines_chart, mark_events, rounds_chart, series_chart
-from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map
+from flwr_nmi.views.comparison import experiment_of, scoring_of
+from flwr_nmi.views.html import charts
+from flwr_nmi.views.html.elements import (
+    banner,
+    card,
+    chart,
+    client_button,
+    data_script,
+    folded,
+    note,
+)
+from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
 from flwr_nmi.views.html.stories import stories
-from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.phrases import TERMS, explain, quality_measure
+from flwr_nmi.views.layers import latest_with_layers
+from flwr_nmi.views.markup import NODE_ID, html_table, table, tag, wrap
+from flwr_nmi.views.phrases import evidence_text, quality_measure
 from flwr_nmi.views.sites import site_table
 from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 5, 8, 1_000, 2_000
 _SITE_COLUMNS = 8
-_SIGNS = {"good": "✓", "bad": "!", "unknown": "?"}
-_KEY = (
-    '<p class="key"><span><i class="low"></i>low NMI</span>'
-    '<span><i class="high"></i>high NMI</span>'
+_USUAL_FLOOR = 0.6
+_MARKS = (
     '<span><i class="unscored">&times;</i>not measured</span><span><i></i>not sampled</span>'
-    "<span><b>▼</b>alert</span></p>"
+    "<span><b>▼</b>alert</span>"
+)
+_NODE_IDS = (
+    "Clients without a name go by Flower's node id, which is shortened here. To see names, add "
+    "client_name_mod to the ClientApp's mods."
 )
 
 
-def run_sections(log: Log, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
+def lowest_nmi(logs: Sequence[Log]) -> float:
+    """The score that gets the darkest blue, in every heat map of a page."""
+    lowest = (report.nmi_min for log in logs for report in log.rounds)
+    return min([_USUAL_FLOOR, *(value for value in lowest if value is not None)])
+
+
+def run_sections(
+    name: str, log: Log, histories: Sequence[ClientHistory], heading: str, floor: float
+) -> Iterator[str]:
     verdict = give_verdict(log, histories)
-    sign = f'<span class="sign" aria-hidden="true">{_SIGNS[verdict.tone]}</span>'
-    yield wrap("div", [sign, tag("strong", verdict.headline)], f"verdict {verdict.tone}")
+    yield banner(verdict.tone, verdict.headline)
     if log.warning:
         yield tag("p", f"Warning: {log.warning}.", "warning")
     if log.rounds:
-        events = events_of(log.rounds)
-        answers = about_the_run(log.rounds)
-        yield wrap(
-            "div", (_card(answer) for answer in answers if answer.term != "groups"), "answers"
-        )
+        events, answers = events_of(log.rounds), about_the_run(log.rounds)
+        yield from (tag("p", f"{a.topic}: {a.text}.", "note") for a in answers if a.topic == "Run")
         yield from _concerns(histories, heading)
+        shown = (answer for answer in answers if answer.term != "groups" and answer.topic != "Run")
+        yield wrap("div", map(card, shown), "answers")
         yield from _groups(log, answers, heading)
         yield from _sites(log, heading)
         yield from _charts(log, histories, events, heading)
-        yield from _clients(log, histories, heading)
-        yield from _events(events, heading)
+        yield from _clients(name, log, histories, heading, floor)
+        yield from _peers(log, heading, floor)
+        yield from _events(events, {history.name for history in histories}, heading)
     yield _settings(log)
 
 
-def chart(figure: go.Figure) -> str:
-    return f'<div class="chart"></div>{_data(figure.to_json())}'
-
-
-def note(*terms: str) -> str:
-    return tag(
-        "p", " ".join(explain(term) for term in dict.fromkeys(terms) if term in TERMS), "note"
-    )
-
-
-def _card(answer: Answer) -> str:
-    parts = [tag("span", answer.topic, "topic"), tag("p", answer.text, "text")]
-    for title, text in (("Evidence", answer.evidence), ("Try", answer.advice)):
-        parts += [wrap("p", [f"<b>{title}:</b> ", tag("span", text)])] if text else []
-    parts += [note(answer.term)] if answer.term else []
-    parts += [_opener(answer.client)] if answer.client is not None else []
-    return wrap("div", parts, "card")
-
-
-def _opener(name: str) -> str:
-    """The script finds the client by this text."""
-    return tag("button", show_name(name), "client")
-
-
 def _concerns(histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
-    cards = [_card(concern) for concern in map(about_a_client, histories[:_MOST_LISTED]) if concern]
+    cards = [card(concern) for concern in map(about_a_client, histories[:_MOST_LISTED]) if concern]
     if cards:
         yield tag(heading, "Who needs attention")
         yield wrap("div", cards[:_OPEN_CONCERNS], "concerns")
     if rest := cards[_OPEN_CONCERNS:]:
-        yield _folded(plural(len(rest), "more client"), wrap("div", rest, "concerns"))
+        yield folded(plural(len(rest), "more client"), wrap("div", rest, "concerns"))
 
 
 def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
@@ -92,7 +86,7 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
             "div",
             [
                 tag("span", f"Group {number}: {plural(len(group), 'client')}", "topic"),
-                wrap("div", (_opener(name) for name in group if name != WITHHELD), "members"),
+                wrap("div", (client_button(name) for name in group if name != WITHHELD), "members"),
             ],
             "card",
         )
@@ -115,66 +109,90 @@ def _charts(
     rounds, numbers = log.rounds, [report.round for report in log.rounds]
     if measure := quality_measure(rounds):
         line = {measure.term: (numbers, [measure.of(report) for report in rounds])}
-        figure = mark_events(series_chart(line, ".3g" if measure.term == "loss" else ".0%"), events)
+        figure = charts.mark_events(charts.series_chart(line, measure.style), events)
         yield from (tag(heading, measure.title.capitalize()), note(measure.term), chart(figure))
     if any(report.skew is not None for report in rounds):
-        figure = series_chart({"skew": (numbers, [r.skew for r in rounds])}, ".2f", is_share=True)
-        yield from (tag(heading, "Data skew"), note("skew"), chart(mark_events(figure, events)))
-    yield from (tag(heading, "Drift"), note("NMI", "drift band"))
-    yield chart(mark_events(rounds_chart(rounds, histories, log.thresholds), events))
-    if layers := dict.fromkeys(layer for report in rounds for layer in report.layers or ()):
-        lines = {name: (numbers, [(r.layers or {}).get(name) for r in rounds]) for name in layers}
-        yield from (tag(heading, "NMI by layer"), chart(lines_chart(lines, log.thresholds)))
+        figure = charts.series_chart({"label skew": (numbers, [r.skew for r in rounds])}, ".2f")
+        bounds = next((r.skew_bounds for r in reversed(rounds) if r.skew_bounds), ())
+        figure = charts.mark_events(charts.with_skew_bands(figure, bounds), events)
+        yield from (tag(heading, "Label skew"), note("label skew"), chart(figure))
+    yield from (tag(heading, "Drift"), note("drift", "NMI"))
+    yield chart(charts.mark_events(charts.rounds_chart(rounds, histories, log.thresholds), events))
+    if latest := latest_with_layers(rounds):
+        yield tag(heading, f"Drift by layer, in round {latest.round}")
+        yield tag("p", "The thick line is the mean NMI, and each thin one a client's.", "note")
+        yield chart(charts.depth_chart(latest, log.thresholds))
+        lines = {
+            n: (numbers, [(r.layers or {}).get(n) for r in rounds]) for n in latest.layers or ()
+        }
+        figure = charts.with_drift_bands(charts.series_chart(lines, ".2f"), log.thresholds)
+        yield from (tag(heading, "NMI by layer and round"), chart(figure))
 
 
-def _clients(log: Log, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
+def _clients(
+    name: str, log: Log, histories: Sequence[ClientHistory], heading: str, floor: float
+) -> Iterator[str]:
     yield tag(heading, "Clients")
     if not histories:
         yield tag("p", "This log names no client, as with per_client=False.")
         return
-    data = json.dumps(stories(log, histories), separators=(",", ":"), allow_nan=False)
-    yield f'<div class="clients"></div>{_data(data)}'
-    yield note("NMI", "skew", *(h.trouble for h in histories if h.trouble))
-    floor = min([0.6, *(r.nmi_min for r in log.rounds if r.nmi_min is not None)])
+    data = json.dumps(stories(log, histories, name), separators=(",", ":"), allow_nan=False)
+    yield f'<div class="clients"></div>{data_script(data)}'
+    if any(NODE_ID.fullmatch(history.name) for history in histories):
+        yield tag("p", _NODE_IDS, "note")
+    yield note("NMI", "label skew", *(history.trouble for history in histories))
     is_everyone = len(histories) <= NAMED_ROWS
     yield tag(heading, "Clients by round" if is_everyone else f"The {NAMED_ROWS} lowest, by round")
-    yield _KEY + chart(heat_map(log.rounds, histories[:NAMED_ROWS], floor))
+    yield _key(floor, _MARKS) + chart(heat_map(log.rounds, histories[:NAMED_ROWS], floor))
     if not is_everyone:
         overview = histories[:_MOST_ROWS]
         title = f"An overview of {len(overview):,} clients"
-        yield _folded(title, chart(heat_map(log.rounds, overview, floor)))
+        yield folded(title, chart(heat_map(log.rounds, overview, floor)))
 
 
-def _events(events: Sequence[Event], heading: str) -> Iterator[str]:
-    latest, columns = events[::-1][:_MOST_LISTED], ("round", "kind", "what happened")
-    rows = [(f"Round {e.round}", e.term, e.text) for e in latest]
-    if rows:
+def _peers(log: Log, heading: str, floor: float) -> Iterator[str]:
+    compared = (r for r in reversed(log.rounds) if any(s.peer_nmi for s in r.clients.values()))
+    if report := next(compared, None):
+        floor = min(
+            floor, *(v for s in report.clients.values() for v in (s.peer_nmi or {}).values())
+        )
+        yield tag(heading, f"NMI between the clients, in round {report.round}")
+        yield note("peer NMI") + tag("p", "Like clients stand side by side.", "note")
+        yield _key(floor) + chart(peer_matrix(report, floor))
+
+
+def _key(floor: float, marks: str = "") -> str:
+    return f'<p class="key"><span>NMI {floor:.2f} <i class="scale"></i>1.00</span>{marks}</p>'
+
+
+def _events(events: Sequence[Event], clients: Container[str], heading: str) -> Iterator[str]:
+    def row(event: Event) -> list[str]:
+        what = tag("span", event.text)
+        if evidence := event.alert and evidence_text(event.alert):
+            what += tag("p", f"Evidence: {evidence}.", "note")
+        who = client_button(event.client) if event.client and event.client in clients else ""
+        return [tag("span", f"Round {event.round}"), tag("span", event.term), what, who]
+
+    latest, columns = events[::-1][:_MOST_LISTED], ("round", "kind", "what happened", "client")
+    if latest:
         yield tag(heading, "Alerts and other events")
-        yield table(columns, rows[:_OPEN_EVENTS], "stacked events")
-    if earlier := rows[_OPEN_EVENTS:]:
+        yield html_table(columns, map(row, latest[:_OPEN_EVENTS]), "stacked events")
+    if earlier := latest[_OPEN_EVENTS:]:
         title = plural(len(earlier), "earlier event")
-        title += f", of {len(events):,} in all" if len(events) > len(rows) else ""
-        yield _folded(title, table(columns, earlier, "stacked events"))
-    if terms := [kind for _, kind, _ in rows if kind in TERMS]:
-        yield note(*terms)
+        title += f", of {len(events):,} in all" if len(events) > len(latest) else ""
+        yield folded(title, html_table(columns, map(row, earlier), "stacked events"))
+    if latest:
+        yield note(*(event.term for event in latest))
 
 
 def _settings(log: Log) -> str:
     data = {f"public {key}": value for key, value in log.header["data"].items()}
-    facts = {"log": log.path.name, "started": log.header.get("created")} | data | log.settings
+    facts = {"log": log.path.name, "started": log.header.get("created")} | experiment_of(log)
+    facts |= data | scoring_of(log)
     items = (
         wrap("div", [tag("dt", key), tag("dd", _plain(value))]) for key, value in facts.items()
     )
-    return _folded("Settings", wrap("dl", items))
-
-
-def _folded(title: str, markup: str) -> str:
-    return wrap("details", [tag("summary", title), markup])
-
-
-def _data(text: str) -> str:
-    escaped = text.replace("<", "\\u003c")  # so that no name can close the script
-    return f'<script type="application/json">{escaped}</script>'
+    return folded("Settings", wrap("dl", items))
 
 
 def _plain(value: Any) -> str:

@@ -9,54 +9,64 @@ import numpy as np
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.runtime.text import printable, show_name, show_nmi
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
-from flwr_nmi.views.phrases import explain
+from flwr_nmi.runtime.text import printable, sentence, show_name, show_nmi
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
+from flwr_nmi.views.markup import short_ids
+from flwr_nmi.views.phrases import evidence_text, explain
 from flwr_nmi.views.sites import own_figures
-from flwr_nmi.views.verdict import about_a_client, confusions, main_classes
+from flwr_nmi.views.verdict import about_a_client, confusions, label_mix
 
 _MOST_LINES = 50
 _values_of = attrgetter(*(signal.name for signal in STORY_SIGNALS))
 
 
-def stories(log: Log, histories: Sequence[ClientHistory]) -> dict[str, Any]:
+def stories(log: Log, histories: Sequence[ClientHistory], run_name: str) -> dict[str, Any]:
     """A client's `turns` is a float32 table in Base64, with a row of round and signals each."""
     rows = [(number, *_values_of(score)) for h in histories for number, score in h.turns]
     turns = np.array(rows, float).clip(-1e38, 1e38)
     groups = log.rounds[-1].group_numbers()
     by_client = np.split(turns, np.cumsum([len(history.turns) for history in histories])[:-1])
     return {
+        "name": show_name(run_name),
         "signals": [
             {"title": signal.title, "meaning": explain(signal.title), "peers": peers}
             for signal, peers in zip(STORY_SIGNALS, _quartiles(turns), strict=True)
         ],
         "clients": [
-            _story(history, log.class_names)
-            | {"turns": _packed(own), "group": groups.get(history.name)}
+            _story(log, history) | {"turns": _packed(own), "group": groups.get(history.name)}
             for history, own in zip(histories, by_client, strict=True)
         ],
     }
 
 
-def _story(history: ClientHistory, class_names: Sequence[str]) -> dict[str, Any]:
-    concern, last = about_a_client(history), history.last
-    missed = history.missed[-_MOST_LINES:]
+def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
+    concern, last, missed = about_a_client(history), history.last, history.missed[-_MOST_LINES:]
+    note, mix = label_mix(log, history)
+    events = history.events[-_MOST_LINES:]
     return {
-        "name": show_name(history.name),
-        "state": history.state or ("no open alert" if last.is_measured else str(last.status)),
-        "concern": concern and [concern.text, *concern.notes],
+        "name": short_ids(show_name(history.name)),
+        "fullName": show_name(history.name),
+        "state": history.state,
+        "concern": concern and [*map(short_ids, (concern.text, *concern.notes))],
         "nmi": last.nmi,
         "nmiText": show_nmi(last.nmi),
-        "skew": history.skew,
+        "skew": history.skew and history.skew[1],
+        "skewText": history.skew_text,
         "count": len(history.turns),
         "last": history.turns[-1][0],
         "alerts": [event.round for event in history.events if event.alert],
-        "events": [f"Round {e.round}: {e.text}" for e in history.events[-_MOST_LINES:]],
+        "events": [short_ids(f"Round {e.round}: {e.text}{_evidence(e)}") for e in events],
         "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
         "figures": own_figures(history),
-        "confuses": confusions(history, class_names),
-        "mix": [(name, round(share, 3)) for name, share in main_classes(history, class_names)],
+        "confuses": confusions(history, log.class_names),
+        "mixNote": sentence(note),
+        "mix": [(name, round(share, 3)) for name, share in mix],
     }
+
+
+def _evidence(event: Event) -> str:
+    text = event.alert and evidence_text(event.alert)
+    return f" Evidence: {text}." if text else ""
 
 
 def _packed(turns: Floats) -> str:

@@ -1,0 +1,91 @@
+"""Several runs side by side, and then each by itself."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import plotly.graph_objects as go
+
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.views.clients import ClientHistory, client_histories
+from flwr_nmi.views.comparison import contrast, differences, experiment_of, run_names
+from flwr_nmi.views.experiments import Groups, Spread, caveats, group_runs, text_table
+from flwr_nmi.views.html import charts
+from flwr_nmi.views.html.elements import chart, note
+from flwr_nmi.views.html.sections import lowest_nmi, run_sections
+from flwr_nmi.views.markup import table, tag, wrap
+from flwr_nmi.views.phrases import Measure, quality_measure
+from flwr_nmi.views.verdict import about_the_run, give_verdict
+
+_NOT_A_RANKING = (
+    "Lower drift is not better: clients that barely learn drift least. Judge the runs by their "
+    "accuracy."
+)
+_OTHER_REFERENCE = (
+    " Under quarantine, clients are compared with the round's starting model, so NMI reads lower."
+)
+
+Figure = Callable[[RoundReport], float | None]
+
+
+def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
+    """With tags to group `by`, each line is a mean over runs."""
+    runs, floor = dict(zip(run_names(logs), logs, strict=True)), lowest_nmi(logs)
+    histories = {name: client_histories(log.rounds) for name, log in runs.items()}
+    yield tag("h2", f"Comparison of {len(runs)} runs")
+    yield from (tag("p", text, "text") for text in [contrast(logs)] if text)
+    warnings = differences(logs)
+    if by:
+        groups = group_runs(logs, by)
+        header, *rows = text_table(groups, by)
+        yield table(header, rows, "stacked labelled")
+        yield tag(
+            "p", "Means and bands show the mean ± one standard deviation over the runs.", "note"
+        )
+        warnings += caveats(groups)
+    else:
+        groups = {(name,): [log] for name, log in runs.items()}
+        yield _side_by_side(runs, histories)
+    yield from (tag("p", f"Warning: {line}", "warning") for line in warnings)
+    yield from _charts(logs, groups)
+    yield tag("h2", "Each run")
+    for name, log in runs.items():
+        sections = run_sections(name, log, histories[name], "h3", floor)
+        yield wrap("details", [tag("summary", name), *sections], "run")
+
+
+def _side_by_side(runs: Mapping[str, Log], histories: Mapping[str, Sequence[ClientHistory]]) -> str:
+    rows = []
+    for name, log in runs.items():
+        texts = {a.topic: a.text for a in about_the_run(log.rounds)} if log.rounds else {}
+        model = "; sites: ".join(texts[topic] for topic in ("Model", "Sites") if topic in texts)
+        health = give_verdict(log, histories[name]).headline
+        name += " (an old log)" * ("Old log" in texts)
+        rows.append((name, model or "-", texts.get("Label skew", "-"), health))
+    return table(("run", "model", "label skew", "health"), rows, "stacked labelled")
+
+
+def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[str]:
+    measures = [measure for log in logs if (measure := quality_measure(log.rounds))]
+    for term in dict.fromkeys(measure.term for measure in measures):
+        measure = Measure(term, is_of_part=any(measure.is_of_part for measure in measures))
+        if figure := _lines(groups, measure.of, measure.style):
+            yield from (tag("h3", measure.title.capitalize()), note(term), chart(figure))
+    if figure := _lines(groups, lambda report: report.skew, ".2f"):
+        bounds = {r.skew_bounds for log in logs for r in log.rounds[-1:] if r.skew_bounds}
+        figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
+        yield from (tag("h3", "Label skew"), note("label skew"), chart(figure))
+    if figure := _lines(groups, lambda report: report.nmi, ".2f"):
+        is_mixed = len({experiment_of(log)["quarantine"] for log in logs}) > 1
+        yield from (tag("h3", "Drift"), tag("p", _NOT_A_RANKING + _OTHER_REFERENCE * is_mixed))
+        yield note("drift", "NMI") + chart(charts.with_drift_bands(figure, logs[0].thresholds))
+
+
+def _lines(groups: Groups, figure: Figure, style: str) -> go.Figure | None:
+    lines = {}
+    for key, logs in groups.items():
+        by_run = [{report.round: figure(report) for report in log.rounds} for log in logs]
+        numbers = sorted({number for run in by_run for number in run})
+        spreads = {number: Spread.of([run.get(number) for run in by_run]) for number in numbers}
+        if any(spreads.values()):
+            lines[", ".join(key)] = spreads
+    return charts.spread_chart(lines, style) if lines else None

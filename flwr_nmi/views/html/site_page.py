@@ -1,0 +1,107 @@
+"""A page to send to one site. It holds no other site's name, and no value of a single one.
+
+So it is built from the site's own records alone. Alerts' sentences are left out, as they quote
+peers, and so are medians and quartiles, each of which is some site's value.
+"""
+
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from flwr_nmi.log.reader import Log
+from flwr_nmi.records.causes import BY_BEHAVIOUR, advice, symptom
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
+from flwr_nmi.views.html.charts import Series, series_chart
+from flwr_nmi.views.html.elements import banner, card, chart, note
+from flwr_nmi.views.markup import tag, wrap
+from flwr_nmi.views.phrases import TERMS, show_time
+from flwr_nmi.views.sites import own_figures
+from flwr_nmi.views.verdict import (
+    Answer,
+    about_a_client,
+    about_the_model,
+    client_verdict,
+    confusions,
+    label_mix,
+)
+
+FEWEST_PEERS = 5  # their middle half is then three sites
+
+_MOST_LINES, _MOST_CLASSES = 50, 10
+_PEERS = (
+    "The peers' line is the mean of the middle half of the other sites, in rounds with at least "
+    f"{FEWEST_PEERS} of them."
+)
+_TOO_FEW = "The other sites are too few to sum up without giving one away, so they are not shown."
+
+
+def site_sections(log: Log, history: ClientHistory) -> Iterator[str]:
+    last = log.rounds[-1]
+    yield banner(*client_verdict(history))
+    when = f", which ended on {show_time(last.time)}" if last.time else ""
+    yield tag("p", f"As of round {last.round}{when}.", "note")
+    yield wrap("div", map(card, _answers(log, history)), "answers")
+    missed = (f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in history.missed)
+    mix_note, mix = label_mix(log, history)
+    has_peers = len(last.clients) > FEWEST_PEERS  # a mix is estimated against theirs
+    yield from _listed("It seems to label", confusions(history, log.class_names))
+    yield from _listed("Its own figures", own_figures(history))
+    yield from _listed("Alerts and other events", [*map(_event, history.events)])
+    yield from _listed("Missed rounds", [*missed])
+    shares = [f"{name} {share:.0%}" for name, share in mix[:_MOST_CLASSES] if has_peers]
+    yield from _listed(f"Its label mix ({mix_note})", shares)
+    yield from _signals(log.rounds, history)
+
+
+def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
+    if concern := about_a_client(history):
+        event = history.open_alert
+        yield Answer(
+            "What is wrong", _event(event) if event else concern.text, None, concern.advice
+        )
+    for cause, since in log.rounds[-1].run_faults.items():
+        yield Answer(
+            "The whole run is at fault", f"{cause}, since round {since}", None, advice(cause)
+        )
+    model = about_the_model(log.rounds)
+    yield Answer("The global model", model.text, model.term)
+
+
+def _event(event: Event) -> str:
+    if (alert := event.alert) is None:
+        return f"Round {event.round}: {event.text}"
+    what = symptom(alert.cause) if alert.cause in BY_BEHAVIOUR else alert.cause or TERMS[alert.kind]
+    own = "; ".join(f"{evidence.name}: {evidence.value:z.3g}" for evidence in alert.evidence)
+    return f"Round {event.round}, {alert.kind}: {what}." + f" Evidence: {own}." * bool(own)
+
+
+def _listed(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield tag("h2", title) + wrap("ul", (tag("li", line) for line in lines[-_MOST_LINES:]))
+
+
+def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> Iterator[str]:
+    has_peers = False
+    for signal in STORY_SIGNALS:
+        own = [getattr(score, signal.name) for _, score in history.turns]
+        if all(value is None for value in own):
+            continue
+        lines: dict[str, Series] = {show_name(history.name): ([n for n, _ in history.turns], own)}
+        peers = [
+            _middle(
+                [getattr(s, signal.name) for name, s in r.clients.items() if name != history.name]
+            )
+            for r in rounds
+        ]
+        if any(value is not None for value in peers):
+            lines["its peers"], has_peers = ([report.round for report in rounds], peers), True
+        title = signal.title[:1].upper() + signal.title[1:]
+        yield tag("h2", title) + note(signal.title) + chart(series_chart(lines, ".3g"))
+    yield tag("p", _PEERS if has_peers else _TOO_FEW, "note")
+
+
+def _middle(values: Sequence[float | None]) -> float | None:
+    known = sorted(value for value in values if value is not None)
+    quarter = len(known) // 4
+    return fmean(known[quarter:-quarter]) if len(known) >= FEWEST_PEERS else None
