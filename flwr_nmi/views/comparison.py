@@ -57,5 +57,9 @@ def _that_differ(runs: Sequence[Mapping[str, Any]]) -> str:
     return ", ".join(f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:])
 
 
+def show_setting(value: object) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
 def _distinct(values: Sequence[object]) -> list[str]:
-    return list(dict.fromkeys(map(str, values)))
+    return list(dict.fromkeys(map(show_setting, values)))

@@ -10,6 +10,7 @@ from typing import Any
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.verdict import give_verdict
 
 NO_VALUE = "(none)"
 
@@ -60,7 +61,9 @@ def repeated_tags(logs: Sequence[Log]) -> list[str]:
     """The tags that tell experiments apart, if some were repeated with another "seed"."""
     names = dict.fromkeys(name for log in logs for name in log.tags if name != "seed")
     by = [name for name in names if len({str(log.tags.get(name)) for log in logs}) > 1]
-    return by if by and len(group_runs(logs, by)) < len(logs) else []
+    repeats = {tuple(str(log.tags.get(name)) for name in (*by, "seed")) for log in logs}
+    differ_by_seed = len(repeats) == len(logs) and all("seed" in log.tags for log in logs)
+    return by if by and differ_by_seed and len(group_runs(logs, by)) < len(logs) else []
 
 
 def _order(value: Any) -> tuple[bool, float, str]:
@@ -108,7 +111,7 @@ def caveats(groups: Groups) -> Iterator[str]:
     if len({report.watches_outputs for report in lasts}) > 1:
         yield "some runs' NMI is of the outputs, and others' of a hidden layer."
     if doubted := sum(bool(report.skew_band and report.skew_reason) for report in lasts):
-        yield f"the label skew is in doubt in {doubted:,} of {len(logs):,} runs; `show` says why."
+        yield f"the label skew is in doubt in {doubted:,} of {len(logs):,} runs; each one's own view says why."
 
 
 def _spreads(groups: Groups) -> dict[str, dict[tuple[str, ...], Spread | None]]:
@@ -133,4 +136,4 @@ def _shown(spread: Spread | None, style: str, runs: int) -> str:
 
 
 def _in_trouble(logs: Sequence[Log]) -> int:
-    return sum(log.rounds[-1].health is Health.NEEDS_ATTENTION for log in logs if log.rounds)
+    return sum(give_verdict(log, []).health is Health.NEEDS_ATTENTION for log in logs)

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.runtime.text import plural
 from flwr_nmi.views.clients import ClientHistory, Event, events_of
-from flwr_nmi.views.comparison import experiment_of, scoring_of
+from flwr_nmi.views.comparison import experiment_of, scoring_of, show_setting
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.elements import (
     banner,
@@ -190,10 +189,7 @@ def _settings(log: Log) -> str:
     facts = {"log": log.path.name, "started": log.header.get("created")} | experiment_of(log)
     facts |= data | scoring_of(log)
     items = (
-        wrap("div", [tag("dt", key), tag("dd", _plain(value))]) for key, value in facts.items()
+        wrap("div", [tag("dt", key), tag("dd", show_setting(value))])
+        for key, value in facts.items()
     )
     return folded("Settings", wrap("dl", items))
-
-
-def _plain(value: Any) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
