@@ -111,7 +111,7 @@ def caveats(groups: Groups) -> Iterator[str]:
     if len({report.watches_outputs for report in lasts}) > 1:
         yield "some runs' NMI is of the outputs, and others' of a hidden layer."
     if doubted := sum(bool(report.skew_band and report.skew_reason) for report in lasts):
-        yield f"the label skew is in doubt in {doubted:,} of {len(logs):,} runs; each one's own view says why."
+        yield f"the label skew comes with a doubt in {doubted:,} of {len(logs):,} runs."
 
 
 def _spreads(groups: Groups) -> dict[str, dict[tuple[str, ...], Spread | None]]:

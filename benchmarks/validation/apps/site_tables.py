@@ -32,9 +32,9 @@ def site_fault_tables(study: Study) -> Iterator[str]:
 
 
 def sound_trials(study: Study) -> list[AppTrial]:
-    mixed = draw(study, "sites", _SOUND, fewest_sites=2, datasets=_DATASETS)
+    mixed = draw(study, "sites, drawn anew", _SOUND, fewest_sites=2, datasets=_DATASETS)
     late, long = (
-        draw(study, name, _OF_EACH_OTHER_APP, datasets=_MANY_CLASSES)
+        draw(study, f"{name}, drawn anew", _OF_EACH_OTHER_APP, datasets=_MANY_CLASSES)
         for name in (LATE_SPECIALIST, NO_LABELS)
     )
     return [

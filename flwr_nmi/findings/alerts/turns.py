@@ -68,13 +68,11 @@ def judge_turns(
     plain, turns, verdicts = _plain_faults(z_scores), z_scores.turns.max(axis=1), {}
     for row, name in enumerate(z_scores.readings.names):
         changed, outlier, labels = by_past[row], by_peers[row], by_labels.get(name)
-        # One noisy batch can jolt a sound model, so what the labels do not bear out must repeat.
-        is_doubted = labels is not None and labels.keeps_up
-        if changed and is_doubted:
+        if changed and labels and labels.keeps_up:  # one noisy batch can jolt a sound model
             changed = replace(changed, alerts_at_once=False)
-        if outlier and (is_doubted or not rounds):  # at first, the usual spread is not known
+        if outlier and not rounds:  # the usual spread between clients is not yet known
             outlier = replace(outlier, alerts_at_once=False)
-        if outlier and labels and labels.is_good:  # it may be unlike its peers, but it is right
+        if outlier and labels and labels.alarm.level < CALM:  # unlike its peers, but not wrong
             outlier = Alarm(0.0, alerts_at_once=False)
         verdict = TurnVerdict(changed, outlier, labels, None, int(turns[row]))
         if row in plain:
@@ -95,9 +93,9 @@ def allowance_for_noise(z_scores: ZScores) -> float:
 def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
     """The labels, where they say anything, decide whether the client does harm."""
     changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
-    by_past, found = changed >= min(outlier, 1), None
+    found = None
     if max(changed, outlier) >= CALM:
-        found = suspect(z_scores, row, by_past)
+        found = suspect(z_scores, row, by_past=changed >= min(outlier, 1))
     if (labels := turn.labels) is None:
         return found
     if labels.alarm.level >= CALM:
@@ -105,8 +103,6 @@ def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | No
         if found and found.harm > 0.5 and has_sound_past and not labels.relabelled:
             return replace(found, harm=1.0)
         return Suspicion(certain(labels.cause), 1.0, None, labels.relabelled)
-    if found and found.harm > 0.5 and not by_past:  # being unlike the others is no evidence of harm
-        return Suspicion(certain(None), 0.0)
     return replace(found, harm=0.0) if found and labels.keeps_up else found
 
 
