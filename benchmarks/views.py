@@ -16,7 +16,7 @@ from benchmarks.timing import race
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import THRESHOLDS
+from flwr_nmi.records.reports import THRESHOLDS, utc_now
 from flwr_nmi.rounds.summary import summarize
 
 
@@ -40,7 +40,9 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)
         scores = {f"partition-{client}": score(client, number) for client in sampled}
-        report = summarize(RoundReport(number, Status.OK, clients=scores), None, THRESHOLDS)
+        report = summarize(
+            RoundReport(number, Status.OK, clients=scores, time=utc_now()), None, THRESHOLDS
+        )
         log.append(detector.review(report))
     return log.path
 

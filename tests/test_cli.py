@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -92,3 +93,25 @@ def test_a_closed_pipe_is_no_error():
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 0
+
+
+def test_watch_rewrites_the_report_after_each_round():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen([*COMMAND, "report", "log", "--watch", "-o", "live.html"]) as watcher:
+        try:
+            for text, words in (
+                (TEXT[: TEXT.index(b'{"round":4')], "Healthy"),
+                (TEXT, "Needs att"),
+            ):
+                Path("new").write_bytes(text)
+                Path("new").replace("log")
+                deadline = time.monotonic() + 60
+                while not (
+                    Path("live.html.js").exists() and words in Path("live.html").read_text()
+                ):
+                    assert time.monotonic() < deadline
+                    time.sleep(0.1)
+        finally:
+            watcher.send_signal(signal.SIGINT)
+            signal.signal(signal.SIGINT, before)
+    assert watcher.returncode == 0

@@ -1,6 +1,7 @@
 """The HTML report, in a real browser."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,14 @@ import torch
 
 from benchmarks.validation.faults import Fault
 from benchmarks.views import synthetic_log
+from flwr_nmi import Alert, AlertKind, Band, Cause, ClientScore, Evidence, RoundReport, Status
 from flwr_nmi.cli import main
+from flwr_nmi.findings.health import HealthMemory, judge_health
+from flwr_nmi.log.reader import load_log
+from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.records.reports import THRESHOLDS, utc_now
+from flwr_nmi.rounds.summary import summarize
+from flwr_nmi.views.html.files import write_report
 from tests.support import SAMPLE_LOG, digits, federate
 from tests.views.names import NAMES, awkward_log
 
@@ -32,7 +40,8 @@ def open_report():
         page.on("pageerror", lambda error: errors.append(error))
 
         def open_page(*logs, width=1_100, scheme="light"):
-            assert main(["report", *map(str, logs), "-o", "report.html"]) == 0
+            """Without logs, it opens the report that is there."""
+            assert not logs or main(["report", *map(str, logs), "-o", "report.html"]) == 0
             page.set_viewport_size({"width": width, "height": 900})
             page.emulate_media(color_scheme=scheme)
             page.goto(Path("report.html").resolve().as_uri())
@@ -42,9 +51,8 @@ def open_report():
         yield open_page
         browser.close()
     assert errors == []
-    assert [url for url in requests if not url.startswith("data:")] == [
-        Path("report.html").resolve().as_uri()
-    ]
+    ours = Path("report.html").resolve().as_uri()
+    assert [url for url in requests if not url.startswith(("data:", ours))] == []
 
 
 def swapped_run():
@@ -64,6 +72,8 @@ def test_an_old_log_shows_its_verdict_and_what_it_lacks(open_report):
     page = open_report(SAMPLE_LOG)
     assert "clinic-b since round 5" in page.inner_text(".verdict")
     assert page.inner_text(".answers").count("not recorded in this log") == 2
+    assert "an earlier release wrote it" in page.inner_text(".answers")
+    assert "may show the cause" not in page.inner_text("main")
     assert page.locator(".scatterlayer .js-line").count() >= 4
     assert page.locator(".heatmaplayer image").count() == 2  # the scores, and the unmeasured
     area = page.locator(".chart").last.locator(".nsewdrag")
@@ -79,7 +89,10 @@ def test_one_of_many_clients_is_found_and_opened_by_keyboard(open_report):
     assert len(names_listed(page)) == 300
     page.get_by_role("button", name="client", exact=True).press("Enter")
     assert names_listed(page)[:11] == [f"partition-{number}" for number in range(11)]
-    page.get_by_label("Search clients").fill("TION-217")
+    page.locator(".clients .scroller").evaluate("box => box.scrollTop = 900")
+    page.get_by_role("button", name="NMI", exact=True).press("Enter")
+    assert page.locator(".clients .scroller").evaluate("box => box.scrollTop") == 0
+    page.get_by_label("Search clients").fill("TION 217")
     assert names_listed(page) == ["partition-217"]
     page.locator(".clients tbody button").press("Enter")
     assert page.inner_text("dialog h2") == "partition-217"
@@ -97,7 +110,7 @@ def test_a_clients_story_tells_why_and_what_to_try(open_report, width, scheme):
         page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     )
     assert is_light is (scheme == "light")
-    page.click(".concerns button")
+    page.click(".concerns button.client")
     story = page.inner_text("dialog")
     assert '"d" as "h"' in story
     assert "Try: " in story
@@ -119,15 +132,114 @@ def test_names_stay_text(open_report):
     assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
-def test_a_comparison_leads_with_accuracy_skew_and_health(open_report):
-    page = open_report(swapped_run(), SAMPLE_LOG)
+def test_a_story_opens_from_a_chart_and_closes_on_back_and_on_the_backdrop(open_report):
+    page = open_report(swapped_run())
+    page.get_by_label("Search clients").fill("relabelled")
+    assert names_listed(page) == ["c1"]
+
+    def click(target, **place):
+        target.scroll_into_view_if_needed()
+        box = target.bounding_box()
+        page.mouse.move(box["x"] + place.get("x", box["width"] / 2), box["y"] + 5, steps=3)
+        page.wait_for_timeout(200)
+        page.mouse.down(), page.mouse.up()
+        page.locator("dialog[open]").wait_for()
+        return page.inner_text("dialog h2")
+
+    assert (
+        click(page.locator(".chart").first.locator(".subplot.xy2 .point, .xy2 .point").first)
+        == "c1"
+    )
+    page.locator("dialog").evaluate("box => box.scrollTop = 600")
+    assert page.get_by_role("button", name="Close").bounding_box()["y"] > 0
+    assert page.evaluate("getComputedStyle(document.documentElement).overflow") == "hidden"
+    page.go_back()
+    page.locator("dialog").wait_for(state="hidden")
+    heat_map = page.locator(".chart:has(.heatmaplayer image)").first
+    assert click(heat_map.locator(".nsewdrag"), x=20) == "c1"
+    page.mouse.click(5, 5)
+    page.locator("dialog").wait_for(state="hidden")
+
+
+def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
+    lines = swapped_run().read_text().splitlines(keepends=True)
+    (log := Path("live.jsonl")).write_text("".join(lines[:6]))
+    write_report([load_log(log)], Path("report.html"), is_watched=True)
+    page = open_report()
+    assert page.inner_text(".verdict strong").startswith("Healthy")
+    page.get_by_text("Settings").click()
+    page.get_by_label("Search clients").fill("c1")
+    page.click(".clients tbody button")
+    top = page.evaluate("scrollY")
+    log.write_text("".join(lines))
+    write_report([load_log(log)], Path("report.html"), is_watched=True)
+    page.locator("dialog[open]", has_text="it seems to swap").wait_for()
+    assert (names_listed(page), page.evaluate("scrollY")) == (["c1"], top)
+    assert page.is_visible("dl")
+
+
+def sound(**changes):
+    return ClientScore(Status.OK, **{"nmi": 0.9, "band": Band.IID} | changes)
+
+
+def troubled_log(name, count, **of_round_4):
+    """Three sound rounds, and a fourth with these changes."""
+    log, memory = LogWriter(name, {"settings": {}, "data": {}}), HealthMemory()
+    clients = {str(10**19 + number): sound() for number in range(count)}
+    for number in range(1, 5):
+        report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())
+        report = replace(summarize(report, None, THRESHOLDS), **of_round_4 if number == 4 else {})
+        memory, report = judge_health(memory, report, alerts_on=True)
+        log.append(report)
+    return log.path
+
+
+NO_STEP = Alert(
+    AlertKind.RUN_FAULT, None, "No step.", Cause.AGGREGATION, evidence=(Evidence("step", 0, 1),)
+)
+DOWN = {f"down-{number}": ClientScore(Status.FAILED, "it raised") for number in range(9)}
+
+
+@pytest.mark.parametrize(
+    ("count", "changes", "headline", "words"),
+    [
+        (4, {}, "Healthy", ["1000…0003\tsound", "client_name_mod"]),
+        (4, {"status": Status.FAILED, "reason": "it halted"}, "Needs", ["failed: it halted"]),
+        (4, {"damage": "the model is damaged"}, "Needs", ["go back to a checkpoint"]),
+        (
+            4,
+            {"alerts": (NO_STEP,), "run_faults": {"aggregation": 2}},
+            "Needs",
+            ["round 4, step: 0"],
+        ),
+        (4, {"clients": DOWN}, "Needs", ["4 more clients", "sound as of round 3"]),
+        (1_200, {}, "Healthy", ["1,200 of 1,200 clients", "Show more", "The 30 lowest"]),
+    ],
+    ids=["healthy", "failed", "damaged", "run fault", "many concerns", "many clients"],
+)
+def test_each_kind_of_run(open_report, count, changes, headline, words):
+    page = open_report(troubled_log("run", count, **changes))
+    assert page.inner_text(".verdict strong").startswith(headline)
+    text = page.inner_text("main")
+    assert [each for each in words if each not in text] == []
+
+
+def test_three_runs_of_which_one_is_old(open_report):
+    screened = troubled_log("screened", 4, quarantine_is_on=True)
+    page = open_report(swapped_run(), screened, SAMPLE_LOG, width=390)
     _, model, skew, health = page.locator("tbody tr").first.locator("td").all_inner_texts()
-    assert model.startswith("public accuracy")
+    assert "public accuracy" in model
     assert "like a" in skew
-    assert health.startswith("Needs attention: c1")
+    assert "Needs attention: c1" in health
     assert "different public data" in page.locator(".warning").first.inner_text()
-    assert "Lower drift is not better" in page.inner_text("main")
+    text = page.inner_text("main")
+    for words in ("quarantine (off / on)", "samples (an old log)", "Lower drift is not better"):
+        assert words in text
+    assert page.locator("tbody .label").first.is_visible()
+    scales = {key.split("1.00")[0] for key in page.locator(".key:has(b)").all_text_contents()}
+    assert len(scales) == 1
     page.locator("details.run > summary").last.click()
     page.locator("details.run").last.locator(".heatmaplayer image").first.wait_for()
     page.locator("details.run").last.locator(".concerns button").first.click()
     assert page.inner_text("dialog h2") == "clinic-b"
+    assert "Run samples" in page.inner_text("dialog")

@@ -7,15 +7,16 @@ from rich.cells import cell_len
 
 from benchmarks.validation.faults import REPORTED
 from benchmarks.views import synthetic_log
-from flwr_nmi import Band, ClientScore, RoundReport, Status, read_log
+from flwr_nmi import Band, ClientScore, DriftMonitor, RoundReport, Status, read_log
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import Log
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import WITHHELD
+from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.clients import client_histories as client_stories
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import give_verdict
-from tests.support import SAMPLE_LOG, digits, federate
+from tests.support import PUBLIC, SAMPLE_LOG, digits, federate, net, observe, one_round
 from tests.views.names import awkward_log
 
 GOOD = RoundReport(1, Status.OK, nmi=0.9, band=Band.IID, counts={"ok": 3})
@@ -83,14 +84,14 @@ def test_the_top_says_why_what_to_try_and_what_an_old_log_lacks(show):
     federate(digits(), 7, lambda n: {"c1": REPORTED["stall"]} if n == 7 else {}, True, log_dir="l")
     top = " ".join(show("l").split("\n\n")[0].split())
     for words in (
-        "Data skew: ",
+        "Label skew: ",
         "public accuracy",
         "all but stopped training",
         "Try: Have the site",
     ):
         assert words in top
     assert "beside its median peer" in show("l", "--client", "c1")
-    assert "Data skew: not recorded in this log" in show(SAMPLE_LOG)
+    assert "Label skew: not recorded in this log" in show(SAMPLE_LOG)
 
 
 def test_every_listed_client_that_was_not_scored_has_its_reason(show):
@@ -110,3 +111,11 @@ def test_the_clients_that_the_headline_names_are_the_ones_explained():
     verdict = give_verdict(Log(Path("log"), {"settings": {}}, rounds), client_stories(rounds))
     named = re.findall(r"(\w) since round", verdict.headline)
     assert named == [line[0] for line in verdict.details if "not fit" in line] == ["z", "a", "b"]
+
+
+def test_drift_by_layer(show):
+    monitor = DriftMonitor(net(), PUBLIC, layer=["body", "output"], log_dir="logs")
+    report = observe(monitor, *one_round(net()))
+    rows = show("logs").split("Drift by layer, in round 1")[1]
+    for layer, value in report.layers.items():
+        assert re.search(rf"{layer} +{show_nmi(value)} +#+ ", rows)

@@ -1,0 +1,60 @@
+"""No old finding is shown as today's."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from flwr_nmi import Alert, AlertKind, Cause, ClientScore, Health, RoundReport, Status
+from flwr_nmi.log.reader import Log
+from flwr_nmi.views.clients import client_histories
+from flwr_nmi.views.verdict import about_a_client, about_the_run, confusions, label_mix
+
+SWAP = Alert(AlertKind.CLIENT_CHANGED, "a", "a swaps.", Cause.RELABELLED, ((1, 2),))
+SCORE = ClientScore(Status.OK, nmi=0.9)
+
+
+def run(rounds):
+    """Client a is at fault, and in quarantine, in rounds 4 to 6. Client b came only once."""
+    reports = []
+    for number in range(1, rounds + 1):
+        score = replace(SCORE, skew=0.2, label_mix=(0.4, 0.6)) if number < 4 else SCORE
+        is_out = 4 <= number <= 6
+        reports.append(
+            RoundReport(
+                number,
+                Status.OK,
+                clients={"a": score, "c": SCORE} | ({"b": SCORE} if number == 1 else {}),
+                alerts=(SWAP,) * (number == 4),
+                ongoing={"a": 4} if is_out else {},
+                open_alerts=int(is_out) if number > 2 else None,
+                health=Health.HEALTHY,
+                quarantine_is_on=True,
+                quarantined=("a",) * is_out,
+                recovered=("a",) * (number == 7),
+                returned=("a",) * (number == 7),
+                skew_reason="it may be wrong",
+            )
+        )
+    return reports, {history.name: history for history in client_histories(reports)}
+
+
+def test_an_open_finding_has_its_round():
+    rounds, histories = run(6)
+    history = histories["a"]
+    assert about_a_client(history).text == "a swaps. (Said in round 4.)"
+    assert (confusions(history, []), history.skew_text) == (
+        ["class 1 as class 2"],
+        "0.20 as of round 3",
+    )
+    note, _ = label_mix(Log(Path(), {"settings": {}}, rounds), history)
+    assert note.endswith("in round 3; it may be wrong")
+    assert "a left out since round 4" in [answer.text for answer in about_the_run(rounds)]
+
+
+def test_a_recovered_client_is_sound_and_one_that_was_never_judged_is_not():
+    _, histories = run(9)
+    assert {name: history.state for name, history in histories.items()} == {
+        "a": "sound, recovered in round 7",
+        "b": "not judged",
+        "c": "sound",
+    }
+    assert (about_a_client(histories["a"]), confusions(histories["a"], [])) == (None, [])

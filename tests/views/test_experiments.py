@@ -1,0 +1,99 @@
+"""Tags, the strategy in the header, and many runs at once."""
+
+import csv
+import io
+import statistics
+from pathlib import Path
+
+import pytest
+from flwr.serverapp.strategy import FedProx
+
+from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport, Status, read_log, to_dataframe
+from flwr_nmi.cli import main
+from flwr_nmi.log.reader import load_log
+from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.views.html.page import render_report
+from tests.flower.apps import message_app, start
+from tests.support import PUBLIC, net, observe, one_round
+
+ACCURACIES = {10: [0.9, 0.8, 0.85], 0.5: [0.6, 0.7], "a|*b*": [0.5]}
+
+
+@pytest.fixture
+def logs():
+    paths = []
+    for alpha, accuracies in ACCURACIES.items():
+        for seed, accuracy in enumerate(accuracies):
+            tags = {"alpha": alpha, "seed": seed, "nmi": "=x"}
+            log = LogWriter(f"runs/{seed}", {"settings": {}, "data": {}, "tags": tags})
+            for number, value in enumerate((0.1, accuracy), start=1):
+                log.append(RoundReport(number, Status.OK, accuracy=value, loss=1.0))
+            paths.append(log.path)
+    Path("runs/other.jsonl").write_text('{"a": 1}\n{"a": 2}\n')
+    LogWriter("runs", {"settings": {}, "data": {}})
+    return paths
+
+
+def output(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 0
+    return capsys.readouterr().out
+
+
+def test_the_header_has_the_tags_and_the_strategy():
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", tags={"seed": 3})
+    strategy = NMIStrategy(FedProx(proximal_mu=0.25), monitor)
+    start(strategy, message_app(net()), net().state_dict())
+    log = load_log("logs")
+    assert log.tags == {"strategy": "FedProx", "seed": 3}
+    assert (log.strategy_options["proximal_mu"], len(log.rounds)) == (0.25, 2)
+
+
+def test_other_tags_do_not_stop_a_resume():
+    for seed in (0, 1):
+        monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, tags={"seed": seed})
+        monitor.record_strategy("FedAvg")
+        observe(monitor, *one_round(net()))
+    assert [report.round for report in read_log("logs")] == [1, 2]
+
+
+@pytest.mark.parametrize("tags", [["a"], {"a": [1]}, {1: "a"}, {"a": float("nan")}, {"a": None}])
+def test_tags_must_be_flat(tags):
+    with pytest.raises(TypeError, match="tags must be"):
+        DriftMonitor(net(), PUBLIC, tags=tags)
+
+
+def test_compare_gives_the_mean_and_the_sample_deviation(logs, capsys):
+    text = output(capsys, "compare", "runs", logs[0], "--by", "alpha", "--format", "csv")
+    rows = list(csv.DictReader(io.StringIO(text)))
+    assert [(row["alpha"], row["runs"]) for row in rows] == [
+        ("0.5", "2"),
+        ("10", "3"),
+        ("a|*b*", "1"),
+    ]
+    assert float(rows[1]["accuracy_std"]) == pytest.approx(statistics.stdev(ACCURACIES[10]))
+    assert (rows[2]["accuracy_mean"], rows[2]["accuracy_std"]) == ("0.5", "")
+    assert "0.850 ± 0.050" in output(capsys, "compare", "runs", "--by", "alpha")
+    markdown = output(capsys, "compare", "runs", "--by", "alpha", "--format", "markdown")
+    assert markdown.splitlines()[-1] == r"| a\|\*b\* | 1 | 0.500 | 0 |"
+
+
+def test_an_unknown_tag_gets_the_closest(logs, capsys):
+    assert main(["compare", "runs", "--by", "alfa"]) == 1
+    assert 'no run has the tag "alfa"; closest: alpha' in capsys.readouterr().err
+
+
+def test_many_logs_become_one_table_with_their_tags(logs, capsys):
+    frame = to_dataframe(logs)
+    last = frame[frame["round"] == 2]
+    assert last.groupby("alpha", sort=False).round_accuracy.agg(list).to_dict() == ACCURACIES
+    rows = list(csv.DictReader(io.StringIO(output(capsys, "export", *logs))))
+    assert list(rows[0]) == list(frame.columns)
+    assert (len({row["run"] for row in rows}), rows[0]["tag[nmi]"]) == (6, "'=x")
+
+
+def test_a_report_draws_a_band_only_for_runs_that_differ_by_their_seed(logs):
+    runs = [load_log(path) for path in logs]
+    assert "0.850 ± 0.050" in render_report(runs)
+    assert (
+        "±" not in render_report([runs[0], runs[0], runs[3]]).split("<main>")[1].split("</main>")[0]
+    )
