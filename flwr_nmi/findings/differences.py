@@ -1,10 +1,12 @@
 """Say how the sites' data differs besides its label mix, where there is evidence of that.
 
-The constants were chosen on the validation study's tuning runs.
+Other inputs and other labelling rules often leave the same marks on a model, so either is named
+only on evidence that the other does not give.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import numpy as np
 
@@ -15,9 +17,9 @@ from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.reports import Difference, RoundReport
 
 _FIRST_ROUND = 3
-_UNEQUAL_SIZES, _UNEQUAL_VARIANCES = 4.0, 1.9  # the largest over the smallest
-_LOST_SKILL = 0.007  # in AUC, on a site's own classes
-_MIXED_UP, _NOT_MIXED_UP = 1.5, 1.1  # the most that a site has turned a pair round
+_UNEQUAL_SIZES, _UNEQUAL_VARIANCES = 4.0, 2.1  # the largest over the smallest
+_LOST_SKILL = 0.04  # in AUC, on a site's own classes
+_PLAINLY_MIXED_UP, _MIXED_UP = 1.9, 0.7  # the most that a site has turned a pair round
 _FEWEST_SITES, _LEAST_SHARE = 2, 0.2  # fewer sites than these are a matter for the alerts
 _FEWEST_SAMPLES = 50  # a smaller site loses skill by overfitting alone
 _TURNS_POOLED, _DECAY = 8, 0.95
@@ -45,53 +47,53 @@ def find_differences(
     }
     if pairs:
         memory = DifferenceMemory(memory.rounds + 1, _add_round(memory, pairs))
-    found = _by_labels(memory.clients) if memory.rounds >= _FIRST_ROUND else {}
-    found = found or _by_batch_norm(now)
-    if report.groups and not found:
-        text = f"the sites fall into {len(report.groups)} groups that pull the model apart"
-        found = {Difference.INPUTS_OR_LABELLING: text}
+    found = dict(islice(_evidence(memory, now, report), 1))
     if sizes and (ratio := max(sizes.values()) / min(sizes.values())) >= _UNEQUAL_SIZES:
         found[Difference.SIZES] = f"the largest site has {ratio:,.0f} times the smallest's samples"
     return memory, replace(report, differences=found)
 
 
 def _add_round(memory: DifferenceMemory, pairs: Mapping[str, OwnPairs]) -> ClientTable:
-    """In the first rounds every site gains, which would hide a loss, so a gain counts as none."""
+    """In its first turns every site gains, which would hide a loss, so the mean starts later."""
     names, table = list(pairs), memory.clients
-    loss = [max(o.mean_auc(o.start) - o.mean_auc(o.client), 0) for o in pairs.values()]
+    loss = [own.mean_auc(own.start) - own.mean_auc(own.client) for own in pairs.values()]
     turned = [own.turned(is_trained=memory.rounds > 0).max() for own in pairs.values()]
-    usual, turns = table.recall("loss", names), table.turns_of(names)
+    usual, turns = table.recall("loss", names), table.turns_of(names) + 1
     columns = {
-        "loss": usual + (loss - usual) / np.minimum(turns + 1, _TURNS_POOLED),
+        "loss": usual + (loss - usual) / np.clip(turns - _FIRST_ROUND + 1, 1, _TURNS_POOLED),
         "turned": np.maximum(_DECAY * table.recall("turned", names), turned),
     }
     rows = {name: column.astype(np.float32) for name, column in columns.items()}
     return table.written(memory.rounds, names, _LIMITS, **rows)
 
 
-def _by_labels(sites: ClientTable) -> dict[Difference, str]:
-    count, turned = len(sites.names), sites.columns["turned"]
-    needed = max(_FEWEST_SITES, _LEAST_SHARE * count)
-    if (mixed_up := int((turned > _MIXED_UP).sum())) >= needed:
-        text = f"{mixed_up:,} of {count:,} sites mix up classes that the public labels tell apart"
-        return {Difference.LABELLING: text}
-    if (losing := int((sites.columns["loss"] > _LOST_SKILL).sum())) >= needed:
-        is_unclear = (turned > _NOT_MIXED_UP).sum() >= needed
-        text = f"at {losing:,} of {count:,} sites, training loses skill on the site's own classes"
-        return {Difference.INPUTS_OR_LABELLING if is_unclear else Difference.INPUTS: text}
-    return {}
+def _evidence(
+    memory: DifferenceMemory, now: Measurements, report: RoundReport
+) -> Iterator[tuple[Difference, str]]:
+    """The most telling first."""
+    names = memory.clients.names if memory.rounds >= _FIRST_ROUND else ()
+    loss, turned = (memory.clients.recall(column, names) for column in ("loss", "turned"))
+    count, needed = len(names), max(_FEWEST_SITES, _LEAST_SHARE * len(names))
+    if (sites := (turned > _PLAINLY_MIXED_UP).sum()) >= needed:
+        text = f"{sites:,} of {count:,} sites mix up classes that the public labels tell apart"
+        yield Difference.LABELLING, text
+    if (ratio := _variance_ratio(now)) >= _UNEQUAL_VARIANCES:
+        text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
+        yield Difference.INPUTS, text
+    if (sites := ((loss > _LOST_SKILL) | (turned > _MIXED_UP)).sum()) >= needed:
+        text = f"at {sites:,} of {count:,} sites, training loses skill on the site's own classes"
+        yield Difference.INPUTS_OR_LABELLING, text
+    if report.groups:
+        text = f"they fall into {len(report.groups)} groups that pull the model apart"
+        yield Difference.INPUTS_OR_LABELLING, text
 
 
-def _by_batch_norm(now: Measurements) -> dict[Difference, str]:
+def _variance_ratio(now: Measurements) -> float:
     """Label skew moves the layer's means as much as a scanner does, but not its overall scale."""
     samples = [c.sample for c in now.clients.values() if c.sample and len(c.sample.variances)]
     scales = np.sort([np.log(s.variances).mean() for s in samples if s.variances.min() > 0])
-    if len(scales) < 2:
-        return {}
     trimmed = len(scales) // 10
-    ratio = float(np.exp(scales[-1 - trimmed] - scales[trimmed]))
-    text = f"the variances in the sites' first BatchNorm layer differ by a factor of {ratio:,.1f}"
-    return {Difference.INPUTS: text} if ratio >= _UNEQUAL_VARIANCES else {}
+    return float(np.exp(scales[-1 - trimmed] - scales[trimmed])) if len(scales) else 1.0
 
 
 DIFFERENCES = Finding("differences", "compare the sites' data", DifferenceMemory, find_differences)

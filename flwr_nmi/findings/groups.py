@@ -27,6 +27,7 @@ _CLEAR_GAIN = 0.03  # in silhouette
 _MOST_ALIKE = 0.5  # the cosine between two groups
 
 _FIRST_ROUND, _FEWEST_CLIENTS, _MOST_GROUPS = 3, 4, 8
+_FEWEST_SAMPLES = 30  # a smaller client pulls its own way by chance, in every round alike
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
 _LIMITS = RowLimits(returning=1_000, newcomers=100)
 
@@ -61,8 +62,8 @@ def find_groups(
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
     groups = [tuple(names) for names in members.values() if len(names) > 1]
-    if len(groups) == 2 and any(report.ongoing.keys() >= set(group) for group in groups):
-        return memory, report  # they are the alerted clients and the rest
+    if len(groups) == 2 and any(len(set(group) - {*report.ongoing}) < 2 for group in groups):
+        return memory, report  # they are just the alerted clients, and the rest
     return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
 
 
@@ -94,11 +95,11 @@ def _label(clients: ClientTable, classes: float) -> Labels | None:
     weights = clients.columns["weight"][known]
     shares = clients.columns["shares"][known] / weights[:, None]
     unexplained = float((clients.columns["unexplained"][known] / weights).mean())
-    if unexplained < _LEAST_UNEXPLAINED:
+    sizes = clients.recall("log_size", clients.names)[known]  # 0 where a client does not say
+    if unexplained < _LEAST_UNEXPLAINED or 0 < np.median(sizes) < math.log(_FEWEST_SAMPLES):
         return None
     needed = _SILHOUETTE + _SILHOUETTE_FOR_ONE_TURN / float(weights.mean())
     needed += float(np.interp(classes, *_SILHOUETTE_BY_CLASSES))
-    sizes = clients.recall("log_size", clients.names)[known]
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
     splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))

@@ -21,11 +21,11 @@ def split_trials(study: Study) -> dict[str, list[AppTrial]]:
     def trials(
         names: Sequence[str], alpha: float | None, datasets: tuple[Sequence[str], Sequence[str]]
     ) -> list[AppTrial]:
-        consortia = draw(study, f"splits {alpha}", _CONSORTIA, [alpha], 4, datasets)
+        consortia = draw(study, f"splits {alpha}, drawn anew", _CONSORTIA, [alpha], 4, datasets)
         return [AppTrial(each, name, _ROUNDS) for each in consortia for name in names]
 
     both = {name: [name, f"{name}, BatchNorm"] for name in SPLITS if "BatchNorm" not in name}
-    tiny = draw(study, "tiny", _CONSORTIA, [None], datasets=_MANY_CLASSES)
+    tiny = draw(study, "tiny, drawn anew", _CONSORTIA, [None], datasets=_MANY_CLASSES)
     return {
         "a random split": trials(both[ALIKE], None, _MANY_CLASSES),
         "Dirichlet 0.3": trials(both[ALIKE], 0.3, _MANY_CLASSES),

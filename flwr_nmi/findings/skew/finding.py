@@ -32,7 +32,7 @@ _USUAL_SAMPLES = 300  # a client's, where none says
 _LEAST_OF_CHANCE, _USUAL_ERROR = 0.3, 0.05
 _CALIBRATION_SHARE = 1 / 3
 _DECIMALS = 4
-_TINY = 20  # samples
+_TINY = 30  # samples
 
 _BARELY = "local training barely changes the predictions, which hides any skew"
 
@@ -78,11 +78,11 @@ def find_skew(
         )
 
     scale = scale_of(pool, report, len(profiles.prior))
-    if scale.is_mostly_chance:
+    skew = estimate_skew(pool, memory.effort, scale)
+    if scale.is_mostly_chance and scale.band(skew) is not Band.EXTREME:
         reason = f"clients of about {scale.samples:,.0f} samples differ widely by chance alone"
         return memory, _with_estimate(report, SkewEstimate(reason=reason))
     report = replace(report, skew_bounds=tuple(round(min(b, 1), _DECIMALS) for b in scale.bounds))
-    skew = estimate_skew(pool, memory.effort, scale)
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
         skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
