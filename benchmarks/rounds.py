@@ -6,7 +6,7 @@ from itertools import count, cycle
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from benchmarks import models
 from benchmarks.data import fashion_mnist
@@ -25,12 +25,20 @@ class TrainedRound:
     frozen: tuple[str, ...] = ()
 
 
+def resized(images: Tensor, side: int) -> Tensor:
+    return nn.functional.interpolate(images, side)
+
+
 def train_round(
-    model: nn.Module, clients: int, samples: int = 320, last_layers: int | None = None
+    model: nn.Module,
+    clients: int,
+    samples: int = 320,
+    last_layers: int | None = None,
+    side: int = 28,
 ) -> TrainedRound:
     """From a briefly trained start, each client trains on a Dirichlet(1) mix of labels."""
     images, labels = fashion_mnist("train")
-    models.train(model, images[: 10 * samples], labels[: 10 * samples], lr=0.02)
+    models.train(model, resized(images[: 10 * samples], side), labels[: 10 * samples], lr=0.02)
     layers = list(model.children())
     cut = len(layers) - last_layers if last_layers else 0
     body, tail = nn.Sequential(*layers[:cut]).eval(), nn.Sequential(*layers[cut:])
@@ -40,7 +48,7 @@ def train_round(
         rows = torch.multinomial(mix[labels], samples)
         model.load_state_dict(start)
         with torch.no_grad():
-            inputs = body(images[rows])
+            inputs = body(resized(images[rows], side))
         models.train(tail, inputs, labels[rows], lr=0.02)
         updates[f"client-{client}"] = models.state_of(model)
     end = models.average(list(updates.values()), [samples] * clients)

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from benchmarks import models
 from benchmarks.data import fashion_mnist
 from benchmarks.language import lora_round
-from benchmarks.rounds import TrainedRound, observer, train_round
+from benchmarks.rounds import TrainedRound, observer, resized, train_round
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
 from flwr_nmi import NMIRepresentations
@@ -31,6 +31,7 @@ class Case:
     images: int
     repeats: int = 3
     last_layers: int | None = None
+    side: int = 28
 
 
 CASES = {
@@ -39,8 +40,9 @@ CASES = {
     "resnet": Case(models.resnet18, 10, 128, 500),
     "resnet-last-block": Case(models.resnet18, 10, 128, 500, last_layers=4),
     "resnet-head": Case(models.resnet18, 20, 128, 500, last_layers=1),
+    "resnet-224": Case(models.resnet18, 4, 8, 48, side=224),
 }
-_BATCH_SIZES = (64, 256, 2_000)
+_BATCH_SIZES = (8, 64, 256, 2_000)
 
 
 def forward_passes(trained: TrainedRound, public: Tensor, batch: int) -> Iterator[Any]:
@@ -68,10 +70,12 @@ def baseline(trained: TrainedRound, public: Tensor, batch: int) -> list[float]:
 def measure(name: str) -> list[object]:
     case = CASES[name]
     torch.manual_seed(0)
-    trained = train_round(case.build(), case.clients, case.samples, case.last_layers)
+    trained = train_round(case.build(), case.clients, case.samples, case.last_layers, case.side)
     public, labels = (part[: case.images] for part in fashion_mnist("t10k"))
+    public = resized(public, case.side)
     one = replace(trained, clients=dict(list(trained.clients.items())[: case.repeats // 2]))
-    floors = race({str(b): partial(floor, one, public, b) for b in _BATCH_SIZES}, repeats=3)
+    sizes = _BATCH_SIZES[:2] if case.side > 28 else _BATCH_SIZES[1:]
+    floors = race({str(b): partial(floor, one, public, b) for b in sizes}, repeats=3)
     batch = int(min(floors, key=floors.__getitem__))  # the floor gets its best batch size
     calls: dict[str, Callable[[], object]] = {
         "floor": partial(floor, trained, public, batch),

@@ -89,6 +89,8 @@ class PairGrader:
         self._means = members / np.maximum(members.sum(axis=1, keepdims=True), 1)
         self._balance = counts.min() / counts.max() if classes == 2 else 1.0
         self._start = start.values.take(self._rows, axis=1)
+        self._start_variances = self._start.var(axis=1)
+        self._of_start: dict[bytes, tuple[tuple[Labels, Labels], Floats]] = {}
 
     def __call__(self, client: Predictions) -> OwnPairs | None:
         """A client's model predicts the classes that it holds, so that shows which they are."""
@@ -96,14 +98,17 @@ class PairGrader:
         own = np.sort(self._known[np.argsort(-held[self._known])[:_MOST_CLASSES]])
         if len(own) < 2:
             return None
-        first, second = np.triu_indices(len(own), 1)
+        if (key := own.tobytes()) not in self._of_start:  # with few classes, it is everyone's
+            places = np.triu_indices(len(own), 1)
+            self._of_start[key] = places, self._separations(self._start, own)[places]
+        (first, second), theirs = self._of_start[key]
         weights = np.minimum(held[own][first], held[own][second]).astype(np.float64) + _TINY
-        logits = client.values.take(self._rows, axis=1), self._start
-        ours, theirs = (self._separations(each, own)[first, second] for each in logits)
+        logits = client.values.take(self._rows, axis=1)
+        ours = self._separations(logits, own)[first, second]
         pairs = np.column_stack([own[first], own[second]])
         main = own if len(own) == 2 else own[held[own] >= _MAIN_CLASS * held[own].max()]
         weights = np.minimum(weights / held.max() / self._balance, 1)
-        return OwnPairs(pairs, weights, ours, theirs, self._responses(logits[0], main))
+        return OwnPairs(pairs, weights, ours, theirs, self._responses(logits, main))
 
     def _responses(self, logits: Floats, main: Labels) -> Responses:
         centred = logits[main] - logits[main].mean(axis=1, keepdims=True, dtype=np.float64)
@@ -113,7 +118,7 @@ class PairGrader:
         best, own = (clarity[np.arange(len(main)), each] for each in (sources, main))
         pairs = ((int(sources[i]), int(main[i])) for i in np.argsort(-best))
         relabelled = tuple((old, new) for old, new in pairs if old != new)
-        contrast = math.sqrt(centred.var() / (self._start[main].var(axis=1).mean() + _TINY))
+        contrast = math.sqrt(centred.var() / (self._start_variances[main].mean() + _TINY))
         return Responses(contrast, float(best.mean()), float(own.mean()), relabelled)
 
     def _separations(self, logits: Floats, own: Labels) -> Floats:
@@ -121,9 +126,8 @@ class PairGrader:
 
         If both are normal, the AUC is the normal distribution function of that.
         """
-        margins = (logits[self._truth, np.arange(len(self._truth))] - logits[own]).astype(
-            np.float64
-        )
+        true_logits = logits[self._truth, np.arange(len(self._truth))]
+        margins = (true_logits - logits[own]).astype(np.float64)
         mean = self._means[own] @ margins.T
         variance = np.maximum(self._means[own] @ (margins**2).T - mean**2, 0)
         separations: Floats = (mean + mean.T) / np.sqrt(variance + variance.T + _TINY)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
-from sklearn.metrics import silhouette_score
 
 from flwr_nmi.metrics.arrays import Floats, Labels
 
@@ -28,4 +27,14 @@ def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
     for count in range(2, most + 1):
         labels = fcluster(tree, count, "maxclust") - 1
         if labels.max() == count - 1:  # ties may leave fewer
-            yield float(silhouette_score(apart, labels, metric="precomputed")), labels
+            yield silhouette(apart, labels), labels
+
+
+def silhouette(distances: Floats, labels: Labels) -> float:
+    """As scikit-learn's `silhouette_score`, whose checks took a tenth of a small model's round."""
+    members = labels[:, None] == np.arange(labels.max() + 1)
+    sums, sizes = distances @ members, members.sum(axis=0)
+    within = sums[members] / np.maximum(sizes[labels] - 1, 1)
+    nearest = np.where(members, np.inf, sums / sizes).min(axis=1)
+    scores = (nearest - within) / (np.maximum(nearest, within) + _TINY)
+    return float((scores * (sizes[labels] > 1)).mean())
