@@ -1,10 +1,14 @@
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from flwr_nmi import read_log
 from flwr_nmi.cli import main
 from tests.loopback import run_example, server
+from tests.support import ROOT
 
 pytestmark = pytest.mark.engine
 
@@ -48,3 +52,10 @@ def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_pa
     (log,) = (tmp_path / "logs").glob("*.jsonl")
     statuses = [(r.round, {name: c.status for name, c in r.clients.items()}) for r in read_log(log)]
     assert statuses == [(number, {"clinic-a": "ok", "clinic-b": "ok"}) for number in (1, 2)]
+
+
+def test_the_sweep_ends_in_a_table_and_a_figure():
+    command = [sys.executable, ROOT / "examples/quickstart/sweep.py", "--seeds=1", "--rounds=1"]
+    table = subprocess.check_output(command, text=True).splitlines()
+    assert len([line for line in table if "| FedProx |" in line]) == 5
+    assert Path("runs/sweep/sweep.pdf").read_bytes().startswith(b"%PDF")

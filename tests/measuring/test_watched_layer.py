@@ -8,7 +8,17 @@ import torch
 
 from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.views.console import round_lines
-from tests.support import LABELS, PUBLIC, fit, net, observe, one_round, random_fingerprint, weights
+from tests.support import (
+    LABELS,
+    PUBLIC,
+    fit,
+    net,
+    observe,
+    one_round,
+    random_fingerprint,
+    recipe,
+    weights,
+)
 
 
 def rounds():
@@ -64,3 +74,13 @@ def test_embed_gives_the_watched_layer_and_leaves_no_trace():
     np.testing.assert_allclose(monitor.embed(weights(model)), model(PUBLIC).detach(), 0, 1e-6)
     with pytest.raises(ValueError, match="other"):
         monitor.embed({"other": torch.ones(1)})
+
+
+def test_the_recipe_that_plots_it():
+    pytest.importorskip("matplotlib")
+    _, end, clients = one_round(net())
+    given = {"global_weights": end, "client_weights": clients["c0"], "public_labels": LABELS[:200]}
+    figure = recipe("Plotting the embedding", monitor=DriftMonitor(net(), PUBLIC), **given)[
+        "figure"
+    ]
+    assert [len(panel.collections[0].get_offsets()) for panel in figure.axes] == [200, 200]
