@@ -23,7 +23,7 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 
 _EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # the first rounds are noisier
-_TWO_CLASSES, _TWO_CLASSES_AND_FEW_CLIENTS, _FEW_CLIENTS = 1.3, 2.0, 4
+_FEW_CLIENTS, _TWO_CLASSES_STRICTNESS = 5, 2.0
 _STANDSTILL = math.log(1 / 100)  # of the usual update norm
 _BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
 _PLAIN_LEVEL = 3.0
@@ -72,7 +72,7 @@ def judge_turns(
             changed = replace(changed, alerts_at_once=False)
         if outlier and not rounds:  # the usual spread between clients is not yet known
             outlier = replace(outlier, alerts_at_once=False)
-        if outlier and labels and labels.alarm.level < CALM:  # unlike its peers, but not wrong
+        if outlier and labels and labels.keeps_up:  # it is unlike its peers, but not wrong
             outlier = Alarm(0.0, alerts_at_once=False)
         verdict = TurnVerdict(changed, outlier, labels, None, int(turns[row]))
         if row in plain:
@@ -83,19 +83,18 @@ def judge_turns(
 
 
 def allowance_for_noise(z_scores: ZScores) -> float:
-    """With two classes there is one logit, whose readings swing widely, most among few clients."""
-    if z_scores.readings.classes != 2:
-        return 1.0
-    are_few = len(z_scores.readings.names) <= _FEW_CLIENTS
-    return _TWO_CLASSES_AND_FEW_CLIENTS if are_few else _TWO_CLASSES
+    """With two classes there is one logit, whose readings swing widely among a few clients."""
+    readings = z_scores.readings
+    is_noisy = readings.classes == 2 and len(readings.names) <= _FEW_CLIENTS
+    return _TWO_CLASSES_STRICTNESS if is_noisy else 1.0
 
 
 def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
     """The labels, where they say anything, decide whether the client does harm."""
     changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
-    found = None
+    by_past, found = changed >= min(outlier, 1), None
     if max(changed, outlier) >= CALM:
-        found = suspect(z_scores, row, by_past=changed >= min(outlier, 1))
+        found = suspect(z_scores, row, by_past)
     if (labels := turn.labels) is None:
         return found
     if labels.alarm.level >= CALM:
@@ -103,6 +102,8 @@ def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | No
         if found and found.harm > 0.5 and has_sound_past and not labels.relabelled:
             return replace(found, harm=1.0)
         return Suspicion(certain(labels.cause), 1.0, None, labels.relabelled)
+    if found and found.harm > 0.5 and not by_past:  # being unlike the others is no evidence of harm
+        return Suspicion(certain(None), 0.0)
     return replace(found, harm=0.0) if found and labels.keeps_up else found
 
 
