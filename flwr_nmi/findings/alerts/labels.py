@@ -23,7 +23,7 @@ MIXED_UP, LAG = Thresholds(0.45, 0.6), Thresholds(0.08, 0.16)
 _MIXED_UP_UNTRAINED = Thresholds(0.45, 1.05)
 _LAG_OF_ONE_PAIR = Thresholds(0.2, 0.75)  # with two classes, no other pair evens out the noise
 
-_TRAINED, _GOOD_PEER = 0.75, 0.6  # AUCs
+_TRAINED = 0.75  # an AUC
 _HOLDS_TWO, _HELD = 0.55, 0.3  # a pair's weight
 _NO_GAIN, _CLEAR_LAG = 0.02, 0.03  # in AUC
 _KEPT = 0.6  # of each separation
@@ -63,21 +63,22 @@ class _Figures:
 def judge_by_labels(
     clients: Mapping[str, OwnPairs], sizes: Mapping[str, float], strictness: float
 ) -> dict[str, LabelVerdict]:
-    """Nobody has a verdict where all are bad, as it may be our data that is wrong.
+    """A size that is not known is NaN.
 
-    A size that is not known is NaN.
+    A client whose peers have learned little has no verdict: their pairs are still arbitrary, or it
+    is our own data that is wrong.
     """
-    table = np.array([_figures(own) for own in clients.values()])
-    if len(clients) < 2 or table[:, 0].max() < _GOOD_PEER:
+    if len(clients) < 2:
         return {}
+    table = np.array([_figures(own) for own in clients.values()])
     is_trained = bool(np.median(table[:, 0] - table[:, 1]) > _TRAINED)
     peers = np.column_stack([_medians_of_the_others(column) for column in table.T])
     verdicts = {}
-    for (name, own), its, usual in zip(
-        clients.items(), table.tolist(), peers.tolist(), strict=True
-    ):
-        needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
-        verdicts[name] = _judge(own, _Figures(*its), _Figures(*usual), is_trained, needed)
+    for row, (name, own) in enumerate(clients.items()):
+        its, usual = _Figures(*table[row].tolist()), _Figures(*peers[row].tolist())
+        if usual.auc > _TRAINED:
+            needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
+            verdicts[name] = _judge(own, its, usual, is_trained, needed)
     return verdicts
 
 
