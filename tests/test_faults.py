@@ -70,7 +70,8 @@ def test_weights_that_differ_only_after_the_layer_are_not_a_perfect_score(start_
     model = net()
     model.body.requires_grad_(False)
     start, end, clients = one_round(model)
-    report = observe(DriftMonitor(model, PUBLIC), start if start_is_known else None, end, clients)
+    monitor = DriftMonitor(model, PUBLIC, layer="body")
+    report = observe(monitor, start if start_is_known else None, end, clients)
     assert (report.status, report.nmi, report.global_nmi) == (Status.NOT_MEASURABLE, None, None)
     assert 'layer="output"' in report.reason
 

@@ -69,7 +69,8 @@ def _is_due(monitor: DriftMonitor, message: Message) -> bool:
 
 def add_score(content: RecordDict, score: ClientScore, header: Header | None = None) -> None:
     """`header` describes the monitor that made the score."""
-    fields = stated_fields(replace(score, layers=None, band=None)) | {"status": str(score.status)}
+    scalars = replace(score, layers=None, band=None, peer_nmi=None)
+    fields = stated_fields(scalars) | {"status": str(score.status)}
     fields |= {"setup": scoring_fingerprint(header)} if header else {}
     layers = {_LAYER + name: v for name, v in (score.layers or {}).items() if v is not None}
     add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)

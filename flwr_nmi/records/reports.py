@@ -222,7 +222,8 @@ class ClientScore:
     skew: Share | None = None
     label_mix: tuple[Share, ...] | None = None
     metrics: Mapping[str, Number] | None = None
-    peer_nmi: Mapping[str, Share] | None = None
+    # It depends on who else took part, which a score does not.
+    peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
 
     @property
     def is_measured(self) -> bool:

@@ -25,6 +25,7 @@ _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
 _FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups"}
 
+_OF_THE_HEADER = ("settings", "data", "architecture")
 _SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
 
 Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
@@ -58,7 +59,7 @@ def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
     saved = {
         "format": _FORMAT,
         "version": _VERSION,
-        **to_data(header),
+        **to_data({part: header[part] for part in _OF_THE_HEADER}),
         "state": state_to_data(state),
     }
     return saved | {"checksum": _checksum(saved)}
@@ -114,7 +115,7 @@ def _state_from_data(data: Any) -> MonitorState:
 
 def _checksum(saved: Mapping[str, Any]) -> str:
     """The same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
-    parts = [saved[key] for key in ("version", "settings", "data", "architecture", "state")]
+    parts = [saved[key] for key in ("version", *_OF_THE_HEADER, "state")]
     as_floats = json.loads(json.dumps(parts, allow_nan=False), parse_int=float)
     return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
 

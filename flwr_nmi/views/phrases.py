@@ -23,11 +23,11 @@ WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trai
 _MOST_MEMBERS = 3
 
 _SKEW_WORDS = {
-    Band.IID: "none: the clients hold the same mix of classes",
-    Band.LOW: "low: the clients' mixes of classes differ a little",
-    Band.MODERATE: "moderate: the clients' mixes of classes clearly differ",
-    Band.HIGH: "high: the clients' mixes of classes differ widely",
-    Band.EXTREME: "extreme: the clients have few classes in common",
+    Band.IID: "none (the clients hold the same mix of classes)",
+    Band.LOW: "low (the clients' mixes of classes differ a little)",
+    Band.MODERATE: "moderate (the clients' mixes of classes clearly differ)",
+    Band.HIGH: "high (the clients' mixes of classes differ widely)",
+    Band.EXTREME: "extreme (the clients have few classes in common)",
 }
 # How alike the clients' models and the global one are, in each drift band.
 LIKENESS = dict(
@@ -97,8 +97,8 @@ def skew_text(report: RoundReport) -> str:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
     if reason.startswith(AT_LEAST):
         return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
-    like = "a random split (iid)" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
-    return f"{_SKEW_WORDS[band]}, like {like}" + (f" ({reason})" if reason else "")
+    like = "a random or iid split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
+    return f"{_SKEW_WORDS[band]}, like {like}" + (f"; {reason}" if reason else "")
 
 
 def differences_text(report: RoundReport) -> str:

@@ -27,7 +27,7 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     alerts = [alert.message for report in reports for alert in report.alerts]
     assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
     assert reports[-1].quarantined == ("partition-2",)
-    assert "data skew: " in output
+    assert "label skew: " in output
     assert "Public accuracy" in output
     assert main(["show", str(tmp_path / "logs")]) == 0
     table = capsys.readouterr().out.split("Each site's own figures")[1]

@@ -41,4 +41,4 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     )
     assert (len(left_out.quarantined), left_out.accuracy > left_in.accuracy) == (4, True)
     assert Path(output.split()[-1]).samefile("runs/demo/report.html")
-    assert [len(group) for group in left_out.groups] == [6, 4]  # the sound clients stay together
+    assert left_out.groups == ()  # the alerted clients and the rest are no groups

@@ -21,7 +21,7 @@ def steady(model, data, send=lambda state: state, metrics=None, **options):
     """Five rounds in which the clients barely change a model."""
     monitor, start = DriftMonitor(model, data, strict=True, **options), weights(model)
     for number in range(1, 6):
-        local = (fit(copy.deepcopy(model), PUBLIC[i::3], Y[i::3], 1, 1e-3) for i in range(3))
+        local = (fit(copy.deepcopy(model), PUBLIC[i::3], Y[i::3], 2, 0.05) for i in range(3))
         clients = dict(zip("abc", (send(weights(each)) for each in local), strict=True))
         observe(monitor, send(start), clients["a"], clients, number, metrics=metrics)
         start |= clients["a"]

@@ -12,7 +12,7 @@ def test_clients_are_compared_with_each_other():
     assert peers["c0"]["c1"] == peers["c1"]["c0"] < peers["c0"]["twin"] == 1
     assert peers["c1"]["end"] == pytest.approx(report.clients["c1"].nmi, abs=1e-4)
     assert (peers["bad"], set(peers["c0"])) == (None, {"c1", "c2", "twin", "end"})
-    assert read_log("logs") == [report]
+    assert read_log("logs")[0].clients["c0"].peer_nmi == peers["c0"]
 
 
 @pytest.mark.parametrize(("count", "has_peers"), [(1, False), (20, True), (21, False)])

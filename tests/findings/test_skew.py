@@ -87,6 +87,9 @@ def test_another_task_gets_a_reason():
 def test_the_console_gives_the_skew_when_it_changes():
     report = federate(digits(0.3), 4).history[-1]
     report = replace(report, skew_band=Band.HIGH)
-    line = "  data skew: high, like a Dirichlet 0.3 split"
+    line = (
+        "  label skew: high (the clients' mixes of classes differ widely), "
+        "like a Dirichlet 0.3 split"
+    )
     assert line in round_lines(report, replace(report, skew_band=Band.LOW))
     assert line not in round_lines(report, report)

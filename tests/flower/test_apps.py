@@ -36,7 +36,8 @@ def test_head_only():
     model = net()
     model.body.requires_grad_(False)
     app = message_app(model, send=lambda s, _: {k: v for k, v in s.items() if "head" in k})
-    blind = last_report(DriftMonitor(model, PUBLIC), app, model.state_dict())
+    assert_all_scored(last_report(DriftMonitor(model, PUBLIC), app, model.state_dict()))
+    blind = last_report(DriftMonitor(model, PUBLIC, layer="body"), app, model.state_dict())
     assert (blind.status, blind.nmi) == (Status.NOT_MEASURABLE, None)
     assert_all_scored(
         last_report(recipe("Head only", model=model)["monitor"], app, model.state_dict())

@@ -135,7 +135,11 @@ def test_a_log_of_format_1_says_what_it_lacks_and_resumes(capsys):
     shutil.copy(SAMPLES / "state-1.json", "logs/.nmi-old.state")
     os.utime(log, (0, 0))
     main(["check", "logs", "--max-age", "600"])
-    assert re.search("logged no round for.*older log holds no times", capsys.readouterr().out, re.S)
+    assert re.search(
+        "logged no round for.*earlier release wrote it, so it holds no times",
+        capsys.readouterr().out,
+        re.S,
+    )
     before, federation = read_log(log), Federation(digits(clients=4))
     public = TensorDataset(federation.public[:100], federation.public_labels[:100])
     monitor = DriftMonitor(federation.model, public, log_dir="logs", resume=True, strict=True)
