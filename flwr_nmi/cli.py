@@ -14,7 +14,8 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 
 from flwr_nmi.log.following import follow
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, find_runs, load_log
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
+from flwr_nmi.log.runs import find_runs
 from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.check import check_run
 from flwr_nmi.views.comparison import differences

@@ -250,12 +250,12 @@ def latest_first(logs: Iterable[Path]) -> list[Path]:
     """
 
     def rank(log: Path) -> tuple[bool, bool, int, str]:
-        return log.name.startswith("nmi-"), _holds_a_round(log), log.stat().st_mtime_ns, log.name
+        return log.name.startswith("nmi-"), holds_a_round(log), log.stat().st_mtime_ns, log.name
 
     return sorted(logs, key=rank, reverse=True)
 
 
-def _holds_a_round(log: Path) -> bool:
+def holds_a_round(log: Path) -> bool:
     with suppress(OSError), log.open("rb") as file:
         file.readline(MAX_LINE)
         return b"{" in file.read(_PEEKED_BYTES)
@@ -277,24 +277,6 @@ def find_log(path: Path) -> Path:
     except OSError as error:
         raise LogError(f"cannot open {path}: {error.strerror}") from error
     raise LogNotFoundError(f"{path} does not exist; pass a log file or the run's log_dir")
-
-
-def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Each file, and each log with a round anywhere in each folder. None comes twice."""
-    found: list[Path] = []
-    for path in (Path(each).expanduser() for each in paths):
-        logs = filter(_is_a_run, sorted(path.rglob("*.jsonl"))) if path.is_dir() else ()
-        found += list(logs) or [find_log(path)]
-    return list({path.resolve(): path for path in found}.values())
-
-
-def _is_a_run(file: Path) -> bool:
-    """Other tools' files are passed over. A damaged log of ours is not, so that it is reported."""
-    if not (file.is_file() and _holds_a_round(file)):
-        return False
-    with suppress(LogError):
-        return bool(read_header(file))
-    return file.name.startswith("nmi-")
 
 
 def _too_deep(line: bytes) -> bool:

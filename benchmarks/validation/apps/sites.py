@@ -47,7 +47,8 @@ class Consortium:
         return "IID" if self.alpha is None else f"Dirichlet {self.alpha:g}"
 
     def rng(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(list(f"{purpose} {astuple(self)[:6]}".encode()))
+        """The same whether or not it `is_tiny`."""
+        return np.random.default_rng(list(f"{purpose} {astuple(self)[:-1]}".encode()))
 
     def deal(self) -> tuple[Samples, list[Samples]]:
         """The public data, and each site's."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, find_runs
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log
+from flwr_nmi.log.runs import find_runs
 from flwr_nmi.views.html.page import render_report
 
 _POLL_SECONDS = 0.5
