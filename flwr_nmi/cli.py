@@ -191,9 +191,14 @@ def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | 
 
     print(f"Keeping {output.resolve()} up to date, once there is a round to show.", flush=True)
     for files in changes(paths, every_run=bool(by)):
-        logs = [load_log(file) for file in files]
-        if client is None or any(client in report.clients for report in logs[0].rounds):
-            write_report(logs, output, by, client, is_watched=True)
+        with suppress(LogNotFoundError):  # it was moved just now, and the next change will tell
+            logs = [load_log(file) for file in files]
+            if client is None or any(client in report.clients for report in logs[0].rounds):
+                write_report(logs, output, by, client, is_watched=True)
+            elif logs[0].rounds:
+                _say(
+                    "note", f'"{client}" has not taken part up to round {logs[0].rounds[-1].round}'
+                )
 
 
 def _compare(arguments: argparse.Namespace) -> None:

@@ -221,7 +221,7 @@ def _notable_skew(memory: HealthMemory, report: RoundReport) -> str | None:
     if report.groups:
         return f"the clients fall into {len(report.groups)} groups"
     if difference := report.data_difference:
-        return f"the sites' {difference.words} differ"
+        return f"the sites' {difference.words} seem to differ"
     if skew := report.skew_band or report.calibrated_band:
         return f"the label skew is {skew}" if skew.level >= Band.MODERATE.level else None
     if memory.lowest and memory.lowest.band.level >= Band.MODERATE.level:

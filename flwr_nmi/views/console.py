@@ -104,7 +104,7 @@ def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
         is_news = before is None or _skew_state(before) != _skew_state(report)
         lines += [f"  label skew: {skew_text(report)}"] if is_news else []
     if report.differences and report.data_difference != (before and before.data_difference):
-        lines.append(f"  the sites differ in: {differences_text(report)}")
+        lines.append(f"  the sites seem to differ in: {differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):
         lines.append(f"  groups of like clients: {groups_text(report)}")
     return lines

@@ -86,7 +86,7 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
         Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
     if last.differences:
-        answers.append(Answer("The sites also differ in", differences_text(last)))
+        answers.append(Answer("The sites also seem to differ in", differences_text(last)))
     quality = [about_the_model(rounds), *_about_the_sites(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):

@@ -212,7 +212,7 @@ DOWN = {f"down-{number}": ClientScore(Status.FAILED, "it raised") for number in 
             "Needs",
             ["round 4, step: 0"],
         ),
-        (4, {"clients": DOWN}, "Needs", ["4 more clients", "sound as of round 3"]),
+        (4, {"clients": DOWN}, "Needs", ["6 more clients", "sound as of round 3"]),
         (1_200, {}, "Healthy", ["1,200 of 1,200 clients", "Show more", "The 30 lowest"]),
     ],
     ids=["healthy", "failed", "damaged", "run fault", "many concerns", "many clients"],

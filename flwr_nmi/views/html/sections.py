@@ -26,7 +26,7 @@ from flwr_nmi.views.phrases import evidence_text, quality_measure
 from flwr_nmi.views.sites import site_table
 from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
 
-_OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 5, 8, 1_000, 2_000
+_OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
 _SITE_COLUMNS = 8
 _USUAL_FLOOR = 0.6
 _MARKS = (
