@@ -36,7 +36,8 @@ _NEGATED = -0.7  # an output's response to its own class, over its best
 
 @dataclass(frozen=True)
 class LabelVerdict:
-    """`pair` is the two classes that it mixes up, if that is the alarm.
+    """`pair` is the two classes that it mixes up, if that is the alarm. `relabelled` are the
+    (from, to) classes that would explain any mix-up.
 
     A client `keeps_up` with its peers if its AUC does. It `is_mended` if it also loses little of
     its separations, and `is_good` if it loses none.
@@ -101,7 +102,7 @@ def _judge(
     is_mended = keeps_up and change > -_SLIGHT
     is_good = keeps_up and change > (-_NONE if own.weights.max() > _HOLDS_TWO else _SLIGHT)
     cause = _cause(own, its, peers, is_mixed_up)
-    relabelled = _relabelled(own, pair) if cause is Cause.RELABELLED else ()
+    relabelled = _relabelled(own, pair) if is_mixed_up and cause is not Cause.INPUTS else ()
     return LabelVerdict(
         alarm, keeps_up, is_mended, is_good, cause, relabelled, pair if alarm is mixed_up else None
     )

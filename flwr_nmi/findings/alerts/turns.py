@@ -99,9 +99,13 @@ def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | No
         return found
     if labels.alarm.level >= CALM:
         has_sound_past = changed >= CALM and turn.earlier_turns > 1
-        if found and found.harm > 0.5 and has_sound_past and not labels.relabelled:
+        # A trained model that learns other labels passes through a phase without sharpness.
+        has_turned = has_sound_past and labels.pair is not None and labels.alarm.alerts_at_once
+        if labels.relabelled and (has_turned or labels.cause is Cause.RELABELLED):
+            return Suspicion(certain(Cause.RELABELLED), 1.0, None, labels.relabelled)
+        if found and found.harm > 0.5 and has_sound_past:
             return replace(found, harm=1.0)
-        return Suspicion(certain(labels.cause), 1.0, None, labels.relabelled)
+        return Suspicion(certain(labels.cause), 1.0)
     if found and found.harm > 0.5 and not by_past:  # being unlike the others is no evidence of harm
         return Suspicion(certain(None), 0.0)
     return replace(found, harm=0.0) if found and labels.keeps_up else found
