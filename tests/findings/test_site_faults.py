@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.validation.apps.app import Client, Variation, run_app
+from benchmarks.validation.apps.run_faults import FAULTS
 from benchmarks.validation.apps.site_faults import APPS, SITE_FAULTS
 from benchmarks.validation.apps.sites import Consortium
 from flwr_nmi import DriftMonitor, Quarantine
@@ -36,6 +37,11 @@ def test_quarantine_acts_from_the_first_round_and_the_run_is_not_blamed():
     assert {report.quarantined for report in result.history} == {(result.culprit,)}
     assert not any(report.run_faults for report in result.history)
     assert result.accuracy > 0.85
+
+
+def test_no_site_is_blamed_for_two_classes_that_our_own_labels_swap():
+    result = run(None, FAULTS["two public classes swapped"], sites=6, rounds=8)
+    assert [(alert.client, alert.cause) for alert in result.alerts] == [(None, "public-data")]
 
 
 def test_batch_norm_statistics_show_inputs_on_another_scale():

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from flwr_nmi.findings.alerts.score import Alarm, Thresholds
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
@@ -74,13 +74,25 @@ def judge_by_labels(
     table = np.array([_figures(own) for own in clients.values()])
     is_trained = bool(np.median(table[:, 0] - table[:, 1]) > _TRAINED)
     peers = np.column_stack([_medians_of_the_others(column) for column in table.T])
-    verdicts = {}
+    verdicts, is_public_error = {}, _mixed_up_by_all(clients)
     for row, (name, own) in enumerate(clients.items()):
         its, usual = _Figures(*table[row].tolist()), _Figures(*peers[row].tolist())
         if usual.auc > _TRAINED:
             needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
-            verdicts[name] = _judge(own, its, usual, is_trained, needed)
+            turned = own.turned(is_trained) * ~is_public_error[*own.classes.T]
+            verdicts[name] = _judge(own, turned, its, usual, is_trained, needed)
     return verdicts
+
+
+def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
+    """At [a, b], whether several clients hold both, and none tells them apart as our labels do."""
+    size = max(int(own.classes.max()) for own in clients.values()) + 1
+    holders, right = np.zeros((2, size, size), int)
+    for own in clients.values():
+        holders[*own.classes.T] += own.weights >= _HELD
+        right[*own.classes.T] += (own.weights >= _HELD) & (own.client > 0)
+    is_common: Mask = (holders > 1) & (right == 0)
+    return is_common
 
 
 def _figures(own: OwnPairs) -> tuple[float, float, float]:
@@ -89,10 +101,15 @@ def _figures(own: OwnPairs) -> tuple[float, float, float]:
 
 
 def _judge(
-    own: OwnPairs, its: _Figures, peers: _Figures, is_trained: bool, strictness: float
+    own: OwnPairs,
+    turned: Floats,
+    its: _Figures,
+    peers: _Figures,
+    is_trained: bool,
+    strictness: float,
 ) -> LabelVerdict:
     lagging = _lag(own, its, peers, strictness)
-    mixed_up, pair = _worst_pair(own, peers, is_trained, strictness)
+    mixed_up, pair = _worst_pair(own, turned, peers, is_trained, strictness)
     is_mixed_up = mixed_up.level > _TOLD_AS_MIXED_UP
     alarm = max(lagging, mixed_up, key=lambda each: (each.alerts_at_once, each.level))
 
@@ -118,9 +135,8 @@ def _lag(own: OwnPairs, its: _Figures, peers: _Figures, strictness: float) -> Al
 
 
 def _worst_pair(
-    own: OwnPairs, peers: _Figures, is_trained: bool, strictness: float
+    own: OwnPairs, turned: Floats, peers: _Figures, is_trained: bool, strictness: float
 ) -> tuple[Alarm, tuple[int, int]]:
-    turned = own.turned(is_trained)
     worst, needed = int(turned.argmax()), MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
     evidence = Evidence("AUC on two of its classes", ndtr(own.client[worst]), peers.auc)
     first, second = own.classes[worst].tolist()
