@@ -28,7 +28,6 @@ from flwr_nmi.settings import Settings
 Load = Callable[[], ModelWeights]
 
 _BYTES_KEPT = 8 << 20  # of all clients' outputs in a round, and as much of their partitions
-_MANY_CLIENTS = 200
 _CLIENTS_TRIED = 2  # so that one broken or stalled client does not decide what is watched
 _NO_REFERENCE = "there is no sound model to compare with"
 
@@ -85,11 +84,9 @@ class Scorer:
             scores = pool.map(
                 lambda run: self._score(reference, run).within(limit), chain(early, runs)
             )
-            if len(fetches) > _MANY_CLIENTS:
-                # Small results that lie between a worker's large arrays keep those from being
-                # reused, which took 0.5 MB a client. Copies are made in this thread's own heap.
-                scores = map(copy.deepcopy, scores)
-            return list(scores), reference.result()
+            # Small results that lie between a worker's large arrays keep those from being
+            # reused, at about 1 MB a client. Copies are made in this thread's own heap.
+            return [copy.deepcopy(score) for score in scores], reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
         """The weights that stand in for whatever a client's payload leaves out."""
