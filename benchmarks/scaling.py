@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import json
 import re
 import tracemalloc
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -13,9 +15,10 @@ from flwr.app import ArrayRecord
 
 from benchmarks import models
 from benchmarks.data import fashion_mnist
-from benchmarks.rounds import TrainedRound, observer, train_round
+from benchmarks.rounds import TrainedRound, observer, rounds_of, train_round
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
+from flwr_nmi import DriftMonitor
 from flwr_nmi.flower.payloads import from_record
 
 
@@ -41,7 +44,9 @@ def time_rows(trained: TrainedRound) -> Iterator[list[str]]:
 
 def peak_megabytes(trained: TrainedRound, clients: int, images: int) -> float:
     """The rise in resident memory over building a monitor and two rounds of Flower payloads."""
-    payloads = [from_record(ArrayRecord(state)) for state in list(trained.clients.values())[:10]]
+    payloads = [
+        from_record(ArrayRecord(state)) for state in islice(trained.clients.values(), clients)
+    ]
     sent = {f"client-{i}": payloads[i % len(payloads)] for i in range(clients)}
     public = fashion_mnist("t10k")[0][:images]
     gc.collect()
@@ -52,6 +57,14 @@ def peak_megabytes(trained: TrainedRound, clients: int, images: int) -> float:
     for _ in range(2):
         observe()
     return _status_megabytes("VmHWM") - before
+
+
+def state_megabytes(trained: TrainedRound) -> float:
+    """After three rounds, which the findings need to judge the clients."""
+    monitor = DriftMonitor(trained.model, fashion_mnist("t10k")[0][:500])
+    for number, start, end, clients in islice(rounds_of(trained), 3):
+        monitor.observe(number, end, clients, previous_weights=start)
+    return len(json.dumps(monitor.state_dict())) / 1e6
 
 
 def kilobytes_a_round(trained: TrainedRound) -> float:
@@ -76,17 +89,20 @@ def _status_megabytes(field: str) -> float:
 def main() -> None:
     torch.manual_seed(0)
     mlp, resnet = train_round(models.mlp(), 1_000), train_round(models.resnet18(), 4, 32)
+    wide = train_round(models.mlp(classes=256), 1_000)
     print(
         machine(),
         table("Time (MLP)", ["from, to", "small", "large", "ratio"], time_rows(mlp)),
         sep="\n",
     )
     cases = [("MLP (0.4 MB)", mlp, n, 2_000) for n in (10, 100, 1_000)]
+    cases += [("MLP, 256 classes", wide, 1_000, 2_000)]
     cases += [("ResNet-18 (45 MB)", resnet, n, 200) for n in (10, 100)]
     rows = [
         [name, n, images, f"{peak_megabytes(t, n, images):.0f} MB"] for name, t, n, images in cases
     ]
     print(table("Memory", ["model", "clients", "images", "peak extra memory"], rows))
+    print(f"The state of 1,000 clients and 256 classes is {state_megabytes(wide):.1f} MB.")
     print(
         f"Over 500 rounds of 10 clients, memory grows by {kilobytes_a_round(mlp):.1f} kB a round."
     )
