@@ -26,8 +26,9 @@ test: .venv/dev.done
 
 setup: .venv/dev.done
 
+# LEAVE_OUT may name test files to skip, such as findings/test_skew.
 test-oldest test-newest: test-%: .venv-%/test.done
-	$(PYTEST) -m "not engine"
+	$(PYTEST) -m "not engine" $(LEAVE_OUT:%=--ignore=tests/%.py)
 
 benchmarks: .venv/benchmarks.done
 	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
