@@ -55,7 +55,8 @@ def render(
         yield from _turns(history, number)
         yield from _events([event for event in events if event.client == history.name], everything)
     else:
-        verdict = give_verdict(replace(log, rounds=rounds), histories)
+        newest = next(reversed(log.rounds), None)
+        verdict = give_verdict(replace(log, rounds=rounds), histories, newest)
         yield _verdict(verdict.tone, verdict.headline, verdict.details)
         yield from _rounds(shown, everything)
         yield from _lowest(histories, everything) if number is None else _round_clients(shown[0])

@@ -76,12 +76,13 @@ class Answer:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
 
-def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
+def about_the_run(rounds: Sequence[RoundReport], newest: RoundReport | None = None) -> list[Answer]:
+    """If `rounds` stop short of the log's `newest` round, that still gives the run's state."""
     last = rounds[-1]
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
         *_about_run_faults(rounds),
-        Answer("Run", state_text(last)),
+        Answer("Run", state_text(newest or last)),
         *(Answer("Old log", lacks) for lacks in [what_it_lacks(last)] if lacks),
         Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
@@ -238,7 +239,9 @@ class Verdict:
         return f"{_SHOWN_AS[self.health][1]}: {self.reason}."
 
 
-def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
+def give_verdict(
+    log: Log, histories: Sequence[ClientHistory], newest: RoundReport | None = None
+) -> Verdict:
     if not log.rounds:
         return Verdict(Health.CANNOT_TELL, "No round has finished yet", [])
     *earlier, last = log.rounds
@@ -246,12 +249,13 @@ def give_verdict(log: Log, histories: Sequence[ClientHistory]) -> Verdict:
         alerts_on = log.settings.get("sensitivity") != 0
         _, last = judge_health(replay_health(earlier), last, alerts_on)
     reason = printable(last.health_reason or "the log gives no reason", 1_000)
-    return Verdict(last.health or Health.CANNOT_TELL, reason, _details(log.rounds, histories))
+    details = _details(about_the_run(log.rounds, newest), histories)
+    return Verdict(last.health or Health.CANNOT_TELL, reason, details)
 
 
-def _details(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> list[str]:
+def _details(answers: Sequence[Answer], histories: Sequence[ClientHistory]) -> list[str]:
     lines = []
-    for answer in about_the_run(rounds):
+    for answer in answers:
         lines.append(f"{answer.topic}: {answer.text}.")
         lines += [f"  {note}" for note in answer.notes]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):

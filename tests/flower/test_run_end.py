@@ -64,6 +64,14 @@ def test_a_finished_run_has_its_times_and_is_never_too_old(capsys):
     assert f"Run: finished on {times[-1]:%Y-%m-%d %H:%M} UTC" in capsys.readouterr().out
 
 
+def test_a_finished_run_is_still_finished_when_an_earlier_round_is_shown(capsys):
+    run()
+    main(["show", "logs", "--round", "2"])
+    text = capsys.readouterr().out
+    assert "Run: finished on" in text
+    assert "at round 4" in text
+
+
 def test_an_interrupted_run_needs_attention_only_once_it_is_too_old(capsys):
     with pytest.raises(KeyboardInterrupt):
         run(evaluate_fn=raising(KeyboardInterrupt(), 3))
