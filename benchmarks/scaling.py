@@ -44,9 +44,8 @@ def time_rows(trained: TrainedRound) -> Iterator[list[str]]:
 
 def peak_megabytes(trained: TrainedRound, clients: int, images: int) -> float:
     """The rise in resident memory over building a monitor and two rounds of Flower payloads."""
-    payloads = [
-        from_record(ArrayRecord(state)) for state in islice(trained.clients.values(), clients)
-    ]
+    states = first_clients(trained, clients).clients.values()
+    payloads = [from_record(ArrayRecord(state)) for state in states]
     sent = {f"client-{i}": payloads[i % len(payloads)] for i in range(clients)}
     public = fashion_mnist("t10k")[0][:images]
     gc.collect()
