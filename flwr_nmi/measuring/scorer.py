@@ -84,8 +84,8 @@ class Scorer:
             scores = pool.map(
                 lambda run: self._score(reference, run).within(limit), chain(early, runs)
             )
-            # Small results that lie between a worker's large arrays keep those from being
-            # reused, at about 1 MB a client. Copies are made in this thread's own heap.
+            # Results left in a worker's heap fragment it, which wastes about 1 MB a client.
+            # Copying them in this thread lets the worker reuse that memory.
             return [copy.deepcopy(score) for score in scores], reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:

@@ -77,7 +77,7 @@ class Answer:
 
 
 def about_the_run(rounds: Sequence[RoundReport], newest: RoundReport | None = None) -> list[Answer]:
-    """If `rounds` stop short of the log's `newest` round, that still gives the run's state."""
+    """The run's state is read from `newest`, the log's last round, if `rounds` end earlier."""
     last = rounds[-1]
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
