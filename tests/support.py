@@ -91,6 +91,11 @@ def untimed(report):
     return replace(report, seconds=0.0, calibration_seconds=None)
 
 
+def untimed_log(monitor):
+    """The log's text without its timings, whose digits can match any figure that a test seeks."""
+    return re.sub(r'(?<=seconds":)[\d.e+-]+', "0", monitor.log_path.read_text())
+
+
 def snippet(page, heading):
     """The first Python block under a heading in the docs."""
     text = (ROOT / page).read_text().split(f"# {heading}\n")[1]

@@ -13,7 +13,7 @@ from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, clien
 from flwr_nmi.cli import main
 from flwr_nmi.records.site_figures import direction
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
-from tests.support import PUBLIC, net, observe, one_round
+from tests.support import PUBLIC, net, observe, one_round, untimed_log
 
 
 def evaluated(figures, rounds=8, sites="abcd", **options):
@@ -104,5 +104,5 @@ def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, site
     assert (alert.kind, alert.client) == ("client-underserved", "secret" if per_client else None)
     assert ("fell from 0.712 to 0.0213" in alert.message) is per_client
     assert read_log("logs") == monitor.history
-    text = monitor.log_path.read_text()
+    text = untimed_log(monitor)
     assert [word in text for word in ("secret", "0.0213", "0.7123")] == [per_client] * 3
