@@ -1,8 +1,9 @@
 """What can be read off a wrapped strategy: its name, and what it allows quarantine to do."""
 
-import math
 from itertools import count, islice
 from typing import Any
+
+from flwr_nmi.records.reports import LARGEST
 
 # Classes go by name here, as the two APIs and Flower's versions keep them in different places.
 _PRIVATE = ("DifferentialPrivacy", "DPFedAvg")  # how the names of Flower's DP wrappers begin
@@ -24,7 +25,7 @@ def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
         (name, value)
         for layer in layers
         for name, value in vars(layer).items()
-        if isinstance(value, int | float) and abs(value) < math.inf and not name.startswith("_")
+        if isinstance(value, int | float) and abs(value) <= LARGEST and not name.startswith("_")
     )
     name = " around ".join(type(layer).__name__ for layer in layers)
     return name, dict(islice(options, _MOST_OPTIONS))

@@ -4,13 +4,12 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from numbers import Real
 from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.records.serialization import from_data, to_line
-from flwr_nmi.records.site_figures import SiteFigures, bounded
+from flwr_nmi.records.site_figures import SiteFigures, as_float, bounded
 from flwr_nmi.runtime.text import MAX_REASON, describe, printable
 
 _MOST_LAYERS = 1_000
@@ -40,7 +39,7 @@ class Replies:
         return replace(
             score,
             num_examples=score.num_examples if size is None else size,
-            metrics=self.metrics.get(name) or bounded(score.metrics or {}) or None,
+            metrics=self.metrics.get(name) or score.metrics,
         )
 
     @property
@@ -70,25 +69,24 @@ def gather(
     """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
     if not isinstance(weights, Mapping):
         raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
-    reported, num_examples = reported or {}, num_examples or {}
+    reported = reported or {}
+    claims = {name: as_float(claim) for name, claim in (num_examples or {}).items()}
     return Replies(
         number,
         {key(name): partial(weights.__getitem__, name) for name in weights},
         {key(name): _checked(score) for name, score in reported.items()},
-        {key(name): _as_size(num_examples.get(name)) for name in (*weights, *reported)},
+        {key(name): _as_size(claims.get(name)) for name in (*weights, *reported)},
         {key(name): bounded(sent) for name, sent in (metrics or {}).items()},
         {
-            key(name): claim or 0.0
-            for name, claim in num_examples.items()
-            if isinstance(claim, Real) and _as_size(claim) is None
+            key(name): claim
+            for name, claim in claims.items()
+            if claim is not None and _as_size(claim) is None
         },
     )
 
 
-def _as_size(claim: object) -> int | None:
-    if isinstance(claim, Real) and 0 <= float(claim) < 2**53:
-        return round(float(claim))
-    return None
+def _as_size(claim: float | None) -> int | None:
+    return round(claim) if claim is not None and 0 <= claim < 2**53 else None
 
 
 def _checked(score: ClientScore) -> ClientScore:
@@ -96,6 +94,7 @@ def _checked(score: ClientScore) -> ClientScore:
     try:
         if len(score.layers or ()) > _MOST_LAYERS:
             raise ValueError(f"it has more than {_MOST_LAYERS} layers")
+        score = replace(score, metrics=bounded(score.metrics) or None)
         score = from_data(ClientScore, json.loads(to_line(score)))
     except (TypeError, ValueError) as error:
         return ClientScore(Status.INCOMPATIBLE, f"its score is not valid ({describe(error)})")

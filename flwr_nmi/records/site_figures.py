@@ -1,12 +1,12 @@
 """The numbers that clients send of themselves. They are the clients' word, and their names text."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 from statistics import fmean
-from typing import Any
 
 from flwr_nmi.records.reports import LARGEST, RoundReport
 from flwr_nmi.runtime.text import cap_name
@@ -35,12 +35,22 @@ class SiteMeans:
     are_from_training: bool
 
 
-def bounded(sent: Mapping[Any, Any]) -> dict[str, float]:
+def as_float(value: object) -> float | None:
+    """`None` for anything but a number. One that is too large for a float is infinite."""
+    if not isinstance(value, Real) or isinstance(value, bool):
+        return None
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
+
+
+def bounded(sent: object) -> dict[str, float]:
     """The finite numbers, with capped names. Beyond the limit, those of known direction stay."""
     numbers = [
-        (cap_name(str(name)), float(value))
-        for name, value in sent.items()
-        if isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= LARGEST  # type: ignore[operator]
+        (cap_name(str(name)), number)
+        for name, value in (sent.items() if isinstance(sent, Mapping) else ())
+        if (number := as_float(value)) is not None and abs(number) <= LARGEST
     ]
     if len(numbers) > MOST_FIGURES:
         numbers.sort(key=lambda item: not direction(item[0]))

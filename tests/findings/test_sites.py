@@ -2,14 +2,25 @@
 
 import csv
 import io
+import json
 import math
 
+import numpy as np
 import pytest
 from flwr.clientapp import ClientApp
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_nmi import DriftMonitor, Health, LegacyNMIStrategy, NMIStrategy, client_name_mod, read_log
+from flwr_nmi import (
+    ClientScore,
+    DriftMonitor,
+    Health,
+    LegacyNMIStrategy,
+    NMIStrategy,
+    Status,
+    client_name_mod,
+    read_log,
+)
 from flwr_nmi.cli import main
 from flwr_nmi.records.site_figures import direction
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
@@ -106,3 +117,27 @@ def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, site
     assert read_log("logs") == monitor.history
     text = untimed_log(monitor)
     assert [word in text for word in ("secret", "0.0213", "0.7123")] == [per_client] * 3
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [np.float32("inf"), np.float16("-inf"), np.float32("nan"), 10**400, -(10**400)],
+    ids=range(5),
+)
+def test_a_bad_number_costs_only_itself(bad):
+    monitor, sent = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True), {"loss": bad, "f1": 1}
+    observe(
+        monitor,
+        *one_round(net()),
+        metrics={"c0": sent, "c1": None},
+        num_examples={"c0": bad, "c1": 7},
+        reported={"own": ClientScore(Status.OK, nmi=0.5, metrics=sent)},
+    )
+    monitor.record_evaluations(1, {"c0": sent, "c1": {"loss": 2}})
+    (report,) = read_log("logs")
+    assert report.counts == {"ok": 4}
+    assert report.clients["c0"].metrics == report.clients["own"].metrics == {"f1": 1}
+    assert [report.clients[name].num_examples for name in ("c0", "c1")] == [None, 7]
+    assert report.evaluations == {"c0": {"f1": 1}, "c1": {"loss": 2}}
+    assert [(alert.client, alert.cause) for alert in report.alerts] == [("c0", "example-count")]
+    assert json.dumps(monitor.state_dict(), allow_nan=False)
