@@ -61,7 +61,10 @@ def judge_sites(memory: SiteMemory, report: RoundReport) -> tuple[SiteMemory, Ro
         for site, collapse in memory.collapses.items()
         if site not in now and collapse.unseen < _EVALUATIONS_KEPT
     }
-    for metric, values in metrics.items():
+    for metric, sent in metrics.items():
+        # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
+        if not (values := {site: value for site, value in sent.items() if value >= 0}):
+            continue
         for site, value in values.items():
             now[site][metric] = memory.sites.get(site, {}).get(metric, MetricHistory()).after(value)
         peers = _Peers(metric, [now[site][metric] for site in values])
@@ -122,9 +125,9 @@ class _Peers:
         return f"where the median site has {self._median:.3g}"
 
     def _ratio(self, value: float, usual: float) -> float:
-        """Below 1 if `value` is the worse. A negative loss cannot be compared so."""
+        """Below 1 if `value` is the worse."""
         worse, better = (value, usual) if self._direction > 0 else (usual, value)
-        return worse / better if better > 0 and worse >= 0 else 1.0
+        return worse / better if better > 0 else 1.0
 
 
 def _carry_over(

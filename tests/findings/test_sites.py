@@ -91,6 +91,8 @@ def test_only_a_plain_name_has_a_direction(names, expected):
         ("accuracy", lambda n: 90, lambda n: 50, "its own accuracy is 50, where the median site"),
         ("loss", lambda n: 0.3, lambda n: 1.2, "its own loss is 1.2"),
         ("auc", lambda n: 0.6 + n / 50, lambda n: 0.95 - n / 30, "while the others' improved"),
+        ("val_dice", lambda n: -0.9, lambda n: -0.2, None),
+        ("accuracy", lambda n: 0.9, lambda n: 0.9 if n < 4 else -1, None),
         ("score", lambda n: 0.9, lambda n: 0.1, None),
         ("accuracy", lambda n: 0.9 - n / 20, lambda n: 0.88 - n / 20, None),
     ],
