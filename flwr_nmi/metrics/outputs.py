@@ -41,12 +41,14 @@ class Grade:
 
     `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` is the same once any bias
     toward some classes or values is taken out: skewed clients cause one that the next round undoes.
+    `guess` is the accuracy that chance gives or, without an accuracy, the loss of the labels' mean.
     """
 
     accuracy: float | None
     loss: float
     skill: float
     fair_skill: float
+    guess: float = 0.0
 
 
 class Outputs(ABC):
@@ -112,7 +114,8 @@ class Predictions(Outputs):
         answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
         chances = np.maximum(self.shares[truth, np.arange(len(truth))], LEAST_PROBABILITY)
         accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
-        return Grade(accuracy, loss, kappa(answers, truth), kappa(fair_answers, truth))
+        skills = kappa(answers, truth), kappa(fair_answers, truth)
+        return Grade(accuracy, loss, *skills, guess=_chance_agreement(answers, truth))
 
     def by_class(self, labels: Floats) -> ClassFigures | None:
         is_vocabulary = len(self.values) > _MOST_CLASS_FIGURES
@@ -168,7 +171,8 @@ class Estimates(Outputs):
         """The loss is the mean squared error, and the skill the share of variance explained."""
         errors, variance = self.values - labels.T, float(labels.var(axis=0).mean()) + _TINY
         loss, scatter = float((errors**2).mean()), float(errors.var(axis=1).mean())
-        return Grade(None, loss, max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0))
+        skills = max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0)
+        return Grade(None, loss, *skills, guess=variance)
 
 
 def _bounded(change: Floats, start: Floats) -> float:
@@ -190,9 +194,12 @@ def kappa(answers: Labels, truth: Labels) -> float:
 
     scikit-learn's builds a confusion matrix, which is far too large for a vocabulary.
     """
+    agreement, by_chance = float((answers == truth).mean()), _chance_agreement(answers, truth)
+    return (agreement - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
+
+
+def _chance_agreement(answers: Labels, truth: Labels) -> float:
+    """The accuracy of the same answers in a random order."""
     classes = max(answers.max(), truth.max()) + 1
     counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
-    by_chance = float(counts[0] @ counts[1]) / len(truth) ** 2
-    return (
-        (float((answers == truth).mean()) - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
-    )
+    return float(counts[0] @ counts[1]) / len(truth) ** 2

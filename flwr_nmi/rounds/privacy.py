@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, Status
 
-# These are about the whole round, and stay as they are.
+# These are about the whole round, and stay as they are. So their sentences must quote no figure
+# of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.
 ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
     *("time", "end", "seconds", "calibration_seconds"),
@@ -15,7 +16,6 @@ ALLOWED = (
         "skew_band",
         "skew_reason",
         "skew_bounds",
-        "differences",
         "calibrated_band",
         "calibration_reason",
     ),
@@ -27,6 +27,7 @@ ALLOWED = (
 # These list clients, and keep only their length.
 COUNTED = ("recovered", "departed", "quarantined", "returned")
 
+_EVIDENCE_OF_A_DIFFERENCE = "shown by figures that per_client=False withholds"
 _FEWEST_FOR_A_SPREAD = 3  # with two clients, a mean and a spread give both scores away
 _ALERTS = {
     AlertKind.CLIENT_CHANGED: "A client changed",
@@ -47,6 +48,7 @@ def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> Rou
         alerts=tuple(_without_details(alert, report) for alert in report.alerts),
         ongoing=_earliest(report.ongoing),
         underserved=_earliest(report.underserved),
+        differences=dict.fromkeys(report.differences, _EVIDENCE_OF_A_DIFFERENCE),
     )
     reason_is_ours = global_is_broken or report.status is Status.NOT_MEASURABLE or not report.counts
     if report.reason and not reason_is_ours:

@@ -94,7 +94,7 @@ def test_everyone_moving_is_one_shift_and_nobodys_fault(clients):
 
 def test_without_per_client_an_alert_has_no_name_and_no_figure():
     report = withhold_clients(run(goes_bad, name_clients=False)[9])
-    assert "c1" not in repr(replace(report, clients={}))
+    assert "c1" not in repr(report)
     assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
 
 

@@ -21,7 +21,7 @@ from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, read_log, to_
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.cli import main
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow
-from tests.support import LABELS, PUBLIC, mean, net, weights
+from tests.support import LABELS, PUBLIC, mean, net, one_round, weights
 
 SITES = Consortium("digits", sites=4, alpha=1.0, adam=False, evaluates=False, seed=0)
 LABELLED = TensorDataset(PUBLIC, LABELS[:200])
@@ -169,3 +169,16 @@ def test_secure_aggregation_says_what_cannot_be_checked():
     app = ClientApp(client_fn=legacy_client_fn(model), mods=[secaggplus_mod])
     run_workflow(strategy, app, fit_workflow=SecAggPlusWorkflow(3, 2))
     assert "wrong-start" in strategy.monitor.history[-1].unchecked
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_what_a_model_is_set_against_was_measured(labelled):
+    targets = PUBLIC[:, 20:30] * 3
+    start, end, clients = one_round(net())
+    monitor = DriftMonitor(net(), (PUBLIC, targets) if labelled else PUBLIC, strict=True)
+    for number in range(1, 5):
+        metrics = {"c0": {"loss": 3 + number / 10}}
+        report = monitor.observe(number, end, clients, previous_weights=start, metrics=metrics)
+    of_the_mean = nn.functional.mse_loss(targets.mean(dim=0).expand_as(targets), targets)
+    words = f"predicting the mean gives {of_the_mean:.3g}" if labelled else "at first it was 3.1"
+    assert report.unjudged.endswith(words)

@@ -4,8 +4,18 @@ from dataclasses import fields, replace
 
 import pytest
 
-from flwr_nmi import Alert, AlertKind, Cause, ClientScore, RoundReport, Status
+from flwr_nmi import (
+    Alert,
+    AlertKind,
+    Cause,
+    ClientScore,
+    Difference,
+    DriftMonitor,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.rounds.privacy import ALLOWED, withhold_clients
+from tests.support import PUBLIC, net, observe, one_round, untimed_log
 
 PLAIN = RoundReport(1, Status.OK, counts={"ok": 5})
 # For the fields of which something is kept. Any other is given the bare secret.
@@ -14,6 +24,7 @@ SHAPED = {
         Alert(k, "secret", "secret", Cause.INPUTS, ((1, 2),), 0.123) for k in AlertKind
     ),
     "clients": {"secret": ClientScore(Status.OK, "secret", 0.123)},
+    "differences": {Difference.SIZES: "secret 0.123"},
     "groups": (("secret", "secret"),),
     "ongoing": {"secret": 1},
     "underserved": {"secret": 1},
@@ -31,3 +42,14 @@ def test_what_is_allowed_is_kept():
     values = {name: f"the round's {name}" for name in ALLOWED if name not in ("counts", "reason")}
     report = replace(PLAIN, **values)
     assert withhold_clients(report) == report
+
+
+@pytest.mark.parametrize("per_client", [True, False])
+def test_no_sentence_quotes_a_clients_figure(per_client):
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", per_client=per_client, strict=True)
+    played = one_round(net())
+    for number in range(1, 10):
+        observe(monitor, *played, number, num_examples={"c0": 1, "c1": 13, "c2": 777})
+        monitor.record_evaluations(number, {"c2": {"accuracy": 0.137}})
+    figures = ("is 0.137", "777 times", "about 13 samples")
+    assert [words in untimed_log(monitor) for words in figures] == [per_client] * 3

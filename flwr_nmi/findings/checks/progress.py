@@ -13,6 +13,7 @@ from flwr_nmi.records.reports import Evidence
 from flwr_nmi.records.site_figures import SiteFigures, direction
 from flwr_nmi.runtime.text import words_in
 
+_CHANCE = "chance gives"
 ROUNDS_TO_STOP = 8  # the later half of these is set against the earlier
 
 _LEARNED, _LEARNED_OF_MANY = 0.2, 0.04  # Cohen's kappa; with many classes, five times chance does
@@ -27,7 +28,7 @@ _LOSS_OF_A_LEARNER = 0.85  # of a guess's loss, or else of the first that the si
 
 @dataclass(frozen=True)
 class Standing:
-    """How good one round's model is, by the `figure` whose `expected` value is a guess's.
+    """How good one round's model is, by a `figure`. `against` says what its `expected` value is.
 
     `skill` is 0 for a guess and 1 at best. It is `None` where only a loss is known.
     """
@@ -37,9 +38,11 @@ class Standing:
     skill: float | None = None
     fair_skill: float = 0.0
     loss: float | None = None
+    against: str = _CHANCE
 
     def __str__(self) -> str:
-        return f"{self.figure.name} is {self.figure.value:.3g}"
+        figure = self.figure
+        return f"{figure.name} is {figure.value:.3g}, where {self.against} {figure.expected:.3g}"
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,19 @@ class Progress:
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
     """`classes` is how many a sample, pixel or token is one of."""
-    figure = Evidence("its public loss", grade.loss, grade.loss / max(1 - grade.skill, 1e-9))
-    if grade.accuracy is not None:
-        by_chance = (grade.accuracy - grade.skill) / (1 - grade.skill) if grade.skill < 1 else 0
-        figure = Evidence("its accuracy", grade.accuracy, by_chance)
+    figure, against = (
+        Evidence("its public loss", grade.loss, grade.guess),
+        "predicting the mean gives",
+    )
     if is_multilabel:
-        figure = Evidence("its correlation with the public labels", grade.skill, 0)
-    needed = _LEARNED if is_multilabel else _needed_skill(classes)
-    return Standing(figure, grade.skill >= needed, grade.skill, grade.fair_skill, grade.loss)
+        figure, against = (
+            Evidence("its correlation with the public labels", grade.skill, 0),
+            _CHANCE,
+        )
+    elif grade.accuracy is not None:
+        figure, against = Evidence("its accuracy", grade.accuracy, grade.guess), _CHANCE
+    has_learned = grade.skill >= (_LEARNED if is_multilabel else _needed_skill(classes))
+    return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
 
 
 def by_sites(means: SiteFigures, classes: int | None, first_loss: float | None) -> Standing | None:
@@ -104,9 +112,11 @@ def by_sites(means: SiteFigures, classes: int | None, first_loss: float | None) 
         return None
     first = first_loss or loss
     at_chance = max(math.log(classes), first) if classes else first
-    figure = Evidence("the sites' mean loss", loss, at_chance)
+    figure = Evidence("the sites' mean loss", loss, first)
     has_learned = loss < _LOSS_OF_A_LEARNER * at_chance
-    return Standing(figure, has_learned, 0.0 if classes else None, loss=loss)
+    return Standing(
+        figure, has_learned, 0.0 if classes else None, loss=loss, against="at first it was"
+    )
 
 
 def accuracy_in(means: SiteFigures) -> float | None:

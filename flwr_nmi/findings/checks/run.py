@@ -75,7 +75,9 @@ def check_run(
     report = replace(report, unchecked=_why_unchecked(now))
     if standing and not standing.has_learned and not (report.damage or report.unjudged):
         how = "nothing" if (standing.skill or 0) < 0.05 else "little"
-        report = replace(report, unjudged=f"the model has learned {how} yet: {standing}")
+        may_be_quoted = grade or now.settings.per_client  # a mean may be of a single site
+        why = f": {standing}" if may_be_quoted else ", by the sites' own figures"
+        report = replace(report, unjudged=f"the model has learned {how} yet{why}")
     if streak and streak.is_open:
         report = _with_fault(report, streak, is_news(before, streak), keep=clients.open)
     return replace(memory, streak=streak), report
@@ -142,10 +144,7 @@ def _not_learning(run: RunView) -> Fault:
     if run.grade:
         ruled_out = f"{ruled_out}, or in the public data's scale and label order"
     looked = "" if _why_unchecked(run.now) else f"; no fault shows in {ruled_out}"
-    text = (
-        f"the model has stayed near chance for {ROUNDS_TO_STOP} rounds, as {standing}, where a "
-        f"guess has {standing.figure.expected:.2g}{looked}"
-    )
+    text = f"the model has made no progress for {ROUNDS_TO_STOP} rounds, as {standing}{looked}"
     return Fault(Cause.NOT_LEARNING, text, (standing.figure,))
 
 

@@ -64,6 +64,7 @@ def find_skew(
     suspects: Container[str] = (),
     label_mix: bool = False,
     calibrated_level: float | None = None,
+    per_client: bool = True,
 ) -> tuple[SkewMemory, RoundReport]:
     """`suspects` are left out: a faulty client's class bias does not show its label mix."""
     profiles = profiles.without(suspects)
@@ -80,7 +81,8 @@ def find_skew(
     scale = scale_of(pool, report, len(profiles.prior))
     skew = estimate_skew(pool, memory.effort, scale)
     if scale.is_mostly_chance and scale.band(skew) is not Band.EXTREME:
-        reason = f"clients of about {scale.samples:,.0f} samples differ widely by chance alone"
+        size = f"about {scale.samples:,.0f}" if per_client else "so few"
+        reason = f"clients of {size} samples differ widely by chance alone"
         return memory, _with_estimate(report, SkewEstimate(reason=reason))
     report = replace(report, skew_bounds=tuple(round(min(b, 1), _DECIMALS) for b in scale.bounds))
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
@@ -169,7 +171,13 @@ def _find(
     }
     level = CALIBRATION.memory_in(now.memories).latest.level
     memory, report = find_skew(
-        memory, report, now.profiles, suspects, now.settings.label_mix, level
+        memory,
+        report,
+        now.profiles,
+        suspects,
+        now.settings.label_mix,
+        level,
+        now.settings.per_client,
     )
     if cause:  # extreme skew can itself keep a model from learning, so the estimate stays
         return memory, replace(report, skew_reason=doubt)
