@@ -201,7 +201,10 @@ class DriftMonitor:
         if log_dir is not None:
             self._recorder.log, past = open_log_folder(log_dir, self.describe(), resume)
             if past and past.rounds:
-                state = replay(self.settings, past.state, past.rounds[past.covered :])
+                state, last = past.state, past.rounds[past.covered - 1]
+                if past.lacks_evaluation:
+                    state, _ = add_evaluations(self._scorer, state, last, last.evaluations)
+                state = replay(self.settings, state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
                 self.history += past.rounds
 
@@ -374,6 +377,8 @@ class DriftMonitor:
             ended = replace(self.history[-1], end=end)
             self._state, report = revise_verdict(self.settings, self._state, ended)
             self._recorder.revise(report, self.state_dict)
+        else:
+            self._recorder.flush(self.state_dict)
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""

@@ -4,6 +4,7 @@ import resource
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -110,17 +111,33 @@ def test_running_out_of_memory(model, caplog, strict):
     assert torch.get_num_threads() == threads
 
 
-def test_a_full_disk_loses_no_round_once_there_is_room_again(model, caplog):
-    played, monitor = one_round(model), DriftMonitor(model, PUBLIC, log_dir="logs")
+@contextmanager
+def a_full_disk(log):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (monitor.log_path.stat().st_size + 100, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 20, limits[1]))
     try:
-        assert all(observe(monitor, *played, number).nmi for number in (1, 2))
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_loses_no_round_once_there_is_room_again(model, caplog):
+    played, monitor = one_round(model), DriftMonitor(model, PUBLIC, log_dir="logs")
+    with a_full_disk(monitor.log_path):
+        assert all(observe(monitor, *played, number).nmi for number in (1, 2))
     observe(monitor, *played, number=3)
     assert caplog.text.count("could not write") == 1
     assert read_log(monitor.log_path) == monitor.history
+
+
+def test_an_end_that_met_a_full_disk_is_written_when_it_is_recorded_again(model):
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs")
+    observe(monitor, *one_round(model))
+    with a_full_disk(monitor.log_path):
+        monitor.record_end()
+    assert read_log("logs")[-1].end is None
+    monitor.record_end()
+    assert read_log("logs")[-1].end.state == "finished"
 
 
 def test_every_finished_round_survives_kill_9():

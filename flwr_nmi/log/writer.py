@@ -5,7 +5,6 @@ import json
 import os
 import re
 import secrets
-import shutil
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
@@ -57,14 +56,12 @@ class LogWriter:
         return vars(self) | {"_claim": None, "_size": -1, "_waiting": deque(self._waiting)}
 
     def add_to_header(self, fields: Mapping[str, Any]) -> None:
-        """Only while the log holds nothing else. A reader sees the old header or the new one."""
+        """Only while the log holds nothing else. In place: Windows cannot replace an open file."""
         self._header |= fields
         if self._is_as_left():
-            unfinished = sidecar(self.path, "part")
-            size = unfinished.write_bytes(self._header_line())
-            shutil.copymode(self.path, unfinished)
-            unfinished.replace(self.path)
-            self._size = size
+            with self.path.open("r+b") as file:
+                file.write(self._header_line())
+                self._size = file.truncate()
 
     def _header_line(self) -> bytes:
         created = datetime.now(UTC).isoformat(timespec="seconds")
@@ -88,6 +85,12 @@ class LogWriter:
         self._waiting.append(line)
         while len(self._waiting) > 1 and sum(map(len, self._waiting)) > MAX_WAITING_BYTES:
             self._waiting.popleft()
+        self.flush()
+
+    def flush(self) -> None:
+        """Write the lines that wait."""
+        if not self._waiting:
+            return
         if not self._is_as_left():
             self._recover()
         with self.path.open("ab", buffering=0) as file:

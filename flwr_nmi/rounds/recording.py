@@ -43,6 +43,10 @@ class Recorder:
         if alerts := report.alerts[len(before.alerts) :]:
             self._call_back(replace(report, alerts=alerts))
 
+    def flush(self, state: SaveState) -> None:
+        """Try again to write what a failure, such as a full disk, has held up."""
+        self._write(LogWriter.flush, state)
+
     def _write(self, write: Callable[[LogWriter], None], state: SaveState) -> None:
         if self.log:
             with self.guard(f"write to {self.log.path}"):
@@ -63,11 +67,15 @@ class Recorder:
 
 @dataclass(frozen=True)
 class ResumedRun:
-    """A resumed log's rounds. `state` is as of the first `covered` of them."""
+    """A resumed log's rounds. `state` is as of the first `covered` of them.
+
+    It `lacks_evaluation` if it was saved before the last of those was evaluated.
+    """
 
     rounds: list[RoundReport]
     state: MonitorState
     covered: int
+    lacks_evaluation: bool = False
 
 
 def open_log_folder(
@@ -90,8 +98,10 @@ def open_log_folder(
 def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
     """Replace the state file in one step, so that a kill leaves the old one or the new one."""
     unfinished = sidecar(log, "part")
-    unfinished.touch(mode=0o600)  # it tells more about the clients than the log does
-    unfinished.write_text(json.dumps({"after": _round_id(last), **saved}, separators=(",", ":")))
+    unfinished.unlink(missing_ok=True)  # a leftover one would keep its permissions
+    unfinished.touch(mode=0o600, exist_ok=False)  # it tells more about the clients than the log
+    mark = {"after": _round_id(last), "evaluated": bool(last.evaluations)}
+    unfinished.write_text(json.dumps({**mark, **saved}, separators=(",", ":")))
     unfinished.replace(sidecar(log, "state"))
 
 
@@ -127,7 +137,9 @@ def _read_past(log: Path, header: Header) -> ResumedRun:
             describe(error),
         )
         return ResumedRun(rounds, MonitorState(), covered=0)
-    return ResumedRun(rounds, state, covered=marks.index(saved["after"]) + 1)
+    place = marks.index(saved["after"])
+    lacks_evaluation = bool(rounds[place].evaluations) and not saved.get("evaluated", True)
+    return ResumedRun(rounds, state, place + 1, lacks_evaluation)
 
 
 def _round_id(report: RoundReport) -> list[float]:

@@ -239,3 +239,33 @@ def test_a_file_system_without_locks_gets_a_warning_and_a_log(run, code, monkeyp
     assert caplog.text.count("cannot be locked") == 1
     follow(run, slice(2, 3), log_dir="logs", resume=True)
     assert len(read_log("logs")) == 3
+
+
+def test_a_kill_after_an_evaluations_line_loses_nothing():
+    played, monitor = one_round(net()), DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    file = sidecar(monitor.log_path, "state")
+    for number in range(1, 6):
+        observe(monitor, *played, number)
+        before = file.read_text()
+        figures = {"c0": {"recall": 0.9 if number < 4 else 0.1}, "c1": {"recall": 0.9}}
+        monitor.record_evaluations(number, figures)
+    file.write_text(before)
+    resumed = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, strict=True)
+    assert resumed.state_dict()["state"]["sites"] == monitor.state_dict()["state"]["sites"]
+    report = observe(resumed, *played, 6)
+    assert (report.underserved, report.alerts) == ({"c0": 5}, ())
+
+
+def test_a_leftover_file_does_not_make_the_state_readable_by_others():
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    sidecar(monitor.log_path, "part").touch(mode=0o644)
+    observe(monitor, *one_round(net()))
+    assert sidecar(monitor.log_path, "state").stat().st_mode & 0o777 == 0o600
+
+
+def test_the_header_is_rewritten_in_the_file_that_a_follower_has_open():
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    with monitor.log_path.open() as follower:
+        monitor.record_strategy("a long name, and then a short one")
+        monitor.record_strategy("FedAvg")
+        assert json.loads(follower.read())["strategy"]["name"] == "FedAvg"
