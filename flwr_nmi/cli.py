@@ -14,7 +14,7 @@ from pathlib import Path
 from rich.console import Console, RenderableType
 
 from flwr_nmi.log.following import follow
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
 from flwr_nmi.log.runs import find_runs
 from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.check import check_run
@@ -232,7 +232,7 @@ def _write_report(
 def _load(path: str | Path) -> Log:
     log = load_log(path)
     if Path(path).is_dir():
-        newest = max(Path(path).rglob("nmi-*.jsonl"), key=_modified, default=log.path)
+        newest = max(logs_in(Path(path), "**/nmi-*.jsonl"), key=_modified, default=log.path)
         if _modified(newest) > _modified(log.path):
             _say("note", f"{newest} is newer, but holds no round yet")
     return _warn_if_torn(log)

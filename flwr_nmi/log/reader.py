@@ -243,6 +243,16 @@ class LogReader:
         return LogError(f"line {number} of {self._path} is damaged ({cause}); mend or remove it")
 
 
+def logs_in(folder: Path, pattern: str = "**/*.jsonl") -> list[Path]:
+    """Without dead links and hidden files, such as the copies in .ipynb_checkpoints."""
+    return [
+        path
+        for path in sorted(folder.glob(pattern))
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and path.is_file()
+    ]
+
+
 def latest_first(logs: Iterable[Path]) -> list[Path]:
     """The monitor's own logs come before other tools' files, and empty logs after the others.
 
@@ -266,8 +276,7 @@ def find_log(path: Path) -> Path:
     """A file as it is, or a folder's newest log."""
     try:
         if path.is_dir():
-            logs = [log for log in path.rglob("*.jsonl") if log.is_file()]
-            if not logs:
+            if not (logs := logs_in(path)):
                 raise LogNotFoundError(f"{path} holds no log (*.jsonl); check the run's log_dir")
             return latest_first(logs)[0]
         if path.exists():

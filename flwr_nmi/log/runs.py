@@ -5,21 +5,21 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from flwr_nmi.log.reader import LogError, find_log, holds_a_round, read_header
+from flwr_nmi.log.reader import LogError, find_log, holds_a_round, logs_in, read_header
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Each file, and each log with a round anywhere in each folder. None comes twice."""
     found: list[Path] = []
     for path in (Path(each).expanduser() for each in paths):
-        logs = filter(_is_a_run, sorted(path.rglob("*.jsonl"))) if path.is_dir() else ()
+        logs = filter(_is_a_run, logs_in(path)) if path.is_dir() else ()
         found += list(logs) or [find_log(path)]
     return list({path.resolve(): path for path in found}.values())
 
 
 def _is_a_run(file: Path) -> bool:
     """Other tools' files are passed over. A damaged log of ours is not, so that it is reported."""
-    if not (file.is_file() and holds_a_round(file)):
+    if not holds_a_round(file):
         return False
     with suppress(LogError):
         return bool(read_header(file))

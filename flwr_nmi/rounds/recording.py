@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from flwr_nmi.log.reader import LogError, latest_first, load_log, read_header
+from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_header
 from flwr_nmi.log.writer import LogWriter, sidecar
 from flwr_nmi.records.reports import RoundReport, Rounds, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
@@ -107,7 +107,7 @@ def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None
 
 def _newest_match(folder: Path, header: Header) -> Path:
     causes = []
-    for path in latest_first(folder.glob("*.jsonl")):
+    for path in latest_first(logs_in(folder, "*.jsonl")):
         try:
             cause = find_mismatch(read_header(path), header)
         except LogError as error:

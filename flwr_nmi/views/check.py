@@ -1,14 +1,15 @@
 """`flwr-nmi check`: the verdict for a script."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import Alert, AlertKind, Health, RunState
 from flwr_nmi.records.serialization import to_data
 from flwr_nmi.views.clients import ClientHistory, client_histories
+from flwr_nmi.views.phrases import read_time
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
 _OF_THE_LAST_ROUND = (
@@ -49,8 +50,5 @@ def _open_alerts(log: Log, histories: Sequence[ClientHistory]) -> list[Alert]:
 
 def _age(log: Log) -> float:
     """Seconds since the last round. A log that holds no time goes by its file's."""
-    try:
-        then = datetime.fromisoformat(log.rounds[-1].time or "").timestamp()
-    except (IndexError, ValueError):
-        then = log.path.stat().st_mtime
-    return datetime.now(UTC).timestamp() - then
+    logged = read_time(log.rounds[-1].time) if log.rounds else None
+    return time.time() - (logged.timestamp() if logged else log.path.stat().st_mtime)

@@ -58,7 +58,10 @@ def _that_differ(runs: Sequence[Mapping[str, Any]]) -> str:
 
 
 def show_setting(value: object) -> str:
-    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    """Equal numbers read the same, so that 1 and 1.0 are one setting."""
+    if isinstance(value, list):
+        return ", ".join(map(show_setting, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _distinct(values: Sequence[object]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.comparison import show_setting
 from flwr_nmi.views.verdict import give_verdict
 
 NO_VALUE = "(none)"
@@ -52,7 +53,7 @@ def group_runs(logs: Sequence[Log], by: Sequence[str]) -> Groups:
         raise LogError(f'no run has the tag "{show_name(name)}"; {hint}')
     groups: dict[tuple[str, ...], list[Log]] = {}
     for log in sorted(logs, key=lambda log: [_order(log.tags.get(name)) for name in by]):
-        values = tuple(show_name(str(log.tags.get(name, NO_VALUE))) for name in by)
+        values = tuple(show_name(show_setting(log.tags.get(name, NO_VALUE))) for name in by)
         groups.setdefault(values, []).append(log)
     return groups
 
@@ -60,8 +61,8 @@ def group_runs(logs: Sequence[Log], by: Sequence[str]) -> Groups:
 def repeated_tags(logs: Sequence[Log]) -> list[str]:
     """The tags that tell experiments apart, if some were repeated with another "seed"."""
     names = dict.fromkeys(name for log in logs for name in log.tags if name != "seed")
-    by = [name for name in names if len({str(log.tags.get(name)) for log in logs}) > 1]
-    repeats = {tuple(str(log.tags.get(name)) for name in (*by, "seed")) for log in logs}
+    by = [name for name in names if len({show_setting(log.tags.get(name)) for log in logs}) > 1]
+    repeats = {tuple(show_setting(log.tags.get(name)) for name in (*by, "seed")) for log in logs}
     differ_by_seed = len(repeats) == len(logs) and all("seed" in log.tags for log in logs)
     return by if by and differ_by_seed and len(group_runs(logs, by)) < len(logs) else []
 

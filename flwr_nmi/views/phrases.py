@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import (
@@ -145,9 +146,17 @@ def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
     return Measure(term, is_of_part=bool(last.accuracy_reason))
 
 
+def read_time(time: str | None) -> datetime | None:
+    """An ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
+    try:
+        moment = datetime.fromisoformat(time or "")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (OverflowError, ValueError):
+        return None
+
+
 def show_time(time: str | None) -> str:
-    """An ISO 8601 time in UTC, to the minute."""
-    return printable(f"{(time or '')[:16].replace('T', ' ')} UTC")
+    return f"{moment:%Y-%m-%d %H:%M} UTC" if (moment := read_time(time)) else "an unknown date"
 
 
 def state_text(last: RoundReport) -> str:

@@ -269,3 +269,10 @@ def test_the_header_is_rewritten_in_the_file_that_a_follower_has_open():
         monitor.record_strategy("a long name, and then a short one")
         monitor.record_strategy("FedAvg")
         assert json.loads(follower.read())["strategy"]["name"] == "FedAvg"
+
+
+def test_a_dead_link_beside_a_log_is_passed_over(run):
+    log = follow(run, slice(2), log_dir="logs").log_path
+    log.with_name("nmi-9.jsonl").symlink_to("gone")
+    assert main(["show", "logs"]) == 0
+    assert follow(run, slice(0), log_dir="logs", resume=True).log_path == log

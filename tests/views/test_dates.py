@@ -3,9 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from flwr_nmi import Alert, AlertKind, Cause, ClientScore, Health, RoundReport, Status
 from flwr_nmi.log.reader import Log
 from flwr_nmi.views.clients import client_histories
+from flwr_nmi.views.phrases import show_time
 from flwr_nmi.views.verdict import about_a_client, about_the_run, confusions, label_mix
 
 SWAP = Alert(AlertKind.CLIENT_CHANGED, "a", "a swaps.", Cause.RELABELLED, ((1, 2),))
@@ -58,3 +61,10 @@ def test_a_recovered_client_is_sound_and_one_that_was_never_judged_is_not():
         "c": "sound",
     }
     assert (about_a_client(histories["a"]), confusions(histories["a"], [])) == (None, [])
+
+
+@pytest.mark.parametrize(
+    "time", ["2026-03-01T01:30:00+02:00", "2026-02-28T23:30Z", "2026-02-28T23:30"]
+)
+def test_a_time_is_shown_in_utc(time):
+    assert show_time(time) == "2026-02-28 23:30 UTC"

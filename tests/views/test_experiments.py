@@ -97,3 +97,11 @@ def test_a_report_draws_a_band_only_for_runs_that_differ_by_their_seed(logs):
     assert (
         "±" not in render_report([runs[0], runs[0], runs[3]]).split("<main>")[1].split("</main>")[0]
     )
+
+
+def test_a_notebooks_copies_are_no_runs_and_equal_numbers_are_one_tag(capsys):
+    for folder, mu in (("runs", 1), ("runs", 1.0), ("runs/.ipynb_checkpoints", 1)):
+        log = LogWriter(folder, {"settings": {"sensitivity": mu}, "data": {}, "tags": {"mu": mu}})
+        log.append(RoundReport(1, Status.OK))
+    assert main(["compare", "runs", "--by", "mu", "--format", "csv"]) == 0
+    assert tuple(capsys.readouterr()) == ("mu,runs,need_attention\n1,2,0\n", "")
