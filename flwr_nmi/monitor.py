@@ -25,7 +25,6 @@ from flwr_nmi.records.reports import (
     THRESHOLDS,
     ClientScore,
     RoundReport,
-    RunState,
     Status,
     UnscorableError,
     check_thresholds,
@@ -272,6 +271,7 @@ class DriftMonitor:
         screening: Screening | None = None,
         metrics: Mapping[str, Mapping[str, Any]] | None = None,
         error: Exception | None = None,
+        not_aggregated: str | None = None,
     ) -> RoundReport:
         """Score one round, then record it in `history`, the log and the callbacks.
 
@@ -293,6 +293,8 @@ class DriftMonitor:
             What each client sent with its weights.
         error : Exception, optional
             What the aggregation raised. The round is scored even if not due, and the run has died.
+        not_aggregated : str, optional
+            Why the strategy gave no `global_weights` on purpose. That is then no fault of the run.
         """
         started, number = time.perf_counter(), self._number(server_round)
         screened = screening or Screening()
@@ -305,6 +307,8 @@ class DriftMonitor:
             assessment, aggregate = screened.finish_assessment(
                 scorer, state, replies, previous_weights, global_weights
             )
+            if not_aggregated:
+                aggregate.problem = UnscorableError(Status.NOT_MEASURABLE, not_aggregated)
             self._state, report = commit(scorer, state, assessment, aggregate, choice, end)
         except Exception as failure:
             reason = self.guard.handle("score a model", failure)
@@ -369,7 +373,7 @@ class DriftMonitor:
     def record_end(self, error: BaseException | None = None) -> None:
         """Record that the run has finished or, with `error`, that it died or was interrupted."""
         end = end_of_run(error, self.settings.per_client)
-        if not self.history and end.state is RunState.DIED:  # there is no round to add it to
+        if not self.history and end.reason:  # there is no round to add it to
             failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
             self._state, report = miss(self._scorer, self._state, failed)
             self._recorder.add(report, self.state_dict)

@@ -133,6 +133,8 @@ def _judge(
     is_checkpoint = not report.counts and report.loss is not None and not report.accuracy_reason
     if not (report.is_measured or is_checkpoint):
         return Health.CANNOT_TELL, f"round {report.round} was not scored"
+    if report.status is Status.NOT_MEASURABLE and Status.OK in report.counts and report.reason:
+        return Health.CANNOT_TELL, f"in round {report.round}, {report.reason}"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
     if report.unjudged or missed:

@@ -9,7 +9,11 @@ TIMED_OUT = ClientScore(Status.FAILED, f"{NO_REPLY} came before the round's time
 
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
-_UNAVAILABLE = re.compile(r"(?:^|\(reason: )(Error: (?:Node|(?:Reply )?Message) Unavailable[^)]*)")
+# What the SuperLink says for an offline node, an expired message and an unfinished upload.
+_UNAVAILABLE = re.compile(
+    r"(?:^|\(reason: )"
+    r"((?:Error: (?:Node|(?:Reply )?Message) Unavailable|Reply message objects are unavailable)[^)]*)"
+)
 _READ_CHARACTERS = 20_000
 
 

@@ -31,13 +31,20 @@ def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
     return name, dict(islice(options, _MOST_OPTIONS))
 
 
-def check_allows_quarantine(strategy: Any) -> None:
+def privacy_wrapper(strategy: Any) -> str | None:
+    """The name of Flower's differential-privacy wrapper among its layers, if there is one."""
     for layer in layers_of(strategy):
         if any(kind.__name__.startswith(_PRIVATE) for kind in type(layer).__mro__):
-            raise ValueError(
-                f"quarantine cannot be used with {type(layer).__name__}: a choice made on raw "
-                "updates would void its differential privacy guarantee; leave quarantine out"
-            )
+            return type(layer).__name__
+    return None
+
+
+def check_allows_quarantine(strategy: Any) -> None:
+    if wrapper := privacy_wrapper(strategy):
+        raise ValueError(
+            f"quarantine cannot be used with {wrapper}: a choice made on raw "
+            "updates would void its differential privacy guarantee; leave quarantine out"
+        )
 
 
 def fewest_replies(strategy: Any, failures: int) -> int:

@@ -14,6 +14,7 @@ from flwr_nmi.flower.limits import (
     describe_strategy,
     fewest_replies,
     layers_of,
+    privacy_wrapper,
 )
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.flower.scoring_mod import read_score
@@ -37,6 +38,9 @@ BYPASSED = (
 _SUMMED = "quarantine is refused, as secure aggregation has summed the replies already"
 _STRATEGY_NEEDS_ALL = QuarantineChoice(
     reason="nobody was left out, as the strategy could not aggregate without them"
+)
+_SKIPPED_FOR_PRIVACY = (
+    "the model is unchanged, as differential privacy skips a round in which a client fails"
 )
 _HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack of clients"
 
@@ -204,6 +208,9 @@ class Wrapper(Generic[Inner]):
         if not self._announced:
             self._announce()
         weights, options = self._monitor_arguments(replies)
+        has_failure = any(score.status is Status.FAILED for score in options["reported"].values())
+        if aggregate is None and error is None and has_failure and privacy_wrapper(self.strategy):
+            options["not_aggregated"] = _SKIPPED_FOR_PRIVACY
         report = self.monitor.observe(
             server_round, aggregate, weights, screening=screening, error=error, **options
         )

@@ -191,7 +191,7 @@ class WeakClass:
 
 @dataclass(frozen=True)
 class RunEnd:
-    """How and when a run ended. `reason` is the exception that it died of."""
+    """How and when a run ended. `reason` is the exception that it died of, or why it ended early."""
 
     state: RunState
     time: str

@@ -153,4 +153,6 @@ def end_of_run(error: BaseException | None, per_client: bool) -> RunEnd:
         return RunEnd(RunState.FINISHED, utc_now())
     if not isinstance(error, Exception):
         return RunEnd(RunState.INTERRUPTED, utc_now())
+    if type(error).__name__ == "PrivacyBudgetExhausted":  # how Flower's accountant ends a run
+        return RunEnd(RunState.FINISHED, utc_now(), "its privacy budget is spent")
     return RunEnd(RunState.DIED, utc_now(), describe(error) if per_client else type(error).__name__)

@@ -162,7 +162,8 @@ def show_time(time: str | None) -> str:
 def state_text(last: RoundReport) -> str:
     """When the run's last round was, and how the run ended."""
     if last.end:
-        cause = f", of {printable(last.end.reason)}" if last.end.reason else ""
+        joint = "of" if last.has_died else "as"
+        cause = f", {joint} {printable(last.end.reason)}" if last.end.reason else ""
         return f"{last.end.state} on {show_time(last.end.time)}, at round {last.round}{cause}"
     if last.time is None:
         return f"round {last.round} is its last; when, and how the run ended, is {NOT_RECORDED}"

@@ -12,6 +12,7 @@ import torch
 from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 from flwr.server.strategy import FedAvg as LegacyFedAvg
+from flwr.serverapp import exception
 from flwr.serverapp.strategy import FedAvg
 from torch.utils.data import TensorDataset
 
@@ -164,3 +165,13 @@ def test_format_2_opens_whole():
     assert last.evaluations.keys() == last.clients.keys()
     assert all(score.metrics for score in last.clients.values())
     assert len(last.recall) == 10
+
+
+@pytest.mark.skipif(not hasattr(exception, "PrivacyBudgetExhausted"), reason="needs a newer Flower")
+def test_a_spent_privacy_budget_is_no_death(capsys):
+    with pytest.raises(exception.PrivacyBudgetExhausted):
+        run(evaluate_fn=raising(exception.PrivacyBudgetExhausted("epsilon is 8"), 3))
+    code, facts = checked(capsys, "--max-age", "0")
+    assert (code, facts["state"], facts["alerts"]) == (0, "finished", [])
+    main(["check", "logs"])
+    assert "at round 3, as its privacy budget is spent" in capsys.readouterr().out

@@ -7,10 +7,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Error, Message
 from flwr.client.mod import secaggplus_mod
 from flwr.clientapp import ClientApp
 from flwr.common import FitIns, ndarrays_to_parameters
+from flwr.server import strategy as legacy_strategies
 from flwr.server.compat.grid_client_proxy import GridClientProxy
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.server.superlink.linkstate.utils import create_message_error_unavailable_res_message
 from flwr.server.workflow import SecAggPlusWorkflow
+from flwr.serverapp import strategy as strategies
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import (
@@ -289,3 +291,25 @@ def test_an_interrupted_round_is_not_said_to_have_bypassed_the_monitor(api, capl
     play(strategy, Unreliable(app, FOUR), model)
     assert [report.status for report in strategy.monitor.history] == ["ok", "ok"]
     assert "without the monitor" not in caplog.text
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+def test_a_round_that_differential_privacy_skips_is_no_fault_of_the_run(api):
+    model = net()
+    plain, app = wrapped(api, model)
+    package = legacy_strategies if api == "legacy" else strategies
+    private = package.DifferentialPrivacyServerSideFixedClipping(plain.strategy, 0.01, 1.0, 4)
+    strategy, grid = type(plain)(private, plain.monitor), Unreliable(app, FOUR)
+    grid.fates = {10: "the disk is on fire"}
+    report = play(strategy, grid, model)
+    assert (report.status, report.counts) == ("not-measurable", {"ok": 3, "failed": 1})
+    assert "differential privacy skips a round in which a client fails" in report.reason
+    assert [(alert.kind, alert.client) for alert in report.alerts] == [("client-failed", "10")]
+
+
+def test_an_unfinished_upload_is_silence_in_the_legacy_api():
+    model = net()
+    strategy, app = wrapped("legacy", model)
+    grid = Unreliable(app, FOUR)
+    grid.fates = {10: "Reply message objects are unavailable. The sender may not have completed"}
+    assert play(strategy, grid, model).clients["10"].is_silent

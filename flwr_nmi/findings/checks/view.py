@@ -39,7 +39,7 @@ class RunView:
 
     @property
     def is_going_badly(self) -> bool:
-        is_broken = self.now.aggregate.problem is not None
+        is_broken = self.report.status.is_fault and self.now.aggregate.problem is not None
         return is_broken or self.progress.is_near_chance or bool(self.report.damage)
 
     @cached_property
