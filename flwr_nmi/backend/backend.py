@@ -54,6 +54,8 @@ class Backend:
     ) -> None:
         with torch.inference_mode(False):
             self._model, self._device = private_copy(model), _find_device(settings.device)
+            self.app_device = next((p.device for p in self._model.parameters()), self._device)
+            self._model.cpu()  # `nmi_mod` pickles it for clients that may have no GPU
             self._prepare(data, options, settings)
             self.reads_deltas = settings.updates == "delta"
             self.reader = WeightReader(self._model, load_fn, self.reads_deltas)

@@ -76,7 +76,7 @@ class ClientSimulator:
     ) -> ModelWeights:
         seed, reader = int(rng.integers(2**32)), self._backend.reader
         with isolated_random_state(seed), torch.inference_mode(False), torch.enable_grad():
-            model = reader.build(start.tensors).train()
+            model = reader.build(start.tensors).to(self._backend.app_device).train()
             with self._backend.eagerly():
                 self.options.train_fn(model, self._pool.draw(level, size, rng))
         return start.overlaid(reader.tensors_from(model))

@@ -20,9 +20,9 @@ _lock, _stance, _users = threading.Lock(), ExitStack(), 0
 
 @contextmanager
 def running_eagerly() -> Iterator[None]:
-    """Inside, compiled functions run as plain Python. Before torch 2.6 that cannot be asked for."""
+    """Inside, compiled functions run as plain Python."""
     global _users
-    if _COMPILER not in sys.modules or not hasattr(torch.compiler, "set_stance"):
+    if _COMPILER not in sys.modules:
         yield
         return
     with _lock:

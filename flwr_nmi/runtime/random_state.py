@@ -190,23 +190,30 @@ def _is_generator_method(value: object) -> bool:
 def isolated_random_state(seed: int | None = None) -> Iterator[None]:
     """Whatever is drawn inside, from `random`, NumPy or torch, is undone afterwards."""
     python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    devices = [(kind, index) for kind in _accelerators() for index in range(kind.device_count())]
+    states = [kind.get_rng_state(index) for kind, index in devices]
     try:
         if seed is not None:
-            _seed_everything(seed)
+            _seed_everything(int(seed))
         yield
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
-        if cuda:
-            torch.cuda.set_rng_state_all(cuda)
+        for (kind, index), state in zip(devices, states, strict=True):
+            kind.set_rng_state(state, index)
+
+
+def _accelerators() -> list[Any]:
+    """torch's module for each kind of device with generators. None is started for our sake."""
+    started = [kind for kind in (torch.cuda, torch.xpu) if kind.is_initialized()]
+    return [*started, torch.mps] if torch.backends.mps.is_available() else started
 
 
 def _seed_everything(seed: int) -> None:
-    random.seed(int(seed))
+    random.seed(seed)
     np.random.seed(seed)
     # Not torch.manual_seed: it would also queue a seed for a GPU that is not yet started.
-    torch.default_generator.manual_seed(int(seed))
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(seed)
+    torch.default_generator.manual_seed(seed)
+    for kind in _accelerators():
+        (kind.manual_seed if kind is torch.mps else kind.manual_seed_all)(seed)

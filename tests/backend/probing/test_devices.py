@@ -1,15 +1,20 @@
 """What goes to the device. Torch's "meta" device stands in for a GPU: it holds no values."""
 
+import io
+import pickle
+
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 from transformers import BatchEncoding
 
-from flwr_nmi import DriftMonitor
+from flwr_nmi import Calibration, DriftMonitor
 from flwr_nmi.backend.probing.trials import Batching
 from flwr_nmi.backend.public_data.reading import read_public_data
 from tests.backend.cases import by_hand, masked_mean, nudged, scored, texts
 from tests.backend.probing.test_inputs import Tagger
 from tests.backend.probing.test_names import LENGTHS, SERIES, Packing
+from tests.support import LABELS, PUBLIC, fit, net
 
 META = torch.device("meta")
 
@@ -36,9 +41,10 @@ def test_a_batch_of_any_class_is_moved():
 
 
 DEVICES = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+on_every_device = pytest.mark.parametrize("device", [name for name in DEVICES if DEVICES[name]])
 
 
-@pytest.mark.parametrize("device", [name for name, is_there in DEVICES.items() if is_there])
+@on_every_device
 def test_packed_sequences_labels_and_numpy_tokens_on_every_device_here(device):
     model = Packing()
     client = nudged(model)
@@ -53,3 +59,31 @@ def test_packed_sequences_labels_and_numpy_tokens_on_every_device_here(device):
     options = {"embed_fn": lambda m, x: m.words(x).cpu().numpy(), "device": device}
     expected = by_hand(lambda m: masked_mean(m.words(ids), mask), model, client)
     assert scored(model, client, ids, **options).cka == expected
+
+
+@on_every_device
+def test_calibration_trains_on_the_apps_device_and_leaves_its_random_stream(device):
+    def train_fn(model, dataset):
+        fit(model, *(part.to(device) for part in dataset[:]))
+
+    model, calibration = (
+        net(batch_norm=True).to(device),
+        Calibration(train_fn, TensorDataset(PUBLIC, LABELS[:200])),
+    )
+    torch.manual_seed(1)
+    expected = torch.rand(3, device=device)
+    torch.manual_seed(1)
+    DriftMonitor(model, PUBLIC, calibration=calibration)
+    assert torch.equal(torch.rand(3, device=device), expected)
+
+
+@on_every_device
+def test_what_goes_to_the_clients_is_on_the_cpu(device):
+    found = set()
+
+    class Noting(pickle.Pickler):
+        def persistent_id(self, value):
+            found.update([value.device.type] if isinstance(value, torch.Tensor) else [])
+
+    Noting(io.BytesIO()).dump(DriftMonitor(net().to(device), PUBLIC).for_clients())
+    assert found == {"cpu"}
