@@ -3,7 +3,7 @@
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from urllib.request import urlopen
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,59 +15,76 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture
 def receiver(monkeypatch):
-    """The address of a server of the test's own, and the bodies that were posted to it."""
-    bodies = []
+    """A server of the test's own. It answers with its `refusals` first, then keeps the `bodies`."""
+    got = SimpleNamespace(bodies=[], refusals=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
-            self.send_response(200)
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            status = got.refusals.pop(0) if got.refusals else 200
+            got.bodies += [body] * (status == 200)
+            self.send_response(status)
             self.end_headers()
+
+        def do_PUT(self):
+            self.do_POST()
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
-        yield f"http://127.0.0.1:{server.server_port}", bodies
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        got.url = f"http://127.0.0.1:{server.server_port}"
+        yield got
         server.shutdown()
 
 
-def with_a_failing_client(heading, **given):
+def with_failing_clients(heading, **given):
     names = recipe(heading, "docs/trackers.md", model=net(), **given)
-    down = {"<!channel>": ClientScore(Status.FAILED, "the disk is on fire")}
+    down = {
+        "<!channel>": ClientScore(Status.FAILED, "the disk is on fire"),
+        "@channel": ClientScore(Status.FAILED, "``` [help](http://127.0.0.1/)"),
+    }
     for number in (1, 2, 3):
         observe(names["monitor"], *one_round(net()), number, reported=down if number > 1 else {})
     return names
 
 
-def test_a_chat_webhook_gets_each_alert_once_as_text(receiver):
-    url, bodies = receiver
-    with_a_failing_client("A chat webhook", webhook_url=url)
-    (text,) = (json.loads(body)["text"] for body in bodies)
+@pytest.mark.parametrize("refusals", [[], [429], [404]])
+def test_a_chat_webhook_gets_each_alert_once_as_text(receiver, refusals, caplog):
+    receiver.refusals += refusals
+    with_failing_clients("A chat webhook", webhook_url=f"{receiver.url}/secret")
+    (text,) = (json.loads(body)["text"] for body in receiver.bodies)
     assert "&lt;!channel&gt; reads failed since round 2: the disk is on fire" in text
+    assert (text.count("Round 2"), text.count("```")) == (2, 2)
+    assert not set(text) & set("@[]")
+    assert ("HTTPError" in caplog.text) is (404 in refusals)
+    assert "secret" not in caplog.text
 
 
-def test_prometheus(monkeypatch):
+def test_prometheus_has_the_death_before_the_process_exits(receiver):
     from prometheus_client.parser import text_string_to_metric_families
 
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    server = with_a_failing_client("Prometheus", port=0)["server"]
-    with urlopen(f"http://127.0.0.1:{server.server_port}/metrics") as response:
-        families = list(text_string_to_metric_families(response.read().decode()))
-    server.shutdown()
-    values = {
-        s.labels["figure"]: s.value for f in families for s in f.samples if s.name == "flwr_nmi"
-    }
-    assert (values["nmi-health"], values["nmi-scored"]) == (2, 3)
+    def last_push():
+        families = text_string_to_metric_families(receiver.bodies[-1].decode())
+        return {sample.labels["figure"]: sample.value for f in families for sample in f.samples}
+
+    monitor = recipe("Prometheus", "docs/trackers.md", model=net(), gateway=receiver.url)["monitor"]
+    observe(monitor, *one_round(net()))
+    assert (last_push()["nmi-health"], last_push()["nmi-scored"]) == (1, 3)
+    monitor.record_end(OSError("the disk is on fire"))
+    assert last_push()["nmi-health"] == 2
 
 
-def test_opentelemetry(receiver):
+def test_opentelemetry_exports_what_the_last_round_measured(receiver):
     from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
 
-    url, bodies = receiver
-    with_a_failing_client("OpenTelemetry", endpoint=f"{url}/v1/metrics")["provider"].shutdown()
-    requests = map(metrics_service_pb2.ExportMetricsServiceRequest.FromString, bodies)
-    scopes = (
-        scope for r in requests for each in r.resource_metrics for scope in each.scope_metrics
-    )
-    health = [m.gauge.data_points[0] for s in scopes for m in s.metrics if m.name == "nmi-health"]
-    assert [point.as_int for point in health][:3] == [1, 2, 2]
+    def exported(body):
+        request = metrics_service_pb2.ExportMetricsServiceRequest.FromString(body)
+        scopes = (scope for each in request.resource_metrics for scope in each.scope_metrics)
+        return {m.name: point for s in scopes for m in s.metrics for point in m.gauge.data_points}
+
+    names = with_failing_clients("OpenTelemetry", endpoint=f"{receiver.url}/v1/metrics")
+    names["monitor"].record_missed(4, Status.FAILED, "nobody came")
+    names["provider"].shutdown()
+    exports = list(map(exported, receiver.bodies))
+    assert [each["nmi-health"].as_int for each in exports][:3] == [1, 2, 2]
+    assert ["nmi-mean" in each for each in exports] == [True] * 3 + [False] * 2
