@@ -1,7 +1,8 @@
 PYTHON ?= python3
 # Pinned for these environments alone; the package admits a wide range.
 PINS := torch==2.13.0
-OLDEST_FLWR := flwr==1.22.0
+# Every lower bound that the package and its two extras for users declare.
+OLDEST = $(shell sed -n '/^dependencies/,/^pandas/p' pyproject.toml | grep -o '[a-z-]*>=[0-9.]*' | tr '>' '=')
 # The newest Python on the PATH or under pyenv.
 NEWEST_PYTHON ?= $(shell for python in $$(which -a python3 $$(seq -f python3.%g 11 20)) \
 	$$(pyenv root 2>/dev/null)/versions/*/bin/python3; do \
@@ -41,7 +42,7 @@ validation: .venv/benchmarks.done
 .venv/dev.done: EXTRAS := dev
 .venv/benchmarks.done: EXTRAS := dev,benchmarks
 .venv-oldest/test.done .venv-newest/test.done: EXTRAS := test
-.venv-oldest/test.done: PINS += $(OLDEST_FLWR)
+.venv-oldest/test.done: PINS = $(OLDEST)
 .venv-newest/test.done: PINS := --upgrade --upgrade-strategy eager
 .venv-newest/test.done: PYTHON = $(NEWEST_PYTHON)
 .venv/demo.done .venv/dev.done .venv/benchmarks.done .venv-oldest/test.done .venv-newest/test.done: pyproject.toml
