@@ -11,8 +11,9 @@ NEWEST_PYTHON ?= $(shell for python in $$(which -a python3 $$(seq -f python3.%g 
 BIN := .venv/bin
 # Packages are installed uncompiled, so without a cache every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
-# Idle OpenMP threads spin by default, and would starve the other test worker.
-PYTEST = OMP_WAIT_POLICY=PASSIVE $(<D)/bin/pytest --numprocesses 2 --dist loadfile
+# Idle OpenMP and OpenBLAS threads spin by default, and would starve the other test worker.
+# Each worker takes a run of neighbouring tests, which share their training, then helps the other.
+PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(<D)/bin/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test setup test-oldest test-newest benchmarks validation
 

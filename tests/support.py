@@ -1,12 +1,14 @@
 """Small real models, data and training for the tests."""
 
 import copy
+import hashlib
 import pickle
 import random
 import re
 from collections import OrderedDict
 from dataclasses import replace
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +16,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation import federation as study
+from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
 
 ROOT = Path(__file__).parents[1]
@@ -107,6 +110,22 @@ def recipe(heading, page="docs/recipes.md", **names):
     names.setdefault("public_data", PUBLIC)
     exec(snippet(page, heading), names)
     return names
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).digest()
+
+
+class Federation(study.Federation):
+    """Many tests share their first rounds, so a client's training is done once, then replayed."""
+
+    _trained: ClassVar = {}
+
+    def train(self, name, number, start, fault):
+        key = self.setup, name, number, fault, digest([*start.values(), *self.data[name]])
+        if key not in self._trained:
+            self._trained[key] = super().train(name, number, start, fault)
+        return {name: tensor.clone() for name, tensor in self._trained[key].items()}
 
 
 def federate(setup, rounds, faults=lambda number: {}, labelled=False, name=None, **options):

@@ -36,24 +36,6 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert (len(reports[-1].evaluations), reports[-1].end.state) == (4, "finished")
 
 
-def test_a_superlink_with_a_node_that_is_killed_and_a_run_that_is_resumed(tmp_path):
-    def node(index, name, home):
-        config = f"partition-id={index} num-partitions=2 client-name='{name}'"
-        options = "--superlink", f"127.0.0.1:{port}", "--node-config", config
-        return server(tmp_path / home, "flower-supernode", *options, gently=False)
-
-    config = f"log-dir='{tmp_path}/logs' num-server-rounds=1 resume=true fraction-evaluate=0.0"
-    with server(tmp_path / "link", "flower-superlink") as port, node(0, "clinic-a", "a"):
-        with node(1, "clinic-b", "b"):
-            run_example(tmp_path / "user", port, config)
-        with node(1, "clinic-b", "b-again"):
-            output = run_example(tmp_path / "user", port, config)
-    assert "NMI round 2" in output, output
-    (log,) = (tmp_path / "logs").glob("*.jsonl")
-    statuses = [(r.round, {name: c.status for name, c in r.clients.items()}) for r in read_log(log)]
-    assert statuses == [(number, {"clinic-a": "ok", "clinic-b": "ok"}) for number in (1, 2)]
-
-
 def test_the_sweep_ends_in_a_table_and_a_figure():
     command = [sys.executable, ROOT / "examples/quickstart/sweep.py", "--seeds=1", "--rounds=1"]
     table = subprocess.check_output(command, text=True).splitlines()

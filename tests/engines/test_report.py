@@ -27,38 +27,44 @@ pytestmark = [
 ]
 
 
-@pytest.fixture
-def open_report():
+@pytest.fixture(scope="module")
+def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
         flags = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags)
-        page, requests, errors = browser.new_page(), [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(error))
+        with playwright.chromium.launch(executable_path=CHROMIUM, args=flags) as launched:
+            yield launched
 
-        def open_page(*logs, width=1_100, scheme="light"):
-            """Without logs, it opens the report that is there."""
-            assert not logs or main(["report", *map(str, logs), "-o", "report.html"]) == 0
-            page.set_viewport_size({"width": width, "height": 900})
-            page.emulate_media(color_scheme=scheme)
-            page.goto(Path("report.html").resolve().as_uri())
-            page.wait_for_selector(".chart .cartesianlayer", state="attached")
-            return page
 
-        yield open_page
-        browser.close()
+@pytest.fixture
+def open_report(browser):
+    page, requests, errors = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("pageerror", lambda error: errors.append(error))
+
+    def open_page(*logs, width=1_100, scheme="light"):
+        """Without logs, it opens the report that is there."""
+        assert not logs or main(["report", *map(str, logs), "-o", "report.html"]) == 0
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(color_scheme=scheme)
+        page.goto(Path("report.html").resolve().as_uri())
+        page.wait_for_selector(".chart .cartesianlayer", state="attached")
+        return page
+
+    yield open_page
+    page.close()
     assert errors == []
     ours = Path("report.html").resolve().as_uri()
     assert [url for url in requests if not url.startswith(("data:", ours))] == []
 
 
-def swapped_run():
-    def swap(x, y, classes):
-        return x, torch.where((y == 3) | (y == 7), 10 - y, y)
+def swap(x, y, classes):
+    return x, torch.where((y == 3) | (y == 7), 10 - y, y)
 
+
+def swapped_run():
     faults = {"c1": Fault("relabelled", swap)}
     options = {"log_dir": "swapped", "label_mix": True, "class_names": list("abcdefghij")}
     return federate(digits(), 9, lambda n: faults if n > 6 else {}, True, **options).log_path

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.federation import Setup
 from flwr_nmi import Band, Calibration, ClientScore, DriftMonitor, Status
 from flwr_nmi.backend.simulator import LabelledPool
 from flwr_nmi.findings.calibration import CalibrationRound, judge
-from tests.support import IMAGES, LABELS, PUBLIC, fit, net, observe, one_round, recipe
+from tests.support import IMAGES, LABELS, PUBLIC, Federation, fit, net, observe, one_round, recipe
 
 LABELLED = TensorDataset(IMAGES, LABELS)
 SIZES = {"c0": 100, "c1": 100, "c2": 100}

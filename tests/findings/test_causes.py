@@ -7,9 +7,8 @@ import torch
 
 from benchmarks.models import average
 from benchmarks.validation.faults import REPORTED, Fault
-from benchmarks.validation.federation import Federation
 from flwr_nmi import DriftMonitor, Health, read_log
-from tests.support import digits, federate
+from tests.support import Federation, digits, federate
 
 NAMES = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
 SWAP = Fault("relabelled", lambda x, y, _: (x, torch.where(y == 3, 7, torch.where(y == 7, 3, y))))

@@ -3,12 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.validation.federation import Federation
 from flwr_nmi import Band, Calibration, DriftMonitor, read_log
 from flwr_nmi.findings.skew.estimate import SkewScale
 from flwr_nmi.records.reports import SKEWS
 from flwr_nmi.views.console import round_lines
-from tests.support import digits, federate
+from tests.support import Federation, digits, federate
 
 
 def true_mixes(setup):

@@ -1,5 +1,6 @@
 import copy
 import logging
+from functools import cache
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from flwr.serverapp import strategy as strategies
 
 from benchmarks import models
 from benchmarks.validation.faults import REPORTED
-from benchmarks.validation.federation import Federation
 from flwr_nmi import (
     ClientScore,
     DriftMonitor,
@@ -28,10 +28,11 @@ from flwr_nmi import (
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.flower.limits import fewest_replies
+from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.rounds.quarantine import select_left_out
 from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all
-from tests.support import PUBLIC, digits, mean, net, one_round, recipe
+from tests.support import PUBLIC, Federation, digits, mean, net, one_round, recipe
 
 CLIENTS = 8
 FEDERATION = Federation(digits(clients=CLIENTS))
@@ -40,6 +41,16 @@ BAD = "partition-1"
 
 def flips(first=5, last=1_000, clients=(1,)):
     return lambda client, number: "flip" if client in clients and first <= number <= last else None
+
+
+@cache
+def trained(client, number, start, is_flipped, epochs):
+    """Most tests share their first rounds, which are so trained once."""
+    model, (x, y) = copy.deepcopy(FEDERATION.model), FEDERATION.data[f"c{client}"]
+    model.load_state_dict(Payload(dict(start)), strict=False)
+    torch.manual_seed(100 * number + client)
+    models.train(model, x, 9 - y if is_flipped else y, epochs, 16)
+    return model.state_dict()
 
 
 def app_with(fault):
@@ -51,15 +62,15 @@ def app_with(fault):
             context.node_config["partition-id"],
             message.content["config"]["server-round"],
         )
-        model, (x, y) = copy.deepcopy(FEDERATION.model), FEDERATION.data[f"c{client}"]
-        model.load_state_dict(message.content["arrays"].to_torch_state_dict(), strict=False)
-        what = fault(client, number)
-        torch.manual_seed(100 * number + client)
-        models.train(model, x, 9 - y if what == "flip" else y, 8 if what == "epochs" else 2, 16)
-        state = {k: v * (torch.nan if what == "nan" else 1) for k, v in model.state_dict().items()}
+        what, arrays = fault(client, number), message.content["arrays"]
+        start = tuple((key, array.data) for key, array in arrays.items())
+        state = trained(client, number, start, what == "flip", 8 if what == "epochs" else 2)
+        state = {k: v * (torch.nan if what == "nan" else 1) for k, v in state.items()}
         state = {"other": torch.ones(3)} if what == "other" else state
         state |= {"control": torch.zeros(5)} if what == "more" else {}
-        metrics = MetricRecord({"num-examples": 0 if what == "empty" else len(y)})
+        metrics = MetricRecord(
+            {"num-examples": 0 if what == "empty" else FEDERATION.sizes[f"c{client}"]}
+        )
         records = {"arrays": ArrayRecord(state), "metrics": metrics}
         return Message(RecordDict(records), reply_to=message)
 

@@ -16,7 +16,6 @@ from flwr.serverapp import exception
 from flwr.serverapp.strategy import FedAvg
 from torch.utils.data import TensorDataset
 
-from benchmarks.validation.federation import Federation
 from flwr_nmi import (
     DriftMonitor,
     LegacyNMIStrategy,
@@ -27,7 +26,7 @@ from flwr_nmi import (
 )
 from flwr_nmi.cli import main
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow
-from tests.support import PUBLIC, SAMPLES, digits, net
+from tests.support import PUBLIC, SAMPLES, Federation, digits, net
 
 
 def run(send=lambda state, client: state, evaluate_fn=None, quarantine=None, **options):

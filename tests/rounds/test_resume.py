@@ -15,13 +15,13 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.validation.faults import REPORTED
-from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.federation import Setup
 from flwr_nmi import ClientScore, DriftMonitor, NMIStrategy, RoundReport, Status, read_log
 from flwr_nmi.cli import main
 from flwr_nmi.log import writer
 from flwr_nmi.log.writer import sidecar
 from tests.flower.apps import message_app, start
-from tests.support import IMAGES, PUBLIC, ROOT, net, observe, one_round, recipe, untimed
+from tests.support import IMAGES, PUBLIC, ROOT, Federation, net, observe, one_round, recipe, untimed
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,19 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from benchmarks.validation.faults import REPORTED
-from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.federation import Setup
 from flwr_nmi import Calibration, DriftMonitor, Status
-from tests.support import IMAGES, PUBLIC, SAMPLES, digits, net, observe, one_round, untimed
+from tests.support import (
+    IMAGES,
+    PUBLIC,
+    SAMPLES,
+    Federation,
+    digits,
+    net,
+    observe,
+    one_round,
+    untimed,
+)
 
 
 @pytest.fixture(scope="module")
