@@ -28,9 +28,9 @@ test: .venv/dev.done
 
 setup: .venv/dev.done
 
-# LEAVE_OUT may name test files to skip, such as findings/test_skew.
+# ONLY may name the tests to run, such as tests/log.
 test-oldest test-newest: test-%: .venv-%/test.done
-	$(PYTEST) -m "not engine" $(LEAVE_OUT:%=--ignore=tests/%.py)
+	$(PYTEST) -m "not engine" $(ONLY)
 
 benchmarks: .venv/benchmarks.done
 	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done

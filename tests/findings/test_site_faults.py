@@ -53,9 +53,10 @@ def test_batch_norm_statistics_show_inputs_on_another_scale():
     assert result.accuracy > 0.85
 
 
-def test_a_ruined_model_gives_no_cost():
-    (alert, *_) = run("inputs times 255", "BatchNorm").alerts
-    assert "no accuracy to speak of" not in alert.message
+def test_a_client_that_ruins_the_model_costs_most_of_its_accuracy():
+    (alert, *_) = run("inputs times 255", "BatchNorm", rounds=1).alerts
+    assert alert.cost > 0.5
+    assert f"costs about {round(100 * alert.cost)} points" in alert.message
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,10 @@ def test_sound_sites_are_not_left_out(app):
     assert not any(report.quarantined for report in result.history)
 
 
-def test_a_reply_that_the_strategy_dropped_has_no_cost():
+@pytest.fixture(scope="module")
+def one_is_wrong():
+    """A trained model, its public data, and four replies."""
+    torch.manual_seed(0)
     y = LABELS[:200]
     model = fit(net(), PUBLIC, y, steps=150, lr=0.5)
     labels = {"a": y, "b": y, "c": y, "wrong": 9 - y}
@@ -76,6 +80,22 @@ def test_a_reply_that_the_strategy_dropped_has_no_cost():
         name: weights(fit(copy.deepcopy(model), PUBLIC[i::2], each[i::2], steps=100))
         for i, (name, each) in enumerate(labels.items())
     }
+    return model, y, clients
+
+
+@pytest.mark.parametrize("was_ruined", [False, True])
+def test_a_ruined_model_gives_no_cost(one_is_wrong, was_ruined):
+    model, y, clients = one_is_wrong
+    monitor, start, ruined = DriftMonitor(model, (PUBLIC, y)), weights(model), clients["wrong"]
+    observe(monitor, start, ruined if was_ruined else start, {})
+    sizes = dict.fromkeys(clients, 1) | {"wrong": 1_000}
+    report = observe(monitor, start, ruined, clients, 2, num_examples=sizes)
+    (alert,) = (alert for alert in report.alerts if alert.client)
+    assert alert.cost is None if was_ruined else alert.cost > 0.5
+
+
+def test_a_reply_that_the_strategy_dropped_has_no_cost(one_is_wrong):
+    model, y, clients = one_is_wrong
 
     def cost(kept):
         end = mean(clients[name] for name in kept)
