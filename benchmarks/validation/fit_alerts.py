@@ -8,9 +8,10 @@ from sklearn.linear_model import LogisticRegression
 
 from benchmarks.validation.replay import Measured, Run
 from benchmarks.validation.runner import Study
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
 from flwr_nmi.findings.alerts.readings import read
-from flwr_nmi.findings.alerts.score import AGAINST_ITS_PAST, CALM, blend, combine
+from flwr_nmi.findings.alerts.score import AGAINST_ITS_PAST, blend, combine
 from flwr_nmi.findings.alerts.symptoms import symptoms_of
 from flwr_nmi.findings.linear import CONSTANT, LinearModel
 
@@ -44,7 +45,7 @@ def examples_of(run: Run) -> list[Example]:
                 (blend(z_scores.own, z_scores.peers) if by_past else z_scores.peers)[row]
             )
             found = symptoms_of(z_scores, row, by_past)
-            if found and score > CALM * AGAINST_ITS_PAST.if_repeated:
+            if found and score > th.CALM * AGAINST_ITS_PAST.if_repeated:
                 examples.append((found[0], branch.cause))
     return examples
 

@@ -1,7 +1,4 @@
-"""Which known skew do the clients resemble? Simulated ones are scored as the real ones are.
-
-The constants were chosen on the validation study's tuning seeds.
-"""
+"""Which known skew do the clients resemble? Simulated ones are scored as the real ones are."""
 
 import json
 import math
@@ -12,17 +9,13 @@ from statistics import fmean, variance
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.backend.simulator import ClientSimulator
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.reports import SKEWS, Band, ClientScore, RoundReport, Status
 
-_POOLED_ROUNDS = 10
 _NOT_YET = "no round has been scored yet"
-_OUTPUT_SHARE = 0.75  # label skew shows more clearly in the outputs than in the clusters
-_STANDARD_ERRORS = 3.0
-_LEEWAY = 0.4  # of a level, around the band that is named
-_LEAST_GAP = math.log(1.25)
 
 
 @dataclass(frozen=True)
@@ -98,7 +91,7 @@ def _simulate_clients(
 
     sizes = np.quantile(known_sizes, (np.arange(count) + 0.5) / count)
     simulated = {level: tuple(simulate(level, size) for size in sizes) for level in SKEWS}
-    evidence = (*memory.evidence, CalibrationRound(clients, simulated))[-_POOLED_ROUNDS:]
+    evidence = (*memory.evidence, CalibrationRound(clients, simulated))[-th.CALIBRATION_ROUNDS :]
     generator = json.dumps(rng.bit_generator.state)
     return CalibrationMemory(memory.rounds, evidence, judge(evidence), generator)
 
@@ -123,7 +116,7 @@ def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
     offset = {level: fmean(values) for level, values in offsets.items()}
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
-    if gap < max(_STANDARD_ERRORS * error, _LEAST_GAP):
+    if gap < max(th.STANDARD_ERRORS * error, math.log(th.LEAST_GAP)):
         return CalibratedBand(
             None, "the IID and the extreme simulated clients cannot be told apart"
         )
@@ -134,11 +127,11 @@ def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
         )
     rising = sorted(offset.values())  # noise may have put two neighbours out of order
     between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
-    return CalibratedBand(nearest, level=nearest.level + min(max(between, -_LEEWAY), _LEEWAY))
+    return CalibratedBand(nearest, level=nearest.level + min(max(between, -th.LEEWAY), th.LEEWAY))
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:
-    share = _OUTPUT_SHARE if use_outputs else 0.0
+    share = th.OUTPUT_SHARE if use_outputs else 0.0
     return [
         (1.01 - score.nmi) ** (1 - share) * ((score.output_shift or 0.0) + 1e-3) ** share
         for score in scores

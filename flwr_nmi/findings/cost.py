@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightedMean
 from flwr_nmi.backend.workers import Embed
 from flwr_nmi.findings.finding import Finding, NoMemory
@@ -17,8 +18,6 @@ from flwr_nmi.records.reports import Alert, RoundReport, UnscorableError
 from flwr_nmi.runtime.text import plural
 
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
-_LEARNED = 0.2  # the skill that the model needs without the client, or it has nothing to lose
-_DROPPED = 0.25  # of the weight that its size would give a reply
 
 
 def add_costs(
@@ -49,7 +48,7 @@ def _counted_replies(now: Measurements) -> set[str]:
     if updates is None or aggregate is None or not updates.changes.any():
         return set(now.replies.weights)
     weights = np.linalg.lstsq(updates.changes.T, aggregate.values - updates.start, rcond=None)[0]
-    is_counted = weights >= _DROPPED * updates.shares * weights.sum()
+    is_counted = weights >= th.DROPPED * updates.shares * weights.sum()
     return {*compress(updates.names, is_counted), *now.left_out}
 
 
@@ -91,7 +90,7 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
     costs, usual = {}, accuracy(with_all)
     for name, output in zip(left_out, without, strict=True):
         grade, value = backend.grade(output), accuracy(output)
-        if grade and grade.skill >= _LEARNED and value is not None and usual is not None:
+        if grade and grade.skill >= th.LEARNED and value is not None and usual is not None:
             costs[name] = value - usual
     return costs
 

@@ -10,19 +10,13 @@ from itertools import islice
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.reports import Difference, RoundReport
 
-_FIRST_ROUND = 3
-_UNEQUAL_SIZES, _UNEQUAL_VARIANCES = 4.0, 2.1  # the largest over the smallest
-_LOST_SKILL = 0.04  # in AUC, on a site's own classes
-_PLAINLY_MIXED_UP, _MIXED_UP = 1.9, 0.7  # the most that a site has turned a pair round
-_FEWEST_SITES, _LEAST_SHARE = 2, 0.2  # fewer sites than these are a matter for the alerts
-_FEWEST_SAMPLES = 50  # a smaller site loses skill by overfitting alone
-_TURNS_POOLED, _DECAY = 8, 0.95
 _LIMITS = RowLimits(returning=1_000, newcomers=100)
 
 
@@ -43,12 +37,12 @@ def find_differences(
     pairs = {
         name: own
         for name, own in now.profiles.pairs.items()
-        if sizes.get(name, _FEWEST_SAMPLES) >= _FEWEST_SAMPLES
+        if sizes.get(name, th.OVERFITTING) >= th.OVERFITTING
     }
     if pairs:
         memory = DifferenceMemory(memory.rounds + 1, _add_round(memory, pairs))
     found = dict(islice(_evidence(memory, now, report), 1))
-    if sizes and (ratio := max(sizes.values()) / min(sizes.values())) >= _UNEQUAL_SIZES:
+    if sizes and (ratio := max(sizes.values()) / min(sizes.values())) >= th.UNEQUAL_SIZES:
         found[Difference.SIZES] = f"the largest site has {ratio:,.0f} times the smallest's samples"
     return memory, replace(report, differences=found)
 
@@ -60,8 +54,9 @@ def _add_round(memory: DifferenceMemory, pairs: Mapping[str, OwnPairs]) -> Clien
     turned = [own.turned(is_trained=memory.rounds > 0).max() for own in pairs.values()]
     usual, turns = table.recall("loss", names), table.turns_of(names) + 1
     columns = {
-        "loss": usual + (loss - usual) / np.clip(turns - _FIRST_ROUND + 1, 1, _TURNS_POOLED),
-        "turned": np.maximum(_DECAY * table.recall("turned", names), turned),
+        "loss": usual
+        + (loss - usual) / np.clip(turns - th.FIRST_ESTIMATE + 1, 1, th.DIFFERENCE_TURNS),
+        "turned": np.maximum(th.TURNED_DECAY * table.recall("turned", names), turned),
     }
     rows = {name: column.astype(np.float32) for name, column in columns.items()}
     return table.written(memory.rounds, names, _LIMITS, **rows)
@@ -71,16 +66,16 @@ def _evidence(
     memory: DifferenceMemory, now: Measurements, report: RoundReport
 ) -> Iterator[tuple[Difference, str]]:
     """The most telling first."""
-    names = memory.clients.names if memory.rounds >= _FIRST_ROUND else ()
+    names = memory.clients.names if memory.rounds >= th.FIRST_ESTIMATE else ()
     loss, turned = (memory.clients.recall(column, names) for column in ("loss", "turned"))
-    count, needed = len(names), max(_FEWEST_SITES, _LEAST_SHARE * len(names))
-    if (sites := (turned > _PLAINLY_MIXED_UP).sum()) >= needed:
+    count, needed = len(names), max(th.FEWEST_DIFFERING, th.LEAST_DIFFERING * len(names))
+    if (sites := (turned > th.PLAINLY_TURNED).sum()) >= needed:
         text = f"{sites:,} of {count:,} sites mix up classes that the public labels tell apart"
         yield Difference.LABELLING, text
-    if (ratio := _variance_ratio(now)) >= _UNEQUAL_VARIANCES:
+    if (ratio := _variance_ratio(now)) >= th.UNEQUAL_VARIANCES:
         text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
         yield Difference.INPUTS, text
-    if (sites := ((loss > _LOST_SKILL) | (turned > _MIXED_UP)).sum()) >= needed:
+    if (sites := ((loss > th.LOST_AUC) | (turned > th.TURNED)).sum()) >= needed:
         text = f"at {sites:,} of {count:,} sites, training loses skill on the site's own classes"
         yield Difference.INPUTS_OR_LABELLING, text
     if report.groups:

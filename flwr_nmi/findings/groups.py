@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.stats import entropy
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Profiles
@@ -14,20 +15,6 @@ from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.partitions import partitions, unit_rows
 from flwr_nmi.records.reports import RoundReport
 
-# Chosen on the validation study's tuning runs.
-_DECAY = 0.85
-_SILHOUETTE, _SILHOUETTE_FOR_ONE_TURN = 0.30, 0.45
-# A model of few classes has few ways to move, so clients agree by chance.
-_SILHOUETTE_BY_CLASSES = (2.0, 3.0, 5.0), (0.2, 0.15, 0.0)
-_MOST_FROM_SIZES, _UNEQUAL_SIZES = 0.5, 0.25  # a share of the variance in log size, and its spread
-_SILHOUETTE_FOR_SIZES = 0.25
-_MOST_FROM_LABELS = 1.2  # how far the groups' predictions lie apart, over the unexplained shift
-_LEAST_UNEXPLAINED = 0.015
-_CLEAR_GAIN = 0.03  # in silhouette
-_MOST_ALIKE = 0.5  # the cosine between two groups
-
-_FIRST_ROUND, _FEWEST_CLIENTS, _MOST_GROUPS = 3, 4, 8
-_FEWEST_SAMPLES = 30  # a smaller client pulls its own way by chance, in every round alike
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
 _LIMITS = RowLimits(returning=1_000, newcomers=100)
 
@@ -53,7 +40,7 @@ def find_groups(
         classes = math.exp(entropy(profiles.prior))
         memory = GroupMemory(memory.rounds + 1, _add_round(memory, report, profiles), classes)
     clients = memory.clients
-    if memory.rounds < _FIRST_ROUND or len(clients.names) < _FEWEST_CLIENTS:
+    if memory.rounds < th.FIRST_ESTIMATE or len(clients.names) < th.FEWEST_TO_GROUP:
         return memory, report
     labels = _label(clients, memory.classes)
     if labels is None:
@@ -80,7 +67,7 @@ def _add_round(memory: GroupMemory, report: RoundReport, profiles: Profiles) -> 
         "weight": np.ones(len(names), np.float32),
     }
     sums = {
-        column: (_DECAY * memory.clients.recall(column, names, new.shape[1:]) + new).astype(
+        column: (th.GROUP_DECAY * memory.clients.recall(column, names, new.shape[1:]) + new).astype(
             new.dtype
         )
         for column, new in latest.items()
@@ -96,18 +83,20 @@ def _label(clients: ClientTable, classes: float) -> Labels | None:
     shares = clients.columns["shares"][known] / weights[:, None]
     unexplained = float((clients.columns["unexplained"][known] / weights).mean())
     sizes = clients.recall("log_size", clients.names)[known]  # 0 where a client does not say
-    if unexplained < _LEAST_UNEXPLAINED or 0 < np.median(sizes) < math.log(_FEWEST_SAMPLES):
+    if unexplained < th.LEAST_TO_GROUP or 0 < np.median(sizes) < math.log(th.TINY_CLIENT):
         return None
-    needed = _SILHOUETTE + _SILHOUETTE_FOR_ONE_TURN / float(weights.mean())
-    needed += float(np.interp(classes, *_SILHOUETTE_BY_CLASSES))
+    needed = th.SILHOUETTE + th.SILHOUETTE_FOR_ONE_TURN / float(weights.mean())
+    needed += float(np.interp(classes, *th.SILHOUETTE_BY_CLASSES))
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
-    splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))
-    clear = (s for s in splits if s[0] >= needed + _SILHOUETTE_FOR_SIZES * _go_by_size(sizes, s[1]))
+    splits = partitions(directions, min(th.MOST_GROUPS, len(known) // 2))
+    clear = (
+        s for s in splits if s[0] >= needed + th.SILHOUETTE_FOR_SIZES * _go_by_size(sizes, s[1])
+    )
     labels = _simplest([split for split in clear if _are_distinct(directions, split[1])])
     if labels is None or (np.bincount(labels) > 1).sum() < 2:
         return None
-    if _mix_distance(shares, labels) > _MOST_FROM_LABELS * unexplained:
+    if _mix_distance(shares, labels) > th.MOST_FROM_LABELS * unexplained:
         return None
     centres = unit_rows(_group_means(directions, labels))
     everyone: Labels = (clients.columns["direction"].astype(np.float32) @ centres.T).argmax(axis=1)
@@ -118,19 +107,19 @@ def _label(clients: ClientTable, classes: float) -> Labels | None:
 def _simplest(splits: Sequence[tuple[float, Labels]]) -> Labels | None:
     """The fewest groups that score nearly the best: a few clients always agree by chance."""
     best = max((score for score, _ in splits), default=0.0)
-    return next((labels for score, labels in splits if score >= best - _CLEAR_GAIN), None)
+    return next((labels for score, labels in splits if score >= best - th.SILHOUETTE_GAIN), None)
 
 
 def _go_by_size(log_sizes: Floats, labels: Labels) -> bool:
     """Larger clients take more steps, so they move the model alike whatever their data."""
     between = _group_means(log_sizes, labels)[labels].var()
-    return bool(between > max(_MOST_FROM_SIZES * log_sizes.var(), _UNEQUAL_SIZES**2))
+    return bool(between > max(th.MOST_FROM_SIZES * log_sizes.var(), th.SIZE_SPREAD**2))
 
 
 def _are_distinct(directions: Floats, labels: Labels) -> bool:
     """A silhouette has no scale, so it would also split clients that all but agree."""
     centres = unit_rows(_group_means(directions, labels))
-    return bool(np.triu(centres @ centres.T, 1).max() < _MOST_ALIKE)
+    return bool(np.triu(centres @ centres.T, 1).max() < th.MOST_ALIKE)
 
 
 def _mix_distance(shares: Floats, labels: Labels) -> float:

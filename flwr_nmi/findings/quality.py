@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
@@ -13,17 +14,8 @@ from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
 from flwr_nmi.records.reports import Evidence, RoundReport, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
 
-# Shares of the model's best skill, chosen on the validation study's tuning runs.
-_RUINED, _REPAIRED = 0.45, 0.7
-_LOPSIDED, _LOPSIDED_ROUNDS = 0.3, 5  # a bias this strong and lasting is damage too
-_LEARNED = 0.2  # below this skill, a model has nothing to lose
-_GUESSING = 0.05
-_SURE = 0.5  # of the way from a guess to certainty
-_FEWEST_SURE = 0.1  # of the public data
 _MOST_ANSWERS = 2_048
 
-_ENOUGH_SAMPLES = 10  # of a class in the public data, for its recall to mean something
-_NEVER_FOUND = 0.1  # a recall below this
 _MOST_WEAK_CLASSES = 3
 
 
@@ -82,8 +74,8 @@ def _with_class_figures(
 ) -> RoundReport:
     recall, samples = figures.recall.tolist(), figures.samples.tolist()
     # A guess among many classes finds few of each, so "never" is below that too.
-    never = min(_NEVER_FOUND, 1 / len(recall))
-    known = (label for label in range(len(recall)) if samples[label] >= _ENOUGH_SAMPLES)
+    never = min(th.NEVER_FOUND, 1 / len(recall))
+    known = (label for label in range(len(recall)) if samples[label] >= th.ENOUGH_SAMPLES)
     weakest = sorted((label for label in known if recall[label] < 1), key=recall.__getitem__)
     weak_classes = (
         WeakClass(
@@ -115,16 +107,16 @@ def judge_by_labels(
     if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
         peak = Peak(report.round, grade)
     best, was_damaged = peak.grade, memory.damaged_since is not None
-    has_learned = min(best.skill, best.fair_skill) >= _LEARNED
-    is_lopsided = has_learned and grade.skill < _LOPSIDED * best.skill
+    has_learned = min(best.skill, best.fair_skill) >= th.LEARNED
+    is_lopsided = has_learned and grade.skill < th.LOPSIDED * best.skill
     lopsided_rounds = memory.lopsided_rounds + 1 if is_lopsided else 0
-    needed = _REPAIRED if was_damaged else _RUINED
+    needed = th.REPAIRED if was_damaged else th.RUINED
     has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
 
     damage = None
-    if has_fallen or lopsided_rounds >= _LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
+    if has_fallen or lopsided_rounds >= th.LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
-    elif grade.fair_skill < -_GUESSING and grade.skill < -_GUESSING and not report.unjudged:
+    elif grade.fair_skill < -th.GUESSING and grade.skill < -th.GUESSING and not report.unjudged:
         damage = f"{_figure(grade)}, which is worse than guessing"
     evidence = (
         Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
@@ -140,10 +132,10 @@ def judge_by_answers(
 ) -> tuple[QualityMemory, RoundReport]:
     """Without labels, the answers that the model was surest of stand in for them."""
     now, surest, damage = _answers(outputs), memory.surest, None
-    is_sure = surest.sureness > _SURE if surest else np.zeros(1, bool)
-    if surest and is_sure.mean() >= _FEWEST_SURE and np.ptp(surest.classes[is_sure]):
+    is_sure = surest.sureness > th.SURE if surest else np.zeros(1, bool)
+    if surest and is_sure.mean() >= th.FEWEST_SURE and np.ptp(surest.classes[is_sure]):
         then, kept = surest.classes[is_sure], now.classes[is_sure]
-        if kappa(kept, then) < (_RUINED if memory.damaged_since is None else _REPAIRED):
+        if kappa(kept, then) < (th.RUINED if memory.damaged_since is None else th.REPAIRED):
             changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
             damage = f"it has changed {changed.value:.0%} of the answers that it was sure of"
             report = replace(report, damage_evidence=changed)

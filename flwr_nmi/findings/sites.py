@@ -8,19 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.site_figures import by_metric, direction
 from flwr_nmi.runtime.text import show_name
 
-# Each is a ratio of two values of a metric, the worse over the better, so that scale is no matter.
-_FAR = {1: 0.75, -1: 0.5}  # from the peers' median, by the metric's direction
-_WORSE = {1: 0.9, -1: 0.8}  # than a few evaluations ago
-_COLLAPSED = 0.4  # of both the site's own best and its peers' median
-_DEVIATIONS = 4.5  # median absolute deviations of the peers: three standard deviations
-
-_EVALUATIONS_KEPT = 5
 _MOST_METRICS, _MOST_SITES, _MOST_NAMED = 6, 1_000, 10
 
 
@@ -32,7 +26,7 @@ class MetricHistory:
     best: float = 0.0
 
     def after(self, value: float) -> "MetricHistory":
-        values = (*self.values, value)[-_EVALUATIONS_KEPT:]
+        values = (*self.values, value)[-th.EVALUATIONS_KEPT :]
         return MetricHistory(values, max([self.best, *map(min, pairwise(values))]))
 
 
@@ -59,7 +53,7 @@ def judge_sites(memory: SiteMemory, report: RoundReport) -> tuple[SiteMemory, Ro
     collapses = {
         site: replace(collapse, unseen=collapse.unseen + 1)
         for site, collapse in memory.collapses.items()
-        if site not in now and collapse.unseen < _EVALUATIONS_KEPT
+        if site not in now and collapse.unseen < th.EVALUATIONS_KEPT
     }
     for metric, sent in metrics.items():
         # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
@@ -101,8 +95,8 @@ class _Peers:
         recent, usual = site.values[-2:], min(site.best, self._median)
         if (
             self._direction < 0
-            or site.best < _FAR[1] * self._median
-            or max(recent) >= _COLLAPSED * usual
+            or site.best < th.FAR_BEHIND[1] * self._median
+            or max(recent) >= th.COLLAPSED * usual
         ):
             return None
         return f"its own {self._name} fell from {site.best:.3g} to {recent[-1]:.3g}, {self._others}"
@@ -111,11 +105,11 @@ class _Peers:
         """How the site compares, from 0 for worst to 1, and that in words."""
         first, last = site.values[0], site.values[-1]
         ratio = self._ratio(last, self._median)
-        is_apart = abs(last - self._median) > _DEVIATIONS * self._deviation
-        if is_apart and ratio < _FAR[self._direction]:
+        is_apart = abs(last - self._median) > th.DEVIATIONS * self._deviation
+        if is_apart and ratio < th.FAR_BEHIND[self._direction]:
             return ratio, f"its own {self._name} is {last:.3g}, {self._others}"
         decline = max(self._ratio(value, first) for value in site.values[-2:])
-        if self._have_improved and decline < _WORSE[self._direction]:
+        if self._have_improved and decline < th.WORSENED[self._direction]:
             change = f"went from {first:.3g} to {last:.3g} in {len(site.values)} evaluations"
             return decline, f"its own {self._name} {change}, while the others' improved"
         return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats, Mask
@@ -16,15 +17,7 @@ from flwr_nmi.metrics.profile import FLOW_CELLS
 
 LIMITS = RowLimits(returning=10_000, newcomers=1_000)
 
-_LEVEL_TURNS, _NOISE_TURNS, _NOISE_ROUNDS = 4, 10, 6  # how far back each mean reaches
-_BORROWED_TURNS = 3  # the federation's noise counts as this many turns in each client's own
-_LEAST_NOISE = 0.7  # of a reading's usual noise
-_WORST_TURN = 3.0  # standard deviations: one outlier must not inflate the noise estimate
-_STALENESS = 0.4  # when the federation moves, a client's level is uncertain by this share
 _COMMON_ROUNDS = 10
-_FEWEST_PEERS, _MOST_PEERS = 3, 64
-_STEEPEST = 2.0  # the most that a reading may rise for each unit of log size
-_PER_SIZE_GAP = 2.0  # peers of another size say less: the noise grows by this for each e-fold
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
 _BY_READING = ("level", "setting", "turns", "scatter", "latest")
@@ -83,9 +76,9 @@ class ZScores:
         self._relative = readings.values - self.common
         self.change = self._relative - usual
         # A short past is itself uncertain.
-        self._residual = self.change / np.sqrt(1 + 1 / np.clip(self.turns, 1, _LEVEL_TURNS))
+        self._residual = self.change / np.sqrt(1 + 1 / np.clip(self.turns, 1, th.LEVEL_TURNS))
         self._noise = self._own_noise()
-        staleness = _STALENESS * (self.common - self._setting)
+        staleness = th.STALENESS * (self.common - self._setting)
         self.own = self._residual / np.hypot(self._noise, staleness)
         self.usual_noise = past.noise
         self.peers = self._against_peers(is_trusted, suspects)
@@ -103,9 +96,9 @@ class ZScores:
         """
         turns = np.where(renewed[:, None], 0, self.turns)
         learns = np.isfinite(self._relative) & trusted[:, None]
-        rate = learns / np.minimum(turns + 1, _LEVEL_TURNS)
-        squares = np.minimum(self._residual**2, (_WORST_TURN * self._noise) ** 2)
-        scatter = self._scatter + (squares - self._scatter) / np.clip(turns, 1, _NOISE_TURNS)
+        rate = learns / np.minimum(turns + 1, th.LEVEL_TURNS)
+        squares = np.minimum(self._residual**2, (th.WORST_TURN * self._noise) ** 2)
+        scatter = self._scatter + (squares - self._scatter) / np.clip(turns, 1, th.NOISE_TURNS)
         columns = {
             "level": self._level + rate * np.nan_to_num(self._relative - self._level),
             "setting": self._setting + rate * np.nan_to_num(self.common - self._setting),
@@ -123,7 +116,7 @@ class ZScores:
             if np.isfinite(level):
                 common[name] = (*common.get(name, ()), level)[-_COMMON_ROUNDS:]
         noise, latest = self._past.noise, spreads(self._residual[trusted & ~renewed])
-        noise = noise + np.nan_to_num(latest - noise) / _NOISE_ROUNDS
+        noise = noise + np.nan_to_num(latest - noise) / th.NOISE_ROUNDS
         return Baselines(clients, common, noise)
 
     def _common_level(self, usual: Floats, is_trusted: Mask) -> Floats:
@@ -133,22 +126,22 @@ class ZScores:
         counts = np.isfinite(votes).sum(axis=0)
         last = np.array([self._past.common.get(name, [np.nan])[-1] for name in NAMES])
         # Last round breaks the tie between two clients.
-        by_change = medians(np.vstack([votes, np.where(counts < _FEWEST_PEERS, last, np.nan)]))
+        by_change = medians(np.vstack([votes, np.where(counts < th.FEWEST_PEERS, last, np.nan)]))
         trusted = values[is_trusted]
-        by_value = medians(trusted if len(trusted) >= _FEWEST_PEERS else values)
+        by_value = medians(trusted if len(trusted) >= th.FEWEST_PEERS else values)
         is_known = (counts > 0) | (~is_trusted.any() & np.isfinite(last))
         return np.where(is_known & np.isfinite(values).any(axis=0), by_change, by_value)
 
     def _own_noise(self) -> Floats:
-        seen = np.clip(self.turns - 1, 0, _NOISE_TURNS)
-        borrowed = _BORROWED_TURNS * self._past.noise**2
-        variance = (seen * self._scatter + borrowed) / (seen + _BORROWED_TURNS)
-        noise: Floats = np.sqrt(variance + (_LEAST_NOISE * USUAL_NOISE) ** 2)
+        seen = np.clip(self.turns - 1, 0, th.NOISE_TURNS)
+        borrowed = th.BORROWED_TURNS * self._past.noise**2
+        variance = (seen * self._scatter + borrowed) / (seen + th.BORROWED_TURNS)
+        noise: Floats = np.sqrt(variance + (th.LEAST_NOISE * USUAL_NOISE) ** 2)
         return noise
 
     def _against_peers(self, is_trusted: Mask, suspects: Container[str]) -> Floats:
         clients, present = self._past.clients, set(self.readings.names)
-        recent = clients.names[-_MOST_PEERS:]
+        recent = clients.names[-th.MOST_PEERS :]
         absent = [name for name in recent if name not in present and name not in suspects]
         was_read = clients.recall("turns", absent, _WIDTH) > 0
         earlier = np.where(was_read, clients.recall("latest", absent, _WIDTH), np.nan)
@@ -158,22 +151,22 @@ class ZScores:
             self.readings.log_sizes, np.where(earlier_sizes < 0, np.nan, earlier_sizes)
         )
         is_peer = np.append(is_trusted, np.ones(len(absent), bool))
-        if is_peer.sum() < _FEWEST_PEERS:  # too few are trusted, so suspects count as peers too
+        if is_peer.sum() < th.FEWEST_PEERS:  # too few are trusted, so suspects count as peers too
             is_peer[:] = True
 
-        slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -_STEEPEST, _STEEPEST)
+        slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -th.STEEPEST, th.STEEPEST)
         rows = rows - np.nan_to_num(sizes - medians(sizes[:, None]))[:, None] * slope
         rows -= medians(rows[is_peer])
         scores = rows[: len(present)] / np.hypot(spreads(rows[is_peer]), USUAL_NOISE)
-        scores /= np.hypot(1, _PER_SIZE_GAP * _gaps(sizes)[: len(present), None])
-        return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
+        scores /= np.hypot(1, th.PER_SIZE_GAP * _gaps(sizes)[: len(present), None])
+        return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= th.FEWEST_PEERS, scores, np.nan)
 
     def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
         readings, clients, names = self.readings, self._past.clients, self.readings.names
         turns = np.where(renewed, 0, clients.recall("profiles", names))
         learns = trusted & np.array([name in readings.profiles for name in names])
         columns = {"profiles": (turns + learns).astype(np.float32)}
-        rate = (learns / np.minimum(turns + 1, _LEVEL_TURNS)).astype(np.float32)
+        rate = (learns / np.minimum(turns + 1, th.LEVEL_TURNS)).astype(np.float32)
         for part in (
             ("shares", "offsets", *["flow"] * readings.keeps_flow) if readings.profiles else ()
         ):
@@ -186,7 +179,7 @@ class ZScores:
 def _gaps(values: Floats) -> Floats:
     """How far each value lies outside the range of all the others. 0 where that is unknown."""
     known = np.sort(values[np.isfinite(values)])
-    if len(known) < _FEWEST_PEERS:
+    if len(known) < th.FEWEST_PEERS:
         return np.zeros(len(values))
     gaps: Floats = np.nan_to_num(np.abs(values - np.clip(values, known[1], known[-2])))
     return gaps

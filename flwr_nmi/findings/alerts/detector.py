@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts import sentences
 from flwr_nmi.findings.alerts.baselines import ZScores
 from flwr_nmi.findings.alerts.diagnosis import Diagnosis
@@ -25,10 +26,6 @@ from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
 from flwr_nmi.settings import Settings
 
-# The thresholds are set for a run of this many turns. A longer one risks more false alerts.
-_USUAL_ROUNDS, _USUAL_TURNS = 50, 500
-_STRICTER_BY = 0.07  # for each e-fold of turns beyond those
-_FIRST_VERDICT = 3  # scored rounds; before that, most faults would go unseen
 _HIGHEST_LEVEL = 1e6  # for an alert that is rebuilt from a log, so that no turn seems worse
 
 Clients = Mapping[str, ClientScore]
@@ -137,8 +134,8 @@ class AlertDetector:
         ]
 
     def _strictness(self, clients: int, rounds: int) -> float:
-        turns = clients * max(rounds, _USUAL_ROUNDS)
-        allowance = 1 + _STRICTER_BY * math.log(max(turns / _USUAL_TURNS, 1))
+        turns = clients * max(rounds, th.USUAL_ROUNDS)
+        allowance = 1 + th.STRICTER_BY * math.log(max(turns / th.USUAL_TURNS, 1))
         return allowance / (self.sensitivity or 1)
 
     def _alerts(
@@ -223,8 +220,8 @@ def _close_for_departed(
 
 
 def _why_unjudged(memory: AlertMemory, turns: Mapping[str, TurnVerdict]) -> str | None:
-    if memory.rounds < _FIRST_VERDICT:
-        return f"it takes {_FIRST_VERDICT} scored rounds to judge the clients"
+    if memory.rounds < th.FIRST_VERDICT:
+        return f"it takes {th.FIRST_VERDICT} scored rounds to judge the clients"
     if len(turns) == 1 and len(memory.baselines.clients.names) == 1:
         return "one client alone has nobody to be compared with"
     if not any(turn.changed or turn.outlier or turn.labels for turn in turns.values()):

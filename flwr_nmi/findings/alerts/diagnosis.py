@@ -4,17 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.readings import relabellings
 from flwr_nmi.findings.alerts.symptoms import Suspicion
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import FLOW_CELLS
 from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
 
-_LEAST_CHANCE = 0.6
-_TURNS_POOLED = 3
-_BENIGN, _HARMFUL = 0.6, 0.6
-# The flow that is needed, as a share of the clearest pair's: to name another pair, and a swap.
-_ANOTHER_PAIR, _SWAP = 0.8, 0.25
 _MOST_PAIRS = 10
 _IS_BENIGN = np.array([cause.is_benign for cause in BY_BEHAVIOUR])
 
@@ -31,15 +27,17 @@ class Diagnosis:
 
     @property
     def cause(self) -> Cause | None:
-        return BY_BEHAVIOUR[self.chances.argmax()] if self.chances.max() >= _LEAST_CHANCE else None
+        return (
+            BY_BEHAVIOUR[self.chances.argmax()] if self.chances.max() >= th.LEAST_CHANCE else None
+        )
 
     @property
     def is_benign(self) -> bool:
-        return bool(self.chances @ _IS_BENIGN >= _BENIGN)
+        return bool(self.chances @ _IS_BENIGN >= th.BENIGN)
 
     @property
     def is_harmful(self) -> bool:
-        return self.harm >= _HARMFUL
+        return self.harm >= th.HARMFUL
 
     @property
     def classes(self) -> tuple[tuple[int, int], ...]:
@@ -50,7 +48,7 @@ class Diagnosis:
 def diagnose(before: Diagnosis | None, suspicion: Suspicion) -> Diagnosis:
     """What the labels have shown is not averaged away."""
     before = before or Diagnosis(0, suspicion.chances, suspicion.harm, None)
-    flow, share = suspicion.flow, 1 / min(before.turns + 1, _TURNS_POOLED)
+    flow, share = suspicion.flow, 1 / min(before.turns + 1, th.CAUSE_TURNS)
     if flow is not None and before.new_flow is not None:
         flow = (1 - share) * before.new_flow + share * flow
     told_share = 1.0 if suspicion.relabelled else share * suspicion.chances.any()
@@ -68,6 +66,6 @@ def _pairs_in(flow: Floats) -> tuple[tuple[int, int], ...]:
     moved = relabellings(flow.astype(np.float32))
     sizes, top = moved.max(axis=1), moved.max()
     sources = np.argsort(-sizes, kind="stable")[:_MOST_PAIRS].tolist()
-    pairs = [(a, int(moved[a].argmax())) for a in sources if sizes[a] > _ANOTHER_PAIR * top]
-    returns = [(b, a) for a, b in pairs if moved[b, a] > _SWAP * top]
+    pairs = [(a, int(moved[a].argmax())) for a in sources if sizes[a] > th.ANOTHER_PAIR * top]
+    returns = [(b, a) for a, b in pairs if moved[b, a] > th.SWAP * top]
     return tuple(dict.fromkeys(pairs + returns))

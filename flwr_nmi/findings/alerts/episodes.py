@@ -3,17 +3,15 @@
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.diagnosis import Diagnosis, diagnose
-from flwr_nmi.findings.alerts.score import AGAINST_ITS_PAST, AGAINST_ITS_PEERS, CALM, Alarm
+from flwr_nmi.findings.alerts.score import AGAINST_ITS_PAST, AGAINST_ITS_PEERS, Alarm
 from flwr_nmi.findings.alerts.symptoms import Suspicion
 from flwr_nmi.findings.alerts.turns import TurnVerdict
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import AlertKind
 
 _CALM_TURNS = 2
-_TURNS_TO_BE_NORMAL = 5
-_ESCALATION = 2.5
-_STALE_ROUNDS = 15  # a past that has been frozen for this long says nothing of today
 _SOUND_TURNS = 2  # before a fault that the labels show, for it to be a change
 
 
@@ -48,7 +46,7 @@ class Episode:
 
     def has_no_usable_past(self, number: int) -> bool:
         """An outlier's past may hold the very fault. Any other's goes stale."""
-        return self.kind is AlertKind.CLIENT_OUTLIER or number - self.since >= _STALE_ROUNDS
+        return self.kind is AlertKind.CLIENT_OUTLIER or number - self.since >= th.STALE_ROUNDS
 
 
 def follow(
@@ -60,14 +58,14 @@ def follow(
     if (alarm := _alarm_of_today(episode, number, turn)) is None:
         return episode, Transition.NOTHING
     is_unmended = episode.by_labels and turn.labels is not None and not turn.labels.is_mended
-    if alarm.level < CALM and not is_unmended:
+    if alarm.level < th.CALM and not is_unmended:
         calm_turns = episode.calm_turns + 1
         if calm_turns >= min(_CALM_TURNS, episode.diagnosis.turns):
             return None, Transition.RECOVERED
         return replace(episode, calm_turns=calm_turns), Transition.NOTHING
-    if alarm.level < CALM or turn.suspicion is None:
+    if alarm.level < th.CALM or turn.suspicion is None:
         return replace(episode, calm_turns=0), Transition.NOTHING
-    is_far_worse = alarm.alerts_at_once and alarm.level > _ESCALATION * max(episode.level, 1)
+    is_far_worse = alarm.alerts_at_once and alarm.level > th.ESCALATION * max(episode.level, 1)
     if is_far_worse and not episode.diagnosis.is_harmful:  # a mild episode must not hide a fault
         return _begin(None, number, turn)
     return _go_on(replace(episode, level=alarm.level, calm_turns=0), turn, turn.suspicion)
@@ -106,7 +104,7 @@ def _go_on(
         # A cause that the labels have shown stands, and no harmless one can explain them.
         if (episode.by_labels and episode.told) or (told and not told.is_harmful):
             told = episode.told
-    elif (diagnosis.is_benign or is_cleared) and diagnosis.turns >= _TURNS_TO_BE_NORMAL:
+    elif (diagnosis.is_benign or is_cleared) and diagnosis.turns >= th.TURNS_TO_BE_NORMAL:
         return None, Transition.BECAME_NORMAL
     event = Transition.NOTHING if told is episode.told else Transition.EXPLAINED
     return replace(episode, diagnosis=diagnosis, told=told, by_labels=by_labels), event

@@ -1,7 +1,6 @@
 """With public labels: is a client's model good at the classes that it holds?
 
 That takes no past and a single peer, so it finds a site that was wrong from its first round.
-The constants were chosen on the validation study's tuning runs.
 """
 
 import math
@@ -11,27 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.score import Alarm, Thresholds
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
-
-# By how much a pair's separation lies below 0, and by how much the AUC falls short of the peers'.
-MIXED_UP, LAG = Thresholds(0.45, 0.6), Thresholds(0.08, 0.16)
-# An untrained model mixes some pairs up by chance, and training takes a while to undo that.
-_MIXED_UP_UNTRAINED = Thresholds(0.45, 1.05)
-_LAG_OF_ONE_PAIR = Thresholds(0.2, 0.75)  # with two classes, no other pair evens out the noise
-
-_TRAINED = 0.75  # an AUC
-_HOLDS_TWO, _HELD = 0.55, 0.3  # a pair's weight
-_NO_GAIN, _CLEAR_LAG = 0.02, 0.03  # in AUC
-_KEPT = 0.6  # of each separation
-_SLIGHT, _NONE = 0.3, 0.05  # changes in a separation
-_FEW_SAMPLES = 75  # a smaller client has too few of a class to be sure of it
-_FLAT, _SHARP = 0.8, 0.77  # of the starting model's contrast, and of the peers' clarity
-_TOLD_AS_MIXED_UP = 0.5  # of its threshold, once there is an alert for any reason
-_NEGATED = -0.7  # an output's response to its own class, over its best
 
 
 @dataclass(frozen=True)
@@ -72,13 +56,13 @@ def judge_by_labels(
     if len(clients) < 2:
         return {}
     table = np.array([_figures(own) for own in clients.values()])
-    is_trained = bool(np.median(table[:, 0] - table[:, 1]) > _TRAINED)
+    is_trained = bool(np.median(table[:, 0] - table[:, 1]) > th.TRAINED_AUC)
     peers = np.column_stack([_medians_of_the_others(column) for column in table.T])
     verdicts, is_public_error = {}, _mixed_up_by_all(clients)
     for row, (name, own) in enumerate(clients.items()):
         its, usual = _Figures(*table[row].tolist()), _Figures(*peers[row].tolist())
-        if usual.auc > _TRAINED:
-            needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
+        if usual.auc > th.TRAINED_AUC:
+            needed = strictness * math.sqrt(np.fmax(th.FEW_SAMPLES / sizes[name], 1))
             turned = own.turned(is_trained) * ~is_public_error[*own.classes.T]
             verdicts[name] = _judge(own, turned, its, usual, is_trained, needed)
     return verdicts
@@ -89,8 +73,8 @@ def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
     size = max(int(own.classes.max()) for own in clients.values()) + 1
     holders, right = np.zeros((2, size, size), int)
     for own in clients.values():
-        holders[*own.classes.T] += own.weights >= _HELD
-        right[*own.classes.T] += (own.weights >= _HELD) & (own.client > 0)
+        holders[*own.classes.T] += own.weights >= th.HELD
+        right[*own.classes.T] += (own.weights >= th.HELD) & (own.client > 0)
     is_common: Mask = (holders > 1) & (right == 0)
     return is_common
 
@@ -110,14 +94,16 @@ def _judge(
 ) -> LabelVerdict:
     lagging = _lag(own, its, peers, strictness)
     mixed_up, pair = _worst_pair(own, turned, peers, is_trained, strictness)
-    is_mixed_up = mixed_up.level > _TOLD_AS_MIXED_UP
+    is_mixed_up = mixed_up.level > th.TOLD_AS_MIXED_UP
     alarm = max(lagging, mixed_up, key=lambda each: (each.alerts_at_once, each.level))
 
-    keeps_each = (own.client > _KEPT * np.maximum(own.start, 0))[own.weights >= _HELD].all()
+    keeps_each = (own.client > th.KEPT * np.maximum(own.start, 0))[own.weights >= th.HELD].all()
     change = float(np.average(own.client - own.start, weights=own.weights**2))
-    keeps_up = bool(keeps_each and min(peers.gain, _CLEAR_LAG) - its.gain < _CLEAR_LAG)
-    is_mended = keeps_up and change > -_SLIGHT
-    is_good = keeps_up and change > (-_NONE if own.weights.max() > _HOLDS_TWO else _SLIGHT)
+    keeps_up = bool(keeps_each and min(peers.gain, th.CLEAR_LAG) - its.gain < th.CLEAR_LAG)
+    is_mended = keeps_up and change > -th.SLIGHT_LOSS
+    is_good = keeps_up and change > (
+        -th.NO_LOSS if own.weights.max() > th.HOLDS_TWO else th.SLIGHT_LOSS
+    )
     cause = _cause(own, its, peers, is_mixed_up)
     relabelled = _relabelled(own, pair) if is_mixed_up and cause is not Cause.INPUTS else ()
     return LabelVerdict(
@@ -128,8 +114,8 @@ def _judge(
 def _lag(own: OwnPairs, its: _Figures, peers: _Figures, strictness: float) -> Alarm:
     """Its classes may be hard ones, so it must trail both in its AUC and in what it gained."""
     shortfall = max(min(peers.auc - its.auc, peers.gain - its.gain), 0)
-    applies = its.gain < _NO_GAIN and own.weights.max() >= _HELD
-    needed = _LAG_OF_ONE_PAIR if len(own.weights) == 1 else LAG
+    applies = its.gain < th.NO_GAIN and own.weights.max() >= th.HELD
+    needed = Thresholds(*th.LAG_OF_ONE_PAIR if len(own.weights) == 1 else th.LAG)
     evidence = Evidence("AUC on its own classes", its.auc, its.auc + shortfall)
     return needed.alarm(applies * shortfall / strictness, evidence)
 
@@ -137,7 +123,10 @@ def _lag(own: OwnPairs, its: _Figures, peers: _Figures, strictness: float) -> Al
 def _worst_pair(
     own: OwnPairs, turned: Floats, peers: _Figures, is_trained: bool, strictness: float
 ) -> tuple[Alarm, tuple[int, int]]:
-    worst, needed = int(turned.argmax()), MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
+    worst, needed = (
+        int(turned.argmax()),
+        Thresholds(*th.MIXED_UP if is_trained else th.MIXED_UP_UNTRAINED),
+    )
     evidence = Evidence("AUC on two of its classes", ndtr(own.client[worst]), peers.auc)
     first, second = own.classes[worst].tolist()
     return needed.alarm(turned[worst] / strictness, evidence), (first, second)
@@ -145,13 +134,13 @@ def _worst_pair(
 
 def _cause(own: OwnPairs, its: _Figures, peers: _Figures, is_mixed_up: bool) -> Cause | None:
     """Other labels leave a model as sharp as its peers'. Random ones leave it no opinion."""
-    is_negated = len(own.weights) > 1 and own.responses.to_own < _NEGATED * its.clarity
-    is_sharp = its.clarity > _SHARP * peers.clarity
+    is_negated = len(own.weights) > 1 and own.responses.to_own < th.NEGATED * its.clarity
+    is_sharp = its.clarity > th.SHARP * peers.clarity
     if is_negated:
         return Cause.INPUTS
     if is_sharp:
         return Cause.RELABELLED if is_mixed_up else None
-    return Cause.LABEL_NOISE if own.responses.contrast < _FLAT else None
+    return Cause.LABEL_NOISE if own.responses.contrast < th.FLAT else None
 
 
 def _relabelled(own: OwnPairs, worst: tuple[int, int]) -> tuple[tuple[int, int], ...]:

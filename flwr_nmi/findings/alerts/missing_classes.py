@@ -6,21 +6,17 @@ the model forgets that class, so the client deviates more and more, even once it
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.readings import gains
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats
-
-_FORGOTTEN = 0.5  # of how often the class used to be predicted
-_UNKNOWN = 0.1  # of an even share
-_MOSTLY = 0.5
-_PRIOR_ROUNDS = 3
 
 
 def usual_prior(before: Floats | None, now: Floats | None, is_calm: bool) -> Floats | None:
     """The model's mean prediction, over the last rounds in which no client was suspect."""
     if before is None or now is None:
         return now if before is None else before
-    return before + (now - before) / _PRIOR_ROUNDS if is_calm else before
+    return before + (now - before) / th.PRIOR_ROUNDS if is_calm else before
 
 
 def restores_classes(name: str, profiles: Profiles, usual: Floats | None) -> bool:
@@ -29,5 +25,5 @@ def restores_classes(name: str, profiles: Profiles, usual: Floats | None) -> boo
     if profile is None or prior is None or usual is None:
         return False
     gained = prior @ gains(profile.flow)
-    is_missing = prior < np.maximum(_FORGOTTEN * usual, _UNKNOWN / len(prior))
-    return bool(gained[is_missing].sum() > _MOSTLY * gained.sum())
+    is_missing = prior < np.maximum(th.FORGOTTEN * usual, th.UNKNOWN / len(prior))
+    return bool(gained[is_missing].sum() > th.MOSTLY_RESTORES * gained.sum())

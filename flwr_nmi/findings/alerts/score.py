@@ -1,31 +1,16 @@
-"""One score for how oddly a client behaves: a weighted sum of named z-scores.
-
-The weights and thresholds were chosen on the validation study's tuning runs.
-"""
+"""One score for how oddly a client behaves: a weighted sum of named z-scores."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.readings import NAMES, TITLES
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Evidence
 
-WEIGHTS = {
-    "update_norm": 1.5,
-    "reversal": 1.25,
-    "new own classes": 1.25,
-    "new offsets": 0.75,
-    "entropy_change": 0.5,
-    "first_layer_share": 0.5,
-    "nmi": 0.15,
-    "cka": 0.15,
-}
-CALM = 0.8  # of an alarm's level: the gap to 1 keeps a borderline case from flickering
-
-_WEIGHTS = np.array([WEIGHTS.get(name, 0.0) for name in NAMES])
+_WEIGHTS = np.array([th.SCORE_WEIGHTS.get(name, 0.0) for name in NAMES])
 _FALLS_TOO = np.array([name == "entropy_change" for name in NAMES])  # of others, rises count
-_LINEAR_UP_TO = 6.0  # standard deviations; beyond, a reading counts ever less
 
 
 @dataclass(frozen=True)
@@ -48,7 +33,10 @@ class Thresholds:
         return Alarm(float(value / self.if_repeated), bool(value > self.at_once), evidence)
 
 
-AGAINST_ITS_PAST, AGAINST_ITS_PEERS = Thresholds(3.3, 6.6), Thresholds(5.5, 7.0)
+AGAINST_ITS_PAST, AGAINST_ITS_PEERS = (
+    Thresholds(*th.AGAINST_ITS_PAST),
+    Thresholds(*th.AGAINST_ITS_PEERS),
+)
 
 
 def blend(own: Floats, peers: Floats) -> Floats:
@@ -68,7 +56,7 @@ def alarms(z_scores: Floats, needed: Thresholds, strictness: float, of: str) -> 
     repeated, at_once = strictness * needed.if_repeated, strictness * needed.at_once
 
     def alarm(score: float, row: Floats) -> Alarm:
-        if score < CALM * repeated:
+        if score < th.CALM * repeated:
             return Alarm(score / repeated, alerts_at_once=False)
         terms = _terms(row)
         largest = (column for column in np.argsort(-terms)[:2] if terms[column])
@@ -81,7 +69,7 @@ def alarms(z_scores: Floats, needed: Thresholds, strictness: float, of: str) -> 
 
 
 def damped(z_scores: Floats) -> Floats:
-    values: Floats = _LINEAR_UP_TO * np.arcsinh(np.nan_to_num(z_scores) / _LINEAR_UP_TO)
+    values: Floats = th.LINEAR_UP_TO * np.arcsinh(np.nan_to_num(z_scores) / th.LINEAR_UP_TO)
     return values
 
 

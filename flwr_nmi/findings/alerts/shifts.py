@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.baselines import MAD_TO_SD
 from flwr_nmi.findings.alerts.score import Thresholds
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import Evidence
 
-SHIFTED = Thresholds(3.5, 6.0)  # in standard deviations; chosen on the study's tuning runs
+SHIFTED = Thresholds(*th.SHIFTED)
 
 _ROUNDS_BEFORE = 3
 _QUIET_ROUNDS = 5  # after an alert, while the new level settles

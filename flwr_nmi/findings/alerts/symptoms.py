@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.baselines import ZScores
 from flwr_nmi.findings.alerts.readings import NAMES, between_classes, gains
 from flwr_nmi.findings.alerts.score import damped
@@ -22,8 +23,6 @@ _AS_Z_SCORES = (
     "unexplained_shift",
 )
 _AS_THEY_ARE = ("reversal", "entropy_change")
-_BLOWN_UP = math.log(8)  # of its usual update norm: no plausible change of settings explains that
-_SLIGHT_RISE, _CLEAR_RISE = 2.0, 3.0
 _NORM, _REVERSAL = NAMES.index("update_norm"), NAMES.index("reversal")
 _OF_LOSS = [NAMES.index("new own classes"), NAMES.index("entropy_change")]
 _IS_HARMFUL = np.array([cause.is_harmful for cause in BY_BEHAVIOUR])
@@ -49,13 +48,13 @@ def certain(cause: Cause | None) -> Floats:
 
 def suspect(z_scores: ZScores, row: int, by_past: bool) -> Suspicion:
     """A larger update that undoes nothing is harder training. Other causes take a classifier."""
-    has_blown_up = z_scores.growth(_NORM)[row] > _BLOWN_UP
+    has_blown_up = z_scores.growth(_NORM)[row] > math.log(th.NOT_JUST_TRAINING)
     scores = (z_scores.own if by_past else z_scores.peers)[row]
-    undoes_nothing = scores[_REVERSAL] < 1 and not (scores[_OF_LOSS] > _SLIGHT_RISE).any()
-    if scores[_NORM] > _CLEAR_RISE and undoes_nothing and not has_blown_up:
+    undoes_nothing = scores[_REVERSAL] < 1 and not (scores[_OF_LOSS] > th.SLIGHT_RISE).any()
+    if scores[_NORM] > th.CLEAR_RISE and undoes_nothing and not has_blown_up:
         return Suspicion(certain(Cause.TRAINING), 0.0)
     if (found := symptoms_of(z_scores, row, by_past)) is None:
-        return Suspicion(certain(None), float(scores[_REVERSAL] > _CLEAR_RISE or has_blown_up))
+        return Suspicion(certain(None), float(scores[_REVERSAL] > th.CLEAR_RISE or has_blown_up))
     table = fitted("cause")
     odds = dict(zip(table.outputs, table(found[0]).tolist(), strict=True))
     allowed = {c: odds[c] for c in BY_BEHAVIOUR if c in odds and (c.is_harmful or not has_blown_up)}
@@ -75,7 +74,7 @@ def symptoms_of(
     if by_past:
         usual = readings.usual([readings.names[row]])
         flow, usual_shares = flow - usual.flow[0], usual.shares[0]
-    scores = damped((z_scores.own if by_past else z_scores.peers)[row]) / _CLEAR_RISE
+    scores = damped((z_scores.own if by_past else z_scores.peers)[row]) / th.CLEAR_RISE
     symptoms = {f"z-score of {name}": float(scores[NAMES.index(name)]) for name in _AS_Z_SCORES}
     symptoms |= {name: float(np.nan_to_num(readings[name][row])) for name in _AS_THEY_ARE}
     symptoms["growth of update_norm"] = math.tanh(np.nan_to_num(z_scores.growth(_NORM)[row]))

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.baselines import ZScores
 from flwr_nmi.findings.alerts.labels import LabelVerdict, judge_by_labels
 from flwr_nmi.findings.alerts.readings import NAMES
 from flwr_nmi.findings.alerts.score import (
     AGAINST_ITS_PAST,
     AGAINST_ITS_PEERS,
-    CALM,
     Alarm,
     alarms,
     blend,
@@ -22,10 +22,6 @@ from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 
-_EARLY_ROUNDS, _EARLY_STRICTNESS = 5, 1.25  # the first rounds are noisier
-_FEW_CLIENTS, _TWO_CLASSES_STRICTNESS = 5, 2.0
-_STANDSTILL = math.log(1 / 100)  # of the usual update norm
-_BLANK = math.log(1 / 20)  # of the first layer's usual odds against the last
 _PLAIN_LEVEL = 3.0
 _NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
 
@@ -37,7 +33,7 @@ class TurnVerdict:
     changed: Alarm | None
     outlier: Alarm | None
     labels: LabelVerdict | None
-    suspicion: Suspicion | None  # if any alarm's level is at least CALM
+    suspicion: Suspicion | None  # if any alarm's level is at least th.CALM
     earlier_turns: int = 0
 
     @property
@@ -61,7 +57,7 @@ def judge_turns(
     """`strictness` multiplies every threshold. `rounds` were scored before this one."""
     sizes = dict(zip(z_scores.readings.names, np.exp(z_scores.readings.log_sizes), strict=True))
     by_labels = judge_by_labels(pairs, sizes, strictness)
-    strictness *= _EARLY_STRICTNESS if rounds < _EARLY_ROUNDS else 1
+    strictness *= th.EARLY_STRICTNESS if rounds < th.EARLY_ROUNDS else 1
     strictness *= allowance_for_noise(z_scores)
     by_past = alarms(blend(z_scores.own, z_scores.peers), AGAINST_ITS_PAST, strictness, "its past")
     by_peers = alarms(z_scores.peers, AGAINST_ITS_PEERS, strictness, "its peers")
@@ -85,20 +81,20 @@ def judge_turns(
 def allowance_for_noise(z_scores: ZScores) -> float:
     """With two classes there is one logit, whose readings swing widely among a few clients."""
     readings = z_scores.readings
-    is_noisy = readings.classes == 2 and len(readings.names) <= _FEW_CLIENTS
-    return _TWO_CLASSES_STRICTNESS if is_noisy else 1.0
+    is_noisy = readings.classes == 2 and len(readings.names) <= th.FEW_CLIENTS
+    return th.TWO_CLASSES_STRICTNESS if is_noisy else 1.0
 
 
 def _suspicion(z_scores: ZScores, row: int, turn: TurnVerdict) -> Suspicion | None:
     """The labels, where they say anything, decide whether the client does harm."""
     changed, outlier = (alarm.level if alarm else 0.0 for alarm in (turn.changed, turn.outlier))
     by_past, found = changed >= min(outlier, 1), None
-    if max(changed, outlier) >= CALM:
+    if max(changed, outlier) >= th.CALM:
         found = suspect(z_scores, row, by_past)
     if (labels := turn.labels) is None:
         return found
-    if labels.alarm.level >= CALM:
-        has_sound_past = changed >= CALM and turn.earlier_turns > 1
+    if labels.alarm.level >= th.CALM:
+        has_sound_past = changed >= th.CALM and turn.earlier_turns > 1
         # A trained model that learns other labels passes through a phase without sharpness.
         has_turned = has_sound_past and labels.pair is not None and labels.alarm.alerts_at_once
         if labels.relabelled and (has_turned or labels.cause is Cause.RELABELLED):
@@ -117,9 +113,9 @@ def _plain_faults(z_scores: ZScores) -> dict[int, tuple[Cause, Evidence]]:
     rows = zip(z_scores.growth(_NORM), z_scores.growth(_FIRST_LAYER), strict=True)
     for row, (norm, share) in enumerate(rows):
         is_new = math.isnan(z_scores.change[row, _NORM])  # a new client may just be very small
-        if norm < _STANDSTILL * (2 if is_new else 1):
+        if norm < math.log(th.STALLED) * (2 if is_new else 1):
             faults[row] = Cause.STALLED, Evidence("update norm / its usual one", math.exp(norm), 1)
-        elif share < _BLANK and first_layer[row] < _BLANK:
+        elif share < math.log(th.BLANK) and first_layer[row] < math.log(th.BLANK):
             name = "first layer's share of the update / its usual one"
             faults[row] = Cause.INPUTS, Evidence(name, math.exp(share), 1)
     return faults

@@ -8,22 +8,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.reports import Evidence
 from flwr_nmi.records.site_figures import SiteFigures, direction
 from flwr_nmi.runtime.text import words_in
 
 _CHANCE = "chance gives"
-ROUNDS_TO_STOP = 8  # the later half of these is set against the earlier
-
-_LEARNED, _LEARNED_OF_MANY = 0.2, 0.04  # Cohen's kappa; with many classes, five times chance does
-_RANKS_WELL = 0.4  # a model with this fair skill has learned, and only leans toward some classes
-_SKILL_GAIN = 0.04
-_LOSS_GAIN, _STEADY_LOSS_GAIN = (
-    0.003,
-    0.0003,
-)  # shares; a loss that falls in every round is no noise
-_LOSS_OF_A_LEARNER = 0.85  # of a guess's loss, or else of the first that the sites reported
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class Progress:
 
     def after(self, standing: Standing) -> "Progress":
         return Progress(
-            (*self.recent, standing)[-ROUNDS_TO_STOP:],
+            (*self.recent, standing)[-th.ROUNDS_TO_STOP :],
             max(self.best_skill, standing.skill or 0.0),
             standing.loss if self.first_loss is None else self.first_loss,
         )
@@ -67,10 +58,10 @@ class Progress:
     @property
     def has_stopped(self) -> bool:
         """Near chance for several rounds, and no better in the later ones."""
-        recent, half = self.recent, ROUNDS_TO_STOP // 2
-        if len(recent) < ROUNDS_TO_STOP or recent[-1].skill is None:
+        recent, half = self.recent, th.ROUNDS_TO_STOP // 2
+        if len(recent) < th.ROUNDS_TO_STOP or recent[-1].skill is None:
             return False  # without a skill, where chance lies is not known
-        if any(each.has_learned or each.fair_skill >= _RANKS_WELL for each in recent[half:]):
+        if any(each.has_learned or each.fair_skill >= th.RANKS_WELL for each in recent[half:]):
             return False
 
         def gain(values: list[float]) -> float:
@@ -79,8 +70,8 @@ class Progress:
         skills = [((each.skill or 0.0) + each.fair_skill) / 2 for each in recent]
         losses = [math.log(each.loss) if each.loss else 0.0 for each in recent]
         is_steady = all(later < earlier for earlier, later in pairwise(losses))
-        needed = _STEADY_LOSS_GAIN if is_steady else _LOSS_GAIN
-        return gain(skills) < _SKILL_GAIN and -gain(losses) < needed
+        needed = th.STEADY_LOSS_GAIN if is_steady else th.LOSS_GAIN
+        return gain(skills) < th.SKILL_GAIN and -gain(losses) < needed
 
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
@@ -96,7 +87,7 @@ def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) ->
         )
     elif grade.accuracy is not None:
         figure, against = Evidence("its accuracy", grade.accuracy, grade.guess), _CHANCE
-    has_learned = grade.skill >= (_LEARNED if is_multilabel else _needed_skill(classes))
+    has_learned = grade.skill >= (th.LEARNED if is_multilabel else _needed_skill(classes))
     return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
 
 
@@ -113,7 +104,7 @@ def by_sites(means: SiteFigures, classes: int | None, first_loss: float | None) 
     first = first_loss or loss
     at_chance = max(math.log(classes), first) if classes else first
     figure = Evidence("the sites' mean loss", loss, first)
-    has_learned = loss < _LOSS_OF_A_LEARNER * at_chance
+    has_learned = loss < th.LOSS_OF_A_LEARNER * at_chance
     return Standing(
         figure, has_learned, 0.0 if classes else None, loss=loss, against="at first it was"
     )
@@ -128,5 +119,5 @@ def accuracy_in(means: SiteFigures) -> float | None:
 def _needed_skill(classes: int | None) -> float:
     """For regression it is a share of the variance: the square of the correlation needed."""
     if classes is None:
-        return _LEARNED_OF_MANY
-    return max(_LEARNED_OF_MANY, min(_LEARNED, 4 / (classes - 1)))
+        return th.LEARNED_OF_MANY
+    return max(th.LEARNED_OF_MANY, min(th.LEARNED, 4 / (classes - 1)))

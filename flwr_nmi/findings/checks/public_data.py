@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.findings.checks.progress import accuracy_in
 from flwr_nmi.findings.checks.view import RunView
@@ -11,9 +12,6 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 from flwr_nmi.runtime.text import show_class
 
-_CLEAR_GAIN, _CLEARLY_LEARNED = 0.12, 0.4  # in skill
-_SITES_AHEAD, _SITES_ROSE = 0.3, 0.15  # in accuracy
-
 
 def try_other_scales(run: RunView) -> Fault | None:
     """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
@@ -21,7 +19,7 @@ def try_other_scales(run: RunView) -> Fault | None:
     if grade is None or weights is None:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
-    needed = max(max(run.progress.best_skill, grade.fair_skill) + _CLEAR_GAIN, _CLEARLY_LEARNED)
+    needed = max(max(run.progress.best_skill, grade.fair_skill) + th.MENDED_GAIN, th.MENDED_SKILL)
     scaling = max(grades, key=lambda name: grades[name].skill, default=None)
     if scaling is None or grades[scaling].skill < needed:
         return None
@@ -42,7 +40,7 @@ def inputs_are_on_another_scale(run: RunView) -> Fault | None:
 def labels_are_in_another_order(run: RunView) -> Fault | None:
     """A model that once matched the public labels shows that they are in the right order."""
     backend, output = run.now.scorer.backend, run.now.aggregate.output
-    needed = max(run.progress.best_skill + _CLEAR_GAIN, _CLEARLY_LEARNED)
+    needed = max(run.progress.best_skill + th.MENDED_GAIN, th.MENDED_SKILL)
     if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
         return None
     if output is None or (outputs := backend.read(output[backend.truth.is_labelled])) is None:
@@ -72,7 +70,11 @@ def sites_do_far_better(run: RunView) -> Fault | None:
     if ours is None or not run.evaluations or not run.progress.is_near_chance:
         return None
     first, theirs = accuracy_in(run.evaluations[0]), accuracy_in(run.evaluations[-1])
-    if first is None or theirs is None or theirs < max(ours + _SITES_AHEAD, first + _SITES_ROSE):
+    if (
+        first is None
+        or theirs is None
+        or theirs < max(ours + th.CLIENTS_AHEAD, first + th.CLIENTS_ROSE)
+    ):
         return None
     text = (
         f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
@@ -13,17 +14,7 @@ from flwr_nmi.records.reports import Evidence
 
 Found = Iterator[tuple[str, Fault]]
 
-_BLOWN_UP = 3.0  # times the norm of the starting weights
-_FAR_LARGER = 20.0  # sound sites in the study stay under 5
 _TINY = 1e-30
-_UNRELATED = 0.25  # a cosine; sound clients in the study stay above 0.7
-_RELATED_ENOUGH = 300  # sampled weights that are not 0, for a cosine or a vote to mean something
-_VOTERS = 500
-_TOLERANCE = 0.1  # of the distance between two candidate starts, at one weight
-_LEAD_OF_AN_OLD_MODEL, _LEAD_OF_ITS_OWN = 0.2, 0.35
-_DRIFTING_AWAY = 1.05  # its distance from the global model, over that of its last turn
-_RISES = 3  # after as many in a row, any further rise will do
-_SERVER_MOVED = 0.5  # of the clients' mean update
 
 
 def count_is_impossible(now: Measurements) -> Found:
@@ -45,7 +36,7 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
-        if variance > max(_FAR_LARGER * usual, start):
+        if variance > max(th.FAR_LARGER * usual, start):
             text = (
                 "its inputs seem to be on another scale, as the variance in its first BatchNorm "
                 f"layer is {variance / usual:,.0f} times its peers'"
@@ -56,14 +47,14 @@ def inputs_are_far_larger(now: Measurements) -> Found:
 
 def started_from_a_new_model(now: Measurements) -> Found:
     """Training turns the weights a little. A new model is unrelated to them, and not far larger."""
-    if (updates := now.updates) is None or np.count_nonzero(updates.start) < _RELATED_ENOUGH:
+    if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
         return
     for name, reply in zip(updates.names, updates.replies, strict=True):
         alike, is_large = (
             cosine(reply, updates.start),
-            norm(reply) > _BLOWN_UP * norm(updates.start),
+            norm(reply) > th.BLOWN_UP * norm(updates.start),
         )
-        if alike < _UNRELATED and reply.any() and not is_large:
+        if alike < th.UNRELATED and reply.any() and not is_large:
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -73,10 +64,10 @@ def started_from_a_new_model(now: Measurements) -> Found:
 
 
 def weights_blow_up(now: Measurements) -> Found:
-    if (updates := now.updates) is None or np.count_nonzero(updates.start) < _RELATED_ENOUGH:
+    if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
         return
     for name, reply in zip(updates.names, updates.replies, strict=True):
-        if (growth := norm(reply) / norm(updates.start)) > _BLOWN_UP:
+        if (growth := norm(reply) / norm(updates.start)) > th.BLOWN_UP:
             text = f"local training blows up, and makes the weights {growth:.3g} times as large"
             evidence = (Evidence("growth of the weights in one round", growth, 1),)
             yield name, Fault(Cause.DIVERGED, text, evidence, is_harmful=True)
@@ -87,13 +78,13 @@ def started_from_its_own_model(now: Measurements) -> Found:
     updates, last_start = now.updates, now.recent.last_start
     if updates is None or last_start is None:
         return
-    if norm(updates.start - last_start) < _SERVER_MOVED * norm(updates.mean_change):
+    if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
         return  # from the same start, it would return to the very same place
     for row, name in enumerate(updates.names):
         last, distance = now.recent.replies.get(name), updates.norms[row]
-        if last and distance > last.distance * (_DRIFTING_AWAY if last.rises < _RISES else 1):
+        if last and distance > last.distance * (th.DRIFTING_AWAY if last.rises < th.RISES else 1):
             stayed, usual = _vote(updates.changes[row : row + 1], last.values - updates.start)
-            if stayed[0] - usual[0] > _LEAD_OF_ITS_OWN:
+            if stayed[0] - usual[0] > th.LEAD_OF_ITS_OWN:
                 yield name, _wrong_start("the client's own last model", stayed[0], usual[0], 3)
 
 
@@ -102,7 +93,7 @@ def started_from_an_old_model(now: Measurements) -> Found:
         return
     for old in now.recent.starts.values():  # which one cannot be told: they lie along one path
         stayed, usual = _vote(updates.changes, old - updates.start)
-        for row in np.flatnonzero(stayed - usual > _LEAD_OF_AN_OLD_MODEL):
+        for row in np.flatnonzero(stayed - usual > th.LEAD_OF_AN_OLD_MODEL):
             yield (
                 updates.names[row],
                 _wrong_start("an older global model", stayed[row], usual[row], 2),
@@ -114,12 +105,12 @@ def _vote(changes: Floats, to_candidate: Floats) -> tuple[Floats, Floats]:
 
     Training leaves many weights almost where they began. Those vote at which the two differ most.
     """
-    if np.count_nonzero(to_candidate) < _RELATED_ENOUGH:
+    if np.count_nonzero(to_candidate) < th.ENOUGH_TO_COMPARE:
         return np.zeros(len(changes)), np.zeros(len(changes))
-    count = min(_VOTERS, int(np.count_nonzero(to_candidate)) // 2)
+    count = min(th.VOTERS, int(np.count_nonzero(to_candidate)) // 2)
     voters = np.argpartition(np.abs(to_candidate), -count)[-count:]
     places = changes[:, voters] / to_candidate[voters]
-    return (np.abs(places - 1) < _TOLERANCE).mean(axis=1), (np.abs(places) < _TOLERANCE).mean(
+    return (np.abs(places - 1) < th.AT_A_MODEL).mean(axis=1), (np.abs(places) < th.AT_A_MODEL).mean(
         axis=1
     )
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks import progress, public_data, server, training
 from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
 from flwr_nmi.findings.checks.fault import Fault, Streak, extend, is_news
-from flwr_nmi.findings.checks.progress import ROUNDS_TO_STOP, Progress, Standing
+from flwr_nmi.findings.checks.progress import Progress, Standing
 from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
@@ -38,7 +39,6 @@ OUTCOME_CHECKS = (
     public_data.sites_do_far_better,
 )
 
-_FIRST_RESCALING = 4  # other scales are tried in this scored round, in twice this one, and so on
 _WEIGHT_CHECKS = "aggregation, wrong-start, identical-replies and growing weights"
 
 
@@ -99,7 +99,7 @@ def _standing(
 
 
 def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
-    if run.grade is None or memory.rounds < _FIRST_RESCALING or memory.rounds.bit_count() > 1:
+    if run.grade is None or memory.rounds < th.FIRST_RESCALING or memory.rounds.bit_count() > 1:
         return False
     classes = run.now.scorer.backend.choices
     is_worse_than_a_guess = classes is not None and run.grade.loss > math.log(classes)
@@ -144,7 +144,7 @@ def _not_learning(run: RunView) -> Fault:
     if run.grade:
         ruled_out = f"{ruled_out}, or in the public data's scale and label order"
     looked = "" if _why_unchecked(run.now) else f"; no fault shows in {ruled_out}"
-    text = f"the model has made no progress for {ROUNDS_TO_STOP} rounds, as {standing}{looked}"
+    text = f"the model has made no progress for {th.ROUNDS_TO_STOP} rounds, as {standing}{looked}"
     return Fault(Cause.NOT_LEARNING, text, (standing.figure,))
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.arrays import Floats
@@ -15,12 +16,6 @@ from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 from flwr_nmi.runtime.text import show_name
-
-_ROUNDING = 1e-5  # of the weights: a mean update below this is no update
-_STANDSTILL, _CRAWL, _LEAP = 0.005, 0.05, 3.5  # the server's step over the clients' mean update
-_BACKWARDS, _ASTRAY = -0.9, 0.3  # the cosine between the two
-_OFF_SCALE, _EXPLAINED = 0.1, 0.2
-_STATISTICS_LAG, _STATISTICS_OFF = 0.05, 2.0
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ def variance_is_negative(run: RunView) -> Fault | None:
 
 
 def model_is_not_updated(run: RunView) -> Fault | None:
-    if (server := _server_step(run)) and server.ratio < _STANDSTILL:
+    if (server := _server_step(run)) and server.ratio < th.STANDSTILL:
         return server.fault("the server does not update the model", turns=3)
     return None
 
@@ -94,15 +89,15 @@ def weights_are_scaled(run: RunView) -> Fault | None:
         return None
     mean, aggregate = server.start + server.mean, server.start + server.step
     factor = float(aggregate @ mean) / max(float(mean @ mean), 1e-300)
-    is_explained = norm(aggregate - factor * mean) < _EXPLAINED * norm(aggregate - mean)
-    if abs(factor - 1) > _OFF_SCALE and is_explained:
+    is_explained = norm(aggregate - factor * mean) < th.LEFT_BY_SCALE * norm(aggregate - mean)
+    if abs(factor - 1) > th.OFF_SCALE and is_explained:
         text = f"the server's weights are {factor:.3g} times the clients' mean"
         return Fault(Cause.AGGREGATION, text, (Evidence("global / mean weights", factor, 1),), 2)
     return None
 
 
 def step_goes_backwards(run: RunView) -> Fault | None:
-    if (server := _server_step(run)) and server.cosine < _BACKWARDS and _suffers(run):
+    if (server := _server_step(run)) and server.cosine < th.BACKWARDS and _suffers(run):
         return server.fault("the server moves the model the wrong way", turns=2)
     return None
 
@@ -113,17 +108,17 @@ def statistics_do_not_follow(run: RunView) -> Fault | None:
         return None
     start = updates.start_sample.variances
     theirs = updates.shares @ np.array([sample.variances for sample in updates.samples.values()])
-    if not (moved := norm(theirs - start)) > _ROUNDING * norm(start):
+    if not (moved := norm(theirs - start)) > th.NO_UPDATE * norm(start):
         return None
     followed, ratio = (
         norm(aggregate.variances - start) / moved,
         norm(aggregate.variances) / norm(theirs),
     )
-    if followed < _STATISTICS_LAG:
+    if followed < th.STATISTICS_LAG:
         text = f"the global BatchNorm statistics move {followed:.2g} times as far as the clients'"
         evidence = Evidence("change in the global statistics / in the clients'", followed, 1)
         return Fault(Cause.NORMALIZATION, text, (evidence,), 2) if _suffers(run) else None
-    if not 1 / _STATISTICS_OFF < ratio < _STATISTICS_OFF and _suffers(run):
+    if not 1 / th.STATISTICS_OFF < ratio < th.STATISTICS_OFF and _suffers(run):
         text = f"the global BatchNorm variances are {ratio:.3g} times the clients' mean"
         return Fault(Cause.NORMALIZATION, text, (Evidence("global / mean variance", ratio, 1),), 2)
     return None
@@ -133,11 +128,11 @@ def step_drowns_the_updates(run: RunView) -> Fault | None:
     if (server := _server_step(run)) is None:
         return None
     what = None
-    if server.cosine < _ASTRAY and server.is_beyond_the_clients:
+    if server.cosine < th.ASTRAY and server.is_beyond_the_clients:
         what = "noise or the server's optimizer drowns the clients' updates"
-    elif server.ratio > _LEAP and server.is_beyond_the_clients:
+    elif server.ratio > th.LEAP and server.is_beyond_the_clients:
         what = "the server overshoots"
-    elif server.ratio < _CRAWL:
+    elif server.ratio < th.CRAWL:
         what = "the server barely moves the model"
     return server.fault(what, turns=3) if what and _suffers(run) else None
 
@@ -152,7 +147,7 @@ def _server_step(run: RunView) -> ServerStep | None:
     aggregated = len(now.replies.offered) - len(now.left_out)
     if not (updates and aggregate) or len(updates.names) < aggregated:
         return None
-    if not norm(updates.mean_change) > _ROUNDING * norm(updates.start):
+    if not norm(updates.mean_change) > th.NO_UPDATE * norm(updates.start):
         return None
     step = aggregate.values - updates.start
     return ServerStep(updates.start, step, updates.mean_change, float(updates.norms.max()))

@@ -5,17 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.weight_samples import norm
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence, Status
 from flwr_nmi.runtime.text import show_name
-
-_SAME = 1e-3  # the distance between two updates, over their length
-_UNCHANGED, _ALL_BUT_UNCHANGED = 1e-6, 2e-4  # an update, over the weights
-_FEW_VALUES, _ENOUGH_WEIGHTS, _MOSTLY_STILL = 0.05, 500, 0.6
-_RUNAWAY_LOSS, _GROWING = 5.0, 1.03
 
 
 def most_clients_share_a_fault(run: RunView) -> Fault | None:
@@ -27,10 +23,10 @@ def nobody_trains(run: RunView) -> Fault | None:
     norms = [s.update_norm for s in run.report.clients.values() if s.update_norm is not None]
     if not norms or now.start.weights is None or now.start.problem:
         return None
-    if not (run.is_going_badly or max(norms) < _UNCHANGED):  # spares a sound run the norm below
+    if not (run.is_going_badly or max(norms) < th.UNCHANGED):  # spares a sound run the norm below
         return None
     change = max(norms) / max(now.start.weights.norm(), 1e-300)
-    if change > (_ALL_BUT_UNCHANGED if run.is_going_badly else _UNCHANGED):
+    if change > (th.ALL_BUT_UNCHANGED if run.is_going_badly else th.UNCHANGED):
         return None
     text = "no client changed the model"
     text += f" by more than {change:.1g} of its size" if change else ""
@@ -40,13 +36,13 @@ def nobody_trains(run: RunView) -> Fault | None:
 def weights_are_rounded(run: RunView) -> Fault | None:
     """Steps smaller than the grid's are lost. A model that learns on a coarse grid is no fault."""
     updates = run.now.updates
-    if updates is None or len(updates.start) < _ENOUGH_WEIGHTS or not run.is_going_badly:
+    if updates is None or len(updates.start) < th.ENOUGH_TO_COUNT or not run.is_going_badly:
         return None
     reply = updates.replies[0]
     grid = np.unique(reply)
     steps = np.abs(updates.changes) / max(float(np.ptp(reply)), 1e-300) * len(grid)
     still = float((steps < 1).mean())
-    if len(grid) < _FEW_VALUES * len(reply) and still > _MOSTLY_STILL:
+    if len(grid) < th.FEW_VALUES * len(reply) and still > th.MOSTLY_STILL:
         text = (
             f"the weights seem to be rounded so coarsely that training is lost, as {len(reply):,} "
             f"of them take {len(grid):,} values"
@@ -63,7 +59,7 @@ def replies_are_identical(run: RunView) -> Fault | None:
     order = [row for row in np.argsort(updates.norms) if updates.norms[row] > 0]
     twins: dict[str, None] = {}
     for a, b in pairwise(order):
-        if norm(updates.changes[a] - updates.changes[b]) < _SAME * updates.norms[a]:
+        if norm(updates.changes[a] - updates.changes[b]) < th.SAME_UPDATE * updates.norms[a]:
             twins |= dict.fromkeys((updates.names[a], updates.names[b]))
     if not twins:
         return None
@@ -99,7 +95,7 @@ def loss_runs_away(run: RunView) -> Fault | None:
         math.log(classes),
         np.linalg.norm(updates.replies, axis=1) / norm(updates.start),
     )
-    if run.grade.loss < _RUNAWAY_LOSS * guess or np.median(growths) < _GROWING:
+    if run.grade.loss < th.RUNAWAY_LOSS * guess or np.median(growths) < th.GROWING:
         return None
     text = (
         f"the weights grow with every round, most at {show_name(updates.names[growths.argmax()])}, "

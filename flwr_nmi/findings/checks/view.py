@@ -5,14 +5,13 @@ from functools import cached_property
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.findings.checks.progress import Progress
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.site_figures import SiteFigures
-
-_TRAILING = 0.05  # in skill
 
 
 @dataclass(frozen=True)
@@ -56,4 +55,4 @@ class RunView:
         if len(kept) < len(outputs):
             return False
         together = now.scorer.backend.grade(np.tensordot(now.updates.shares, np.array(kept), 1))
-        return together is not None and together.skill > self.grade.skill + _TRAILING
+        return together is not None and together.skill > self.grade.skill + th.TRAILING

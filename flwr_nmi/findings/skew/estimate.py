@@ -12,15 +12,14 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.linear import fitted
 from flwr_nmi.findings.skew.pooling import ClassBias, PooledBiases
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import SKEWS, Band
 
 _FLOOR = 0.05  # keeps IID, where the skew is all but 0, from dominating a logarithmic scale
-_ENOUGH_REPEATS = 1.5
 _MOST_GAIN = 100.0
-_MOST_CHANCE = -1.5  # the log of a skew
 _TINY = 1e-12
 
 
@@ -52,7 +51,7 @@ class SkewScale:
     @property
     def is_mostly_chance(self) -> bool:
         """Whether even a random split is more skewed than any that the table was fitted on."""
-        return math.log(self.typical(Band.IID)) > _MOST_CHANCE
+        return math.log(self.typical(Band.IID)) > th.MOST_CHANCE
 
     def at(self, level: float) -> float:
         """The skew at a level from 0 to 4, which may lie between two bands."""
@@ -74,7 +73,7 @@ def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) 
 
 def knows_noise(pool: PooledBiases) -> bool:
     """Noise is measured on clients that return. Without any, other fitted weights allow for it."""
-    return pool.repeats >= _ENOUGH_REPEATS
+    return pool.repeats >= th.ENOUGH_REPEATS
 
 
 def features_of(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> dict[str, float]:
@@ -90,7 +89,7 @@ def features_of(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) ->
         "shift": _within(math.log(effort.shift + 0.005), -4.3, -0.3),
         "unexplained": _within(math.log(effort.unexplained + 0.005), -5.1, -1.0),
         "classes": _within(math.log(scale.classes), 0.7, 4.6),
-        "chance": _within(math.log(scale.typical(Band.IID)), -4.0, _MOST_CHANCE),
+        "chance": _within(math.log(scale.typical(Band.IID)), -4.0, th.MOST_CHANCE),
     }
     pairs = combinations_with_replacement(plain, 2)
     return plain | {f"{a} x {b}": plain[a] * plain[b] for a, b in pairs}

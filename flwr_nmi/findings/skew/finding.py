@@ -4,6 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
@@ -24,15 +25,7 @@ from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import AT_LEAST, Band, RoundReport
 
-_FIRST_ROUND = 3  # before it, a client's class bias cannot be told from one round's noise
-_SETTLED_ROUND = 5  # from here on, an estimate is kept for later rounds that show nothing
-_EFFORT_DECAY = 0.7
-_LEAST_EFFORT = TrainingEffort(shift=0.04, unexplained=0.012)
-_USUAL_SAMPLES = 300  # a client's, where none says
-_LEAST_OF_CHANCE, _USUAL_ERROR = 0.3, 0.05
-_CALIBRATION_SHARE = 1 / 3
 _DECIMALS = 4
-_TINY = 30  # samples
 
 _BARELY = "local training barely changes the predictions, which hides any skew"
 
@@ -73,9 +66,9 @@ def find_skew(
         return memory, _with_estimate(report, _last_firm(memory.firm, why))
     memory = remember_biases(memory, report, profiles)
     pool = pool_of(memory.clients, left_out=suspects)
-    if memory.rounds < _FIRST_ROUND or pool is None or memory.effort is None:
+    if memory.rounds < th.FIRST_ESTIMATE or pool is None or memory.effort is None:
         return memory, _with_estimate(
-            report, SkewEstimate(reason=f"it takes {_FIRST_ROUND} scored rounds")
+            report, SkewEstimate(reason=f"it takes {th.FIRST_ESTIMATE} scored rounds")
         )
 
     scale = scale_of(pool, report, len(profiles.prior))
@@ -89,7 +82,7 @@ def find_skew(
     if calibrated_level is not None:
         skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
     estimate = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
-    if is_firm and memory.rounds >= _SETTLED_ROUND:
+    if is_firm and memory.rounds >= th.SETTLED_ROUND:
         memory = replace(memory, firm=estimate)
     if not is_firm and (calibrated_level is None or estimate.band is Band.IID):
         return memory, _with_estimate(report, _from_little_effort(estimate, memory.firm))
@@ -101,32 +94,34 @@ def remember_biases(memory: SkewMemory, report: RoundReport, profiles: Profiles)
     shift = fmean(report.clients[name].output_shift or 0.0 for name in profiles.clients)
     unexplained = fmean(profile.unexplained for profile in profiles.clients.values())
     if before := memory.effort:
-        shift += _EFFORT_DECAY * (before.shift - shift)
-        unexplained += _EFFORT_DECAY * (before.unexplained - unexplained)
+        shift += th.EFFORT_DECAY * (before.shift - shift)
+        unexplained += th.EFFORT_DECAY * (before.unexplained - unexplained)
     clients = add_round(memory.clients, memory.rounds, profiles.clients)
     return SkewMemory(memory.rounds + 1, clients, TrainingEffort(shift, unexplained), memory.firm)
 
 
 def scale_of(pool: PooledBiases, report: RoundReport, classes: int) -> SkewScale:
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
-    return SkewScale(classes, len(pool.names), median(sizes or [_USUAL_SAMPLES]))
+    return SkewScale(classes, len(pool.names), median(sizes or [th.USUAL_SAMPLES]))
 
 
 def _with_calibration(skew: float, calibrated: float, is_firm: bool) -> float:
     """Blend in the calibrated skew, which holds even where the clients barely train."""
     if not is_firm:
         return max(skew, calibrated)
-    return from_scale(to_scale(skew) + _CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew)))
+    return from_scale(
+        to_scale(skew) + th.CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew))
+    )
 
 
 def _is_below_chance(skew: float, scale: SkewScale) -> bool:
     """Small clients differ by chance alone. If not even that shows, they train too little."""
     chance = scale.typical(Band.IID)
-    return skew < min(_LEAST_OF_CHANCE * chance, chance - _USUAL_ERROR)
+    return skew < min(th.LEAST_OF_CHANCE * chance, chance - th.USUAL_ERROR)
 
 
 def _is_enough(effort: TrainingEffort) -> bool:
-    return effort.shift >= _LEAST_EFFORT.shift and effort.unexplained >= _LEAST_EFFORT.unexplained
+    return effort.shift >= th.LEAST_SHIFT and effort.unexplained >= th.LEAST_UNEXPLAINED
 
 
 def _from_little_effort(estimate: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
@@ -193,8 +188,13 @@ def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
         doubt = f"it may be wrong, as the sites' {difference.words} seem to differ too"
     elif classes == 2 and report.skew_band is not Band.IID:
         doubt = "with two classes, inputs that differ read the same"
-    elif report.skew_band in (Band.LOW, Band.MODERATE) and min(sizes, default=_TINY) < _TINY:
-        doubt = f"it may be less, as a client of under {_TINY} samples differs by chance alone"
+    elif (
+        report.skew_band in (Band.LOW, Band.MODERATE)
+        and min(sizes, default=th.TINY_CLIENT) < th.TINY_CLIENT
+    ):
+        doubt = (
+            f"it may be less, as a client of under {th.TINY_CLIENT} samples differs by chance alone"
+        )
     else:
         return report
     return replace(report, skew_reason="; ".join(filter(None, (report.skew_reason, doubt))))

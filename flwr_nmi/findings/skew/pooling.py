@@ -6,13 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
 
-_TURN_DECAY = 0.7  # a lasting change outweighs the past after two turns
-_ROUND_DECAY = 0.9  # for a client that has not been seen since
-_LEAST_LASTING = 0.02  # of the variance; the estimate of noise is itself noisy
 _LIMITS = RowLimits(returning=400, newcomers=100)
 _TINY = 1e-12
 
@@ -52,8 +50,8 @@ def add_round(table: ClientTable, number: int, profiles: Mapping[str, Profile]) 
     names = list(profiles)
     biases = np.array([(p.offsets, p.share_change, p.logit_change) for p in profiles.values()])
     biases = (biases - biases.mean(axis=0)) * math.sqrt(len(names) / (len(names) - 1))
-    sums = _TURN_DECAY * table.recall("sums", names, biases.shape[1:]) + biases
-    squares = _TURN_DECAY * table.recall("squares", names, [3]) + (biases**2).mean(axis=2)
+    sums = th.TURN_DECAY * table.recall("sums", names, biases.shape[1:]) + biases
+    squares = th.TURN_DECAY * table.recall("squares", names, [3]) + (biases**2).mean(axis=2)
     return table.written(
         number, names, _LIMITS, sums=sums.astype(np.float32), squares=squares.astype(np.float32)
     )
@@ -64,10 +62,10 @@ def pool_of(table: ClientTable, left_out: Container[str] = ()) -> PooledBiases |
     if len(rows) < 2:
         return None
     turns, seen = table.turns[rows], table.last_seen[rows]
-    weights = _ROUND_DECAY ** np.abs(seen[-1] - seen)
+    weights = th.ROUND_DECAY ** np.abs(seen[-1] - seen)
     weights /= weights.sum()
-    total = (1 - _TURN_DECAY**turns) / (1 - _TURN_DECAY)
-    total_of_squares = (1 - _TURN_DECAY ** (2 * turns)) / (1 - _TURN_DECAY**2)
+    total = (1 - th.TURN_DECAY**turns) / (1 - th.TURN_DECAY)
+    total_of_squares = (1 - th.TURN_DECAY ** (2 * turns)) / (1 - th.TURN_DECAY**2)
     noise_left = total_of_squares / total**2  # the share of the noise that stays in a mean
     freedom = total * (1 - noise_left)
 
@@ -76,7 +74,7 @@ def pool_of(table: ClientTable, left_out: Container[str] = ()) -> PooledBiases |
         sizes = (means**2).mean(axis=1)
         scatter = np.maximum(table.columns["squares"][rows, index] - sizes * total, 0)
         noise = noise_left * float(weights @ scatter) / max(float(weights @ freedom), _TINY)
-        variance = max(weights @ (sizes - noise), _LEAST_LASTING * (weights @ sizes), _TINY)
+        variance = max(weights @ (sizes - noise), th.LEAST_LASTING * (weights @ sizes), _TINY)
         return ClassBias(means, float(variance), np.sqrt(variance / (variance + noise))[:, None])
 
     names = tuple(table.names[row] for row in rows)
