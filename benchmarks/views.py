@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
+from benchmarks.validation.watcher import Watcher
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
-from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import THRESHOLDS, utc_now
 from flwr_nmi.rounds.summary import summarize
@@ -22,7 +22,7 @@ from flwr_nmi.rounds.summary import summarize
 
 def synthetic_log(folder: Path, clients: int, rounds: int, participation: float = 1.0) -> Path:
     """Invented scores, with a few errors and one client in 100 that goes bad half-way."""
-    rng, detector = random.Random(0), AlertDetector()
+    rng, detector = random.Random(0), Watcher()
     log = LogWriter(folder, {"settings": {"model": "synthetic"}, "data": {}})
     offsets = [rng.lognormvariate(0, 0.25) for _ in range(clients)]
 

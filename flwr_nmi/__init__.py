@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
     from flwr_nmi.flower.scoring_mod import nmi_mod
     from flwr_nmi.flower.strategy import NMIStrategy
-    from flwr_nmi.log.reader import LogError, read_log
+    from flwr_nmi.log.reader import LogError
     from flwr_nmi.metrics.alignment import cka
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
@@ -23,13 +23,15 @@ if TYPE_CHECKING:
         Difference,
         Evidence,
         Health,
+        Problem,
         RoundReport,
         RunState,
         Status,
         band,
     )
     from flwr_nmi.rounds.quarantine import Quarantine
-    from flwr_nmi.views.table import to_dataframe
+    from flwr_nmi.views.export import to_dataframe
+    from flwr_nmi.views.notebook import read_log
 
 # Imported on first use, so that reading a log loads neither torch nor Flower, and
 # `client_name_mod` loads nothing but Flower.
@@ -48,6 +50,7 @@ _HOMES = {
     "LogError": "log.reader",
     "NMIRepresentations": "metrics.representations",
     "NMIStrategy": "flower.strategy",
+    "Problem": "records.reports",
     "Quarantine": "rounds.quarantine",
     "RoundReport": "records.reports",
     "RunState": "records.reports",
@@ -60,8 +63,8 @@ _HOMES = {
     "mutual_information": "metrics.information",
     "nmi": "metrics.information",
     "nmi_mod": "flower.scoring_mod",
-    "read_log": "log.reader",
-    "to_dataframe": "views.table",
+    "read_log": "views.notebook",
+    "to_dataframe": "views.export",
 }
 __all__ = list(_HOMES)
 

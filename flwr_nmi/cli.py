@@ -20,9 +20,9 @@ from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.check import check_run
 from flwr_nmi.views.comparison import differences
 from flwr_nmi.views.experiments import caveats, group_runs, markdown, number_table, text_table
-from flwr_nmi.views.rich_tables import table
-from flwr_nmi.views.table import log_rows, write_csv
-from flwr_nmi.views.terminal import render, render_news
+from flwr_nmi.views.export import log_rows, write_csv
+from flwr_nmi.views.tables import Table
+from flwr_nmi.views.terminal import draw, render, render_news
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
@@ -213,7 +213,7 @@ def _compare(arguments: argparse.Namespace) -> None:
     else:
         header, *rows = text_table(groups, by)
         title = "Mean ± standard deviation, in each run's last round"
-        Console(highlight=False).print(*table(title, header, rows, numbers=header))
+        Console(highlight=False).print(*draw(Table(title, header, rows)))
 
 
 def _export(arguments: argparse.Namespace) -> None:

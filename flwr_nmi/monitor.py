@@ -35,7 +35,7 @@ from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run, open_log_folder
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
-from flwr_nmi.rounds.steps import add_evaluations, commit, miss, replay, revise_verdict
+from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import (
@@ -203,7 +203,7 @@ class DriftMonitor:
                 state, last = past.state, past.rounds[past.covered - 1]
                 if past.lacks_evaluation:
                     state, _ = add_evaluations(self._scorer, state, last, last.evaluations)
-                state = replay(self.settings, state, past.rounds[past.covered :])
+                state = replay(self._scorer, state, past.rounds[past.covered :])
                 self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
                 self.history += past.rounds
 
@@ -378,8 +378,7 @@ class DriftMonitor:
             self._state, report = miss(self._scorer, self._state, failed)
             self._recorder.add(report, self.state_dict)
         elif self.history and not end.repeats(self.history[-1].end):
-            ended = replace(self.history[-1], end=end)
-            self._state, report = revise_verdict(self.settings, self._state, ended)
+            self._state, report = add_end(self.settings, self._state, self.history[-1], end)
             self._recorder.revise(report, self.state_dict)
         else:
             self._recorder.flush(self.state_dict)

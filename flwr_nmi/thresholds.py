@@ -19,7 +19,7 @@ LONG_SILENT = 3  # the turns in a row after which one client's silence is a prob
 AGAINST_ITS_PAST = (3.3, 6.6)  # the score: a weighted sum of z-scores
 AGAINST_ITS_PEERS = (5.5, 7.0)  # the same score, against the other clients alone
 SHIFTED = (3.5, 6.0)  # standard deviations by which the level common to all clients jumps
-SHIFT_ROUNDS = 4  # calm rounds after which such a jump needs no more attention
+SHIFT_ROUNDS = 5  # for which such a jump needs attention
 SCORE_WEIGHTS = {  # of each reading's z-score in the score
     "update_norm": 1.5,
     "reversal": 1.25,

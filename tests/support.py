@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset
 from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
+from flwr_nmi.log.upgrade import upgraded
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -149,3 +150,20 @@ def federate(setup, rounds, faults=lambda number: {}, labelled=False, name=None,
 
 def digits(alpha=None, trained=True, clients=8, sampled=None, **options):
     return Setup("digits", "mlp", alpha, trained, clients, sampled or clients, seed=0, **options)
+
+
+def as_from_an_old_log(reports):
+    """With the problems that their other fields list."""
+    rounds = []
+    for report in reports:
+        rounds.append(upgraded(report, rounds))
+    return rounds
+
+
+def is_within(old, new):
+    """Whether all that `old` holds is in `new`, which may have gained fields."""
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new

@@ -14,7 +14,6 @@ PACKAGE = ROOT / "flwr_nmi"
 MODULES = [path for path in PACKAGE.rglob("*.py") if not path.name.startswith("__")]
 ROWS = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "architecture.md").read_text(), re.M)
 ORDER = [name for row in ROWS for name in re.findall(r"`(\w+)(?:/|\.py)`", row)]
-SHOWING_ITSELF = ("records", ["views", "notebook", "render_notebook"])  # the page's one exception
 
 
 def part_of(path):
@@ -40,7 +39,6 @@ def test_imports_point_down():
         for path in MODULES
         for name in imports_of(path)
         if name[0] == "flwr_nmi" and ORDER.index(name[1]) < ORDER.index(part_of(path))
-        if (part_of(path), name[1:]) != SHOWING_ITSELF
     ]
     assert upward == []
 

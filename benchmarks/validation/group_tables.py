@@ -10,7 +10,7 @@ from benchmarks.tables import share, table
 from benchmarks.validation.federation import Setup
 from benchmarks.validation.replay import Run, without_labels
 from benchmarks.validation.runner import Study
-from flwr_nmi.findings.alerts.detector import AlertDetector
+from benchmarks.validation.watcher import Watcher
 from flwr_nmi.findings.groups import GroupMemory, find_groups
 
 _ROUNDS = 10
@@ -47,7 +47,7 @@ def group_tables(study: Study) -> Iterator[str]:
 
 def _replay(run: Run) -> Outcome:
     """Without labels. With them, a group of another labelling rule gets alerts in its place."""
-    memory, detector, claims = GroupMemory(), AlertDetector(), []
+    memory, detector, claims = GroupMemory(), Watcher(), []
     for measured in without_labels(run.healthy[:_ROUNDS]):
         report = detector.review(measured.report, measured.profiles)
         memory, report = find_groups(memory, report, measured.profiles)

@@ -12,7 +12,7 @@ from benchmarks.validation.replay import Measured, Run, with_new_names
 from benchmarks.validation.runner import Study, kept_in, run_all
 from flwr_nmi import Band, Calibration, DriftMonitor, RoundReport
 from flwr_nmi.findings.skew.finding import SkewMemory, find_skew
-from flwr_nmi.records.reports import AT_LEAST, SKEWS
+from flwr_nmi.records.reports import SKEWS
 
 _TRUTH = {alpha: level for level, alpha in SKEWS.items()}
 _COLUMNS = ["runs", "exact", "within one", "cannot tell", "iid for Dirichlet 0.3 or 0.1"]
@@ -81,7 +81,7 @@ def _barely_table(runs: Sequence[Outcome]) -> str:
                 name,
                 len(said),
                 sum(r.skew_band is None for r, _ in said),
-                sum(bool(r.skew_reason and r.skew_reason.startswith(AT_LEAST)) for r, _ in said),
+                sum(r.skew_is_lower_bound for r, _ in said),
                 sum(r.skew_band is Band.IID and truth is not Band.IID for r, truth in said),
             ]
         )

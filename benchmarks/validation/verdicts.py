@@ -16,9 +16,8 @@ from benchmarks.validation.replay import (
     without_profiles,
 )
 from benchmarks.validation.trials import Branch
+from benchmarks.validation.watcher import Watcher
 from flwr_nmi import Alert, RoundReport
-from flwr_nmi.findings.alerts.detector import AlertDetector, AlertMemory
-from flwr_nmi.findings.health import HealthMemory, judge_health
 from flwr_nmi.findings.quality import QualityMemory, judge_by_answers, judge_by_labels
 from flwr_nmi.metrics.outputs import Predictions
 
@@ -45,9 +44,8 @@ class Variant:
 
 @dataclass(frozen=True)
 class Memory:
-    alerts: AlertMemory = field(default_factory=AlertMemory)
+    watcher: Watcher = field(default_factory=Watcher)
     quality: QualityMemory = field(default_factory=QualityMemory)
-    health: HealthMemory = field(default_factory=HealthMemory)
 
 
 @dataclass(frozen=True)
@@ -104,20 +102,18 @@ def _play(
     reports, memories = [], []
     for measured in variant.prepare(rounds):
         memories.append(memory)
-        detector = AlertDetector(variant.sensitivity, memory=memory.alerts)
-        report, quality = (
-            detector.review(measured.report, measured.profiles),
-            memory.quality,
-        )
+        watcher, quality = replace(memory.watcher, sensitivity=variant.sensitivity), memory.quality
+        report = watcher.review(measured.report, measured.profiles)
         if np.isfinite(measured.end).all():
-            outputs = Predictions(measured.end)
+            outputs, tracker = Predictions(measured.end), watcher.tracker
             if variant.has_labels:
                 start = None if quality.peak else Predictions(measured.start).grade(labels)
-                quality, report = judge_by_labels(quality, report, outputs.grade(labels), start)
+                grade = outputs.grade(labels)
+                quality, report, found = judge_by_labels(quality, tracker, report, grade, start)
             else:
-                quality, report = judge_by_answers(quality, report, outputs)
-        health, report = judge_health(memory.health, report, alerts_on=True)
-        memory = Memory(detector.memory, quality, health)
+                quality, report, found = judge_by_answers(quality, tracker, report, outputs)
+            report = watcher.note(report, found)
+        memory = Memory(watcher, quality)
         reports.append(report)
     return reports, memories
 

@@ -13,7 +13,7 @@ from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
-from flwr_nmi.views.phrases import groups_text, skew_text
+from flwr_nmi.views.phrases import SKEW_WORDS, groups_text, skew_text
 
 _SPLITS = {"IID": 10, "5 classes": 5, "2 classes": 2, "1 class": 1}
 _ROUNDS, _FAULT_ROUNDS = 5, 14
@@ -39,7 +39,10 @@ def _compare_splits(folder: Path) -> None:
     for name, classes in _SPLITS.items():
         last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
         figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
-        print(f"{name:<13}{figures} {skew_text(last).partition(', like')[0]}", flush=True)
+        print(
+            f"{name:<13}{figures} {SKEW_WORDS[last.skew_band] if last.skew_band else skew_text(last)}",
+            flush=True,
+        )
 
 
 def _spoil_one_client(folder: Path) -> Path:

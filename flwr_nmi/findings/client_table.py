@@ -22,6 +22,9 @@ class RowLimits:
     newcomers: int
 
 
+ALL_CLIENTS = RowLimits(returning=10_000, newcomers=1_000)
+
+
 def _no_counts() -> Counts:
     return np.zeros(0, np.int32)
 

@@ -10,11 +10,10 @@ from flwr_nmi import thresholds as th
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightedMean
 from flwr_nmi.backend.workers import Embed
 from flwr_nmi.findings.finding import Finding, NoMemory
-from flwr_nmi.findings.quality import QUALITY
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Alert, RoundReport, UnscorableError
+from flwr_nmi.records.reports import Alert, Check, RoundReport, UnscorableError
 from flwr_nmi.runtime.text import plural
 
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
@@ -28,8 +27,7 @@ def add_costs(
     names = [
         a.client for a in report.alerts if a.client and a.is_of_drift and a.cause not in harmless
     ]
-    since = QUALITY.memory_in(now.memories).damaged_since
-    was_ruined = since is not None and since < report.round
+    was_ruined = now.tracker.since(None, Check.DAMAGE, report.round) < report.round
     has_accuracy = report.accuracy is not None and not report.accuracy_reason
     if not (names and has_accuracy and now.settings.per_client) or report.self_scored or was_ruined:
         return memory, report

@@ -6,9 +6,10 @@ from typing import Any, Generic, TypeVar
 
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.reports import RoundReport
-from flwr_nmi.settings import Settings
+from flwr_nmi.tracker import Observation, Tracker
 
 Memory = TypeVar("Memory")
+Observed = tuple[Memory, RoundReport, list[Observation]]
 
 
 @dataclass(frozen=True)
@@ -29,26 +30,28 @@ class Finding(Generic[Memory]):
     memory : frozen dataclass whose fields all have defaults
         What it carries from round to round. It is saved and restored by its type hints.
     find : function (memory, measurements, report)
-        Returns the next memory, and the report with its fields filled in. It is called in every
-        logged round, also in one in which nothing could be measured.
+        Returns the next memory, the report with its fields filled in and, if it is a detector, its
+        observations. It is called in every logged round, also if nothing could be measured.
     before_aggregation : bool
         Run it before the aggregate is known, so that quarantine can act on it.
     decides_health : bool
         If it fails, the run is not called healthy.
-    after_evaluation : function (memory, report), optional
+    is_saved : bool
+        False if its memory is only for the later findings of the same round.
+    after_evaluation : function (memory, tracker, report), optional
         As `find`, once the round's `evaluations` have arrived, which is after it was logged.
-    replay : function (memory, settings, report), optional
-        Returns the memory after a logged round, for a resumed run whose state is lost.
     """
 
     name: str
     task: str
     memory: type[Memory]
-    find: Callable[[Memory, Measurements, RoundReport], tuple[Memory, RoundReport]]
+    find: Callable[
+        [Memory, Measurements, RoundReport], tuple[Memory, RoundReport] | Observed[Memory]
+    ]
     before_aggregation: bool = False
     decides_health: bool = False
-    after_evaluation: Callable[[Memory, RoundReport], tuple[Memory, RoundReport]] | None = None
-    replay: Callable[[Memory, Settings, RoundReport], Memory] | None = None
+    is_saved: bool = True
+    after_evaluation: Callable[[Memory, Tracker, RoundReport], Observed[Memory]] | None = None
 
     def memory_in(self, memories: Mapping[str, Any]) -> Memory:
         return memories.get(self.name) or self.memory()

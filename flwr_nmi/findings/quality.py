@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.finding import Finding
+from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
-from flwr_nmi.records.reports import Evidence, RoundReport, WeakClass
+from flwr_nmi.records.reports import Check, Evidence, RoundReport, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
+from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _MOST_ANSWERS = 2_048
 
@@ -44,13 +45,11 @@ class QualityMemory:
     lopsided_rounds: int = 0
     surest: PredictedClasses | None = None
     latest: PredictedClasses | None = None
-    damaged_since: int | None = None
-    damage: str | None = None
 
 
 def judge_model(
     memory: QualityMemory, now: Measurements, report: RoundReport
-) -> tuple[QualityMemory, RoundReport]:
+) -> Observed[QualityMemory]:
     """Add the accuracy, the loss, the figures by class and any damage."""
     backend, output = now.scorer.backend, now.aggregate.output
     grade = backend.grade(output)
@@ -60,13 +59,13 @@ def judge_model(
         reason = f'the sites keep "{show_name(layer)}" to themselves, so this is not their model'
         accuracy, loss = (grade.accuracy, grade.loss) if grade else (None, None)
         report = replace(report, accuracy=accuracy, loss=loss, accuracy_reason=reason)
-        return QualityMemory(), report
+        return QualityMemory(), report, []
     if grade:
         start = None if memory.peak else backend.grade(now.start.output)
-        return judge_by_labels(memory, report, grade, start)
+        return judge_by_labels(memory, now.tracker, report, grade, start)
     if isinstance(outputs := backend.read(output), Predictions):
-        return judge_by_answers(memory, report, outputs)
-    return memory, replace(report, damage=memory.damage)  # it stands until a model shows otherwise
+        return judge_by_answers(memory, now.tracker, report, outputs)
+    return memory, report, []
 
 
 def _with_class_figures(
@@ -100,13 +99,13 @@ def _with_class_figures(
 
 
 def judge_by_labels(
-    memory: QualityMemory, report: RoundReport, grade: Grade, start: Grade | None
-) -> tuple[QualityMemory, RoundReport]:
+    memory: QualityMemory, tracker: Tracker, report: RoundReport, grade: Grade, start: Grade | None
+) -> Observed[QualityMemory]:
     """`start` is the starting model's grade: a trained one can be ruined in the first round."""
     peak = memory.peak or Peak(report.round - 1, start or grade)
     if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
         peak = Peak(report.round, grade)
-    best, was_damaged = peak.grade, memory.damaged_since is not None
+    best, was_damaged = peak.grade, tracker.get(None, Check.DAMAGE) is not None
     has_learned = min(best.skill, best.fair_skill) >= th.LEARNED
     is_lopsided = has_learned and grade.skill < th.LOPSIDED * best.skill
     lopsided_rounds = memory.lopsided_rounds + 1 if is_lopsided else 0
@@ -116,32 +115,30 @@ def judge_by_labels(
     damage = None
     if has_fallen or lopsided_rounds >= th.LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
-    elif grade.fair_skill < -th.GUESSING and grade.skill < -th.GUESSING and not report.unjudged:
+    elif max(grade.fair_skill, grade.skill) < -th.GUESSING and (was_damaged or not report.unjudged):
         damage = f"{_figure(grade)}, which is worse than guessing"
-    evidence = (
-        Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
-        if damage
-        else None
-    )
-    report = replace(report, accuracy=grade.accuracy, loss=grade.loss, damage_evidence=evidence)
-    return _with_damage(replace(memory, peak=peak, lopsided_rounds=lopsided_rounds), report, damage)
+    evidence = Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
+    memory = replace(memory, peak=peak, lopsided_rounds=lopsided_rounds)
+    report = replace(report, accuracy=grade.accuracy, loss=grade.loss)
+    return memory, report, [_observe_damage(tracker, report.round, damage, evidence)]
 
 
 def judge_by_answers(
-    memory: QualityMemory, report: RoundReport, outputs: Predictions
-) -> tuple[QualityMemory, RoundReport]:
+    memory: QualityMemory, tracker: Tracker, report: RoundReport, outputs: Predictions
+) -> Observed[QualityMemory]:
     """Without labels, the answers that the model was surest of stand in for them."""
-    now, surest, damage = _answers(outputs), memory.surest, None
+    now, surest, found = _answers(outputs), memory.surest, []
     is_sure = surest.sureness > th.SURE if surest else np.zeros(1, bool)
     if surest and is_sure.mean() >= th.FEWEST_SURE and np.ptp(surest.classes[is_sure]):
         then, kept = surest.classes[is_sure], now.classes[is_sure]
-        if kappa(kept, then) < (th.RUINED if memory.damaged_since is None else th.REPAIRED):
-            changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
+        changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
+        damage = None
+        if kappa(kept, then) < (th.REPAIRED if tracker.get(None, Check.DAMAGE) else th.RUINED):
             damage = f"it has changed {changed.value:.0%} of the answers that it was sure of"
-            report = replace(report, damage_evidence=changed)
-    if memory.latest and not damage:
+        found.append(_observe_damage(tracker, report.round, damage, changed))
+    if memory.latest and not any(seen.level for seen in found):
         surest = _surest(surest, memory.latest, now)
-    return _with_damage(replace(memory, surest=surest, latest=now), report, damage)
+    return replace(memory, surest=surest, latest=now), report, found
 
 
 def _answers(outputs: Predictions) -> PredictedClasses:
@@ -164,14 +161,16 @@ def _surest(
     return PredictedClasses(classes, np.maximum(held, surest.sureness))
 
 
-def _with_damage(
-    memory: QualityMemory, report: RoundReport, evidence: str | None
-) -> tuple[QualityMemory, RoundReport]:
-    since = None
-    if evidence:
-        since = report.round if memory.damaged_since is None else memory.damaged_since
-    damage = evidence and f"the model is damaged since round {since}: {evidence}"
-    return replace(memory, damaged_since=since, damage=damage), replace(report, damage=damage)
+def _observe_damage(
+    tracker: Tracker, number: int, damage: str | None, evidence: Evidence
+) -> Observation:
+    if damage is None:
+        return Observation(None, Check.DAMAGE)
+    since = tracker.since(None, Check.DAMAGE, number)
+    message = f"The model is damaged since round {since}: {damage}."
+    return Observation(
+        None, Check.DAMAGE, CERTAIN, message=message, evidence=(evidence,), turns_to_close=1
+    )
 
 
 def _figure(grade: Grade, named: bool = True) -> str:

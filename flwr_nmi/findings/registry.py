@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from flwr_nmi.findings.alerts.detector import ALERTS
+from flwr_nmi.findings.alerts.detector import BEHAVIOUR
 from flwr_nmi.findings.calibration import CALIBRATION
-from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
+from flwr_nmi.findings.checks.replies import REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.differences import DIFFERENCES
+from flwr_nmi.findings.failures import ATTENDANCE, FAILURES
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS
 from flwr_nmi.findings.peers import PEERS
@@ -16,11 +17,13 @@ from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW
 
 FINDINGS: tuple[Finding[Any], ...] = (
-    CLIENT_CHECKS,
-    ALERTS,
+    ATTENDANCE,
+    REPLIES,
+    BEHAVIOUR,
     QUALITY,
     SITES,
     RUN_CHECKS,
+    FAILURES,
     CALIBRATION,
     GROUPS,
     DIFFERENCES,

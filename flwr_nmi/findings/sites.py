@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.finding import Finding
-from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.findings.finding import Finding, Observed
+from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
 from flwr_nmi.records.site_figures import by_metric, direction
 from flwr_nmi.runtime.text import show_name
+from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _MOST_METRICS, _MOST_SITES, _MOST_NAMED = 6, 1_000, 10
 
@@ -31,51 +31,52 @@ class MetricHistory:
 
 
 @dataclass(frozen=True)
-class Collapse:
-    """`unseen` counts the evaluations since the site last took part in one."""
-
-    since: int
-    sentence: str
-    unseen: int = 0
-
-
-@dataclass(frozen=True)
 class SiteMemory:
     sites: Mapping[str, Mapping[str, MetricHistory]] = field(default_factory=dict)
     served_worst: Mapping[str, str] = field(default_factory=dict)
-    collapses: Mapping[str, Collapse] = field(default_factory=dict)
 
 
-def judge_sites(memory: SiteMemory, report: RoundReport) -> tuple[SiteMemory, RoundReport]:
-    metrics = dict(list(by_metric(report.evaluations).items())[:_MOST_METRICS])
+def judge_sites(memory: SiteMemory, tracker: Tracker, report: RoundReport) -> Observed[SiteMemory]:
     now: dict[str, dict[str, MetricHistory]] = {site: {} for site in report.evaluations}
     gaps: list[tuple[float, str, str]] = []
-    collapses = {
-        site: replace(collapse, unseen=collapse.unseen + 1)
-        for site, collapse in memory.collapses.items()
-        if site not in now and collapse.unseen < th.EVALUATIONS_KEPT
-    }
-    for metric, sent in metrics.items():
+    collapses: dict[str, tuple[str, Evidence]] = {}
+    compared: set[str] = set()
+    for metric, sent in list(by_metric(report.evaluations).items())[:_MOST_METRICS]:
         # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
-        if not (values := {site: value for site, value in sent.items() if value >= 0}):
-            continue
+        values = {site: value for site, value in sent.items() if value >= 0}
         for site, value in values.items():
             now[site][metric] = memory.sites.get(site, {}).get(metric, MetricHistory()).after(value)
+        if len(values) < 2:
+            continue
+        compared |= values.keys()
         peers = _Peers(metric, [now[site][metric] for site in values])
-        for site in values if len(values) > 1 else ():
-            history = now[site][metric]
-            if sentence := peers.collapse(history):
-                since = memory.collapses[site].since if site in memory.collapses else report.round
-                collapses.setdefault(site, Collapse(since, sentence))
-            elif gap := peers.gap(history):
+        for site in values:
+            if collapse := peers.collapse(now[site][metric]):
+                collapses.setdefault(site, collapse)
+            elif gap := peers.gap(now[site][metric]):
                 gaps.append((gap[0], site, gap[1]))
-    served_worst = {site: collapse.sentence for site, collapse in collapses.items()}
-    for _, site, sentence in sorted(gaps):
+    observations = tracker.nothing_found(Check.EVALUATION, compared - collapses.keys())
+    observations += (
+        _observe(tracker, report.round, site, *found) for site, found in collapses.items()
+    )
+    unseen = tracker.of_check(Check.EVALUATION).keys() - compared
+    served_worst = {site: why for site, why in memory.served_worst.items() if site in unseen}
+    served_worst |= {site: why for site, (why, _) in collapses.items()}
+    for _, site, why in sorted(gaps):
         if len(served_worst) < _MOST_NAMED:
-            served_worst.setdefault(site, sentence)
+            served_worst.setdefault(site, why)
     absent = [(site, past) for site, past in memory.sites.items() if site not in now]
     sites = dict([*absent, *now.items()][-max(_MOST_SITES, len(now)) :])
-    return _carry_over(SiteMemory(sites, served_worst, collapses), None, report)
+    return SiteMemory(sites, served_worst), replace(report, served_worst=served_worst), observations
+
+
+def _observe(tracker: Tracker, number: int, name: str, why: str, evidence: Evidence) -> Observation:
+    since = tracker.since(name, Check.EVALUATION, number)
+    message = f"The model fails {show_name(name)} since round {since}: {why}."
+    found = Observation(
+        name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message, (evidence,)
+    )
+    return replace(found, confirmed=not tracker.root_causes, turns_to_close=1)
 
 
 class _Peers:
@@ -90,7 +91,7 @@ class _Peers:
         changes = sorted(self._direction * (h.values[-1] - h.values[0]) for h in histories)
         self._have_improved = changes[len(changes) // 2] > 0
 
-    def collapse(self, site: MetricHistory) -> str | None:
+    def collapse(self, site: MetricHistory) -> tuple[str, Evidence] | None:
         """A loss has no bounds to judge a collapse by."""
         recent, usual = site.values[-2:], min(site.best, self._median)
         if (
@@ -99,7 +100,8 @@ class _Peers:
             or max(recent) >= th.COLLAPSED * usual
         ):
             return None
-        return f"its own {self._name} fell from {site.best:.3g} to {recent[-1]:.3g}, {self._others}"
+        why = f"its own {self._name} fell from {site.best:.3g} to {recent[-1]:.3g}, {self._others}"
+        return why, Evidence(f"its own {self._name}", recent[-1], site.best)
 
     def gap(self, site: MetricHistory) -> tuple[float, str] | None:
         """How the site compares, from 0 for worst to 1, and that in words."""
@@ -124,21 +126,11 @@ class _Peers:
         return worse / better if better > 0 else 1.0
 
 
-def _carry_over(
-    memory: SiteMemory, _: Measurements | None, report: RoundReport
-) -> tuple[SiteMemory, RoundReport]:
-    """What the last evaluation showed stands until the next."""
-    underserved = {site: collapse.since for site, collapse in memory.collapses.items()}
-    return memory, replace(report, served_worst=memory.served_worst, underserved=underserved)
-
-
-SITES = Finding(
+SITES: Finding[SiteMemory] = Finding(
     "sites",
     "compare the sites' own figures",
     SiteMemory,
-    _carry_over,
+    # What the last evaluation showed stands until the next.
+    lambda memory, _, report: (memory, replace(report, served_worst=memory.served_worst)),
     after_evaluation=judge_sites,
-    replay=lambda memory, _, report: (
-        judge_sites(memory, report)[0] if report.evaluations else memory
-    ),
 )

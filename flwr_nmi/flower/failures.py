@@ -1,25 +1,26 @@
 """Why a sampled client has no weights to score, in words."""
 
 import re
+from dataclasses import replace
 
-from flwr_nmi.records.reports import NO_REPLY, ClientScore, Status
+from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.runtime.text import printable
 
-TIMED_OUT = ClientScore(Status.FAILED, f"{NO_REPLY} came before the round's timeout")
+TIMED_OUT = ClientScore(Status.FAILED, "no reply came before the round's timeout", is_silent=True)
 
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
 # What the SuperLink says for an offline node, an expired message and an unfinished upload.
 _UNAVAILABLE = re.compile(
-    r"(?:^|\(reason: )"
-    r"((?:Error: (?:Node|(?:Reply )?Message) Unavailable|Reply message objects are unavailable)[^)]*)"
+    r"(?:^|\(reason: )((?:Error: (?:Node|(?:Reply )?Message) Unavailable"
+    r"|Reply message objects are unavailable)[^)]*)"
 )
 _READ_CHARACTERS = 20_000
 
 
 def unreachable(reason: object) -> ClientScore:
     """For a node that the SuperLink answered for."""
-    return failure(f"{NO_REPLY}: {failure(reason).reason}")
+    return replace(failure(f"no reply: {failure(reason).reason}"), is_silent=True)
 
 
 def from_exception(error: BaseException) -> ClientScore:

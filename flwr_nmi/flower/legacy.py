@@ -10,11 +10,11 @@ from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
-from flwr_nmi.flower.failures import failure, from_exception
+from flwr_nmi.flower.failures import TIMED_OUT, failure, from_exception
 from flwr_nmi.flower.payloads import Payload, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.records.reports import NO_REPLY, ClientScore, Status
+from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.runtime.guard import logger
 
@@ -26,8 +26,10 @@ _ONLY_THE_SUM = ClientScore(
     "the server sees one model for all clients, as under secure aggregation; "
     "score on the clients, with mods=[secaggplus_mod, nmi_mod(monitor)]",
 )
-_LATE_OR_RAISED = failure(f"{NO_REPLY} in time, or an error; Flower does not say whose an error is")
-_LATE_OR_OFFLINE = failure(f"{NO_REPLY} in time, or its node is offline")
+_LATE_OR_RAISED = replace(
+    TIMED_OUT, reason="no reply in time, or an error; Flower does not say whose an error is"
+)
+_LATE_OR_OFFLINE = replace(TIMED_OUT, reason="no reply in time, or its node is offline")
 _RAISED = failure("an error reply, whose words are in the server's log")
 _MOST_SHOWN = 3
 

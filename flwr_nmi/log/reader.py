@@ -8,14 +8,17 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
 
 import msgspec
 
-from flwr_nmi.records.reports import THRESHOLDS, RoundReport, Rounds, check_thresholds
+from flwr_nmi.log.upgrade import upgraded
+from flwr_nmi.records.reports import THRESHOLDS, RoundReport, check_thresholds
 from flwr_nmi.records.serialization import from_data
+from flwr_nmi.records.verdict import RunTotals, with_verdict
 
 FORMAT, VERSION = "flwr-nmi-log", 2
 UPDATE = "update"  # the key of a line that adds to the round before it
@@ -23,6 +26,7 @@ MAX_LINE = 32 << 20
 MAX_DEPTH = 16
 
 _PEEKED_BYTES = 1_024
+_LISTS_PROBLEMS = re.compile(r'"problems"\s*:\s*\[')  # as no line of an earlier release does
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -73,6 +77,14 @@ class Log:
         return next(used, self.settings.get("reference"))
 
     @property
+    def judged(self) -> RoundReport:
+        """The last round, with a verdict even if the log is older than that field."""
+        if (last := self.rounds[-1]).health:
+            return last
+        totals = reduce(RunTotals.after, self.rounds, RunTotals())
+        return with_verdict(last, totals, alerts_on=self.settings.get("sensitivity") != 0)
+
+    @property
     def warning(self) -> str | None:
         if self.torn_line is None:
             return None
@@ -81,14 +93,6 @@ class Log:
 
 def _mapping_at(header: dict[str, Any], key: str) -> dict[str, Any]:
     return value if isinstance(value := header.get(key), dict) else {}
-
-
-def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
-    """The rounds of a log file, or of a folder's newest log.
-
-    An unfinished last line is skipped with a warning. Other damage raises `LogError`.
-    """
-    return Rounds(load_and_warn(path).rounds)
 
 
 def load_and_warn(path: str | os.PathLike[str]) -> Log:
@@ -105,7 +109,9 @@ def decode_round(value: Any) -> RoundReport:
     alerts = value.get("alerts")
     for alert in alerts if isinstance(alerts, list) else ():
         if isinstance(alert, dict):
-            alert.setdefault("client", None)  # left out like any `None`, but it has no default
+            alert.setdefault(
+                "client", None
+            )  # earlier releases left it out, though it has no default
     return from_data(RoundReport, value)
 
 
@@ -145,7 +151,7 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
 class LogReader:
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
-        self._number, self._partial = 1, ""
+        self._number, self._partial, self._last_is_old = 1, "", False
         self.log = Log(path, self._read_header())
 
     def read_more(self) -> list[RoundReport]:
@@ -166,19 +172,22 @@ class LogReader:
         rounds = self.log.rounds
         self._check_depth(number, line)
         with suppress(msgspec.MsgspecError):
-            rounds.append(msgspec.json.decode(line, type=RoundReport))
-            return rounds[-1:]
+            return self._add(msgspec.json.decode(line, type=RoundReport), line)
         # In two steps it is three times slower, but names the fault and reads any client's name.
         value = self._parse(number, line)
         try:
             if not (isinstance(value, dict) and UPDATE in value):
-                rounds.append(decode_round(value))
-            elif rounds and rounds[-1].round == value[UPDATE]:
-                rounds[-1] = apply_update(rounds[-1], value)
-            else:
+                return self._add(decode_round(value), line)
+            if not (rounds and rounds[-1].round == value[UPDATE]):
                 return []  # its round was lost, as when the log was emptied just before
+            rounds[-1] = apply_update(rounds[-1], value)
         except ValueError as error:
             raise self._damaged(number, str(error)) from None
+        return self._add(rounds.pop(), line) if self._last_is_old else rounds[-1:]
+
+    def _add(self, report: RoundReport, line: str) -> list[RoundReport]:
+        rounds, self._last_is_old = self.log.rounds, not _LISTS_PROBLEMS.search(line)
+        rounds.append(upgraded(report, rounds) if self._last_is_old else report)
         return rounds[-1:]
 
     def _read_header(self) -> dict[str, Any]:

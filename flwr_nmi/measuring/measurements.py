@@ -15,6 +15,7 @@ from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.settings import Settings
+from flwr_nmi.tracker import Tracker
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Profiles:
     why_none: str = "no client was measured"
     pairs: Mapping[str, OwnPairs] = field(default_factory=dict)
 
-    def without(self, names: Container[str]) -> "Profiles":
+    def without(self, names: Container[str | None]) -> "Profiles":
         return replace(self, clients={n: p for n, p in self.clients.items() if n not in names})
 
 
@@ -56,8 +57,8 @@ class Measurements:
     updates : SampledUpdates, optional
         Samples of this round's, if the starting model and any client's weights are known. After
         aggregation, those in quarantine are left out.
-    run_is_at_fault : bool
-        Whether the last round left a fault of the whole run open.
+    tracker : Tracker
+        The problems that are open, after the findings that have run.
     left_out : tuple of str
         The clients that quarantine kept from the aggregate.
     """
@@ -71,7 +72,7 @@ class Measurements:
     reference: Reference | None = None
     recent: RecentWeights = field(default_factory=RecentWeights)
     updates: SampledUpdates | None = None
-    run_is_at_fault: bool = False
+    tracker: Tracker = field(default_factory=Tracker)
     left_out: tuple[str, ...] = ()
 
     @property

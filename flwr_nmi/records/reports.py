@@ -14,8 +14,6 @@ from flwr_nmi.runtime.text import metric_key
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
-NO_REPLY = "no reply"  # begins the `reason` of a client that timed out or was offline
-AT_LEAST = "at least"  # begins a `skew_reason` if the skew is only a lower bound
 
 # The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
 LARGEST = 1e300
@@ -72,6 +70,31 @@ class AlertKind(StrEnum):
     CLIENT_FAILED = "client-failed"
     CLIENT_UNDERSERVED = "client-underserved"
     RUN_FAULT = "run-fault"
+
+    @property
+    def is_of_drift(self) -> bool:
+        """Whether it says that a client's updates differ, from its past or from its peers'."""
+        return self in (AlertKind.CLIENT_CHANGED, AlertKind.CLIENT_OUTLIER)
+
+
+class Check(StrEnum):
+    """What found a problem. A check for a fault of the run goes by that fault's `Cause`."""
+
+    BEHAVIOUR = "behaviour"
+    SHIFT = "shift"
+    COUNT = "count"
+    NEW_START = "new-start"
+    OWN_START = "own-start"
+    OLD_START = "old-start"
+    BLOW_UP = "blow-up"
+    INPUT_SCALE = "input-scale"
+    REPLY = "reply"
+    WEIGHTS = "weights"
+    EVALUATION = "evaluation"
+    DAMAGE = "damage"
+    UNCHANGED = "unchanged"
+    ROUND = "round"
+    END = "end"
 
 
 class Difference(StrEnum):
@@ -167,8 +190,42 @@ class Alert:
 
     @property
     def is_of_drift(self) -> bool:
-        """Whether it says that a client's updates differ, from its past or from its peers'."""
-        return self.kind in (AlertKind.CLIENT_CHANGED, AlertKind.CLIENT_OUTLIER)
+        return self.kind.is_of_drift
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that is wrong now. The fields are described in docs/log-format.md."""
+
+    client: str | None
+    kind: AlertKind
+    cause: Cause | None
+    since: RoundNumber
+    confirmed: bool
+    message: str
+    evidence: tuple[Evidence, ...] = ()
+    check: str = ""
+    as_of: RoundNumber = 0
+    classes: tuple[tuple[Count, Count], ...] = ()
+    status: Status | None = None
+
+    @property
+    def is_of_drift(self) -> bool:
+        return self.kind.is_of_drift
+
+    @property
+    def term(self) -> str:
+        """The glossary's word for it."""
+        return self.status or self.kind
+
+    @property
+    def alert(self) -> Alert:
+        return Alert(
+            self.kind, self.client, self.message, self.cause, self.classes, None, self.evidence
+        )
 
     def __str__(self) -> str:
         return self.message
@@ -191,7 +248,7 @@ class WeakClass:
 
 @dataclass(frozen=True)
 class RunEnd:
-    """How and when a run ended. `reason` is the exception that it died of, or why it ended early."""
+    """How and when a run ended. `reason` is what it died of, or why it finished early."""
 
     state: RunState
     time: str
@@ -224,16 +281,12 @@ class ClientScore:
     metrics: Mapping[str, Number] | None = None
     # It depends on who else took part, which a score does not.
     peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
+    is_silent: bool = False
 
     @property
     def is_measured(self) -> bool:
         """Whether alerts have any signal to use. Head-only training has outputs, but no NMI."""
         return self.status is Status.OK or self.output_shift is not None
-
-    @property
-    def is_silent(self) -> bool:
-        """Whether the client said nothing at all, as against replying with an error."""
-        return self.status is Status.FAILED and (self.reason or "").startswith(NO_REPLY)
 
 
 @dataclass(frozen=True)
@@ -296,6 +349,8 @@ class RoundReport:
     watches_outputs: bool = False
     differences: Mapping[Difference, str] = field(default_factory=dict)
     skew_bounds: tuple[Share, ...] = ()
+    skew_is_lower_bound: bool = False
+    problems: tuple[Problem, ...] = ()
 
     @property
     def has_died(self) -> bool:
@@ -364,26 +419,9 @@ class RoundReport:
                 values[f"nmi-client/{metric_key(name)}"] = score.nmi
         return self.metrics() | _measured(values)
 
-    def _repr_html_(self) -> str:
-        return _in_notebook([self])
-
-
-class Rounds(list[RoundReport]):
-    """A list of reports that shows itself in a notebook."""
-
-    def _repr_html_(self) -> str:
-        return _in_notebook(self)
-
 
 def utc_now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
-def _in_notebook(rounds: list[RoundReport]) -> str:
-    # The one import that points up: a notebook asks the record itself how it is to be shown.
-    from flwr_nmi.views.notebook import render_notebook
-
-    return render_notebook(rounds)
 
 
 def _measured(values: Mapping[str, float | None]) -> dict[str, float]:

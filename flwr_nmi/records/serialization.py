@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -13,7 +13,7 @@ import msgspec
 
 Kind = TypeVar("Kind")
 
-_ALWAYS_LISTED = ("alerts", "clients", "counts", "layers", "metrics", "ongoing")
+_ALWAYS_LISTED = ("alerts", "clients", "counts", "layers", "metrics", "ongoing", "problems")
 
 
 class InvalidDataError(ValueError):
@@ -37,15 +37,18 @@ def to_line(value: Any) -> bytes:
 
 
 def stated_fields(record: Any) -> dict[str, Any]:
-    """Those that are not `None`, false or empty, but for a few that a round always lists."""
-    values = ((field.name, getattr(record, field.name)) for field in fields(record))
+    """Those that are required or always listed, and the others unless they are None or empty."""
     return {
-        name: value
-        for name, value in values
-        if not (
-            value is None or value is False or (value in ((), {}) and name not in _ALWAYS_LISTED)
-        )
+        field.name: value
+        for field in fields(record)
+        if _says_something(value := getattr(record, field.name))
+        or field.default is field.default_factory is MISSING
+        or (value is not None and field.name in _ALWAYS_LISTED)
     }
+
+
+def _says_something(value: object) -> bool:
+    return not (value is None or value is False or value in ((), {}))
 
 
 def from_data(kind: type[Kind], data: Any) -> Kind:

@@ -3,22 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, RoundReport, Status
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundReport, Status
 
 # These are about the whole round, and stay as they are. So their sentences must quote no figure
 # of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.
 ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
-    *("time", "end", "seconds", "calibration_seconds"),
+    *("time", "end", "seconds", "calibration_seconds", "calibrated_band", "calibration_reason"),
     *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
-    *(
-        "skew",
-        "skew_band",
-        "skew_reason",
-        "skew_bounds",
-        "calibrated_band",
-        "calibration_reason",
-    ),
+    *("skew", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes"),
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
@@ -45,7 +38,8 @@ def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> Rou
         **{name: getattr(report, name) for name in ALLOWED},
         **{name: _counted(getattr(report, name)) for name in COUNTED},  # type: ignore[arg-type]
         groups=tuple(map(_counted, report.groups)),
-        alerts=tuple(_without_details(alert, report) for alert in report.alerts),
+        alerts=tuple(_without_details(alert, report.round) for alert in report.alerts),
+        problems=tuple(map(_unnamed, report.problems)),
         ongoing=_earliest(report.ongoing),
         underserved=_earliest(report.underserved),
         differences=dict.fromkeys(report.differences, _EVIDENCE_OF_A_DIFFERENCE),
@@ -64,12 +58,27 @@ def _earliest(rounds: Mapping[str, int]) -> dict[str, int]:
     return {WITHHELD: min(rounds.values())} if rounds else {}
 
 
-def _without_details(alert: Alert, report: RoundReport) -> Alert:
-    """Even a median is one client's figure. The cause of the run's own fault is no client's."""
-    cause = alert.cause if alert.client is None and alert.cause in report.run_faults else None
+def _without_details(alert: Alert, number: int) -> Alert:
+    """Even a median is one client's figure. A fault of the run that has no cause quotes none."""
+    if alert.kind is AlertKind.RUN_FAULT and alert.cause is None:
+        return replace(alert, client=None)
+    cause = alert.cause if alert.kind is AlertKind.RUN_FAULT and alert.client is None else None
     what = _ALERTS[alert.kind] + f" ({cause})" * bool(cause)
-    message = f"{what} in round {report.round} (per_client=False withholds the rest)."
+    message = f"{what} in round {number} (per_client=False withholds the rest)."
     return Alert(alert.kind, None, message, cause)
+
+
+def _unnamed(problem: Problem) -> Problem:
+    alert, is_of_the_run = _without_details(problem.alert, problem.since), problem.client is None
+    return replace(
+        problem,
+        client=None if is_of_the_run else WITHHELD,
+        check=problem.check if is_of_the_run else "",
+        cause=alert.cause,
+        message=alert.message,
+        evidence=alert.evidence,
+        classes=(),
+    )
 
 
 def _without_small_means(report: RoundReport, scored: int) -> RoundReport:

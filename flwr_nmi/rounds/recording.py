@@ -9,11 +9,12 @@ from typing import Any
 
 from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_header
 from flwr_nmi.log.writer import LogWriter, sidecar
-from flwr_nmi.records.reports import RoundReport, Rounds, RunEnd, RunState, utc_now
+from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.guard import Guard, logger
 from flwr_nmi.runtime.random_state import isolated_random_state
 from flwr_nmi.runtime.text import describe, plural
+from flwr_nmi.views.notebook import Rounds
 
 Callback = Callable[[RoundReport], object]
 SaveState = Callable[[], Mapping[str, Any]]

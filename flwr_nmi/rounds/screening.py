@@ -1,18 +1,14 @@
 """The first half of a round under quarantine: assess the replies before they are aggregated."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
-from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
-from flwr_nmi.findings.alerts.detector import ALERTS
-from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
 from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_start
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records.reports import LARGEST, UnscorableError
+from flwr_nmi.records.reports import UnscorableError
 from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice, find_broken, select_left_out
 from flwr_nmi.rounds.scheduling import pick_clients
 from flwr_nmi.rounds.state import MonitorState
@@ -65,26 +61,17 @@ def screen(
     failures, settings = scorer.guard.failures, scorer.settings
     picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
     unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
-    assessment, harmful, doubt = None, _harmful(state.memories), None
+    assessment, harmful, doubt = None, state.tracker.harmful, None
     if is_due or unreadable:
-        watched = (
-            ALERTS.memory_in(state.memories).episodes,
-            CLIENT_CHECKS.memory_in(state.memories).streaks,
-        )
-        assessment = assess(scorer, state, start, replies, also={*unreadable, *chain(*watched)})
+        watched = (t.last.client for t in state.tracker.tracks if t.last.kind.is_of_drift)
+        assessment = assess(scorer, state, start, replies, also={*unreadable, *watched})
         broken, doubt = find_broken(assessment.report.clients, replies)
-        harmful = _harmful(assessment.measurements.memories) | dict.fromkeys(broken, math.inf)
+        harmful = assessment.measurements.tracker.harmful | dict.fromkeys(broken, math.inf)
     if scorer.guard.failures > failures:
         return Screening(FAILED, assessment)
     empty = [name for name, size in replies.num_examples.items() if size == 0]
     choice = select_left_out(harmful, replies.offered, quarantine.max_share, fewest, empty)
     return Screening(replace(choice, reason=choice.reason or doubt), assessment)
-
-
-def _harmful(memories: Mapping[str, Any]) -> dict[str, float]:
-    """Each harmful client's level. What a check has shown comes before what behaviour suggests."""
-    proven = dict.fromkeys(CLIENT_CHECKS.memory_in(memories).harmful, LARGEST)
-    return ALERTS.memory_in(memories).harmful | proven
 
 
 def _find_unreadable(

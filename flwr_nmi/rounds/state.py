@@ -8,16 +8,18 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from flwr_nmi.findings.health import HealthMemory
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.updates import RecentWeights
 from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
+from flwr_nmi.records.verdict import RunTotals
+from flwr_nmi.rounds.migration import from_version_2
 from flwr_nmi.rounds.names import Roster
 from flwr_nmi.rounds.scheduling import Numbering, Turns
 from flwr_nmi.runtime.text import describe, printable
+from flwr_nmi.tracker import Tracker
 
-_FORMAT, _VERSION = "flwr-nmi-state", 2
+_FORMAT, _VERSION = "flwr-nmi-state", 3
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how many alerts there are,
@@ -39,7 +41,8 @@ class MonitorState:
     turns: Turns = field(default_factory=dict)
     last_global: LastGlobalModel = field(default_factory=LastGlobalModel)
     quarantined: tuple[str, ...] = ()
-    health: HealthMemory = field(default_factory=HealthMemory)
+    tracker: Tracker = field(default_factory=Tracker)
+    totals: RunTotals = field(default_factory=RunTotals)
     numbering: Numbering = field(default_factory=Numbering)
     memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
     recent: RecentWeights = field(default_factory=RecentWeights)
@@ -47,7 +50,7 @@ class MonitorState:
     @property
     def watches_outputs(self) -> bool | None:
         """`None` until there is an NMI. Then it is settled, so that no series mixes two layers."""
-        return self.last_global.watches_outputs or (None if self.health.lowest is None else False)
+        return self.last_global.watches_outputs or (None if self.totals.lowest is None else False)
 
 
 # The saved type of each part. The memories' types come from the findings. Weights are not saved.
@@ -69,13 +72,14 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
     """Raises `ValueError` unless it is intact, and from a monitor like the one with `header`."""
     if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
         raise ValueError("this is not a monitor's state; pass what state_dict() returned")
-    if saved.get("version") not in (_UNCHECKED_VERSION, _VERSION):
+    if saved.get("version") not in (_UNCHECKED_VERSION, 2, _VERSION):
         raise ValueError(
             f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads up to "
             f"version {_VERSION}; load it with the release that saved it"
         )
     try:
-        state, cause = _state_from_data(saved["state"]), find_mismatch(saved, header)
+        data = saved["state"] if saved["version"] == _VERSION else from_version_2(saved["state"])
+        state, cause = _state_from_data(data), find_mismatch(saved, header)
         checksum = _checksum(saved)
         has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved
         if has_checksum and saved["checksum"] != checksum:
@@ -97,7 +101,7 @@ def state_to_data(state: MonitorState) -> Any:
     parts = {name: getattr(state, name) for name in _PARTS}
     last = state.last_global
     parts["last_global"] = SavedGlobalModel(last.clustering, last.inherited, last.watches_outputs)
-    return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS})
+    return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS if f.is_saved})
 
 
 def _state_from_data(data: Any) -> MonitorState:

@@ -7,21 +7,24 @@ state and the report. Neither changes the state that it is given, and no model i
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.health import judge_health, revise_health
+from flwr_nmi.findings.alerts.detector import BEHAVIOUR, BehaviourDetector
+from flwr_nmi.findings.failures import observe_end
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import GlobalModel, remember
-from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.measuring.updates import SampledUpdates
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
 from flwr_nmi.records.site_figures import SiteFigures
+from flwr_nmi.records.verdict import with_verdict
 from flwr_nmi.rounds.privacy import withhold_clients
 from flwr_nmi.rounds.quarantine import QuarantineChoice, record_choice
 from flwr_nmi.rounds.scheduling import Turns, pick_clients
 from flwr_nmi.rounds.state import MonitorState
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.settings import Settings
+from flwr_nmi.tracker import Observation, Track, Tracker
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def assess(
     start: GlobalModel,
     replies: Replies,
     aggregate: GlobalModel | None = None,
-    also: Container[str] = (),
+    also: Container[str | None] = (),
 ) -> Assessment:
     """Score and judge the clients: those whose turn it is under `max_clients`, and `also` these.
 
@@ -68,8 +71,7 @@ def assess(
         watches_outputs=bool(reference and reference.watches_outputs),
     )
     now = Measurements(scorer, state.memories, replies, clients, start, reference=reference)
-    at_fault = bool(state.health.run_faults)
-    now = replace(now, recent=state.recent, updates=_sample_updates(now), run_is_at_fault=at_fault)
+    now = replace(now, recent=state.recent, updates=_sample_updates(now), tracker=state.tracker)
     now, report = _run_findings(now, report, before_aggregation=True)
     return Assessment(report, now, turns, start_stood_in)
 
@@ -112,8 +114,8 @@ def commit(
 def miss(
     scorer: Scorer, state: MonitorState, report: RoundReport, choice: QuarantineChoice | None = None
 ) -> tuple[MonitorState, RoundReport]:
-    """Finish a round in which nothing was measured. Open alerts stay open."""
-    now = Measurements(scorer, state.memories, Replies(report.round))
+    """Finish a round in which nothing was measured. Open problems stay open."""
+    now = Measurements(scorer, state.memories, Replies(report.round), tracker=state.tracker)
     now, report = _run_findings(now, report, before_aggregation=True)
     replied = choice.left_out if choice else ()
     return _finish(state, now, report, choice, replied, global_is_broken=True)
@@ -123,40 +125,42 @@ def add_evaluations(
     scorer: Scorer, state: MonitorState, report: RoundReport, evaluations: Mapping[str, SiteFigures]
 ) -> tuple[MonitorState, RoundReport]:
     """Add the sites' evaluation of its model to the last round, and judge it again."""
-    memories, found = dict(state.memories), replace(report, evaluations=evaluations)
+    memories, report = dict(state.memories), replace(report, evaluations=evaluations)
+    observations: list[Observation] = []
     for finding in FINDINGS:
         if finding.after_evaluation:
             with scorer.guard(finding.task):
                 memory = finding.memory_in(memories)
-                memories[finding.name], found = finding.after_evaluation(memory, found)
-    if not scorer.settings.per_client:  # the rest of the round has been withheld already
-        public = withhold_clients(found)
-        names = (name for name, value in vars(found).items() if value != getattr(report, name))
-        found = replace(report, **{name: getattr(public, name) for name in names})
-    return revise_verdict(scorer.settings, replace(state, memories=memories), found)
-
-
-def revise_verdict(
-    settings: Settings, state: MonitorState, report: RoundReport
-) -> tuple[MonitorState, RoundReport]:
-    health, report = revise_health(state.health, report, alerts_on=settings.sensitivity > 0)
-    return replace(state, health=health), report
-
-
-def replay(settings: Settings, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
-    """The state after logged rounds, as far as a log tells it."""
-    for report in rounds:
-        memories = dict(state.memories)
-        for finding in FINDINGS:
-            if finding.replay:
-                memories[finding.name] = finding.replay(
-                    finding.memory_in(memories), settings, report
+                memories[finding.name], report, found = finding.after_evaluation(
+                    memory, state.tracker, report
                 )
+                observations += found
+    return _revise(scorer.settings, replace(state, memories=memories), report, observations)
+
+
+def add_end(
+    settings: Settings, state: MonitorState, report: RoundReport, end: RunEnd
+) -> tuple[MonitorState, RoundReport]:
+    report = replace(report, end=end)
+    return _revise(settings, state, report, observe_end(report))
+
+
+def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
+    """The state after logged rounds, as far as a log tells it. It has the log's problems."""
+    settings = scorer.settings
+    for report in rounds:
+        detector = BehaviourDetector(state.tracker, settings.sensitivity)
+        behaviour, _, _ = detector.observe(BEHAVIOUR.memory_in(state.memories), report, Profiles())
+        state = replace(state, memories={**state.memories, BEHAVIOUR.name: behaviour})
+        if report.evaluations:
+            state, _ = add_evaluations(scorer, state, report, report.evaluations)
         held = tuple(name for name in report.held_after(state.quarantined) if name != WITHHELD)
-        state, _ = _give_verdict(settings, state, report)
+        named = (problem for problem in report.problems if problem.client != WITHHELD)
+        tracker = Tracker(tuple(Track.of(p, p.is_of_drift and p.client in held) for p in named))
+        state = _count_round(replace(state, tracker=tracker, quarantined=held), report)
         # A log does not show how many unscored rounds followed, so it is taken that all did.
         numbering = replace(state.numbering, last=report.round + settings.every - 1)
-        state = replace(state, memories=memories, quarantined=held, numbering=numbering)
+        state = replace(state, numbering=numbering)
     return state
 
 
@@ -180,33 +184,52 @@ def _finish(
     held = state.quarantined
     if choice:
         held, report = record_choice(held, choice, replied, report)
+    run_first = tuple(sorted(report.alerts, key=lambda alert: alert.client is not None))
+    report = replace(report, alerts=run_first, restarted=state.numbering.is_restart)
     if not now.settings.per_client:
         report = withhold_clients(report, global_is_broken)
-    state = replace(state, memories=now.memories, quarantined=held)
-    return _give_verdict(now.settings, state, report)
+    state = replace(state, memories=now.memories, tracker=now.tracker, quarantined=held)
+    state = _count_round(state, report)
+    return state, with_verdict(report, state.totals, alerts_on=now.settings.sensitivity > 0)
 
 
 def _run_findings(
     now: Measurements, report: RoundReport, before_aggregation: bool
 ) -> tuple[Measurements, RoundReport]:
     """Each is guarded by itself, so that one which fails costs no other."""
+    tracker, report = now.tracker.update(report, ())
     for finding in FINDINGS:
         if finding.before_aggregation is before_aggregation:
             try:
-                memory, report = finding.find(finding.memory_in(now.memories), now, report)
-                now = replace(now, memories={**now.memories, finding.name: memory})
+                memory, report, *observed = finding.find(
+                    finding.memory_in(now.memories), now, report
+                )
+                for observations in filter(None, observed):
+                    tracker, report = tracker.update(report, observations, now.settings.per_client)
+                now = replace(now, memories={**now.memories, finding.name: memory}, tracker=tracker)
             except Exception as error:
                 reason = now.scorer.guard.handle(finding.task, error)
                 report = replace(report, unjudged=reason) if finding.decides_health else report
     return now, report
 
 
-def _give_verdict(
-    settings: Settings, state: MonitorState, report: RoundReport
-) -> tuple[MonitorState, RoundReport]:
-    """It reads the report alone, so it can name no client that was withheld."""
-    health, report = judge_health(state.health, report, alerts_on=settings.sensitivity > 0)
+def _count_round(state: MonitorState, report: RoundReport) -> MonitorState:
     if report.watches_outputs:
         state = replace(state, last_global=replace(state.last_global, watches_outputs=True))
-    report = replace(report, restarted=state.numbering.is_restart)
-    return replace(state, health=health, numbering=state.numbering.after(report.round)), report
+    return replace(
+        state, totals=state.totals.after(report), numbering=state.numbering.after(report.round)
+    )
+
+
+def _revise(
+    settings: Settings, state: MonitorState, report: RoundReport, observations: list[Observation]
+) -> tuple[MonitorState, RoundReport]:
+    """Judge a round again that has been logged, and since been added to."""
+    tracker, revised = state.tracker.update(report, observations, settings.per_client)
+    if not settings.per_client:
+        revised = withhold_clients(revised, global_is_broken=True)  # its reason is withheld already
+    totals = replace(
+        state.totals, alerts=state.totals.alerts + len(revised.alerts) - len(report.alerts)
+    )
+    state = replace(state, tracker=tracker, totals=totals)
+    return state, with_verdict(revised, totals, alerts_on=settings.sensitivity > 0)

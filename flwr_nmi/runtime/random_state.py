@@ -7,12 +7,11 @@ generators, so what other threads draw meanwhile is undone too.
 
 import pickle
 import random
-import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from types import CodeType, FrameType
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flwr_nmi.runtime.eager import running_eagerly
 
 aten = torch.ops.aten
+_WATCHED_SECONDS = 0.05
 
 # A mode acts on one thread, but torch notes in a global flag that one is active.
 _ONE_MODE_AT_A_TIME = threading.RLock()
@@ -140,50 +140,24 @@ class SharedDraws:
 def undoing_shared_draws() -> Iterator[SharedDraws]:
     """Undo what the block draws from NumPy or `random`, which have no per-thread mode.
 
-    Another thread may have drawn instead, and would repeat its numbers if the state were restored.
-    So a profiler hook notes the code that runs on this thread, and the state is restored only if
-    that code refers to a generator.
+    Another thread may have drawn instead, and would repeat its numbers if the states were
+    restored. So they are left alone if they go on moving after the block.
     """
-    ran: dict[CodeType, dict[str, Any]] = {}
-
-    def note(frame: FrameType, event: str, _: object) -> None:
-        ran[frame.f_code] = frame.f_globals
-
-    draws, is_profiled = SharedDraws(), sys.getprofile() is not None
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    if not is_profiled:
-        sys.setprofile(note)
+    draws, before = SharedDraws(), _shared_states()
     try:
         yield draws
     finally:
-        if not is_profiled:
-            sys.setprofile(None)
-        moved = random.getstate() != python or _has_moved(numpy)
-        if moved and (is_profiled or any(_refers_to_generator(*item) for item in ran.items())):
-            draws.happened = True
+        if (after := _shared_states()) != before:
+            time.sleep(_WATCHED_SECONDS)
+            draws.happened = _shared_states() == after
+        if draws.happened:
+            python, numpy = pickle.loads(before)
             random.setstate(python)
             np.random.set_state(numpy)
 
 
-def _has_moved(numpy_state: object) -> bool:
-    return pickle.dumps(np.random.get_state(legacy=False)) != pickle.dumps(numpy_state)
-
-
-def _refers_to_generator(code: CodeType, names: dict[str, Any]) -> bool:
-    if names is globals():
-        return False
-    used = [names.get(name) for name in code.co_names]
-    return (
-        "random" in code.co_names
-        or any(value is random or value is np.random for value in used)
-        or any(_is_generator_method(value) for value in used)
-    )
-
-
-def _is_generator_method(value: object) -> bool:
-    """Whether it is a generator's bound method, as `from random import gauss` gives."""
-    owner = getattr(value, "__self__", None) if callable(value) else None
-    return isinstance(owner, random.Random | np.random.RandomState)
+def _shared_states() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
 
 
 @contextmanager

@@ -1,14 +1,13 @@
 """`flwr-nmi check`: the verdict for a script."""
 
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.reports import Alert, AlertKind, Health, RunState
+from flwr_nmi.records.reports import Alert, Health, RunState
 from flwr_nmi.records.serialization import to_data
-from flwr_nmi.views.clients import ClientHistory, client_histories
+from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.phrases import read_time
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
@@ -35,17 +34,17 @@ def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]
             "age_seconds": round(age, 1),
             **{name: getattr(last, name, None) for name in _OF_THE_LAST_ROUND},
             "clients": {history.name: history.trouble for history in histories if history.trouble},
-            "alerts": _open_alerts(log, histories),
+            "alerts": _open_alerts(log),
             "log": str(log.path.resolve()),
         }
     )
 
 
-def _open_alerts(log: Log, histories: Sequence[ClientHistory]) -> list[Alert]:
-    """The latest for each of the run's open faults, and for each client that needs attention."""
-    told = {a.cause: a for r in log.rounds for a in r.alerts if a.kind is AlertKind.RUN_FAULT}
-    of_the_run = [told[c] for report in log.rounds[-1:] for c in report.run_faults if c in told]
-    return of_the_run + [h.alerts[-1] for h in histories if h.trouble and h.alerts]
+def _open_alerts(log: Log) -> list[Alert]:
+    """For each confirmed problem, the alert that last told of it."""
+    told = {(a.client, a.kind, a.cause): a for report in log.rounds for a in report.alerts}
+    problems = (p for report in log.rounds[-1:] for p in report.problems if p.confirmed)
+    return [told.get((p.client, p.kind, p.cause), p.alert) for p in problems]
 
 
 def _age(log: Log) -> float:

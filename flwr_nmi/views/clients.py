@@ -7,11 +7,17 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from flwr_nmi.findings.health import Trouble, replay_health
 from flwr_nmi.log.reader import LogError
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import (
+    WITHHELD,
+    Alert,
+    AlertKind,
+    ClientScore,
+    Problem,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.runtime.text import printable, sentence, show_name
 
 Kind = Literal["alert", "recovery", "quarantine", "return", "departure", "damage", "restart"]
@@ -58,7 +64,7 @@ def _of_round(
     if report.restarted:
         yield Event(number, "restart", None, "The server restarted, and the run was resumed.")
     has_run_alert = any(alert.kind is AlertKind.RUN_FAULT for alert in report.alerts)
-    if report.damage and not (before and before.damage) and not has_run_alert:
+    if report.damage and not (before and before.damage) and not has_run_alert:  # an old log
         yield Event(number, "damage", None, sentence(printable(report.damage)))
     if before and before.damage and not report.damage:
         yield Event(number, "recovery", None, "The model is repaired.")
@@ -78,15 +84,14 @@ def _of_round(
 
 @dataclass
 class ClientHistory:
-    """`trouble` is what is wrong with the client now, and `since` the round it began in.
+    """`problems` are those that are open now, the most pressing first.
 
     `judged_in` is the last round in which a fault of its would have shown. `now` is the run's last.
     """
 
     name: str
     turns: list[tuple[int, ClientScore]] = field(default_factory=list)
-    trouble: str | None = None
-    since: int | None = None
+    problems: list[Problem] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     evaluations: list[tuple[int, Mapping[str, float]]] = field(default_factory=list)
     judged_in: int | None = None
@@ -101,19 +106,9 @@ class ClientHistory:
         return [event.alert for event in self.events if event.alert]
 
     @property
-    def open_alert(self) -> Event | None:
-        """The latest alert about what is wrong now."""
-        is_underserved = self.trouble == AlertKind.CLIENT_UNDERSERVED
-        for event in reversed(self.events if self.trouble in tuple(AlertKind) else ()):
-            if event.alert and (
-                event.term == self.trouble if is_underserved else event.alert.is_of_drift
-            ):
-                return event
-        return None
-
-    @property
-    def cause(self) -> Cause | None:
-        return event.alert.cause if (event := self.open_alert) and event.alert else None
+    def trouble(self) -> str | None:
+        """The glossary's word for its first confirmed problem."""
+        return next((problem.term for problem in self.problems if problem.confirmed), None)
 
     @property
     def quarantined_since(self) -> int | None:
@@ -124,9 +119,10 @@ class ClientHistory:
     def state(self) -> str:
         """How it stands now, in a few words."""
         held = "" if self.quarantined_since is None else ", quarantined"
-        if self.trouble:
-            cause = f" ({self.cause})" if self.cause else ""
-            return f"{self.trouble}{cause} since round {self.since}{held}"
+        for problem in self.problems[:1]:
+            cause = f" ({problem.cause})" if problem.cause and problem.is_of_drift else ""
+            what = f"{problem.term}{cause}" if problem.confirmed else "suspected"
+            return f"{what} since round {problem.since}{held}"
         if not self.last.is_measured:
             return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
         if self.judged_in is None:
@@ -173,18 +169,16 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
                 history.judged_in = report.round
         for name in report.evaluations.keys() & histories.keys():
             histories[name].evaluations.append((report.round, report.evaluations[name]))
-    troubled, troubles = [], replay_health(rounds).troubles
-    for name, since in rounds[-1].underserved.items() if rounds else ():
-        troubles.setdefault(name, Trouble(AlertKind.CLIENT_UNDERSERVED, since))
-    for name, trouble in troubles.items():
-        if history := histories.get(name):
-            history.trouble, history.since = trouble.kind, trouble.since
-            troubled.append(history)
+    troubled = {}
+    for problem in rounds[-1].problems if rounds else ():
+        if history := histories.get(problem.client or ""):
+            history.problems.append(problem)
+            troubled[history.name] = history
     for event in events_of(rounds):
         if event.client in histories:
             histories[event.client].events.append(event)
-    others = (history for history in histories.values() if not history.trouble)
-    return [*troubled, *sorted(others, key=_most_urgent_first)]
+    others = (history for history in histories.values() if not history.problems)
+    return [*troubled.values(), *sorted(others, key=_most_urgent_first)]
 
 
 def _judges_clients(report: RoundReport) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flwr_nmi.records.causes import advice
-from flwr_nmi.records.reports import AT_LEAST, AlertKind, RoundReport, Status
+from flwr_nmi.records.reports import AlertKind, Check, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.phrases import (
     WATCHES_OUTPUTS,
@@ -83,9 +83,8 @@ def alert_lines(report: RoundReport) -> list[str]:
         lines += [f"    Try: {advice(alert.cause)}"] * (alert.cause in report.run_faults)
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
-    if report.damage and not any(report.damage[1:] in alert.message for alert in report.alerts):
-        lines.append(f"  {printable(report.damage)}")
-    return lines
+    lasting = (p for p in report.problems if p.check == Check.DAMAGE and p.since < report.round)
+    return lines + [f"  {printable(problem.message)}" for problem in lasting]
 
 
 def quarantine_lines(report: RoundReport) -> list[str]:
@@ -111,12 +110,9 @@ def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
 
 
 def _skew_state(report: RoundReport) -> tuple[object, ...]:
-    is_bound = (report.skew_reason or "").startswith(AT_LEAST)
-    return (
-        (report.skew_band, is_bound, report.data_difference)
-        if report.skew_band
-        else (report.skew_reason,)
-    )
+    if report.skew_band is None:
+        return (report.skew_reason,)
+    return report.skew_band, report.skew_is_lower_bound, report.data_difference
 
 
 def _unscored_line(report: RoundReport, status: str, count: int) -> str:

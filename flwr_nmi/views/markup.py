@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from flwr_nmi.runtime.text import printable
+from flwr_nmi.views.tables import Table
 
 # Flower's ids are random 64-bit numbers.
 NODE_ID = re.compile(r"(?<![\w.,-])(\d{4})\d{8,12}(\d{4})(?![\w-])")
@@ -24,8 +25,9 @@ def wrap(name: str, markup: Iterable[str], style: str = "") -> str:
     return f"<{name}{attribute}>{''.join(markup)}</{name}>"
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]], style: str = "") -> str:
-    return html_table(columns, ([tag("span", cell) for cell in row] for row in rows), style)
+def draw(table: Table, style: str = "") -> str:
+    rows = ([tag("span", cell) for cell in row] for row in table.rows)
+    return html_table(table.columns, rows, style)
 
 
 def html_table(columns: Sequence[str], rows: Iterable[Sequence[str]], style: str = "") -> str:

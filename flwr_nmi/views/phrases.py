@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import (
-    AT_LEAST,
     SKEWS,
     WITHHELD,
     Alert,
     AlertKind,
     Band,
+    Problem,
     RoundReport,
     Status,
 )
@@ -23,7 +23,7 @@ WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trai
 
 _MOST_MEMBERS = 3
 
-_SKEW_WORDS = {
+SKEW_WORDS = {
     Band.IID: "none (the clients hold the same mix of classes)",
     Band.LOW: "low (the clients' mixes of classes differ a little)",
     Band.MODERATE: "moderate (the clients' mixes of classes clearly differ)",
@@ -96,10 +96,10 @@ def skew_text(report: RoundReport) -> str:
     band, reason = report.skew_band, printable(report.skew_reason or "")
     if band is None:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
-    if reason.startswith(AT_LEAST):
-        return f"{AT_LEAST} {band}{reason.removeprefix(AT_LEAST)}"
+    if report.skew_is_lower_bound:
+        return f"{band} {reason}"
     like = "a random or iid split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
-    return f"{_SKEW_WORDS[band]}, like {like}" + (f"; {reason}" if reason else "")
+    return f"{SKEW_WORDS[band]}, like {like}" + (f"; {reason}" if reason else "")
 
 
 def differences_text(report: RoundReport) -> str:
@@ -108,7 +108,7 @@ def differences_text(report: RoundReport) -> str:
     )
 
 
-def evidence_text(alert: Alert) -> str | None:
+def evidence_text(alert: Alert | Problem) -> str | None:
     return printable("; ".join(map(str, alert.evidence))) or None
 
 

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from flwr_nmi.findings.health import judge_health, replay_health
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Band, Health, RoundReport, Status
+from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.phrases import (
@@ -76,19 +75,17 @@ class Answer:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
 
-def about_the_run(rounds: Sequence[RoundReport], newest: RoundReport | None = None) -> list[Answer]:
-    """The run's state is read from `newest`, the log's last round, if `rounds` end earlier."""
+def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     last = rounds[-1]
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
-        *_about_run_faults(rounds),
-        Answer("Run", state_text(newest or last)),
+        *_about_run_faults(last),
         *(Answer("Old log", lacks) for lacks in [what_it_lacks(last)] if lacks),
         Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
     if last.differences:
         answers.append(Answer("The sites also seem to differ in", differences_text(last)))
-    quality = [about_the_model(rounds), *_about_the_sites(rounds)]
+    quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
         answers.append(Answer("Weakest classes", printable("; ".join(map(str, last.weak_classes)))))
@@ -132,39 +129,39 @@ def _left_out(rounds: Sequence[RoundReport]) -> str:
     return "; ".join(parts[:MOST_EXPLAINED]) + "; and more" * (len(parts) > MOST_EXPLAINED)
 
 
-def _about_run_faults(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
-    told = {
-        a.cause: (r.round, a) for r in rounds for a in r.alerts if a.kind is AlertKind.RUN_FAULT
-    }
-    for cause, since in rounds[-1].run_faults.items():
-        evidence = _dated_evidence(*told[cause]) if cause in told else None
-        yield Answer("Cause", f"{cause}, since round {since}", None, advice(cause), None, evidence)
+def _about_run_faults(last: RoundReport) -> Iterator[Answer]:
+    for problem in last.problems:
+        if problem.client is None and problem.cause and problem.confirmed:
+            text = f"{problem.cause}, since round {problem.since}"
+            yield Answer("Cause", text, None, advice(problem.cause), None, _dated_evidence(problem))
 
 
-def _dated_evidence(number: int, alert: Alert) -> str | None:
-    return (text := evidence_text(alert)) and f"in round {number}, {text}"
+def _dated_evidence(problem: Problem) -> str | None:
+    return (text := evidence_text(problem)) and f"in round {problem.as_of}, {text}"
 
 
 def about_a_client(history: ClientHistory) -> Answer | None:
-    """What is wrong with a client that needs attention, and what to try."""
-    if history.trouble is None:
+    """What is wrong with a client, or is suspected of it, and what to try."""
+    if not history.problems:
         return None
-    if (event := history.open_alert) and event.alert:
-        text, evidence = event.text, _dated_evidence(event.round, event.alert)
-        text += f" (Said in round {event.round}.)" * (event.round != history.now)
-        remedy = advice(history.cause) if history.cause or evidence else _FOR_AN_OLD_LOG
-        if history.trouble == AlertKind.CLIENT_UNDERSERVED:
-            remedy = _FOR_UNDERSERVED
+    problem = history.problems[0]
+    text, evidence = printable(problem.message), _dated_evidence(problem)
+    text += f" (Said in round {problem.as_of}.)" * (problem.as_of != history.now)
+    if problem.status:
+        remedy, evidence = _FOR_STATUS.get(problem.status, advice(None)), None
+    elif problem.kind is AlertKind.CLIENT_UNDERSERVED:
+        remedy = _FOR_UNDERSERVED
     else:
-        text = f"{show_name(history.name)}: {printable(history.last.reason or history.trouble)}."
-        remedy, evidence = _FOR_STATUS.get(history.last.status, advice(None)), None
-    return Answer(history.state, text, history.trouble, remedy, history.name, evidence)
+        remedy = advice(problem.cause) if problem.cause or evidence else _FOR_AN_OLD_LOG
+    return Answer(history.state, text, problem.term, remedy, history.name, evidence)
 
 
 def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
     name = show_name(history.name)
     if history.trouble:
         return "bad", f"{name} needs attention: {history.state}."
+    if history.problems:
+        return "unknown", f"Cannot tell: {name} is {history.state}."
     if not history.last.is_measured:
         return "unknown", f"Cannot tell: {name} was not scored in its last round."
     if history.judged_in is None:
@@ -173,9 +170,8 @@ def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
 
 
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
-    """Those of its open alert. What a client did before it recovered is among its events."""
-    event = history.open_alert
-    pairs = event.alert.classes if event and event.alert else ()
+    """Those of its open problems. What it did before it recovered is among its events."""
+    pairs = (pair for problem in history.problems for pair in problem.classes)
     return [f"{show_class(a, class_names)} as {show_class(b, class_names)}" for a, b in pairs]
 
 
@@ -216,7 +212,7 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     return Answer("Model", text, measure.term, remedy)
 
 
-def _about_the_sites(rounds: Sequence[RoundReport]) -> list[Answer]:
+def about_the_clients(rounds: Sequence[RoundReport]) -> list[Answer]:
     if (text := sites_text(rounds)) is None:
         return []
     worst = list(rounds[-1].served_worst.items())[:MOST_EXPLAINED]
@@ -242,15 +238,13 @@ class Verdict:
 def give_verdict(
     log: Log, histories: Sequence[ClientHistory], newest: RoundReport | None = None
 ) -> Verdict:
+    """The run's state is read from `newest`, the whole log's last round, if `log` ends earlier."""
     if not log.rounds:
         return Verdict(Health.CANNOT_TELL, "No round has finished yet", [])
-    *earlier, last = log.rounds
-    if last.health is None:  # the log is older than that field
-        alerts_on = log.settings.get("sensitivity") != 0
-        _, last = judge_health(replay_health(earlier), last, alerts_on)
+    last = log.judged
     reason = printable(last.health_reason or "the log gives no reason", 1_000)
-    details = _details(about_the_run(log.rounds, newest), histories)
-    return Verdict(last.health or Health.CANNOT_TELL, reason, details)
+    answers = [Answer("Run", state_text(newest or last)), *about_the_run(log.rounds)]
+    return Verdict(last.health or Health.CANNOT_TELL, reason, _details(answers, histories))
 
 
 def _details(answers: Sequence[Answer], histories: Sequence[ClientHistory]) -> list[str]:

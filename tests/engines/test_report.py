@@ -11,8 +11,8 @@ from benchmarks.validation.faults import Fault
 from benchmarks.views import synthetic_log
 from flwr_nmi import Alert, AlertKind, Band, Cause, ClientScore, Evidence, RoundReport, Status
 from flwr_nmi.cli import main
-from flwr_nmi.findings.health import HealthMemory, judge_health
 from flwr_nmi.log.reader import load_log
+from flwr_nmi.log.upgrade import upgraded
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import THRESHOLDS, utc_now
 from flwr_nmi.rounds.summary import summarize
@@ -190,13 +190,13 @@ def sound(**changes):
 
 def troubled_log(name, count, **of_round_4):
     """Three sound rounds, and a fourth with these changes."""
-    log, memory = LogWriter(name, {"settings": {}, "data": {}}), HealthMemory()
+    log, rounds = LogWriter(name, {"settings": {}, "data": {}}), []
     clients = {str(10**19 + number): sound() for number in range(count)}
     for number in range(1, 5):
         report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())
         report = replace(summarize(report, None, THRESHOLDS), **of_round_4 if number == 4 else {})
-        memory, report = judge_health(memory, report, alerts_on=True)
-        log.append(report)
+        rounds.append(upgraded(report, rounds))  # which gives it the problems that its fields list
+        log.append(rounds[-1])
     return log.path
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks.validation.watcher import Watcher
 from flwr_nmi import ClientScore, RoundReport, Status
-from flwr_nmi.findings.alerts.detector import AlertDetector
 from flwr_nmi.rounds.privacy import withhold_clients
 
 
@@ -17,7 +17,7 @@ def score(rng, drift, size=100):
 
 def run(drift, clients=8, rounds=30, size=lambda client: 100, **options):
     """`drift(client, round)` is `None` for a client that is absent."""
-    rng, detector, reports = random.Random(0), AlertDetector(**options), []
+    rng, detector, reports = random.Random(0), Watcher(**options), []
     for number in range(1, rounds + 1):
         present = {c: d for c in range(clients) if (d := drift(c, number)) is not None}
         scores = {f"c{c}": score(rng, d, size(c)) for c, d in present.items()}
@@ -52,7 +52,7 @@ def test_recovery_closes_the_alert_and_a_relapse_is_news():
 
 
 def test_a_client_that_stops_reinforcing_the_model_is_found_at_its_usual_norm():
-    rng, detector, found = random.Random(0), AlertDetector(), []
+    rng, detector, found = random.Random(0), Watcher(), []
     for number in range(1, 12):
         reversals = {f"c{c}": -0.2 if c == 1 and number >= 10 else -0.9 for c in range(8)}
         scores = {name: replace(score(rng, 1), reversal=r) for name, r in reversals.items()}
@@ -93,7 +93,7 @@ def test_everyone_moving_is_one_shift_and_nobodys_fault(clients):
 
 
 def test_without_per_client_an_alert_has_no_name_and_no_figure():
-    report = withhold_clients(run(goes_bad, name_clients=False)[9])
+    report = withhold_clients(replace(run(goes_bad)[9], health_reason=None))
     assert "c1" not in repr(report)
     assert str(report.alerts[0]).startswith("A client changed in round 10 (per_client")
 

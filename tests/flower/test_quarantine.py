@@ -26,7 +26,7 @@ from flwr_nmi import (
     read_log,
 )
 from flwr_nmi.backend.running.passes import Embedder
-from flwr_nmi.findings.alerts.detector import AlertDetector
+from flwr_nmi.findings.alerts.detector import BehaviourDetector
 from flwr_nmi.flower.limits import fewest_replies
 from flwr_nmi.flower.payloads import Payload
 from flwr_nmi.records.reports import WITHHELD
@@ -188,10 +188,10 @@ def test_a_strategy_that_gives_up_gets_every_reply():
 
 
 def test_when_the_monitor_fails_nobody_is_left_out(monkeypatch):
-    judge = AlertDetector._judge
+    judge = BehaviourDetector.observe
     monkeypatch.setattr(
-        AlertDetector,
-        "_judge",
+        BehaviourDetector,
+        "observe",
         lambda s, past, r, *a: 1 / 0 if r.round == 7 else judge(s, past, r, *a),
     )
     strategy, _ = run(flips(5), 8, strict=False)

@@ -29,7 +29,7 @@ from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.failures import failure, from_exception
 from flwr_nmi.rounds.names import Presence, name_nodes
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
-from tests.support import IMAGES, PUBLIC, net
+from tests.support import IMAGES, PUBLIC, net, untimed_log
 
 
 class Unreliable(LocalGrid):
@@ -217,7 +217,8 @@ def test_a_flood_of_layer_names_does_not_reach_the_log():
     strategy, _ = wrapped("message", model, log_dir="logs")
     start(strategy, app, model.state_dict(), 1)
     assert strategy.monitor.history[0].counts == {"incompatible": 3}
-    assert strategy.monitor.log_path.stat().st_size < 5_000
+    assert '"4999"' not in untimed_log(strategy.monitor)
+    assert strategy.monitor.log_path.stat().st_size < 8_000
 
 
 @pytest.mark.parametrize("api", ["message", "legacy"])

@@ -6,8 +6,8 @@ import pytest
 
 from flwr_nmi import Band, DriftMonitor, LogError, Status, read_log
 from flwr_nmi.log.reader import MAX_LINE, open_log
-from flwr_nmi.records.serialization import to_line
-from tests.support import PUBLIC, SAMPLE_LOG, net
+from flwr_nmi.records.serialization import to_data
+from tests.support import PUBLIC, SAMPLE_LOG, SAMPLES, is_within, net
 
 TEXT = SAMPLE_LOG.read_text()
 LINES = TEXT.splitlines(keepends=True)
@@ -19,8 +19,18 @@ def saved(text, encoding="utf-8"):
     return "run.jsonl"
 
 
-def test_format_version_1_opens_whole():
-    assert [to_line(report).decode() for report in ROUNDS] == LINES[1:]
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-problems"])
+def test_every_format_opens_whole(name):
+    path, stored = SAMPLES / f"{name}.jsonl", []
+    for line in map(json.loads, path.read_text().splitlines()[1:]):
+        stored.append(line if line.pop("update", None) is None else stored.pop() | line)
+    assert is_within(stored, [to_data(report) for report in read_log(path)])
+
+
+def test_an_old_log_gets_its_problems():
+    found = [(p.client, p.term, p.since, p.confirmed) for p in ROUNDS[-1].problems]
+    assert found == [("clinic-b", "client-changed", 5, True), ("clinic-c", "failed", 6, True)]
+    assert ROUNDS[0].problems == ()
     assert ROUNDS[-1].clients["clinic-c"].status is Status.FAILED
     assert isinstance(ROUNDS[0].calibrated_band, Band)
     assert ROUNDS[-1].ongoing == {"clinic-b": 5}

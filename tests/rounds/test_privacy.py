@@ -11,6 +11,8 @@ from flwr_nmi import (
     ClientScore,
     Difference,
     DriftMonitor,
+    Evidence,
+    Problem,
     RoundReport,
     Status,
 )
@@ -27,6 +29,19 @@ SHAPED = {
     "differences": {Difference.SIZES: "secret 0.123"},
     "groups": (("secret", "secret"),),
     "ongoing": {"secret": 1},
+    "problems": tuple(
+        Problem(
+            "secret",
+            k,
+            Cause.INPUTS,
+            1,
+            True,
+            "secret",
+            (Evidence("secret", 0.123, 0),),
+            classes=((1, 2),),
+        )
+        for k in AlertKind
+    ),
     "underserved": {"secret": 1},
 }
 

@@ -18,6 +18,7 @@ from tests.support import (
     SAMPLES,
     Federation,
     digits,
+    is_within,
     net,
     observe,
     one_round,
@@ -73,7 +74,7 @@ def test_the_state_holds_no_weights_and_shares_nothing_with_the_monitor():
     monitor = DriftMonitor(model, PUBLIC)
     observe(monitor, *one_round(model))
     text = json.dumps(monitor.state_dict())
-    monitor.state_dict()["state"]["alerts"]["baselines"].clear()
+    monitor.state_dict()["state"]["behaviour"]["baselines"].clear()
     assert json.dumps(monitor.state_dict()) == text
     assert len(text) < 20_000
 
@@ -153,26 +154,28 @@ def test_records_pickle_and_pass_through_asdict_to_json():
     assert json.loads(json.dumps(asdict(report)))["clients"]["c0"]["status"] == "ok"
 
 
-def test_a_state_of_format_1_opens_whole():
+@pytest.mark.parametrize(
+    ("version", "problems"),
+    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"})],
+)
+def test_a_state_of_every_format_opens_whole(version, problems):
     federation = Federation(digits(clients=4))
     public = TensorDataset(federation.public[:100], federation.public_labels[:100])
-    saved = json.loads((SAMPLES / "state-1.json").read_text())
+    saved = json.loads((SAMPLES / f"state-{version}.json").read_text())
     monitor = DriftMonitor(federation.model, public)
     monitor.load_state_dict(saved)
-    now = monitor.state_dict()["state"]
-    assert is_within(saved["state"], now)
-    assert now["quarantined"] == ["c1"]
-    step = federation.play(9, federation.initial, {"c1": REPORTED["label flip"]})
-    report = observe(monitor, step.start, step.end, step.updates, 9)
-    assert report.ongoing["c1"] == saved["state"]["alerts"]["episodes"]["c1"]["since"]
+    then, now = saved["state"], monitor.state_dict()["state"]
+    assert is_within(
+        {part: then[part] for part in ("roster", "quarantined", "skew", "groups")}, now
+    )
+    assert now["quarantined"]
+    before = monitor.record_missed(9, Status.NOT_MEASURABLE, "nothing came")
+    assert {problem.client for problem in before.problems} == problems
+    step = federation.play(10, federation.initial, {"c1": REPORTED["label flip"]})
+    report = observe(monitor, step.start, step.end, step.updates, 10)
+    assert report.ongoing["c1"] == before.ongoing["c1"] < 9
     assert (report.unjudged, report.skew_band is None) == (None, False)
-
-
-def is_within(old, new):
-    """Whether all that `old` holds is in `new`, which may have gained fields."""
-    if isinstance(old, dict):
-        return all(key in new and is_within(value, new[key]) for key, value in old.items())
-    return old == new
+    assert "c1" not in [alert.client for alert in report.alerts]
 
 
 def test_a_state_survives_another_json_writer():

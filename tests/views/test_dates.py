@@ -10,6 +10,7 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.phrases import show_time
 from flwr_nmi.views.verdict import about_a_client, about_the_run, confusions, label_mix
+from tests.support import as_from_an_old_log
 
 SWAP = Alert(AlertKind.CLIENT_CHANGED, "a", "a swaps.", Cause.RELABELLED, ((1, 2),))
 SCORE = ClientScore(Status.OK, nmi=0.9)
@@ -37,6 +38,7 @@ def run(rounds):
                 skew_reason="it may be wrong",
             )
         )
+    reports = as_from_an_old_log(reports)
     return reports, {history.name: history for history in client_histories(reports)}
 
 

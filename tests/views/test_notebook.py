@@ -1,6 +1,8 @@
+import re
+
 from flwr_nmi import read_log
-from flwr_nmi.records.reports import Rounds
-from tests.support import SAMPLE_LOG
+from flwr_nmi.views.notebook import Rounds
+from tests.support import SAMPLE_LOG, SAMPLES
 from tests.views.names import awkward_log
 
 
@@ -16,3 +18,9 @@ def test_names_stay_text():
     assert "&lt;img" in markup
     assert "<img" not in markup
     assert "<script" not in markup
+
+
+def test_one_report_alone_says_what_is_wrong_now():
+    last = read_log(SAMPLES / "format-2-problems.jsonl")[-1]._repr_html_()
+    (state,) = re.findall(r"<td><span>c2</span>.*?<span>([^<]*)</span></td></tr>", last)
+    assert state.endswith("since round 7, quarantined")

@@ -10,6 +10,7 @@ import pytest
 from flwr_nmi import Alert, AlertKind, Cause, ClientScore, Evidence, RoundReport, Status
 from flwr_nmi.cli import main
 from flwr_nmi.log.writer import LogWriter
+from tests.support import as_from_an_old_log
 
 VALUES = [0.1357, 0.2468, 0.4791, 0.8642, 0.9753]
 
@@ -27,9 +28,8 @@ def page_for(peers):
     )
     report = RoundReport(1, Status.OK, clients=clients, alerts=alerts, ongoing={"ours": 1})
     log = LogWriter("logs", {"settings": {}, "data": {}, "tags": {"site": "other-3"}})
-    log.append(
-        replace(report, run_faults={Cause.DIVERGED: 1}, evaluations={"other-1": {"a": 0.2468}})
-    )
+    report = replace(report, run_faults={Cause.DIVERGED: 1}, evaluations={"other-1": {"a": 0.2468}})
+    log.append(*as_from_an_old_log([report]))
     assert main(["report", "logs", "--client", "ours", "-o", "site.html"]) == 0
     page = Path("site.html").read_text()
     return page[: page.index("<style>")] + page[page.index("<main>") : page.index("</dialog>")]

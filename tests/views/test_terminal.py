@@ -16,7 +16,16 @@ from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.clients import client_histories as client_stories
 from flwr_nmi.views.console import alert_lines, round_lines
 from flwr_nmi.views.verdict import give_verdict
-from tests.support import PUBLIC, SAMPLE_LOG, digits, federate, net, observe, one_round
+from tests.support import (
+    PUBLIC,
+    SAMPLE_LOG,
+    as_from_an_old_log,
+    digits,
+    federate,
+    net,
+    observe,
+    one_round,
+)
 from tests.views.names import awkward_log
 
 GOOD = RoundReport(1, Status.OK, nmi=0.9, band=Band.IID, counts={"ok": 3})
@@ -76,7 +85,7 @@ def test_a_large_run_still_takes_few_lines(show):
     ],
 )
 def test_a_verdict_claims_no_more_than_the_log_shows(rounds, settings, headline):
-    log = Log(Path("log"), {"settings": settings}, rounds)
+    log = Log(Path("log"), {"settings": settings}, as_from_an_old_log(rounds))
     assert headline in give_verdict(log, client_stories(rounds)).headline
 
 
@@ -108,6 +117,7 @@ def test_the_clients_that_the_headline_names_are_the_ones_explained():
 
     rounds = [RoundReport(1, Status.OK, clients=broken("z"))]
     rounds.append(RoundReport(2, Status.OK, clients=broken("a", "b", "c", "z")))
+    rounds = as_from_an_old_log(rounds)
     verdict = give_verdict(Log(Path("log"), {"settings": {}}, rounds), client_stories(rounds))
     named = re.findall(r"(\w) since round", verdict.headline)
     assert named == [line[0] for line in verdict.details if "not fit" in line] == ["z", "a", "b"]

@@ -156,7 +156,7 @@ class PrefixCache:
         needed: list[bool],
         frozen: Tensors,
     ) -> Embedding:
-        # Clients may to_plain different shares of one model. Another model's tapes are of no use.
+        # Clients may freeze different layers. Keep the recordings whose frozen weights match these.
         others = ((c, r) for c, r in self._recordings.items() if c != prefix)
         self._recordings = {c: r for c, r in others if same(frozen, frozen | r.weights)}
         room = min([_BYTES_FOR_ACTIVATIONS, *(r.cache.room for r in self._recordings.values())])

@@ -5,23 +5,18 @@ convergence nor which clients were sampled makes a client stand out.
 """
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
-from flwr_nmi.findings.client_table import ClientTable, RowLimits
+from flwr_nmi.findings.client_table import ALL_CLIENTS, ClientTable
 from flwr_nmi.metrics.arrays import Floats, Mask
-from flwr_nmi.metrics.profile import FLOW_CELLS
-
-LIMITS = RowLimits(returning=10_000, newcomers=1_000)
 
 _COMMON_ROUNDS = 10
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
-_BY_READING = ("level", "setting", "turns", "scatter", "latest")
-_KEPT_OF_FORMAT_1 = [*range(8), 9, 15, 17]
 
 MAD_TO_SD = 1.4826
 _SLOPE_POINTS = 24
@@ -35,20 +30,6 @@ class Baselines:
     common: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     noise: Floats = field(default_factory=lambda: USUAL_NOISE)
 
-    def upgraded(self) -> "Baselines":
-        """A state of format 1 has eight more readings, and a flow for any number of classes."""
-        if len(self.noise) == len(NAMES):
-            return self
-        columns = {
-            name: column[:, _KEPT_OF_FORMAT_1] if name in _BY_READING else column
-            for name, column in self.clients.columns.items()
-            if name != "flow" or column[0].size <= FLOW_CELLS
-        }
-        common = {name: levels for name, levels in self.common.items() if name in NAMES}
-        return Baselines(
-            replace(self.clients, columns=columns), common, self.noise[_KEPT_OF_FORMAT_1]
-        )
-
 
 class ZScores:
     """One round against the baselines. Each array has shape (n_clients, len(NAMES)).
@@ -61,7 +42,9 @@ class ZScores:
     turns : how many turns the client's own level rests on
     """
 
-    def __init__(self, past: Baselines, readings: Readings, suspects: Container[str]) -> None:
+    def __init__(
+        self, past: Baselines, readings: Readings, suspects: Container[str | None]
+    ) -> None:
         self._past, self.readings = past, readings
         names, clients = readings.names, past.clients
         self._level = clients.recall("level", names, _WIDTH)
@@ -109,7 +92,7 @@ class ZScores:
         }
         columns = {name: column.astype(np.float32) for name, column in columns.items()}
         columns |= self._class_profiles(trusted, renewed)
-        clients = self._past.clients.written(number, self.readings.names, LIMITS, **columns)
+        clients = self._past.clients.written(number, self.readings.names, ALL_CLIENTS, **columns)
 
         common = dict(self._past.common)
         for name, level in zip(NAMES, self.common.tolist(), strict=True):
@@ -139,7 +122,7 @@ class ZScores:
         noise: Floats = np.sqrt(variance + (th.LEAST_NOISE * USUAL_NOISE) ** 2)
         return noise
 
-    def _against_peers(self, is_trusted: Mask, suspects: Container[str]) -> Floats:
+    def _against_peers(self, is_trusted: Mask, suspects: Container[str | None]) -> Floats:
         clients, present = self._past.clients, set(self.readings.names)
         recent = clients.names[-th.MOST_PEERS :]
         absent = [name for name in recent if name not in present and name not in suspects]

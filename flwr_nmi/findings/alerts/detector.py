@@ -1,4 +1,4 @@
-"""Read each round's scores and raise the alerts. It only reports; training is not changed."""
+"""Watch how each client behaves: against its own past, its peers and the public labels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,217 +9,261 @@ from typing import Any
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.alerts import sentences
-from flwr_nmi.findings.alerts.baselines import ZScores
-from flwr_nmi.findings.alerts.diagnosis import Diagnosis
-from flwr_nmi.findings.alerts.episodes import Episode, Transition, follow
-from flwr_nmi.findings.alerts.memory import AlertMemory
+from flwr_nmi.findings.alerts.baselines import Baselines, ZScores
+from flwr_nmi.findings.alerts.diagnosis import Diagnosis, diagnose
 from flwr_nmi.findings.alerts.missing_classes import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
-from flwr_nmi.findings.alerts.sentences import typical
-from flwr_nmi.findings.alerts.shifts import find_shift
+from flwr_nmi.findings.alerts.score import Alarm
+from flwr_nmi.findings.alerts.shifts import Figures, observe_shift, surprise, typical
 from flwr_nmi.findings.alerts.turns import TurnVerdict, allowance_for_noise, judge_turns
-from flwr_nmi.findings.finding import Finding
+from flwr_nmi.findings.checks.replies import CHECKS, REPLIES
+from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.causes import BY_BEHAVIOUR, Cause
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, ClientScore, RoundReport, Status
-from flwr_nmi.settings import Settings
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.causes import symptom
+from flwr_nmi.records.reports import AlertKind, Check, ClientScore, RoundReport, Status
+from flwr_nmi.runtime.text import sentence, show_class, show_name
+from flwr_nmi.tracker import Observation, Track, Tracker
 
-_HIGHEST_LEVEL = 1e6  # for an alert that is rebuilt from a log, so that no turn seems worse
-
-Clients = Mapping[str, ClientScore]
+_MOST_CHANGES = 2  # of labels, in one sentence
 
 
-@dataclass
-class AlertDetector:
-    """Call `review` with each round in turn.
+@dataclass(frozen=True)
+class BehaviourMemory:
+    """`accepted` clients stand apart for a harmless reason."""
 
-    Parameters
-    ----------
-    sensitivity : float
-        Divides every threshold. 0 turns alerts off.
-    name_clients : bool
-        If false, alerts will lose their cause, so none is repeated when that becomes clear.
-    class_names : sequence of str
-    memory : AlertMemory
-        The rounds so far. `review` puts a new one in its place, and never changes the old.
-    """
+    baselines: Baselines = field(default_factory=Baselines)
+    diagnoses: Mapping[str, Diagnosis] = field(default_factory=dict)
+    accepted: tuple[str, ...] = ()
+    figures: Figures = field(default_factory=dict)
+    reference: str | None = None
+    prior: Floats | None = None
+    rounds: int = 0
 
+
+@dataclass(frozen=True)
+class BehaviourDetector:
+    """`sensitivity` divides every threshold. With `run_is_suspect`, nothing is confirmed."""
+
+    tracker: Tracker
     sensitivity: float = 1.0
-    name_clients: bool = True
     class_names: Sequence[str] = ()
-    memory: AlertMemory = field(default_factory=AlertMemory)
+    run_is_suspect: bool = False
 
-    def review(self, report: RoundReport, profiles: Profiles | None = None) -> RoundReport:
-        """The report with its new alerts, those still open, and those that have ended.
-
-        A client that is in `report.ongoing` already has been explained by a named check.
-        """
-        explained = report.ongoing
-        memory = self.memory if self.sensitivity else replace(self.memory, episodes={})
-        memory = replace(memory, baselines=memory.baselines.upgraded())
-        if clients := _comparable(report, memory.reference):
-            memory, report = self._judge(memory, report, clients, profiles or Profiles())
-        if report.clients:
-            memory, report = _close_for_departed(memory, report)
-        ongoing = {name: episode.since for name, episode in memory.open.items()} | {**explained}
-        recovered = tuple(name for name in dict.fromkeys(report.recovered) if name not in ongoing)
-        report = replace(report, recovered=recovered)
-        is_known = ongoing or (self.sensitivity and clients and not report.unjudged)
-        report = replace(report, ongoing=ongoing, open_alerts=len(ongoing) if is_known else None)
-        self.memory = memory
-        return report
-
-    def recall(self, report: RoundReport) -> None:
-        """Learn from a logged round. The open alerts are taken from the log, not found anew."""
-        told = {name: episode.told for name, episode in self.memory.open.items()}
-        told |= {alert.client: alert.cause for alert in report.alerts if alert.client}
-        self.review(replace(report, ongoing={}))
-        found = self.memory.open
-        episodes = {
-            name: _as_logged(found.get(name), since, told.get(name), name in report.quarantined)
-            for name, since in report.ongoing.items()
-            if name != WITHHELD
+    def observe(
+        self, past: BehaviourMemory, report: RoundReport, profiles: Profiles
+    ) -> Observed[BehaviourMemory]:
+        if not (clients := _comparable(report, past.reference)):
+            return past, report, []
+        suspects = {
+            t.last.client
+            for t in self.tracker.tracks
+            if t.last.check == Check.BEHAVIOUR or (t.is_open and t.last.check in CHECKS)
         }
-        self.memory = replace(self.memory, episodes=episodes)
-
-    def _judge(
-        self,
-        past: AlertMemory,
-        report: RoundReport,
-        clients: Clients,
-        profiles: Profiles,
-    ) -> tuple[AlertMemory, RoundReport]:
         readings = read(clients, profiles.clients, past.baselines.clients)
-        z_scores = ZScores(past.baselines, readings, suspects={*past.episodes, *report.ongoing})
-        strictness = self._strictness(len(clients), past.rounds)
+        z_scores = ZScores(past.baselines, readings, suspects)
         pairs = {name: own for name, own in profiles.pairs.items() if name in clients}
+        strictness = self._strictness(len(clients), past.rounds)
         turns = judge_turns(z_scores, pairs, strictness, past.rounds) if self.sensitivity else {}
-        episodes, events = _follow_all(past, report, turns, profiles)
-
+        observations, diagnoses = self._observe_clients(past, turns, profiles, report.round)
         memory = replace(
-            _learn(past, z_scores, episodes, events, report.round),
+            self._learn(past, z_scores, observations, report.round),
+            diagnoses=diagnoses,
             figures=typical(clients.values()),
             reference=report.reference if report.status is Status.OK else past.reference,
-            prior=usual_prior(past.prior, profiles.prior, is_calm=not past.episodes),
+            prior=usual_prior(past.prior, profiles.prior, is_calm=not suspects),
         )
-        memory, shifts = self._find_shift(past, memory, z_scores, report.round)
-        return memory, replace(
-            report,
-            alerts=(*report.alerts, *shifts, *self._alerts(memory, report.round, events, turns)),
-            recovered=(
-                *report.recovered,
-                *(n for n, e in events.items() if e is Transition.RECOVERED),
-            ),
-            unjudged=_why_unjudged(memory, turns) if self.sensitivity else None,
-        )
-
-    def _find_shift(
-        self, past: AlertMemory, memory: AlertMemory, z_scores: ZScores, number: int
-    ) -> tuple[AlertMemory, list[Alert]]:
-        names = z_scores.readings.names
-        if not self.sensitivity or sum(name not in past.episodes for name in names) < 2:
-            return memory, []
-        measured = compress(NAMES, np.isfinite(z_scores.common))
-        common = {name: memory.baselines.common[name] for name in measured}
-        shift, evidence = find_shift(
-            past.shift, common, allowance_for_noise(z_scores) / self.sensitivity
-        )
-        memory = replace(memory, shift=shift)
-        if evidence is None:
-            return memory, []
-        return memory, [
-            sentences.shifted(number, len(names), memory.figures, past.figures, evidence)
-        ]
+        if not self.sensitivity:
+            return memory, report, self.tracker.dismissed((Check.BEHAVIOUR, Check.SHIFT))
+        if len(clients.keys() - suspects) >= 2:
+            observations.append(self._observe_shift(past, memory, z_scores, report.round))
+        unjudged = _why_unjudged(memory, turns)
+        report = replace(report, unjudged=unjudged, open_alerts=None if unjudged else 0)
+        return memory, report, observations
 
     def _strictness(self, clients: int, rounds: int) -> float:
         turns = clients * max(rounds, th.USUAL_ROUNDS)
         allowance = 1 + th.STRICTER_BY * math.log(max(turns / th.USUAL_TURNS, 1))
         return allowance / (self.sensitivity or 1)
 
-    def _alerts(
+    def _observe_clients(
         self,
-        memory: AlertMemory,
-        number: int,
-        events: Mapping[str, Transition],
+        past: BehaviourMemory,
         turns: Mapping[str, TurnVerdict],
-    ) -> list[Alert]:
+        profiles: Profiles,
+        number: int,
+    ) -> tuple[list[Observation], dict[str, Diagnosis]]:
         """The highest level first."""
-        news = (
-            (Transition.OPENED, Transition.EXPLAINED) if self.name_clients else (Transition.OPENED,)
+        tracks, observations = self.tracker.of_check(Check.BEHAVIOUR), []
+        diagnoses = {name: past.diagnoses[name] for name in tracks if name in past.diagnoses}
+        explained = {seen.client for seen in self.tracker.confirmed if seen.check in CHECKS}
+        for name, turn in turns.items():
+            if name in past.accepted:
+                turn = replace(turn, outlier=None)
+            is_mixed_up = turn.fails_the_labels and turn.labels and turn.labels.pair
+            if turn.suspicion and not is_mixed_up and restores_classes(name, profiles, past.prior):
+                harmless = replace(turn.suspicion, harm=0.0)
+                turn = replace(turn, suspicion=harmless, outlier=None, labels=None)
+                if name in diagnoses:
+                    diagnoses[name] = replace(diagnoses[name], harm=0.0)
+            track = tracks.get(name)
+            step = _go_on if track and track.is_open else _begin
+            seen, diagnosis = step(name, track, diagnoses.get(name), turn, number)
+            if seen and diagnosis:
+                diagnoses[name] = diagnosis
+                since = track.since if track else number
+                seen = _described(seen, diagnosis, turn, since, number, self.class_names)
+                seen = replace(seen, confirmed=not (self.run_is_suspect or name in explained))
+            observations += [seen] if seen else []
+        return sorted(observations, key=lambda seen: -seen.level), diagnoses
+
+    def _learn(
+        self,
+        past: BehaviourMemory,
+        z_scores: ZScores,
+        observations: Sequence[Observation],
+        number: int,
+    ) -> BehaviourMemory:
+        """Add the round to the baselines of all who are not under suspicion after it."""
+        names, before = z_scores.readings.names, self.tracker.of_check(Check.BEHAVIOUR)
+        after = self.tracker.update(RoundReport(number, Status.OK), observations)[0].of_check(
+            Check.BEHAVIOUR
         )
-        found = {name: memory.episodes[name] for name, event in events.items() if event in news}
-        return [
-            sentences.about_client(name, episode, number, turns[name], self.class_names)
-            for name, episode in sorted(found.items(), key=lambda item: -item[1].level)
-            if not episode.is_explained
-        ]
+        normal = [seen.client or "" for seen in observations if seen.ending == "accepted"]
+        ended = (name for name, track in before.items() if track.is_open and name not in after)
+        renewed = {*normal, *(name for name in ended if _has_no_usable_past(before[name], number))}
+        is_trusted = np.array([name not in after for name in names])
+        baselines = z_scores.learned(
+            past.rounds, is_trusted, np.array([name in renewed for name in names])
+        )
+        accepted = tuple(
+            n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients
+        )
+        return replace(past, baselines=baselines, accepted=accepted, rounds=past.rounds + 1)
+
+    def _observe_shift(
+        self, past: BehaviourMemory, memory: BehaviourMemory, z_scores: ZScores, number: int
+    ) -> Observation:
+        measured = compress(NAMES, np.isfinite(z_scores.common))
+        rise = surprise({name: memory.baselines.common[name] for name in measured})
+        strictness = allowance_for_noise(z_scores) / self.sensitivity
+        track = self.tracker.get(None, Check.SHIFT)
+        seen = observe_shift(track, number, rise, strictness, memory.figures, past.figures)
+        return replace(seen, confirmed=not self.run_is_suspect)
 
 
-def _follow_all(
-    past: AlertMemory, report: RoundReport, turns: Mapping[str, TurnVerdict], profiles: Profiles
-) -> tuple[dict[str, Episode], dict[str, Transition]]:
-    episodes, events = dict(past.episodes), {}
-    for name, turn in turns.items():
-        if name in past.accepted:
-            turn = replace(turn, outlier=None)
-        is_mixed_up = turn.fails_the_labels and turn.labels and turn.labels.pair
-        if turn.suspicion and not is_mixed_up and restores_classes(name, profiles, past.prior):
-            harmless = replace(turn.suspicion, harm=0.0)
-            turn = replace(turn, suspicion=harmless, outlier=None, labels=None)
-            if name in episodes:
-                episodes[name] = _harmless(episodes[name])
-        episode, events[name] = follow(episodes.pop(name, None), report.round, turn)
-        if episode and name in report.ongoing:
-            episode = replace(episode, is_open=True, is_explained=True)
-        if episode:
-            episodes[name] = episode
-    return episodes, events
+Step = tuple[Observation | None, Diagnosis | None]  # a diagnosis only if something was found
 
 
-def _harmless(episode: Episode) -> Episode:
-    return replace(episode, diagnosis=replace(episode.diagnosis, harm=0.0))
+def _begin(
+    name: str, track: Track | None, before: Diagnosis | None, turn: TurnVerdict, number: int
+) -> Step:
+    raised = [a for a in (turn.changed, turn.outlier, turn.by_labels) if a and a.level > 1]
+    if not raised or turn.suspicion is None:
+        return Observation(name, Check.BEHAVIOUR) if track else None, None
+    had_sound_turns = raised[0] is turn.by_labels and turn.earlier_turns >= th.SOUND_TURNS
+    has_changed = raised[0] is turn.changed or had_sound_turns
+    kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
+    diagnosis = replace(diagnose(before, turn.suspicion), by_labels=turn.fails_the_labels)
+    seen = Observation(name, Check.BEHAVIOUR, max(alarm.level for alarm in raised), kind)
+    seen = replace(seen, cause=diagnosis.cause, turns_to_open=min(a.turns_to_open for a in raised))
+    return seen, replace(diagnosis, harm=1.0) if diagnosis.by_labels else diagnosis
 
 
-def _learn(
-    past: AlertMemory,
-    z_scores: ZScores,
-    episodes: Mapping[str, Episode],
-    events: Mapping[str, Transition],
+def _go_on(
+    name: str, track: Track | None, before: Diagnosis | None, turn: TurnVerdict, number: int
+) -> Step:
+    """A further suspect turn may show the cause, or that the client does no harm."""
+    assert track
+    by_labels, told = bool(before and before.by_labels), track.last.cause
+    if (alarm := _alarm_of_today(track, by_labels, turn, number)) is None:
+        return None, None
+    if alarm.level < th.CALM or turn.suspicion is None:
+        is_unmended = by_labels and turn.labels is not None and not turn.labels.is_mended
+        is_calm = alarm.level < th.CALM and not is_unmended
+        return Observation(name, Check.BEHAVIOUR) if is_calm else None, None
+    is_far_worse = alarm.alerts_at_once and alarm.level > th.ESCALATION * max(track.last.level, 1)
+    if is_far_worse and not track.last.is_harmful:  # a mild change must not hide a fault
+        return _begin(name, None, None, turn, number)
+    diagnosis = diagnose(before, turn.suspicion)
+    diagnosis = replace(diagnosis, by_labels=by_labels or turn.fails_the_labels)
+    cause = diagnosis.cause or told
+    is_cleared = turn.labels is not None and turn.labels.is_good and not diagnosis.is_harmful
+    if diagnosis.by_labels:
+        diagnosis = replace(diagnosis, harm=1.0) if turn.labels else diagnosis
+        # A cause that the labels have shown stands, and no harmless one can explain them.
+        if (by_labels and told) or (cause and not cause.is_harmful):
+            cause = told
+    elif (diagnosis.is_benign or is_cleared) and diagnosis.turns >= th.TURNS_TO_BE_NORMAL:
+        return Observation(name, Check.BEHAVIOUR, ending="accepted"), None
+    return Observation(name, Check.BEHAVIOUR, alarm.level, track.last.kind, cause=cause), diagnosis
+
+
+def _has_no_usable_past(track: Track, number: int) -> bool:
+    """Ignore the baseline if it may include the fault, or has been frozen for too long."""
+    return track.last.kind is AlertKind.CLIENT_OUTLIER or number - track.since >= th.STALE_ROUNDS
+
+
+def _alarm_of_today(track: Track, by_labels: bool, turn: TurnVerdict, number: int) -> Alarm | None:
+    """A client is set against its own past only while that is fresh, and was sound."""
+    if by_labels and turn.labels:
+        return turn.labels.alarm
+    alarm = turn.changed or turn.outlier
+    if turn.outlier and track.last.kind is AlertKind.CLIENT_OUTLIER:
+        alarm = turn.outlier
+    elif turn.outlier and turn.changed and _has_no_usable_past(track, number):
+        # It must still stand apart from its peers, by as much as a change needs.
+        level = turn.outlier.level * th.AGAINST_ITS_PEERS[0] / th.AGAINST_ITS_PAST[0]
+        alarm = replace(turn.outlier, level=min(level, turn.changed.level))
+    return max(filter(None, (alarm, turn.by_labels)), key=lambda each: each.level, default=None)
+
+
+def _described(
+    seen: Observation,
+    diagnosis: Diagnosis,
+    turn: TurnVerdict,
+    since: int,
     number: int,
-) -> AlertMemory:
-    """Add the round to the baselines of all who are not under suspicion."""
-    names = z_scores.readings.names
-    normal = [name for name, event in events.items() if event is Transition.BECAME_NORMAL]
-    recovered = (name for name, event in events.items() if event is Transition.RECOVERED)
-    unusable = [name for name in recovered if past.episodes[name].has_no_usable_past(number)]
-    is_trusted = np.array([name not in episodes for name in names])
-    is_renewed = np.array([name in normal or name in unusable for name in names])
-    baselines = z_scores.learned(past.rounds, is_trusted, is_renewed)
-    accepted = tuple(n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
+    class_names: Sequence[str],
+) -> Observation:
+    """What seems wrong, and then the measurement of round `number` that shows it."""
+    classes = diagnosis.classes if seen.cause is diagnosis.cause else ()
+    what = _relabelling(classes, class_names) if classes else symptom(seen.cause)
+    if seen.cause is None and diagnosis.by_labels:
+        what = "its labels or its inputs seem to be wrong"
+    how = (
+        "changed in"
+        if seen.kind is AlertKind.CLIENT_CHANGED
+        else "stands apart from its peers since"
+    )
+    message = f"{show_name(seen.client or '')} {how} round {since}: {what}."
+    if evidence := turn.strongest.evidence if turn.strongest else ():
+        first, labels = evidence[0], turn.labels
+        figure = f"the {first.name} is {first.value:z.3g}, where {first.expected:g} is usual"
+        if labels and evidence is labels.alarm.evidence:
+            pair = " from ".join(show_class(label, class_names) for label in labels.pair or ())
+            told = f"{pair or 'its own classes apart'} with an AUC of {first.value:.2f}"
+            figure = f"its model tells {told}, where a sound one reaches {first.expected:.2f}"
+        message += " " + sentence(figure if number == since else f"in round {number}, {figure}")
     return replace(
-        past, baselines=baselines, episodes=episodes, accepted=accepted, rounds=past.rounds + 1
+        seen, message=message, evidence=evidence, classes=classes, is_harmful=diagnosis.is_harmful
     )
 
 
-def _close_for_departed(
-    memory: AlertMemory, report: RoundReport
-) -> tuple[AlertMemory, RoundReport]:
-    """Close what is open for a client that has left."""
-    present = {name: s for name, s in report.clients.items() if s.status is not Status.FAILED}
-    attendance = memory.attendance.after(list(present))
-    broken = [name for name in memory.broken if name not in present]
-    broken += [name for name, score in present.items() if score.status.is_fault]
-    gone = set(attendance.who_left([*memory.episodes, *broken]))
-    departed = tuple(sorted(gone & {*memory.open, *broken}))
-    episodes = {name: episode for name, episode in memory.episodes.items() if name not in gone}
-    still_broken = tuple(name for name in broken if name not in gone)
-    memory = replace(memory, attendance=attendance, episodes=episodes, broken=still_broken)
-    return memory, replace(report, departed=(*report.departed, *departed))
+def _relabelling(pairs: Sequence[tuple[int, int]], class_names: Sequence[str]) -> str:
+    changes = []
+    for place, (old, new) in enumerate(pairs):
+        first, second = show_class(old, class_names), show_class(new, class_names)
+        if (new, old) not in pairs:
+            changes.append(f"label {first} as {second}")
+        elif (new, old) not in pairs[:place]:
+            changes.append(f"swap {first} and {second}")
+    more = ", among others" if len(changes) > _MOST_CHANGES else ""
+    return f"it seems to {', and to '.join(changes[:_MOST_CHANGES])}{more}"
 
 
-def _why_unjudged(memory: AlertMemory, turns: Mapping[str, TurnVerdict]) -> str | None:
+def _why_unjudged(memory: BehaviourMemory, turns: Mapping[str, TurnVerdict]) -> str | None:
     if memory.rounds < th.FIRST_VERDICT:
         return f"it takes {th.FIRST_VERDICT} scored rounds to judge the clients"
     if len(turns) == 1 and len(memory.baselines.clients.names) == 1:
@@ -229,7 +273,7 @@ def _why_unjudged(memory: AlertMemory, turns: Mapping[str, TurnVerdict]) -> str 
     return None
 
 
-def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
+def _comparable(report: RoundReport, usual_reference: str | None) -> dict[str, ClientScore]:
     """The measured clients, less any signal against another reference than the usual one."""
     is_usual = usual_reference in (None, report.reference)
     apart = report.scored_apart if is_usual else report.clients
@@ -241,37 +285,21 @@ def _comparable(report: RoundReport, usual_reference: str | None) -> Clients:
     }
 
 
-def _as_logged(found: Episode | None, since: int, told: Cause | None, is_harmful: bool) -> Episode:
-    unknown = Diagnosis(turns=2, chances=np.zeros(len(BY_BEHAVIOUR)), harm=0.0, new_flow=None)
-    episode = found or Episode(
-        AlertKind.CLIENT_CHANGED, since, _HIGHEST_LEVEL, unknown, is_open=True
+def _find(
+    memory: BehaviourMemory, now: Measurements, report: RoundReport
+) -> Observed[BehaviourMemory]:
+    is_suspect = bool(now.tracker.root_causes or REPLIES.memory_in(now.memories).common)
+    detector = BehaviourDetector(
+        now.tracker, now.settings.sensitivity, now.settings.class_names, is_suspect
     )
-    diagnosis = replace(episode.diagnosis, harm=1.0) if is_harmful else episode.diagnosis
-    return replace(episode, since=since, diagnosis=diagnosis, told=told)
+    return detector.observe(memory, report, now.profiles)
 
 
-def _find_alerts(
-    memory: AlertMemory, now: Measurements, report: RoundReport
-) -> tuple[AlertMemory, RoundReport]:
-    settings = now.settings
-    sensitivity = 0 if now.run_is_at_fault else settings.sensitivity  # no site's data is blamed
-    detector = AlertDetector(sensitivity, settings.per_client, settings.class_names, memory)
-    report = detector.review(report, now.profiles)
-    return detector.memory, report
-
-
-def _replay(memory: AlertMemory, settings: Settings, report: RoundReport) -> AlertMemory:
-    detector = AlertDetector(settings.sensitivity, memory=memory)
-    detector.recall(report)
-    return detector.memory
-
-
-ALERTS = Finding(
-    "alerts",
-    "check for alerts",
-    AlertMemory,
-    _find_alerts,
+BEHAVIOUR = Finding(
+    "behaviour",
+    "watch the clients",
+    BehaviourMemory,
+    _find,
     before_aggregation=True,
     decides_health=True,
-    replay=_replay,
 )

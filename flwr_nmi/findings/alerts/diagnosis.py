@@ -17,13 +17,17 @@ _IS_BENIGN = np.array([cause.is_benign for cause in BY_BEHAVIOUR])
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """The means of a client's last few `Suspicion`s, and the latest `relabelled` classes."""
+    """The means of a client's last few `Suspicion`s, and the latest `relabelled` classes.
+
+    A fault that was shown `by_labels` lasts until they clear the client.
+    """
 
     turns: int
     chances: Floats
     harm: float
     new_flow: Floats | None
     relabelled: tuple[tuple[int, int], ...] = ()
+    by_labels: bool = False
 
     @property
     def cause(self) -> Cause | None:
@@ -59,6 +63,7 @@ def diagnose(before: Diagnosis | None, suspicion: Suspicion) -> Diagnosis:
         (1 - share) * before.harm + share * suspicion.harm,
         flow.astype(np.float16) if flow is not None and flow.size <= FLOW_CELLS else None,
         relabelled[:_MOST_PAIRS],
+        before.by_labels,
     )
 
 

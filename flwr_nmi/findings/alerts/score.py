@@ -21,6 +21,10 @@ class Alarm:
     alerts_at_once: bool
     evidence: tuple[Evidence, ...] = ()
 
+    @property
+    def turns_to_open(self) -> int:
+        return 1 if self.alerts_at_once else 2
+
 
 @dataclass(frozen=True)
 class Thresholds:

@@ -1,8 +1,7 @@
 """Notice when most clients move at once, which no comparison between them can show."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from statistics import median
 
@@ -10,35 +9,47 @@ from flwr_nmi import thresholds as th
 from flwr_nmi.findings.alerts.baselines import MAD_TO_SD
 from flwr_nmi.findings.alerts.score import Thresholds
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import Evidence
-
-SHIFTED = Thresholds(*th.SHIFTED)
+from flwr_nmi.records.reports import AlertKind, Check, ClientScore, Evidence
+from flwr_nmi.tracker import Observation, Track
 
 _ROUNDS_BEFORE = 3
-_QUIET_ROUNDS = 5  # after an alert, while the new level settles
+
+Figures = Mapping[str, float]  # the clients' median of each signal that a sentence quotes
 
 
-@dataclass(frozen=True)
-class ShiftMemory:
-    is_doubted: bool = False
-    quiet_rounds: int = 0
+def typical(scores: Collection[ClientScore]) -> Figures:
+    quoted = (signal.name for signal in SIGNALS if signal.quote)
+    found = {name: [v for s in scores if (v := getattr(s, name)) is not None] for name in quoted}
+    return {name: median(values) for name, values in found.items() if values}
 
 
-def find_shift(
-    memory: ShiftMemory, common: Mapping[str, Sequence[float]], strictness: float
-) -> tuple[ShiftMemory, Evidence | None]:
-    """`common` holds the last rounds' levels of each signal that this round has measured."""
-    if memory.quiet_rounds:
-        return ShiftMemory(quiet_rounds=memory.quiet_rounds - 1), None
-    needed = SHIFTED.if_repeated if memory.is_doubted else SHIFTED.at_once
-    rise = surprise(common) / strictness
-    if rise > needed:
-        evidence = Evidence("z-score of the common drift", rise * strictness, 0)
-        return ShiftMemory(quiet_rounds=_QUIET_ROUNDS), evidence
-    return ShiftMemory(is_doubted=rise > SHIFTED.if_repeated), None
+def observe_shift(
+    track: Track | None, number: int, rise: float, strictness: float, now: Figures, before: Figures
+) -> Observation:
+    """A jump is told once, and is not looked for again until the new level has settled."""
+    alarm = Thresholds(*th.SHIFTED).alarm(rise / strictness)
+    if alarm.level <= 1 or (track and track.is_open):
+        return Observation(None, Check.SHIFT)
+    figures = ", ".join(
+        f"{s.title} {s.quote(now[s.name])} (before {s.quote(before[s.name])})"
+        for s in SIGNALS
+        if s.quote and s.name in now and s.name in before
+    )
+    since = track.since if track else number
+    return Observation(
+        None,
+        Check.SHIFT,
+        alarm.level,
+        AlertKind.FEDERATION_SHIFTED,
+        f"Most clients moved at once in round {since}: median {figures}.",
+        (Evidence("z-score of the common drift", rise, 0),),
+        turns_to_open=alarm.turns_to_open,
+        turns_to_close=th.SHIFT_ROUNDS,
+    )
 
 
 def surprise(common: Mapping[str, Sequence[float]]) -> float:
+    """`common` holds the last rounds' levels of each signal that this round has measured."""
     rises: dict[bool, list[float]] = {True: [], False: []}
     for signal in SIGNALS:
         levels = common.get(signal.name, ())

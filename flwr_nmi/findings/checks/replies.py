@@ -1,23 +1,44 @@
 """Checks on each client's reply: its count, its statistics, its size and where it started from."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.failures import ATTENDANCE
+from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Evidence
-
-Found = Iterator[tuple[str, Fault]]
+from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
+from flwr_nmi.runtime.text import show_name
+from flwr_nmi.tracker import CERTAIN, Observation
 
 _TINY = 1e-30
 
 
+@dataclass(frozen=True)
+class Fault:
+    """`text` says what is wrong, with its figure. It counts once it shows `turns` times running.
+
+    With `is_harmful`, the client's reply spoils the average.
+    """
+
+    cause: Cause
+    text: str
+    evidence: tuple[Evidence, ...]
+    turns: int = 1
+    is_harmful: bool = False
+
+
+Found = Iterator[tuple[str, Fault | None]]  # a client that could not be checked is left out
+
+
 def count_is_impossible(now: Measurements) -> Found:
+    yield from ((name, None) for name in now.replies.offered)
     for name, claim in now.replies.impossible_counts.items():
         text = f"it reports {claim:g} examples, which spoils a weighted average"
         evidence = (Evidence("replies whose num-examples is no count", 1, 0),)
@@ -25,9 +46,9 @@ def count_is_impossible(now: Measurements) -> Found:
 
 
 def inputs_are_far_larger(now: Measurements) -> Found:
-    """The first BatchNorm layer's variance is a site's own measure of its inputs' scale.
+    """The first BatchNorm layer's variance is a client's own measure of its inputs' scale.
 
-    A site that takes few steps keeps much of the starting model's, so it must exceed that too.
+    A client that takes few steps keeps much of the starting model's, so it must exceed that too.
     """
     updates = now.updates
     if updates is None or len(updates.names) < 2 or not len(updates.start_sample.variances):
@@ -36,13 +57,15 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
-        if variance > max(th.FAR_LARGER * usual, start):
-            text = (
-                "its inputs seem to be on another scale, as the variance in its first BatchNorm "
-                f"layer is {variance / usual:,.0f} times its peers'"
-            )
-            evidence = (Evidence("variance in the first BatchNorm layer", variance, usual),)
-            yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
+        if variance <= max(th.FAR_LARGER * usual, start):
+            yield name, None
+            continue
+        text = (
+            "its inputs seem to be on another scale, as the variance in its first BatchNorm "
+            f"layer is {variance / usual:,.0f} times its peers'"
+        )
+        evidence = (Evidence("variance in the first BatchNorm layer", variance, usual),)
+        yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
 
 
 def started_from_a_new_model(now: Measurements) -> Found:
@@ -50,11 +73,9 @@ def started_from_a_new_model(now: Measurements) -> Found:
     if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
         return
     for name, reply in zip(updates.names, updates.replies, strict=True):
-        alike, is_large = (
-            cosine(reply, updates.start),
-            norm(reply) > th.BLOWN_UP * norm(updates.start),
-        )
-        if alike < th.UNRELATED and reply.any() and not is_large:
+        if (alike := cosine(reply, updates.start)) >= th.UNRELATED:
+            yield name, None
+        elif 0 < norm(reply) <= th.BLOWN_UP * norm(updates.start):
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -67,58 +88,176 @@ def weights_blow_up(now: Measurements) -> Found:
     if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
         return
     for name, reply in zip(updates.names, updates.replies, strict=True):
-        if (growth := norm(reply) / norm(updates.start)) > th.BLOWN_UP:
-            text = f"local training blows up, and makes the weights {growth:.3g} times as large"
-            evidence = (Evidence("growth of the weights in one round", growth, 1),)
-            yield name, Fault(Cause.DIVERGED, text, evidence, is_harmful=True)
+        if (growth := norm(reply) / norm(updates.start)) <= th.BLOWN_UP:
+            yield name, None
+            continue
+        text = f"local training blows up, and makes the weights {growth:.3g} times as large"
+        evidence = (Evidence("growth of the weights in one round", growth, 1),)
+        yield name, Fault(Cause.DIVERGED, text, evidence, is_harmful=True)
 
 
 def started_from_its_own_model(now: Measurements) -> Found:
-    """Under skew a sound client also returns to where it was, but it does not drift away."""
+    """Under skew a sound client also returns to where it was, but it does not drift away.
+
+    Once the problem is confirmed, only where its weights lie can close it.
+    """
     updates, last_start = now.updates, now.recent.last_start
     if updates is None or last_start is None:
         return
-    if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
-        return  # from the same start, it would return to the very same place
+    # From the same start as before, a sound client would return to the very same place.
+    is_new_start = norm(updates.start - last_start) >= th.SERVER_MOVED * norm(updates.mean_change)
     for row, name in enumerate(updates.names):
-        last, distance = now.recent.replies.get(name), updates.norms[row]
-        if last and distance > last.distance * (th.DRIFTING_AWAY if last.rises < th.RISES else 1):
-            stayed, usual = _vote(updates.changes[row : row + 1], last.values - updates.start)
-            if stayed[0] - usual[0] > th.LEAD_OF_ITS_OWN:
-                yield name, _wrong_start("the client's own last model", stayed[0], usual[0], 3)
+        if (last := now.recent.replies.get(name)) is None:
+            continue
+        needed = last.distance * (th.DRIFTING_AWAY if last.rises < th.RISES else 1)
+        track, fault = now.tracker.get(name, Check.OWN_START), None
+        is_confirmed = Cause.WRONG_START in now.tracker.root_causes or (
+            track and track.is_confirmed
+        )
+        if is_confirmed or (is_new_start and updates.norms[row] > needed):
+            places = _places(updates.changes[row : row + 1], last.values - updates.start)
+            fault = _wrong_start("the client's own last model", places[0], th.LEAD_OF_ITS_OWN, 3)
+        yield name, fault
 
 
 def started_from_an_old_model(now: Measurements) -> Found:
-    if (updates := now.updates) is None:
-        return
-    for old in now.recent.starts.values():  # which one cannot be told: they lie along one path
-        stayed, usual = _vote(updates.changes, old - updates.start)
-        for row in np.flatnonzero(stayed - usual > th.LEAD_OF_AN_OLD_MODEL):
-            yield (
-                updates.names[row],
-                _wrong_start("an older global model", stayed[row], usual[row], 2),
-            )
+    """Which one cannot be told, as they lie along one path.
 
-
-def _vote(changes: Floats, to_candidate: Floats) -> tuple[Floats, Floats]:
-    """For each client: the shares of weights that lie at the candidate, and at the global model.
-
-    Training leaves many weights almost where they began. Those vote at which the two differ most.
+    Only a few are kept, so a client whose weights lie further back than any is not cleared.
     """
-    if np.count_nonzero(to_candidate) < th.ENOUGH_TO_COMPARE:
-        return np.zeros(len(changes)), np.zeros(len(changes))
-    count = min(th.VOTERS, int(np.count_nonzero(to_candidate)) // 2)
-    voters = np.argpartition(np.abs(to_candidate), -count)[-count:]
-    places = changes[:, voters] / to_candidate[voters]
-    return (np.abs(places - 1) < th.AT_A_MODEL).mean(axis=1), (np.abs(places) < th.AT_A_MODEL).mean(
-        axis=1
+    if (updates := now.updates) is None or not now.recent.starts:
+        return
+    by_model = [_places(updates.changes, old - updates.start) for old in now.recent.starts.values()]
+    for row, name in enumerate(updates.names):
+        faults = (
+            _wrong_start("an older global model", p[row], th.LEAD_OF_AN_OLD_MODEL, 2)
+            for p in by_model
+        )
+        if (fault := next(filter(None, faults), None)) or any(
+            np.median(p[row]) < 0.5 for p in by_model
+        ):
+            yield name, fault
+
+
+def _places(changes: Floats, to_other: Floats) -> Floats:
+    """Where each client's weights lie, from 0 at the global model to 1 at another.
+
+    Training leaves many weights almost where they began. Only the weights at which the two models
+    differ most are compared.
+    """
+    if np.count_nonzero(to_other) < th.ENOUGH_TO_COMPARE:
+        return np.zeros((len(changes), 1))
+    count = min(th.VOTERS, int(np.count_nonzero(to_other)) // 2)
+    voters = np.argpartition(np.abs(to_other), -count)[-count:]
+    places: Floats = changes[:, voters] / to_other[voters]
+    return places
+
+
+def _wrong_start(model: str, places: Floats, lead: float, turns: int) -> Fault | None:
+    usual, stayed = (
+        np.count_nonzero(abs(places - end) < th.AT_A_MODEL) / len(places) for end in (0, 1)
     )
-
-
-def _wrong_start(model: str, stayed: float, usual: float, turns: int) -> Fault:
+    if stayed - usual <= lead:
+        return None
     text = (
         f"training seems to start from {model}, as {stayed:.0%} of the weights that tell the two "
         f"apart lie at that model and {usual:.0%} at the global one"
     )
     evidence = (Evidence(f"share of weights at {model}", stayed, usual),)
     return Fault(Cause.WRONG_START, text, evidence, turns)
+
+
+# A client's first fault may explain its later ones.
+CHECKS = {
+    Check.COUNT: count_is_impossible,
+    Check.NEW_START: started_from_a_new_model,
+    Check.BLOW_UP: weights_blow_up,
+    Check.INPUT_SCALE: inputs_are_far_larger,
+    Check.OWN_START: started_from_its_own_model,
+    Check.OLD_START: started_from_an_old_model,
+}
+_PLAIN_FACTS = (Check.COUNT, Check.NEW_START, Check.BLOW_UP)  # true whatever the server does
+_OF_THE_RUN_TOO = {
+    Cause.WRONG_START: (Check.NEW_START, Check.OWN_START, Check.OLD_START),
+    Cause.DIVERGED: (Check.BLOW_UP,),
+}
+
+
+@dataclass(frozen=True)
+class CommonFaults:
+    """A fault that most of a round's clients have is the run's, and the run's checks report it.
+
+    `checked` are the causes that the round could have shown.
+    """
+
+    common: Fault | None = None
+    checked: tuple[Cause, ...] = ()
+
+
+def check_replies(
+    _: CommonFaults, now: Measurements, report: RoundReport
+) -> Observed[CommonFaults]:
+    if not now.settings.sensitivity:
+        return CommonFaults(), report, now.tracker.dismissed(CHECKS)
+    found = {check: dict(function(now)) for check, function in CHECKS.items()}
+    first: dict[str, Fault] = {}
+    for faults in reversed(found.values()):
+        first |= {name: fault for name, fault in faults.items() if fault}
+    common = _common_fault(first, len(now.updates.names) if now.updates else 0)
+    observations = []
+    for check, faults in found.items():
+        observations += now.tracker.nothing_found(check, {n for n in faults if not faults[n]})
+        may_follow = check not in _PLAIN_FACTS and bool(common or now.tracker.root_causes)
+        for name, fault in sorted(faults.items()):
+            if fault:
+                is_its_own = fault is first[name] and not (common and common.cause is fault.cause)
+                observations.append(
+                    _observe(now, name, check, fault, is_its_own and not may_follow)
+                )
+    checked = tuple(
+        cause
+        for cause, checks in _OF_THE_RUN_TOO.items()
+        if 2 * min(len(found[check]) for check in checks) > len(now.clients)
+    )
+    return CommonFaults(common, checked), report, observations
+
+
+def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
+    counts = Counter(fault.cause for fault in faults.values() if fault.cause in _OF_THE_RUN_TOO)
+    for cause, count in counts.most_common(1):
+        shown = {name: fault for name, fault in faults.items() if fault.cause is cause}
+        worst = max(shown, key=lambda name: shown[name].evidence[0].value)
+        if 2 * count > clients:
+            which = "and first of all at" if cause is Cause.DIVERGED else "such as"
+            who = f"at {count:,} of {clients:,} clients, {which} {show_name(worst)}"
+            turns = min(shown[worst].turns, 2)  # many clients bear each other out
+            return replace(shown[worst], text=f"{who}, {shown[worst].text}", turns=turns)
+    return None
+
+
+def _observe(
+    now: Measurements, name: str, check: Check, fault: Fault, confirmed: bool
+) -> Observation:
+    track = now.tracker.get(name, check)
+    had_sound_turns = (
+        ATTENDANCE.memory_in(now.memories).clients.turns_of([name])[0] > th.SOUND_TURNS
+    )
+    kind = AlertKind.CLIENT_CHANGED if had_sound_turns else AlertKind.CLIENT_OUTLIER
+    kind, since = (track.last.kind, track.since) if track else (kind, now.replies.round)
+    how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "is at fault since"
+    message = f"{show_name(name)} {how} round {since}: {fault.text}."
+    found = Observation(name, check, CERTAIN, kind, message, fault.evidence, fault.cause)
+    return replace(
+        found, confirmed=confirmed, is_harmful=fault.is_harmful, turns_to_open=fault.turns
+    )
+
+
+REPLIES = Finding(
+    "replies",
+    "check the replies",
+    CommonFaults,
+    check_replies,
+    before_aggregation=True,
+    decides_health=True,
+    is_saved=False,
+)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks import progress, public_data, server, training
-from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
-from flwr_nmi.findings.checks.fault import Fault, Streak, extend, is_news
 from flwr_nmi.findings.checks.progress import Progress, Standing
+from flwr_nmi.findings.checks.replies import CHECKS, REPLIES, Fault
 from flwr_nmi.findings.checks.view import RunView
-from flwr_nmi.findings.finding import Finding
+from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Alert, AlertKind, RoundReport, Status
+from flwr_nmi.records.reports import Check, Evidence, RoundReport, Status
 from flwr_nmi.records.site_figures import SiteFigures, site_means
+from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 # In order, as an earlier fault can cause a later one. These read the weights, and prove a fault.
 DIRECT_CHECKS = (
@@ -32,11 +32,12 @@ DIRECT_CHECKS = (
     training.weights_are_rounded,
     training.training_breaks_the_model,
 )
-# These read the outcome, which one site's data can spoil as well.
+# These read the outcome, which one client's data can spoil as well.
 OUTCOME_CHECKS = (
     public_data.inputs_are_on_another_scale,
     public_data.labels_are_in_another_order,
     public_data.sites_do_far_better,
+    training.loss_runs_away,
 )
 
 _WEIGHT_CHECKS = "aggregation, wrong-start, identical-replies and growing weights"
@@ -48,39 +49,31 @@ class RunMemory:
 
     rounds: int = 0
     progress: Progress = field(default_factory=Progress)
-    streak: Streak | None = None
     evaluations: tuple[SiteFigures, ...] = ()
     rescaling: Fault | None = None
 
 
-def check_run(
-    memory: RunMemory, now: Measurements, report: RoundReport
-) -> tuple[RunMemory, RoundReport]:
+def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Observed[RunMemory]:
     if not now.settings.sensitivity:
-        return RunMemory(), report
-    before, clients = memory.streak, CLIENT_CHECKS.memory_in(now.memories)
+        return RunMemory(), report, now.tracker.dismissed((*Cause, Check.UNCHANGED))
     grade = None if report.accuracy_reason else now.scorer.backend.grade(now.aggregate.output)
     if standing := _standing(memory, now, report, grade):
-        memory = replace(memory, rounds=memory.rounds + 1, progress=memory.progress.after(standing))
-    run = RunView(
-        now, report, memory.progress, grade, memory.evaluations, clients.common, memory.rescaling
-    )
+        before = memory.progress
+        if now.tracker.root_causes - {Cause.NOT_LEARNING}:  # the model gets time to learn anew
+            before = replace(before, recent=())
+        memory = replace(memory, rounds=memory.rounds + 1, progress=before.after(standing))
+    common = REPLIES.memory_in(now.memories).common
+    run = RunView(now, report, memory.progress, grade, memory.evaluations, common, memory.rescaling)
     if standing and _is_time_to_rescale(memory, run):
         memory = replace(memory, rescaling=public_data.try_other_scales(run))
         run = replace(run, rescaling=memory.rescaling)
-
-    streak = _follow(before, run, [] if clients.harmful else [*_faults(run)])
-    if before and before.is_open and not streak:  # the model gets time to learn anew
-        memory = replace(memory, progress=replace(memory.progress, recent=()))
     report = replace(report, unchecked=_why_unchecked(now))
     if standing and not standing.has_learned and not (report.damage or report.unjudged):
-        how = "nothing" if (standing.skill or 0) < 0.05 else "little"
-        may_be_quoted = grade or now.settings.per_client  # a mean may be of a single site
-        why = f": {standing}" if may_be_quoted else ", by the sites' own figures"
+        how = "nothing" if (standing.skill or 0) < th.GUESSING else "little"
+        may_be_quoted = grade or now.settings.per_client  # a mean may be of a single client
+        why = f": {standing}" if may_be_quoted else ", by the clients' own figures"
         report = replace(report, unjudged=f"the model has learned {how} yet{why}")
-    if streak and streak.is_open:
-        report = _with_fault(report, streak, is_news(before, streak), keep=clients.open)
-    return replace(memory, streak=streak), report
+    return memory, report, [*_observe_faults(run), *_observe_unchanged(now, report)]
 
 
 def _standing(
@@ -103,42 +96,75 @@ def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
         return False
     classes = run.now.scorer.backend.choices
     is_worse_than_a_guess = classes is not None and run.grade.loss > math.log(classes)
-    is_explained = memory.streak is not None and memory.streak.fault.cause is not Cause.PUBLIC_DATA
+    is_explained = bool(run.now.tracker.root_causes - {Cause.PUBLIC_DATA})
     is_bad = run.progress.is_near_chance or is_worse_than_a_guess
-    return memory.rescaling is not None or (
-        is_bad and not (is_explained and run.now.run_is_at_fault)
-    )
+    return memory.rescaling is not None or (is_bad and not is_explained)
 
 
-def _faults(run: RunView) -> Iterator[Fault]:
-    checks = [*DIRECT_CHECKS, *(() if run.report.ongoing else OUTCOME_CHECKS)]
-    yield from (fault for check in (*checks, training.loss_runs_away) if (fault := check(run)))
-    if run.progress.has_stopped and not (run.report.ongoing or run.report.damage):
-        yield _not_learning(run)
+def _observe_faults(run: RunView) -> Iterator[Observation]:
+    """While the model does badly, the first cause may explain the others, which are suspected."""
+    faults, tracker = _faults(run), run.now.tracker
+    roots = tracker.root_causes - {Cause.NOT_LEARNING}
+    for cause, (fault, is_of_a_client) in faults.items():
+        may_follow = is_of_a_client or bool(run.is_going_badly and roots - {cause})
+        since = tracker.since(None, cause, run.report.round)
+        message = f"The run is at fault since round {since} ({cause}): {fault.text}."
+        found = Observation(
+            None, cause, CERTAIN, message=message, evidence=fault.evidence, cause=cause
+        )
+        yield replace(found, confirmed=not may_follow, turns_to_open=fault.turns)
+        if not may_follow and cause is not Cause.IDENTICAL_REPLIES:
+            roots.add(cause)
+    for track in tracker.tracks:
+        seen = track.last
+        if seen.client is None and seen.cause and seen.cause not in faults:
+            if not track.is_open and seen.confirmed and run.report.status is Status.COLLAPSED:
+                yield replace(seen, turns_to_open=1)  # no further round could show it again
+            elif _could_show(seen.cause, run) and not (
+                track.is_confirmed and faults and run.is_going_badly
+            ):
+                yield Observation(None, seen.check)
 
 
-def _follow(before: Streak | None, run: RunView, faults: list[Fault]) -> Streak | None:
-    """The earliest fault is the root cause. What shows while the model is bad follows from it."""
-    first, problem = next(iter(faults), None), run.now.aggregate.problem
-    if before is None:
-        return extend(None, first, run.report.round)
-    same = next((fault for fault in faults if fault.cause is before.fault.cause), None)
-    is_certain = first is not None and first.turns == 1
-    if before.fault.cause is not Cause.NOT_LEARNING and not same:
-        has_died = bool(problem and problem.status is Status.COLLAPSED)
-        if has_died or (first and is_certain and first.cause is Cause.DIVERGED):
-            return replace(before, is_open=True)  # no further round could confirm it
-        if before.is_open and (
-            problem or not run.report.is_measured or (first and run.is_going_badly)
-        ):
-            return before
-    is_settled = before.is_open and before.fault.cause is not Cause.NOT_LEARNING
-    return extend(
-        before, first if is_certain and not is_settled else same or first, run.report.round
-    )
+def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
+    """The first fault of each cause, and whether a client in the aggregate may have caused it."""
+    now = run.now
+    at_fault = [
+        s for s in now.tracker.confirmed if s.kind.is_of_drift and s.client not in now.left_out
+    ]
+    is_spoiled = any(seen.is_harmful and seen.check in CHECKS for seen in at_fault)
+    found = [(check(run), is_spoiled) for check in DIRECT_CHECKS]
+    found += [(check(run), bool(at_fault)) for check in OUTCOME_CHECKS]
+    found.append((_not_learning(run), bool(at_fault or run.report.damage or run.report.run_faults)))
+    faults: dict[Cause, tuple[Fault, bool]] = {}
+    for fault, is_of_a_client in found:
+        if fault:
+            faults.setdefault(fault.cause, (fault, is_of_a_client))
+    return faults
 
 
-def _not_learning(run: RunView) -> Fault:
+def _could_show(cause: Cause, run: RunView) -> bool:
+    """Whether the checks for a cause could be made. A broken model hides every cause."""
+    now, progress = run.now, run.progress
+    if now.aggregate.problem or not run.report.is_measured:
+        return False
+    match cause:
+        case Cause.AGGREGATION:
+            return server.step_of(run) is not None
+        case Cause.WRONG_START | Cause.DIVERGED:
+            return cause in REPLIES.memory_in(now.memories).checked
+        case Cause.IDENTICAL_REPLIES:
+            return now.updates is not None and len(now.updates.names) > 1
+        case Cause.PUBLIC_DATA:
+            return run.grade is not None
+        case Cause.NOT_LEARNING:
+            return len(progress.recent) == th.ROUNDS_TO_STOP or not progress.is_near_chance
+    return now.start.snapshot is not None
+
+
+def _not_learning(run: RunView) -> Fault | None:
+    if not run.progress.has_stopped:
+        return None
     standing = run.progress.recent[-1]
     ruled_out = "the server's step, the clients' starting models, stalls and divergence"
     if run.grade:
@@ -146,6 +172,17 @@ def _not_learning(run: RunView) -> Fault:
     looked = "" if _why_unchecked(run.now) else f"; no fault shows in {ruled_out}"
     text = f"the model has made no progress for {th.ROUNDS_TO_STOP} rounds, as {standing}{looked}"
     return Fault(Cause.NOT_LEARNING, text, (standing.figure,))
+
+
+def _observe_unchanged(now: Measurements, report: RoundReport) -> Iterator[Observation]:
+    """It is told at once. Three such rounds in a row are a stall."""
+    norms = [score.update_norm for score in report.clients.values() if score.is_measured]
+    if any(norms):
+        yield Observation(None, Check.UNCHANGED)
+    elif set(norms) == {0} and not (report.unjudged or now.tracker.root_causes):
+        evidence = (Evidence("clients that trained", 0, len(norms)),)
+        found = Observation(None, Check.UNCHANGED, CERTAIN, evidence=evidence, turns_to_close=1)
+        yield replace(found, message="No client changed the model.")
 
 
 def _why_unchecked(now: Measurements) -> str | None:
@@ -157,27 +194,10 @@ def _why_unchecked(now: Measurements) -> str | None:
     return None
 
 
-def _with_fault(
-    report: RoundReport, streak: Streak, is_new: bool, keep: dict[str, Streak]
-) -> RoundReport:
-    """Alerts that blame a site's data are withdrawn. Those in `keep` rest on checks."""
-    fault = streak.fault
-    message = f"The run is at fault since round {streak.since} ({fault.cause}): {fault.text}."
-    alerts = [Alert(AlertKind.RUN_FAULT, None, message, fault.cause, evidence=fault.evidence)]
-    ongoing = {name: since for name, since in report.ongoing.items() if name in keep}
-    return replace(
-        report,
-        alerts=(*alerts * is_new, *(alert for alert in report.alerts if alert.client in keep)),
-        ongoing=ongoing,
-        open_alerts=len(ongoing) + 1,
-        run_faults={fault.cause: streak.since},
-    )
-
-
-def _note_evaluation(memory: RunMemory, report: RoundReport) -> tuple[RunMemory, RoundReport]:
+def _note_evaluation(memory: RunMemory, _: Tracker, report: RoundReport) -> Observed[RunMemory]:
     if (means := site_means(report)) and not means.are_from_training:
         memory = replace(memory, evaluations=(*memory.evaluations[:1], means.means))
-    return memory, report
+    return memory, report, []
 
 
 RUN_CHECKS = Finding(

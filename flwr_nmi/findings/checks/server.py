@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
@@ -62,14 +62,14 @@ def variance_is_negative(run: RunView) -> Fault | None:
 
 
 def model_is_not_updated(run: RunView) -> Fault | None:
-    if (server := _server_step(run)) and server.ratio < th.STANDSTILL:
+    if (server := step_of(run)) and server.ratio < th.STANDSTILL:
         return server.fault("the server does not update the model", turns=3)
     return None
 
 
 def aggregate_is_not_sent(run: RunView) -> Fault | None:
     """A round that merely repeats the last, start and result alike, shows nothing by itself."""
-    now, server = run.now, _server_step(run)
+    now, server = run.now, step_of(run)
     last_start, last = now.recent.last_start, now.recent.aggregate
     if not (server and now.aggregate_sample) or last is None or last_start is None:
         return None
@@ -85,7 +85,7 @@ def aggregate_is_not_sent(run: RunView) -> Fault | None:
 
 def weights_are_scaled(run: RunView) -> Fault | None:
     """As when the shares of a weighted mean do not sum to 1."""
-    if (server := _server_step(run)) is None or not server.start.any():
+    if (server := step_of(run)) is None or not server.start.any():
         return None
     mean, aggregate = server.start + server.mean, server.start + server.step
     factor = float(aggregate @ mean) / max(float(mean @ mean), 1e-300)
@@ -97,7 +97,7 @@ def weights_are_scaled(run: RunView) -> Fault | None:
 
 
 def step_goes_backwards(run: RunView) -> Fault | None:
-    if (server := _server_step(run)) and server.cosine < th.BACKWARDS and _suffers(run):
+    if (server := step_of(run)) and server.cosine < th.BACKWARDS and _suffers(run):
         return server.fault("the server moves the model the wrong way", turns=2)
     return None
 
@@ -125,7 +125,7 @@ def statistics_do_not_follow(run: RunView) -> Fault | None:
 
 
 def step_drowns_the_updates(run: RunView) -> Fault | None:
-    if (server := _server_step(run)) is None:
+    if (server := step_of(run)) is None:
         return None
     what = None
     if server.cosine < th.ASTRAY and server.is_beyond_the_clients:
@@ -141,7 +141,7 @@ def _suffers(run: RunView) -> bool:
     return run.is_going_badly or run.trails_the_clients
 
 
-def _server_step(run: RunView) -> ServerStep | None:
+def step_of(run: RunView) -> ServerStep | None:
     """It needs every reply, and the one weight for each that FedAvg would give it."""
     now, updates, aggregate = run.now, run.now.updates, run.now.aggregate_sample
     aggregated = len(now.replies.offered) - len(now.left_out)

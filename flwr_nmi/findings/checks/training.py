@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.fault import Fault
+from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.weight_samples import norm
 from flwr_nmi.records.causes import Cause

@@ -6,8 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.fault import Fault
 from flwr_nmi.findings.checks.progress import Progress
+from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.reports import RoundReport

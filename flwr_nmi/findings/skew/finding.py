@@ -5,9 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean, median
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.alerts.detector import ALERTS
 from flwr_nmi.findings.calibration import CALIBRATION
-from flwr_nmi.findings.checks.clients import CLIENT_CHECKS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.skew.estimate import (
@@ -23,7 +21,7 @@ from flwr_nmi.findings.skew.pooling import PooledBiases, add_round, pool_of
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AT_LEAST, Band, RoundReport
+from flwr_nmi.records.reports import Band, RoundReport
 
 _DECIMALS = 4
 
@@ -38,6 +36,7 @@ class SkewEstimate:
     skew: float | None = None
     band: Band | None = None
     reason: str | None = None
+    is_lower_bound: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def find_skew(
     memory: SkewMemory,
     report: RoundReport,
     profiles: Profiles,
-    suspects: Container[str] = (),
+    suspects: Container[str | None] = (),
     label_mix: bool = False,
     calibrated_level: float | None = None,
     per_client: bool = True,
@@ -128,7 +127,7 @@ def _from_little_effort(estimate: SkewEstimate, firm: SkewEstimate | None) -> Sk
     """Clients that barely train give a lower bound. A converged model keeps its last estimate."""
     to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
     if estimate.band and estimate.band.level > to_beat:
-        return replace(estimate, reason=f"{AT_LEAST}, as {_BARELY}")
+        return replace(estimate, reason=f"at least, as {_BARELY}", is_lower_bound=True)
     return _last_firm(firm, _BARELY)
 
 
@@ -139,7 +138,13 @@ def _last_firm(firm: SkewEstimate | None, why: str) -> SkewEstimate:
 
 
 def _with_estimate(report: RoundReport, estimate: SkewEstimate) -> RoundReport:
-    return replace(report, skew=estimate.skew, skew_band=estimate.band, skew_reason=estimate.reason)
+    return replace(
+        report,
+        skew=estimate.skew,
+        skew_band=estimate.band,
+        skew_reason=estimate.reason,
+        skew_is_lower_bound=estimate.is_lower_bound,
+    )
 
 
 def _with_clients(
@@ -160,10 +165,10 @@ def _find(
     doubt = f"it cannot be trusted while the run is at fault ({cause})"
     if cause and cause is not Cause.NOT_LEARNING:  # what the earlier rounds showed is void too
         return SkewMemory(), _with_estimate(report, SkewEstimate(reason=doubt))
-    suspects = {
-        *ALERTS.memory_in(now.memories).suspects,
-        *CLIENT_CHECKS.memory_in(now.memories).open,
-    }
+    tracks = (
+        track for track in now.tracker.tracks if track.is_open and track.last.kind.is_of_drift
+    )
+    suspects = {t.last.client for t in tracks if not (t.last.cause and t.last.cause.is_benign)}
     level = CALIBRATION.memory_in(now.memories).latest.level
     memory, report = find_skew(
         memory,

@@ -57,7 +57,7 @@ def add_round(table: ClientTable, number: int, profiles: Mapping[str, Profile]) 
     )
 
 
-def pool_of(table: ClientTable, left_out: Container[str] = ()) -> PooledBiases | None:
+def pool_of(table: ClientTable, left_out: Container[str | None] = ()) -> PooledBiases | None:
     rows = [row for row, name in enumerate(table.names) if name not in left_out]
     if len(rows) < 2:
         return None

@@ -12,9 +12,10 @@ from flwr_nmi.views.experiments import Groups, Spread, caveats, group_runs, text
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.elements import chart, note
 from flwr_nmi.views.html.sections import lowest_nmi, run_sections
-from flwr_nmi.views.markup import table, tag, wrap
-from flwr_nmi.views.phrases import Measure, quality_measure
-from flwr_nmi.views.verdict import about_the_run, give_verdict
+from flwr_nmi.views.markup import draw, tag, wrap
+from flwr_nmi.views.phrases import Measure, quality_measure, skew_text, what_it_lacks
+from flwr_nmi.views.tables import Table
+from flwr_nmi.views.verdict import about_the_clients, about_the_model, give_verdict
 
 _NOT_A_RANKING = (
     "Lower drift is not better: clients that barely learn drift least. Judge the runs by their "
@@ -37,7 +38,7 @@ def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
     if by:
         groups = group_runs(logs, by)
         header, *rows = text_table(groups, by)
-        yield table(header, rows, "stacked labelled")
+        yield draw(Table("", header, rows), "stacked labelled")
         yield tag(
             "p", "Means and bands show the mean ± one standard deviation over the runs.", "note"
         )
@@ -56,12 +57,14 @@ def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
 def _side_by_side(runs: Mapping[str, Log], histories: Mapping[str, Sequence[ClientHistory]]) -> str:
     rows = []
     for name, log in runs.items():
-        texts = {a.topic: a.text for a in about_the_run(log.rounds)} if log.rounds else {}
-        model = "; sites: ".join(texts[topic] for topic in ("Model", "Sites") if topic in texts)
+        model = skew = "-"
         health = give_verdict(log, histories[name]).headline
-        name += " (an old log)" * ("Old log" in texts)
-        rows.append((name, model or "-", texts.get("Label skew", "-"), health))
-    return table(("run", "model", "label skew", "health"), rows, "stacked labelled")
+        if rounds := log.rounds:
+            answers = about_the_model(rounds), *about_the_clients(rounds)
+            model, skew = "; sites: ".join(a.text for a in answers), skew_text(rounds[-1])
+            name += " (an old log)" * bool(what_it_lacks(rounds[-1]))
+        rows.append((name, model, skew, health))
+    return draw(Table("", ("run", "model", "label skew", "health"), rows), "stacked labelled")
 
 
 def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[str]:

@@ -20,10 +20,9 @@ from flwr_nmi.views.html.elements import (
 )
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
 from flwr_nmi.views.html.stories import stories
-from flwr_nmi.views.layers import latest_with_layers
-from flwr_nmi.views.markup import NODE_ID, html_table, table, tag, wrap
-from flwr_nmi.views.phrases import evidence_text, quality_measure
-from flwr_nmi.views.sites import site_table
+from flwr_nmi.views.markup import NODE_ID, draw, html_table, tag, wrap
+from flwr_nmi.views.phrases import evidence_text, quality_measure, state_text
+from flwr_nmi.views.tables import figures_table, latest_with_layers
 from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
@@ -54,9 +53,9 @@ def run_sections(
         yield tag("p", f"Warning: {log.warning}.", "warning")
     if log.rounds:
         events, answers = events_of(log.rounds), about_the_run(log.rounds)
-        yield from (tag("p", f"{a.topic}: {a.text}.", "note") for a in answers if a.topic == "Run")
+        yield tag("p", f"Run: {state_text(log.rounds[-1])}.", "note")
         yield from _concerns(histories, heading)
-        shown = (answer for answer in answers if answer.term != "groups" and answer.topic != "Run")
+        shown = (answer for answer in answers if answer.term != "groups")
         yield wrap("div", map(card, shown), "answers")
         yield from _groups(log, answers, heading)
         yield from _sites(log, heading)
@@ -96,9 +95,9 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
 
 
 def _sites(log: Log, heading: str) -> Iterator[str]:
-    if sites := site_table(log.rounds, _SITE_COLUMNS):
+    if sites := figures_table(log.rounds, _SITE_COLUMNS, _MOST_LISTED):
         yield tag(heading, sites.title)
-        yield wrap("div", [table(sites.columns, sites.rows[:_MOST_LISTED])], "scroller sites")
+        yield wrap("div", [draw(sites)], "scroller sites")
         yield tag("p", "As the sites reported them, the worst first. Nothing checks them.", "note")
 
 

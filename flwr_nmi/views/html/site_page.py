@@ -9,7 +9,7 @@ from statistics import fmean
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import BY_BEHAVIOUR, advice, symptom
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import Alert, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
 from flwr_nmi.views.html.charts import Series, series_chart
@@ -56,10 +56,9 @@ def site_sections(log: Log, history: ClientHistory) -> Iterator[str]:
 
 def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
     if concern := about_a_client(history):
-        event = history.open_alert
-        yield Answer(
-            "What is wrong", _event(event) if event else concern.text, None, concern.advice
-        )
+        problem = history.problems[0]
+        text = concern.text if problem.status else _without_peers(problem.alert, problem.since)
+        yield Answer("What is wrong", text, None, concern.advice)
     for cause, since in log.rounds[-1].run_faults.items():
         yield Answer(
             "The whole run is at fault", f"{cause}, since round {since}", None, advice(cause)
@@ -69,11 +68,15 @@ def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
 
 
 def _event(event: Event) -> str:
-    if (alert := event.alert) is None:
+    if event.alert is None:
         return f"Round {event.round}: {event.text}"
+    return _without_peers(event.alert, event.round)
+
+
+def _without_peers(alert: Alert, number: int) -> str:
     what = symptom(alert.cause) if alert.cause in BY_BEHAVIOUR else alert.cause or TERMS[alert.kind]
     own = "; ".join(f"{evidence.name}: {evidence.value:z.3g}" for evidence in alert.evidence)
-    return f"Round {event.round}, {alert.kind}: {what}." + f" Evidence: {own}." * bool(own)
+    return f"Round {number}, {alert.kind}: {what}." + f" Evidence: {own}." * bool(own)
 
 
 def _listed(title: str, lines: Sequence[str]) -> Iterator[str]:

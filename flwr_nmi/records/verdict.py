@@ -1,0 +1,155 @@
+"""What follows from a round's open problems: the fields that list them, and the verdict."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import (
+    WITHHELD,
+    AlertKind,
+    Band,
+    Check,
+    Health,
+    Problem,
+    RoundReport,
+    Status,
+)
+from flwr_nmi.runtime.text import plural, show_name
+
+_MOST_NAMED = 3
+
+
+def with_problems(report: RoundReport, problems: Iterable[Problem]) -> RoundReport:
+    """The report with `problems`, the most pressing first, and every field that restates them."""
+    ordered = by_urgency(problems)
+    confirmed = [problem for problem in ordered if problem.confirmed]
+    ongoing = _earliest(p for p in confirmed if p.is_of_drift)
+    run_faults = {p.cause: p.since for p in confirmed if p.client is None and p.cause}
+    damage = next((p for p in confirmed if p.check == Check.DAMAGE), None)
+    count = len(ongoing) + bool(run_faults)
+    return replace(
+        report,
+        problems=ordered,
+        ongoing=ongoing,
+        run_faults=run_faults,
+        underserved=_earliest(p for p in confirmed if p.kind is AlertKind.CLIENT_UNDERSERVED),
+        damage=_as_clause(damage.message) if damage else None,
+        damage_evidence=next(iter(damage.evidence), None) if damage else None,
+        open_alerts=count or (None if report.open_alerts is None else 0),
+    )
+
+
+def by_urgency(problems: Iterable[Problem]) -> tuple[Problem, ...]:
+    return tuple(sorted(problems, key=_urgency))
+
+
+def _urgency(problem: Problem) -> tuple[object, ...]:
+    """A root cause comes before what may follow from it, and an error reply last."""
+    if problem.client is not None:
+        place = 6 if problem.status is Status.FAILED else 5
+    elif problem.cause:
+        place = 2 if problem.cause is Cause.NOT_LEARNING else 1
+    else:
+        place = 0 if problem.check == Check.END else 4 if problem.check == Check.SHIFT else 3
+    return not problem.confirmed, place, problem.since, problem.client or ""
+
+
+def _earliest(problems: Iterable[Problem]) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for problem in problems:
+        found.setdefault(problem.client or "", problem.since)
+    return found
+
+
+@dataclass(frozen=True)
+class LowestRound:
+    round: int
+    nmi: float
+    band: Band
+
+
+@dataclass(frozen=True)
+class RunTotals:
+    """What a healthy verdict mentions of the rounds so far."""
+
+    rounds: int = 0
+    alerts: int = 0
+    lowest: LowestRound | None = None
+
+    def after(self, report: RoundReport) -> "RunTotals":
+        lowest = self.lowest
+        if report.nmi is not None and report.band and (lowest is None or report.nmi < lowest.nmi):
+            lowest = LowestRound(report.round, report.nmi, report.band)
+        return RunTotals(self.rounds + 1, self.alerts + len(report.alerts), lowest)
+
+
+def with_verdict(report: RoundReport, totals: RunTotals, alerts_on: bool) -> RoundReport:
+    """It reads the report alone, so it can name no client that was withheld."""
+    health, reason = _judge(report, totals, alerts_on)
+    return replace(report, health=health, health_reason=reason)
+
+
+def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Health, str]:
+    missed = [f"the model all but never finds {w}" for w in report.weak_classes if w.is_missed]
+    missed = [] if report.accuracy_reason or report.damage or report.run_faults else missed[:1]
+    if confirmed := [problem for problem in report.problems if problem.confirmed]:
+        return Health.NEEDS_ATTENTION, "; ".join([*_in_short(confirmed), *missed])
+    is_checkpoint = not report.counts and report.loss is not None and not report.accuracy_reason
+    if not (report.is_measured or is_checkpoint):
+        return Health.CANNOT_TELL, f"round {report.round} was not scored"
+    if report.status is Status.NOT_MEASURABLE and Status.OK in report.counts and report.reason:
+        return Health.CANNOT_TELL, f"in round {report.round}, {report.reason}"
+    if not alerts_on:
+        return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
+    suspected = [f"watching {'; '.join(_in_short(report.problems))}"] * bool(report.problems)
+    if doubts := [*suspected, *filter(None, [report.unjudged]), *missed]:
+        return Health.CANNOT_TELL, "; ".join(doubts)
+    if is_checkpoint:
+        return Health.HEALTHY, "the global model is sound; no client's weights were given"
+    return Health.HEALTHY, _why_healthy(report, totals)
+
+
+def _in_short(problems: Sequence[Problem]) -> list[str]:
+    """The run's own problems, and then the first problem of each of the first few clients."""
+    of_clients: dict[str, str] = {}
+    for problem in problems:
+        if problem.client is not None:
+            who = "an unnamed client" if problem.client == WITHHELD else show_name(problem.client)
+            what = (
+                f"{problem.term}: {problem.cause}"
+                if problem.is_of_drift and problem.cause
+                else problem.term
+            )
+            of_clients.setdefault(who, f"{who} since round {problem.since} ({what})")
+    named = list(of_clients.values())
+    if len(named) > _MOST_NAMED:
+        named[_MOST_NAMED:] = [plural(len(named) - _MOST_NAMED, "more client")]
+    return [*(_as_clause(p.message) for p in problems if p.client is None), *named]
+
+
+def _as_clause(message: str) -> str:
+    return f"{message[:1].lower()}{message[1:].removesuffix('.')}"
+
+
+def _why_healthy(report: RoundReport, totals: RunTotals) -> str:
+    for name, why in report.served_worst.items():
+        return f"no client is at fault, but {show_name(name)} is served worst: {why}"
+    if silent := sum(score.is_silent for score in report.clients.values()):
+        return f"no client stands out, but {silent:,} did not reply"
+    if heterogeneity := _heterogeneity(report, totals.lowest):
+        return f"no client stands out, but {heterogeneity}"
+    if totals.alerts:
+        return f"nothing is open, after {plural(totals.alerts, 'earlier alert')}"
+    return f"no alerts in {plural(totals.rounds, 'round')}"
+
+
+def _heterogeneity(report: RoundReport, lowest: LowestRound | None) -> str | None:
+    if report.groups:
+        return f"the clients fall into {len(report.groups)} groups"
+    if difference := report.data_difference:
+        return f"the clients' {difference.words} seem to differ"
+    if skew := report.skew_band or report.calibrated_band:
+        return f"the label skew is {skew}" if skew.level >= Band.MODERATE.level else None
+    if lowest and lowest.band.level >= Band.MODERATE.level:
+        return f"drift was {lowest.band} in round {lowest.round}"
+    return None

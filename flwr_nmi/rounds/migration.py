@@ -1,0 +1,125 @@
+"""Bring a state of version 1 or 2 up to date. Each finding then followed its own trouble."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from flwr_nmi import thresholds as th
+from flwr_nmi.findings.alerts.baselines import Baselines
+from flwr_nmi.findings.alerts.readings import NAMES
+from flwr_nmi.metrics.profile import FLOW_CELLS
+from flwr_nmi.records.causes import Cause, symptom
+from flwr_nmi.records.reports import Check
+from flwr_nmi.records.serialization import from_data, to_data
+from flwr_nmi.runtime.text import sentence, show_name
+from flwr_nmi.tracker import CERTAIN
+
+Data = dict[str, Any]
+
+_BY_READING = ("level", "setting", "turns", "scatter", "latest")
+_READINGS_KEPT = [*range(8), 9, 15, 17]
+_REPLY_CHECKS = {
+    "example-count": Check.COUNT,
+    "diverged": Check.BLOW_UP,
+    "inputs": Check.INPUT_SCALE,
+}
+_START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # by the turns needed
+
+
+def from_version_2(state: Data) -> Data:
+    alerts = state["alerts"]
+    diagnoses = {
+        name: episode["diagnosis"] | {"by_labels": episode.get("by_labels", False)}
+        for name, episode in alerts["episodes"].items()
+    }
+    baselines = to_data(_with_todays_readings(from_data(Baselines, alerts["baselines"])))
+    return state | {
+        "tracker": {"tracks": [*_of_clients(state), *_of_the_run(state)]},
+        "totals": state["health"],
+        "attendance": alerts["attendance"],
+        "behaviour": alerts | {"baselines": baselines, "diagnoses": diagnoses},
+    }
+
+
+def _with_todays_readings(baselines: Baselines) -> Baselines:
+    """The oldest states have eight more readings, and a flow for any number of classes."""
+    if len(baselines.noise) == len(NAMES):
+        return baselines
+    columns = {
+        name: column[:, _READINGS_KEPT] if name in _BY_READING else column
+        for name, column in baselines.clients.columns.items()
+        if name != "flow" or column[0].size <= FLOW_CELLS
+    }
+    common = {name: levels for name, levels in baselines.common.items() if name in NAMES}
+    clients = replace(baselines.clients, columns=columns)
+    return Baselines(clients, common, baselines.noise[_READINGS_KEPT])
+
+
+def _track(client: str | None, check: str, old: Data, text: str, **seen: Any) -> Data:
+    """`old` is what followed the trouble, with its `since` and any counts."""
+    who = "the run" if client is None else show_name(client)
+    message = f"{who} is at fault since round {old['since']}: {text}."
+    message = sentence(message) if client is None else message
+    last = {"client": client, "check": check, "level": CERTAIN, "message": message} | seen
+    calm_turns = old.get("calm_turns", old.get("clean_turns", 0))
+    return {
+        "as_of": old["since"],
+        "turns": th.TURNS_TO_CLOSE,
+        **old,
+        "calm_turns": calm_turns,
+        "last": last,
+    }
+
+
+def _of_streak(client: str | None, check: str, streak: Data, kind: str) -> Data:
+    fault = streak["fault"]
+    seen = {name: fault[name] for name in ("cause", "evidence", "is_harmful") if name in fault}
+    return _track(
+        client, check, streak, fault["text"], kind=kind, turns_to_open=fault["turns"], **seen
+    )
+
+
+def _of_clients(state: Data) -> Iterator[Data]:
+    alerted = state["health"]["alerted"]
+    for name, episode in state["alerts"]["episodes"].items():
+        cause, diagnosis = episode["told"] and Cause(episode["told"]), episode["diagnosis"]
+        seen = {"kind": episode["kind"], "level": episode["level"], "cause": cause}
+        seen |= {
+            "confirmed": not episode.get("is_explained"),
+            "is_harmful": diagnosis["harm"] >= th.HARMFUL,
+        }
+        yield _track(
+            name, Check.BEHAVIOUR, episode | {"turns": diagnosis["turns"]}, symptom(cause), **seen
+        )
+    for name, streak in state.get("client_checks", {}).get("streaks", {}).items():
+        check = (
+            _REPLY_CHECKS.get(streak["fault"]["cause"]) or _START_CHECKS[streak["fault"]["turns"]]
+        )
+        yield _of_streak(name, check, streak, alerted.get(name, {}).get("kind", "client-outlier"))
+    for name, trouble in state["health"]["broken"].items():
+        status, old = trouble["kind"], trouble | {"is_open": not trouble.get("is_minor")}
+        check = Check.REPLY if status == "failed" else Check.WEIGHTS
+        cause = Cause.DIVERGED if status in ("non-finite", "collapsed") else None
+        seen = {"kind": "client-failed", "cause": cause, "status": status, "turns_to_close": 1}
+        yield _track(name, check, old, status, **seen)
+    for name, collapse in state.get("sites", {}).get("collapses", {}).items():
+        since, why = collapse["since"], collapse["sentence"]
+        message = f"The model fails {show_name(name)} since round {since}: {why}."
+        seen = {"kind": "client-underserved", "message": message, "turns_to_close": 1}
+        yield _track(name, Check.EVALUATION, collapse, "", **seen)
+
+
+def _of_the_run(state: Data) -> Iterator[Data]:
+    health, quality = state["health"], state["quality"]
+    if streak := state.get("run_checks", {}).get("streak"):
+        yield _of_streak(None, streak["fault"]["cause"], streak, "run-fault")
+    if (since := quality["damaged_since"]) is not None:
+        message = sentence(quality["damage"])
+        yield _track(None, Check.DAMAGE, {"since": since}, "", message=message, turns_to_close=1)
+    if rounds := health["broken_rounds"]:
+        text = f"its rounds are {rounds['kind']}"
+        yield _track(None, Check.ROUND, rounds, text, status=rounds["kind"], turns_to_close=1)
+    if shift := health["shift"]:
+        message = f"Most clients moved at once in round {shift['since']}."
+        seen = {"kind": shift["kind"], "message": message, "turns_to_close": th.SHIFT_ROUNDS}
+        yield _track(None, Check.SHIFT, shift | {"calm_turns": shift["age"]}, "", **seen)

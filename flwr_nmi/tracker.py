@@ -1,0 +1,193 @@
+"""The one way in which trouble opens and closes: detectors observe, and the tracker remembers.
+
+Only a check that ran and found nothing closes its problem, unless the client has left. A check
+that could not be made gives no observation, so a restart, a broken model or another problem
+closes nothing.
+"""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+from flwr_nmi import thresholds as th
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import (
+    LARGEST,
+    AlertKind,
+    Evidence,
+    Problem,
+    RoundReport,
+    Status,
+)
+from flwr_nmi.records.verdict import with_problems
+
+CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What one check saw of one client, or of the run, in one round. By default that is nothing.
+
+    Parameters
+    ----------
+    level : float
+        The measurement over its threshold. Above 1, something was found.
+    kind, message, evidence, cause, classes, status
+        As in the `Problem` that it opens.
+    confirmed : bool
+        False if the finding is only suspected, as when another open problem may explain it.
+    is_harmful : bool
+        Whether the client's reply spoils the average.
+    turns_to_open, turns_to_close : int
+        How many observations in a row that takes.
+    ending : {"recovered", "departed", "accepted"}
+        Why nothing was found. A client that has left, or whose change has become its new normal,
+        has its problem closed at once.
+    """
+
+    client: str | None
+    check: str
+    level: float = 0.0
+    kind: AlertKind = AlertKind.RUN_FAULT
+    message: str = ""
+    evidence: tuple[Evidence, ...] = ()
+    cause: Cause | None = None
+    classes: tuple[tuple[int, int], ...] = ()
+    status: Status | None = None
+    confirmed: bool = True
+    is_harmful: bool = False
+    turns_to_open: int = 1
+    turns_to_close: int | None = None
+    ending: Literal["recovered", "departed", "accepted"] = "recovered"
+
+
+@dataclass(frozen=True)
+class Track:
+    """What a check last found, which is a problem once it `is_open`.
+
+    It was found `turns` times, and the last `calm_turns` checks have not found it.
+    """
+
+    last: Observation
+    since: int
+    as_of: int
+    turns: int = 1
+    calm_turns: int = 0
+    is_open: bool = True
+
+    @property
+    def is_confirmed(self) -> bool:
+        return self.is_open and self.last.confirmed
+
+    @property
+    def problem(self) -> Problem:
+        names = Problem.__dataclass_fields__.keys() & vars(self.last).keys()
+        shared = {name: getattr(self.last, name) for name in names}
+        return Problem(since=self.since, as_of=self.as_of, **shared)
+
+    @classmethod
+    def of(cls, problem: Problem, is_harmful: bool = False) -> "Track":
+        """For a problem that is known from a log alone."""
+        names = Observation.__dataclass_fields__.keys() & vars(problem).keys()
+        shared = {name: getattr(problem, name) for name in names}
+        last = Observation(level=CERTAIN, is_harmful=is_harmful, **shared)
+        return cls(last, problem.since, problem.as_of, turns=th.TURNS_TO_CLOSE)
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """All that is open, and what has been found too seldom to be open yet."""
+
+    tracks: tuple[Track, ...] = ()
+
+    def get(self, client: str | None, check: str) -> Track | None:
+        return self._by_key.get((client, check))
+
+    def since(self, client: str | None, check: str, number: int) -> int:
+        """The round in which a finding of round `number` began."""
+        return track.since if (track := self.get(client, check)) else number
+
+    def of_check(self, check: str) -> dict[str, Track]:
+        """By client."""
+        found = (track for track in self.tracks if track.last.check == check)
+        return {track.last.client: track for track in found if track.last.client is not None}
+
+    def nothing_found(self, check: str, clients: Container[str]) -> list[Observation]:
+        """For those of `clients` that the check has found something of before."""
+        return [Observation(name, check) for name in self.of_check(check) if name in clients]
+
+    def dismissed(self, checks: Container[str]) -> list[Observation]:
+        """What closes all that these checks have found, for when the user turns them off."""
+        found = (track.last for track in self.tracks if track.last.check in checks)
+        return [Observation(seen.client, seen.check, ending="accepted") for seen in found]
+
+    @property
+    def confirmed(self) -> list[Observation]:
+        return [track.last for track in self.tracks if track.is_confirmed]
+
+    @property
+    def harmful(self) -> dict[str, float]:
+        """The clients that quarantine may leave out, each with its highest level."""
+        found = sorted(self.confirmed, key=lambda seen: seen.level)
+        return {
+            seen.client: seen.level for seen in found if seen.client is not None and seen.is_harmful
+        }
+
+    @property
+    def root_causes(self) -> set[Cause]:
+        """The run's faults that distort every client's training, and so may explain any of it."""
+        causes = {seen.cause for seen in self.confirmed if seen.client is None and seen.cause}
+        return causes - {Cause.IDENTICAL_REPLIES}
+
+    def update(
+        self, report: RoundReport, observations: Iterable[Observation], tells_causes: bool = True
+    ) -> tuple["Tracker", RoundReport]:
+        """The next tracker, and the report with its problems and what is new about them.
+
+        A problem raises an alert when it is confirmed and, with `tells_causes`, when its cause
+        changes.
+        """
+        tracks, alerts = dict(self._by_key), list(report.alerts)
+        ended = {"recovered": list(report.recovered), "departed": list(report.departed)}
+        ended["accepted"] = []
+        for seen in observations:
+            before = tracks.get(key := (seen.client, seen.check))
+            told = before.problem if before and before.is_confirmed else None
+            if after := _follow(before, seen, report.round):
+                tracks[key] = after
+                is_new_cause = tells_causes and told and seen.cause not in (None, told.cause)
+                if after.is_confirmed and (not told or is_new_cause):
+                    alerts.append(after.problem.alert)
+            elif tracks.pop(key, None) and told and told.client is not None:
+                is_told = seen.ending == "departed" or told.is_of_drift
+                ended[seen.ending] += [told.client] * is_told
+        tracker = Tracker(tuple(tracks.values()))
+        report = with_problems(report, (t.problem for t in tracker.tracks if t.is_open))
+        return tracker, replace(
+            report,
+            alerts=tuple(alerts),
+            recovered=tuple(
+                n for n in dict.fromkeys(ended["recovered"]) if n not in report.ongoing
+            ),
+            departed=tuple(sorted(set(ended["departed"]))),
+        )
+
+    @cached_property
+    def _by_key(self) -> dict[tuple[str | None, str], Track]:
+        return {(track.last.client, track.last.check): track for track in self.tracks}
+
+
+def _follow(before: Track | None, seen: Observation, number: int) -> Track | None:
+    """What is confirmed stays so for as long as it is open."""
+    if before and before.is_open:
+        if seen.level < th.CALM:
+            needed = before.last.turns_to_close or min(th.TURNS_TO_CLOSE, before.turns)
+            is_over = seen.ending != "recovered" or before.calm_turns + 1 >= needed
+            return None if is_over else replace(before, calm_turns=before.calm_turns + 1)
+        confirmed = before.last.confirmed or (seen.confirmed and seen.level > 1)
+        return Track(replace(seen, confirmed=confirmed), before.since, number, before.turns + 1)
+    if seen.level <= 1:
+        return None
+    since, turns = (before.since, before.turns + 1) if before else (number, 1)
+    return Track(seen, since, number, turns, is_open=turns >= seen.turns_to_open)

@@ -1,0 +1,170 @@
+"""Every table, described once. The terminal, the notebook and the HTML report only draw them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from flwr_nmi.records.reports import ClientScore, RoundReport, Status
+from flwr_nmi.records.site_figures import by_metric, direction, training_figures
+from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
+from flwr_nmi.views.phrases import quality_measure
+from flwr_nmi.views.sites import latest_figures, show_figure
+
+_FIRST_ROUNDS, _LAST_ROUNDS = 3, 8
+_BAR = 20  # characters for an NMI of 1
+_SCORE_COLUMNS = ("NMI", "drift band", "AMI", "CKA", "update", "examples")
+
+
+@dataclass(frozen=True)
+class Table:
+    """Every cell is text. `notes` follow it, and `terms` are its words from the glossary."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    notes: Sequence[str] = ()
+    terms: Sequence[str] = ()
+
+
+def figure(value: float | None, style: str = ".2f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Table:
+    measure = quality_measure(rounds)
+    is_of_part = bool(measure and measure.is_of_part)
+    optional: dict[str, Callable[[RoundReport], str | None]] = {
+        **({measure.term.split()[0] + "*" * is_of_part: measure.show} if measure else {}),
+        "label skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
+        "calibrated": lambda r: r.calibrated_band,
+    }
+    columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
+
+    def row(report: RoundReport) -> list[str]:
+        return [
+            str(report.round),
+            *(cell(report) or "-" for cell in columns.values()),
+            show_nmi(report.nmi),
+            report.band or report.status,
+            show_nmi(report.nmi_min),
+            f"{report.counts.get(Status.OK, 0)}/{sum(report.counts.values())}",
+            plural(len(report.alerts), "alert") if report.alerts else "",
+        ]
+
+    names = ("round", *columns, "NMI", "drift band", "min", "scored", "")
+    title, rows = "Rounds", [row(report) for report in rounds]
+    if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
+        title = f"Rounds (of {len(rows):,}; --all lists them)"
+        rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["...", *[""] * (len(names) - 1)]]
+    notes = ["* Not the sites' model: they keep a part of it to themselves."] * is_of_part
+    terms = [measure.term] if measure and measure.term != "accuracy" else []
+    terms += ["label skew"] * ("label skew" in columns)
+    return Table(title, names, rows, notes, [*terms, "NMI", "drift band"])
+
+
+def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table:
+    shown = histories[:most]
+    rows = [
+        [
+            show_name(history.name),
+            str(history.turns[-1][0]),
+            show_nmi(history.last.nmi),
+            show_nmi(history.mean),
+            history.skew_text,
+            history.state,
+        ]
+        for history in shown
+    ]
+    title = f"Lowest clients, at their latest round ({len(shown):,} of {len(histories):,})"
+    notes = _reasons((show_name(h.name), h.last) for h in shown)
+    return Table(title, ("client", "round", "NMI", "mean", "skew", ""), rows, notes)
+
+
+def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]) -> Table:
+    """A row for each client of one round, or for each round of one client."""
+    rows = [
+        [
+            label,
+            show_nmi(score.nmi),
+            score.band or score.status,
+            *map(figure, (score.ami, score.cka)),
+            figure(score.update_norm, ".3g"),
+            figure(score.num_examples, ","),
+        ]
+        for label, score in scores
+    ]
+    notes = _reasons((f"{key} {label}", score) for label, score in scores)
+    return Table(title, (key, *_SCORE_COLUMNS), rows, notes, ("NMI", "AMI", "CKA", "update norm"))
+
+
+def _reasons(scores: Iterable[tuple[str, ClientScore]]) -> list[str]:
+    """Each distinct reason once, with the first who had it."""
+    labels: dict[str, list[str]] = {}
+    for label, score in scores:
+        if score.reason:
+            labels.setdefault(f"{score.status}: {printable(score.reason)}", []).append(label)
+    return [
+        f"{first}{f' and {len(rest):,} more' if rest else ''}: {reason}"
+        for reason, (first, *rest) in labels.items()
+    ]
+
+
+def peers_table(report: RoundReport, name: str) -> Table:
+    peers, rows = [score for other, score in report.clients.items() if other != name], []
+    for signal in STORY_SIGNALS:
+        others = [value for peer in peers if (value := getattr(peer, signal.name)) is not None]
+        if (own := getattr(report.clients[name], signal.name)) is not None:
+            usual = figure(median(others) if others else None, ".3g")
+            rows.append([signal.title, figure(own, ".3g"), usual, signal.meaning])
+    title = f"In round {report.round}, beside its median peer"
+    return Table(title, ("", "its own", "peers", ""), rows)
+
+
+def latest_with_layers(rounds: Sequence[RoundReport]) -> RoundReport | None:
+    return next((report for report in reversed(rounds) if report.layers), None)
+
+
+def layers_table(rounds: Sequence[RoundReport]) -> Table | None:
+    if (report := latest_with_layers(rounds)) is None:
+        return None
+    rows = []
+    for layer, mean in (report.layers or {}).items():
+        found = (((score.layers or {}).get(layer), name) for name, score in report.clients.items())
+        lowest, name = min((each for each in found if each[0] is not None), default=(None, "-"))
+        bar = "unchanged, or collapsed" if mean is None else "#" * round(_BAR * mean)
+        rows.append([show_name(layer), show_nmi(mean), bar, show_nmi(lowest), show_name(name)])
+    title = f"Drift by layer, in round {report.round}"
+    return Table(title, ("layer", "NMI", "", "min", "client"), rows)
+
+
+def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None) -> Table | None:
+    """The clients' own figures. The one that fares worst by the first of them comes first."""
+    if (report := latest_figures(rounds)) is None:
+        return None
+    sent = report.evaluations or training_figures(report)
+    others = (name for figures in sent.values() for name in figures if name != "num-examples")
+    if not (names := list(dict.fromkeys([*by_metric(sent), *others]))[:columns]):
+        return None
+
+    def worst_first(client: str) -> tuple[bool, float, str]:
+        value = sent[client].get(names[0])
+        return value is None, direction(names[0]) * (value or 0.0), client
+
+    rows = [
+        [show_name(client), *(show_figure(sent[client].get(name)) for name in names)]
+        for client in sorted(sent, key=worst_first)[:most]
+    ]
+    when = "evaluating the global model" if report.evaluations else "local training"
+    title = f"Each site's own figures, from {when} in round {report.round}"
+    title += f" (the worst {len(rows):,} of {len(sent):,})" * (len(rows) < len(sent))
+    return Table(title, ["client", *map(show_name, names)], rows)
+
+
+def events_table(events: Sequence[Event], most: int | None) -> Table:
+    shown = events[-most:] if most else events
+    title = "Alerts and other events"
+    title += f" (the last {len(shown)} of {len(events):,})" * (len(shown) < len(events))
+    rows = [[str(event.round), event.term, event.text] for event in shown]
+    terms = [event.alert.kind for event in shown if event.alert]
+    return Table(title, ("round", "kind", ""), rows, terms=terms)
