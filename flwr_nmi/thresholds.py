@@ -98,12 +98,8 @@ BLOWN_UP = 3.0  # times the norm of the starting weights
 FAR_LARGER = 20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
 UNRELATED = 0.25  # a cosine with the global weights; sound clients stay above 0.7
 ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
-VOTERS = 500  # the weights at which two starting models differ most: only they are compared
-AT_A_MODEL = 0.1  # of the distance between those two: a weight lies at the nearer one
-LEAD_OF_AN_OLD_MODEL = 0.2  # the share of the voters that it has over the global model
-LEAD_OF_ITS_OWN = 0.35  # the same for the client's own last model
-DRIFTING_AWAY = 1.05  # its distance from the global model, over that in its last turn
-RISES = 3  # in that distance in a row, after which any further rise will do
+AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one
+LEAD_OF_ANOTHER_START = 0.05  # the share of the weights at it, less that at the global model
 SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
 # The server's step

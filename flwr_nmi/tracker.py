@@ -62,6 +62,9 @@ class Observation:
     ending: Literal["recovered", "departed", "accepted"] = "recovered"
 
 
+_SHARED = Problem.__dataclass_fields__.keys() & Observation.__dataclass_fields__.keys()
+
+
 @dataclass(frozen=True)
 class Track:
     """What a check last found, which is a problem once it `is_open`.
@@ -82,15 +85,13 @@ class Track:
 
     @property
     def problem(self) -> Problem:
-        names = Problem.__dataclass_fields__.keys() & vars(self.last).keys()
-        shared = {name: getattr(self.last, name) for name in names}
+        shared = {name: getattr(self.last, name) for name in _SHARED}
         return Problem(since=self.since, as_of=self.as_of, **shared)
 
     @classmethod
     def of(cls, problem: Problem, is_harmful: bool = False) -> "Track":
         """For a problem that is known from a log alone."""
-        names = Observation.__dataclass_fields__.keys() & vars(problem).keys()
-        shared = {name: getattr(problem, name) for name in names}
+        shared = {name: getattr(problem, name) for name in _SHARED}
         last = Observation(level=CERTAIN, is_harmful=is_harmful, **shared)
         return cls(last, problem.since, problem.as_of, turns=th.TURNS_TO_CLOSE)
 

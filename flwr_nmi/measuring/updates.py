@@ -52,15 +52,6 @@ class SampledUpdates:
 
 
 @dataclass(frozen=True, eq=False)
-class LastReply:
-    """`distance` is from the model that the client was sent. It has grown `rises` turns running."""
-
-    values: Floats
-    distance: float
-    rises: int = 0
-
-
-@dataclass(frozen=True, eq=False)
 class RecentWeights:
     """They are never saved, as the state holds no weights. After a restart they build up anew.
 
@@ -73,7 +64,7 @@ class RecentWeights:
     """
 
     starts: Mapping[int, Floats] = field(default_factory=dict)
-    replies: Mapping[str, LastReply] = field(default_factory=dict)
+    replies: Mapping[str, Floats] = field(default_factory=dict)
     aggregate: Floats | None = None
 
     def after(
@@ -83,18 +74,12 @@ class RecentWeights:
             return replace(self, aggregate=None)
         first, *later = {**self.starts, number: updates.start_sample.values}.items()
         absent = [item for item in self.replies.items() if item[0] not in updates.samples]
-        present = [(name, self._reply(updates, row)) for row, name in enumerate(updates.names)]
+        present = [(name, sample.values) for name, sample in updates.samples.items()]
         return RecentWeights(
             dict([first, *later[-_STARTS_KEPT:]]),
             dict([*absent, *present][-_REPLIES_KEPT:]),
             aggregate.values if aggregate else None,
         )
-
-    def _reply(self, updates: SampledUpdates, row: int) -> LastReply:
-        name, distance = updates.names[row], float(updates.norms[row])
-        last = self.replies.get(name)
-        rises = last.rises + 1 if last and distance > last.distance else 0
-        return LastReply(updates.samples[name].values, distance, rises)
 
     @property
     def last_start(self) -> Floats | None:

@@ -97,74 +97,51 @@ def weights_blow_up(now: Measurements) -> Found:
 
 
 def started_from_its_own_model(now: Measurements) -> Found:
-    """Under skew a sound client also returns to where it was, but it does not drift away.
-
-    Once the problem is confirmed, only where its weights lie can close it.
-    """
     updates, last_start = now.updates, now.recent.last_start
     if updates is None or last_start is None:
         return
-    # From the same start as before, a sound client would return to the very same place.
-    is_new_start = norm(updates.start - last_start) >= th.SERVER_MOVED * norm(updates.mean_change)
-    for row, name in enumerate(updates.names):
-        if (last := now.recent.replies.get(name)) is None:
-            continue
-        needed = last.distance * (th.DRIFTING_AWAY if last.rises < th.RISES else 1)
-        track, fault = now.tracker.get(name, Check.OWN_START), None
-        is_confirmed = Cause.WRONG_START in now.tracker.root_causes or (
-            track and track.is_confirmed
-        )
-        if is_confirmed or (is_new_start and updates.norms[row] > needed):
-            places = _places(updates.changes[row : row + 1], last.values - updates.start)
-            fault = _wrong_start("the client's own last model", places[0], th.LEAD_OF_ITS_OWN, 3)
-        yield name, fault
+    if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
+        return  # from the same start as before, a sound client returns to the very same place
+    for name, change in zip(updates.names, updates.changes, strict=True):
+        if (last := now.recent.replies.get(name)) is not None:
+            places = _places(change, updates.start, last)
+            yield name, _wrong_start("the client's own last model", places)
 
 
 def started_from_an_old_model(now: Measurements) -> Found:
-    """Which one cannot be told, as they lie along one path.
-
-    Only a few are kept, so a client whose weights lie further back than any is not cleared.
-    """
+    """Only a few are kept, so a client whose weights lie further back than any is not cleared."""
     if (updates := now.updates) is None or not now.recent.starts:
         return
-    by_model = [_places(updates.changes, old - updates.start) for old in now.recent.starts.values()]
-    for row, name in enumerate(updates.names):
-        faults = (
-            _wrong_start("an older global model", p[row], th.LEAD_OF_AN_OLD_MODEL, 2)
-            for p in by_model
-        )
-        if (fault := next(filter(None, faults), None)) or any(
-            np.median(p[row]) < 0.5 for p in by_model
-        ):
+    for name, change in zip(updates.names, updates.changes, strict=True):
+        by_model = [_places(change, updates.start, old) for old in now.recent.starts.values()]
+        faults = (_wrong_start("an older global model", places) for places in by_model)
+        fault = next(filter(None, faults), None)
+        if fault or any(np.mean(places < 0.5) > 0.5 for places in by_model):
             yield name, fault
 
 
-def _places(changes: Floats, to_other: Floats) -> Floats:
-    """Where each client's weights lie, from 0 at the global model to 1 at another.
+def _places(change: Floats, start: Floats, other: Floats) -> Floats:
+    """Where each of a client's weights lies, from 0 at the global model to 1 at the `other`."""
+    gaps = other - start
+    differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
+    is_enough = np.count_nonzero(differ) >= th.ENOUGH_TO_COMPARE
+    return change[differ] / gaps[differ] if is_enough else np.zeros(1)
 
-    Training leaves many weights almost where they began. Only the weights at which the two models
-    differ most are compared.
+
+def _wrong_start(model: str, places: Floats) -> Fault | None:
+    """Training leaves some weights all but exactly where they began, which shows where that was.
+
+    A sound client under skew also ends near its last model, but not exactly at it.
     """
-    if np.count_nonzero(to_other) < th.ENOUGH_TO_COMPARE:
-        return np.zeros((len(changes), 1))
-    count = min(th.VOTERS, int(np.count_nonzero(to_other)) // 2)
-    voters = np.argpartition(np.abs(to_other), -count)[-count:]
-    places: Floats = changes[:, voters] / to_other[voters]
-    return places
-
-
-def _wrong_start(model: str, places: Floats, lead: float, turns: int) -> Fault | None:
-    usual, stayed = (
-        np.count_nonzero(abs(places - end) < th.AT_A_MODEL) / len(places) for end in (0, 1)
-    )
-    if stayed - usual <= lead:
+    usual, stayed = (float(np.mean(np.abs(places - end) < th.AT_A_MODEL)) for end in (0, 1))
+    if stayed - usual <= th.LEAD_OF_ANOTHER_START:
         return None
     text = (
         f"training seems to start from {model}, as {stayed:.0%} of the weights that tell the two "
         f"apart lie at that model and {usual:.0%} at the global one"
     )
     evidence = (Evidence(f"share of weights at {model}", stayed, usual),)
-    return Fault(Cause.WRONG_START, text, evidence, turns)
+    return Fault(Cause.WRONG_START, text, evidence, turns=2)
 
 
 # A client's first fault may explain its later ones.
@@ -230,8 +207,7 @@ def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
         if 2 * count > clients:
             which = "and first of all at" if cause is Cause.DIVERGED else "such as"
             who = f"at {count:,} of {clients:,} clients, {which} {show_name(worst)}"
-            turns = min(shown[worst].turns, 2)  # many clients bear each other out
-            return replace(shown[worst], text=f"{who}, {shown[worst].text}", turns=turns)
+            return replace(shown[worst], text=f"{who}, {shown[worst].text}")
     return None
 
 
