@@ -13,13 +13,18 @@ from pathlib import Path
 
 from rich.console import Console, RenderableType
 
-from flwr_nmi.log.following import follow
+from flwr_nmi.log.following import find_runs, follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
-from flwr_nmi.log.runs import find_runs
 from flwr_nmi.runtime.text import printable
 from flwr_nmi.views.check import check_run
-from flwr_nmi.views.comparison import differences
-from flwr_nmi.views.experiments import caveats, group_runs, markdown, number_table, text_table
+from flwr_nmi.views.experiments import (
+    caveats,
+    differences,
+    group_runs,
+    markdown,
+    number_table,
+    text_table,
+)
 from flwr_nmi.views.export import log_rows, write_csv
 from flwr_nmi.views.tables import Table
 from flwr_nmi.views.terminal import draw, render, render_news
@@ -187,7 +192,7 @@ def _report(arguments: argparse.Namespace) -> None:
 
 def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | None) -> None:
     """Runs until Ctrl-C."""
-    from flwr_nmi.views.html.files import changes, write_report
+    from flwr_nmi.views.html.page import changes, write_report
 
     print(f"Keeping {output.resolve()} up to date, once there is a round to show.", flush=True)
     for files in changes(paths, every_run=bool(by)):
@@ -223,7 +228,7 @@ def _export(arguments: argparse.Namespace) -> None:
 def _write_report(
     logs: Sequence[Log], output: Path, by: Sequence[str] = (), client: str | None = None
 ) -> None:
-    from flwr_nmi.views.html.files import write_report
+    from flwr_nmi.views.html.page import write_report
 
     write_report(logs, output, by, client)
     print(f"Report:  {output.resolve()}")

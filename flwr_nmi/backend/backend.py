@@ -12,14 +12,13 @@ from torch import nn
 
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
-from flwr_nmi.backend.payloads.sampling import WeightSampler
-from flwr_nmi.backend.payloads.weights import ModelWeights, tensors_of
+from flwr_nmi.backend.payloads.weights import ModelWeights, WeightSampler, tensors_of
 from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
 from flwr_nmi.backend.probing.readout import describe_readout, read_truth
+from flwr_nmi.backend.public_data.feeds import rescaled_feeds
 from flwr_nmi.backend.public_data.reading import read_public_data
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
 from flwr_nmi.backend.running.plan import Randomness
-from flwr_nmi.backend.running.rescaling import rescaled_feeds
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.metrics.arrays import Floats

@@ -39,10 +39,8 @@ def _compare_splits(folder: Path) -> None:
     for name, classes in _SPLITS.items():
         last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
         figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
-        print(
-            f"{name:<13}{figures} {SKEW_WORDS[last.skew_band] if last.skew_band else skew_text(last)}",
-            flush=True,
-        )
+        skew = SKEW_WORDS[last.skew_band] if last.skew_band else skew_text(last)
+        print(f"{name:<13}{figures} {skew}", flush=True)
 
 
 def _spoil_one_client(folder: Path) -> Path:

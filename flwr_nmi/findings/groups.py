@@ -1,22 +1,26 @@
-"""Find clients that pull the model the same way, for another reason than their label mix."""
+"""How the clients relate: NMI between them, and groups that pull the model the same way."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 
 import numpy as np
 from scipy.stats import entropy
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
-from flwr_nmi.findings.finding import Finding
-from flwr_nmi.measuring.measurements import Profiles
+from flwr_nmi.findings.finding import Finding, NoMemory
+from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.information import Overlap
 from flwr_nmi.metrics.partitions import partitions, unit_rows
 from flwr_nmi.records.reports import RoundReport
 
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
 _LIMITS = RowLimits(returning=1_000, newcomers=100)
+_MOST_CLIENTS = 20  # the time and the log grow with their square
+_DECIMALS = 4
 
 
 @dataclass(frozen=True)
@@ -137,3 +141,24 @@ GROUPS: Finding[GroupMemory] = Finding(
     GroupMemory,
     lambda memory, now, report: find_groups(memory, report, now.profiles),
 )
+
+
+def compare_peers(
+    memory: NoMemory, now: Measurements, report: RoundReport
+) -> tuple[NoMemory, RoundReport]:
+    """Each client's embedding has been clustered already, so no model is run."""
+    found = ((name, client.partition) for name, client in sorted(now.clients.items()))
+    partitions = {name: partition for name, partition in found if partition is not None}
+    if not (now.settings.per_client and 2 <= len(partitions) <= _MOST_CLIENTS):
+        return memory, report
+    peers: dict[str, dict[str, float]] = {name: {} for name in partitions}
+    for a, b in combinations(partitions, 2):
+        overlap = Overlap(partitions[a], partitions[b])
+        if not overlap.has_one_cluster:
+            value = round(overlap.nmi(now.settings.clustering.average), _DECIMALS)
+            peers[a][b] = peers[b][a] = value
+    clients = {name: replace(s, peer_nmi=peers.get(name)) for name, s in report.clients.items()}
+    return memory, replace(report, clients=clients)
+
+
+PEERS = Finding("peers", "compare the clients with each other", NoMemory, compare_peers)

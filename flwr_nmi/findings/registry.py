@@ -10,8 +10,7 @@ from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.differences import DIFFERENCES
 from flwr_nmi.findings.failures import ATTENDANCE, FAILURES
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.groups import GROUPS
-from flwr_nmi.findings.peers import PEERS
+from flwr_nmi.findings.groups import GROUPS, PEERS
 from flwr_nmi.findings.quality import QUALITY
 from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW

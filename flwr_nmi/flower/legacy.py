@@ -10,8 +10,7 @@ from flwr.server.strategy import Strategy
 from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
-from flwr_nmi.flower.failures import TIMED_OUT, failure, from_exception
-from flwr_nmi.flower.payloads import Payload, from_parameters
+from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records.reports import ClientScore, Status

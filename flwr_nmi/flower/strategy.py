@@ -1,7 +1,9 @@
 """The wrapper for Flower's Message API."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
@@ -10,9 +12,7 @@ from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.failures import failure, unreachable
-from flwr_nmi.flower.payloads import from_content, from_record
-from flwr_nmi.flower.rerouting import own_method, rerouted
+from flwr_nmi.flower.replies import failure, from_content, from_record, unreachable
 from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.rounds.quarantine import Quarantine
@@ -157,3 +157,41 @@ def _copy(message: Message) -> Message:
         arrays = {key: ArrayRecord(dict(r)) for key, r in message.content.array_records.items()}
         twin.content = RecordDict({**message.content, **arrays})
     return twin
+
+
+@dataclass(frozen=True)
+class _Redirect:
+    original: Callable[..., Any]
+    target: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.target(*args, **kwargs)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A strategy that checkpoints itself saves its own method, and not the monitor."""
+        return self.original.__reduce__()
+
+
+@contextmanager
+def rerouted(strategy: object, wrapper: object, names: Iterable[str]) -> Iterator[None]:
+    """Let a strategy run its own `start()` while its calls to itself pass through `wrapper`.
+
+    Apps override `start()` for logging and checkpoints, which Flower's own loop would skip. The
+    named methods are shadowed on this one instance, and every trace is removed afterwards.
+    """
+    attributes = vars(strategy)
+    redirects = {name: _Redirect(getattr(strategy, name), getattr(wrapper, name)) for name in names}
+    shadowed = {name: attributes[name] for name in redirects if name in attributes}
+    attributes.update(redirects)
+    try:
+        yield
+    finally:
+        for name in redirects:
+            attributes.pop(name, None)
+        attributes.update(shadowed)
+
+
+def own_method(strategy: object, name: str) -> Callable[..., Any]:
+    """The strategy's method itself, rerouted or not."""
+    method: Callable[..., Any] = getattr(strategy, name)
+    return method.original if isinstance(method, _Redirect) else method

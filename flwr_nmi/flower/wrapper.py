@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from flwr_nmi.flower.client_name import NAME_KEY
-from flwr_nmi.flower.failures import TIMED_OUT
 from flwr_nmi.flower.limits import (
     check_allows_quarantine,
     describe_strategy,
@@ -16,7 +15,7 @@ from flwr_nmi.flower.limits import (
     layers_of,
     privacy_wrapper,
 )
-from flwr_nmi.flower.payloads import Payload
+from flwr_nmi.flower.replies import TIMED_OUT, Payload
 from flwr_nmi.flower.scoring_mod import read_score
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records.reports import ClientScore, RoundReport, Status

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flwr_nmi.metrics.arrays import Floats, as_matrix, check_same_length, standardize
-from flwr_nmi.runtime.memory import require_memory
+from flwr_nmi.runtime.guard import require_memory
 
 Kernel = Literal["linear", "rbf"]
 

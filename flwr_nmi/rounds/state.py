@@ -10,7 +10,7 @@ import msgspec
 
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
-from flwr_nmi.measuring.updates import RecentWeights
+from flwr_nmi.measuring.measurements import RecentWeights
 from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
 from flwr_nmi.records.verdict import RunTotals
 from flwr_nmi.rounds.migration import from_version_2

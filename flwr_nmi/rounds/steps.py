@@ -11,10 +11,9 @@ from flwr_nmi.findings.alerts.detector import BEHAVIOUR, BehaviourDetector
 from flwr_nmi.findings.failures import observe_end
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import GlobalModel, remember
-from flwr_nmi.measuring.measurements import Measurements, Profiles
+from flwr_nmi.measuring.measurements import Measurements, Profiles, SampledUpdates
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.measuring.updates import SampledUpdates
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
 from flwr_nmi.records.site_figures import SiteFigures
 from flwr_nmi.records.verdict import with_verdict

@@ -1,4 +1,4 @@
-"""What happened in a run: its events round by round, and each client's history."""
+"""What happened in a run: its events, and each client's history and own figures."""
 
 import difflib
 import math
@@ -18,12 +18,14 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.runtime.text import printable, sentence, show_name
+from flwr_nmi.records.site_figures import site_means, training_figures
+from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
 Kind = Literal["alert", "recovery", "quarantine", "return", "departure", "damage", "restart"]
 
 _IN_A_STORY = ("nmi", "update_norm", "output_shift", "reversal", "unexplained_shift")
 STORY_SIGNALS = [signal for signal in SIGNALS if signal.name in _IN_A_STORY]
+_MOST_QUOTED = 3
 
 
 @dataclass(frozen=True)
@@ -212,3 +214,36 @@ def _low_first(score: ClientScore) -> float:
     if score.nmi is not None:
         return score.nmi
     return -math.inf if score.status.is_fault else math.inf
+
+
+def sites_text(rounds: Sequence[RoundReport]) -> str | None:
+    report = latest_figures(rounds)
+    if report is None or (found := site_means(report)) is None:
+        return None
+    quoted = list(found.means.items())[:_MOST_QUOTED]
+    figures = ", ".join(f"{show_name(name)} {show_figure(value)}" for name, value in quoted)
+    when = "in local training" if found.are_from_training else "by their own evaluation"
+    return f"{figures} {when} (the mean of {plural(found.sites, 'site')} in round {found.round})"
+
+
+def own_figures(history: ClientHistory) -> list[str]:
+    """A line for the client's latest evaluation, and one for its latest training."""
+    trained = [(number, score.metrics) for number, score in history.turns if score.metrics]
+    lines = []
+    for when, turns in (("Evaluation", history.evaluations), ("Training", trained)):
+        for number, figures in turns[-1:]:
+            listed = ", ".join(f"{show_name(n)} {show_figure(v)}" for n, v in figures.items())
+            lines.append(f"{when} in round {number}: {listed}")
+    return lines
+
+
+def show_figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def latest_figures(rounds: Sequence[RoundReport]) -> RoundReport | None:
+    evaluated = (report for report in reversed(rounds) if report.evaluations)
+    trained = (report for report in reversed(rounds[-2:]) if training_figures(report))
+    return next(evaluated, None) or next(trained, None)

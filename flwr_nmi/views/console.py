@@ -8,6 +8,7 @@ from typing import Any
 from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AlertKind, Check, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.views.clients import sites_text
 from flwr_nmi.views.phrases import (
     WATCHES_OUTPUTS,
     calibration_text,
@@ -17,7 +18,6 @@ from flwr_nmi.views.phrases import (
     quality_text,
     skew_text,
 )
-from flwr_nmi.views.sites import sites_text
 
 _MOST = 3
 

@@ -1,4 +1,4 @@
-"""`flwr-nmi compare`: runs grouped by their tags, with a mean and a standard deviation."""
+"""Set runs side by side: how they differ, and their mean and standard deviation by tag."""
 
 import difflib
 import re
@@ -10,9 +10,9 @@ from typing import Any
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.comparison import show_setting
 from flwr_nmi.views.verdict import give_verdict
 
+_COSMETIC = ("class_names", "label_mix", "speedups")
 NO_VALUE = "(none)"
 
 Groups = Mapping[tuple[str, ...], Sequence[Log]]
@@ -26,6 +26,65 @@ _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
     "label skew": (lambda r: r.skew, ".2f"),
 }
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
+
+
+def run_names(logs: Sequence[Log]) -> list[str]:
+    """The folders' names if they tell the runs apart, else their tags, or else the files' names."""
+    paths = [log.path.resolve() for log in logs]
+    tags = [", ".join(f"{name} {value}" for name, value in log.tags.items()) for log in logs]
+    for names in ([path.parent.name for path in paths], tags, [path.stem for path in paths]):
+        if len(set(names) - {""}) == len(logs):
+            return names
+    return [f"{number}: {path.stem}" for number, path in enumerate(paths, start=1)]
+
+
+def scoring_of(log: Log) -> dict[str, Any]:
+    """The settings as they took effect: quarantine and `nmi_mod` override the reference."""
+    return log.settings | {"reference": log.reference}
+
+
+def experiment_of(log: Log) -> dict[str, Any]:
+    """What a user varies on purpose."""
+    is_on = any(report.quarantine_is_on for report in log.rounds)
+    return {"quarantine": "on" if is_on else "off"} | log.tags | log.strategy_options
+
+
+def contrast(logs: Sequence[Log]) -> str | None:
+    """What sets the runs apart, for which they are compared."""
+    listed = _that_differ([experiment_of(log) for log in logs])
+    return printable(f"The runs differ in {listed}.", 1_000) if listed else None
+
+
+def differences(logs: Sequence[Log]) -> list[str]:
+    """A sentence for each way in which the runs' scores are not comparable."""
+    sentences = []
+    if _distinct([log.header["data"].get("fingerprint") for log in logs])[1:]:
+        sentences.append("the runs used different public data, so their scores do not compare.")
+    settings = [{k: v for k, v in scoring_of(log).items() if k not in _COSMETIC} for log in logs]
+    for log, each in zip(logs, settings, strict=True):
+        if experiment_of(log)["quarantine"] == "on":  # that is no setting, and `contrast` names it
+            each.pop("reference")
+    if listed := _that_differ(settings):
+        sentences.append(printable(f"the runs' settings differ: {listed}."))
+    return sentences
+
+
+def _that_differ(runs: Sequence[Mapping[str, Any]]) -> str:
+    """A run that lacks a key, as a log that is older than a setting does, says nothing of it."""
+    keys = dict.fromkeys(key for run in runs for key in run)
+    values = {key: _distinct([run[key] for run in runs if key in run]) for key in keys}
+    return ", ".join(f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:])
+
+
+def show_setting(value: object) -> str:
+    """Equal numbers read the same, so that 1 and 1.0 are one setting."""
+    if isinstance(value, list):
+        return ", ".join(map(show_setting, value))
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _distinct(values: Sequence[object]) -> list[str]:
+    return list(dict.fromkeys(map(show_setting, values)))
 
 
 @dataclass(frozen=True)

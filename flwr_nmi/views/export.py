@@ -13,7 +13,7 @@ from flwr_nmi.log.reader import Log, load_and_warn
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.comparison import run_names
+from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.phrases import evidence_text
 
 if TYPE_CHECKING:

@@ -7,9 +7,8 @@ from statistics import median
 from flwr_nmi.records.reports import ClientScore, RoundReport, Status
 from flwr_nmi.records.site_figures import by_metric, direction, training_figures
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
 from flwr_nmi.views.phrases import quality_measure
-from flwr_nmi.views.sites import latest_figures, show_figure
 
 _FIRST_ROUNDS, _LAST_ROUNDS = 3, 8
 _BAR = 20  # characters for an NMI of 1

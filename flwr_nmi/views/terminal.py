@@ -19,10 +19,11 @@ from flwr_nmi.views.clients import (
     events_of,
     find_client,
     lowest_first,
+    own_figures,
+    sites_text,
 )
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
 from flwr_nmi.views.phrases import explain, state_text
-from flwr_nmi.views.sites import own_figures, sites_text
 from flwr_nmi.views.verdict import (
     Tone,
     about_a_client,

@@ -8,7 +8,7 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
 from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
-from flwr_nmi.views.clients import ClientHistory
+from flwr_nmi.views.clients import ClientHistory, sites_text
 from flwr_nmi.views.phrases import (
     LIKENESS,
     NOT_RECORDED,
@@ -23,7 +23,6 @@ from flwr_nmi.views.phrases import (
     state_text,
     what_it_lacks,
 )
-from flwr_nmi.views.sites import sites_text
 
 _FOR_STATUS = {
     Status.FAILED: "Check that the site is up and reachable, and read its own log.",

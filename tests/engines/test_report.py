@@ -16,7 +16,7 @@ from flwr_nmi.log.upgrade import upgraded
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import THRESHOLDS, utc_now
 from flwr_nmi.rounds.summary import summarize
-from flwr_nmi.views.html.files import write_report
+from flwr_nmi.views.html.page import write_report
 from tests.support import SAMPLE_LOG, digits, federate
 from tests.views.names import NAMES, awkward_log
 

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.validation.faults import REPORTED
 from flwr_nmi import ClientScore, DriftMonitor, Health, Status, read_log
 from flwr_nmi.cli import main
-from flwr_nmi.flower.failures import TIMED_OUT
+from flwr_nmi.flower.replies import TIMED_OUT
 from tests.support import PUBLIC, digits, federate, net, observe, one_round
 
 DOWN = {"down": ClientScore(Status.FAILED, "connection lost")}

@@ -1,4 +1,4 @@
-"""A model's weights by name, and arithmetic on them."""
+"""A model's weights by name: arithmetic on them, and samples of them."""
 
 import hashlib
 import math
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.weight_samples import WeightSample
 
 Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
 
 _CHECKSUM_VALUES = 64
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
+_WEIGHTS, _FEWEST_A_MATRIX = 3_000, 64
 
 
 @dataclass(frozen=True)
@@ -171,3 +173,35 @@ def _norm(array: Floats) -> float:
     if math.isinf(square):  # it may only have overflowed
         square = np.square(np.abs(array), dtype=np.float64).sum()
     return math.sqrt(square)
+
+
+class WeightSampler:
+    """Vectors are left out: a norm layer's weights are near 1 in any model, trained or not.
+
+    `norms` names the BatchNorm layers, and `order` the parameters as a pass uses them.
+    """
+
+    def __init__(self, template: ModelWeights, norms: Sequence[str], order: Sequence[str]) -> None:
+        parameters = {name: template.tensors[name] for name in template.parameters}
+        sizes = {
+            n: t.numel() for n, t in parameters.items() if t.ndim > 1 and t.is_floating_point()
+        }
+        each, rng = max(_WEIGHTS // max(len(sizes), 1), _FEWEST_A_MATRIX), np.random.default_rng(0)
+        self._places = {
+            name: torch.from_numpy(np.sort(rng.choice(size, min(each, size), replace=False)))
+            for name, size in sizes.items()
+        }
+        layers = [name.rpartition(".")[0] for name in order]
+        self._first_norm = [norm for norm in (*layers, *norms) if norm in norms][:1]
+
+    def __call__(self, weights: ModelWeights) -> WeightSample:
+        tensors = weights.tensors
+        return WeightSample(
+            _joined([tensors[name].take(places) for name, places in self._places.items()]),
+            _joined([tensors[f"{norm}.running_mean"] for norm in self._first_norm]),
+            _joined([tensors[f"{norm}.running_var"] for norm in self._first_norm]),
+        )
+
+
+def _joined(parts: list[Tensor]) -> Floats:
+    return torch.cat(parts).float().numpy() if parts else np.zeros(0, np.float32)

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 from flwr_nmi.backend.payloads.weights import plain_name
 from flwr_nmi.backend.probing.tracing import ForwardTrace, Shape, Step
 from flwr_nmi.backend.public_data.batches import Batch, Path, at, duplicate
-from flwr_nmi.backend.running.hooks import listening
-from flwr_nmi.backend.running.plan import OUTPUT, Tap
-from flwr_nmi.backend.running.pooling import Pooling, main_tensor
+from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.running.plan import OUTPUT, Pooling, Tap, main_tensor
 from flwr_nmi.runtime.text import words_in
 
 CONVOLUTIONS = nn.modules.conv._ConvNd

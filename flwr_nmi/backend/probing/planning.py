@@ -16,13 +16,17 @@ from flwr_nmi.backend.probing.layers import (
     placed_against_decoder,
     result_tap,
 )
-from flwr_nmi.backend.probing.predictions import AmbiguousOutputError, find_predictions
-from flwr_nmi.backend.probing.readout import choose_units, plan_readout
+from flwr_nmi.backend.probing.readout import (
+    AmbiguousOutputError,
+    choose_units,
+    find_predictions,
+    plan_readout,
+)
 from flwr_nmi.backend.probing.tracing import ForwardTrace
-from flwr_nmi.backend.probing.trials import Batching
-from flwr_nmi.backend.probing.user_functions import (
+from flwr_nmi.backend.probing.trials import (
     EMBEDDED,
     PREDICTED,
+    Batching,
     EmbedAndPredict,
     UserOutput,
     with_predictions,
@@ -31,12 +35,10 @@ from flwr_nmi.backend.public_data.batches import Path, at, tensors_in
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
 from flwr_nmi.backend.running.passes import run_plan
-from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Randomness, Readout, Tap
-from flwr_nmi.backend.running.pooling import main_tensor
+from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Randomness, Readout, Tap, main_tensor
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
-from flwr_nmi.runtime.guard import logger
-from flwr_nmi.runtime.memory import require_memory
+from flwr_nmi.runtime.guard import logger, require_memory
 from flwr_nmi.runtime.random_state import (
     PrivateGenerator,
     isolated_random_state,

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch, tensors_in
-from flwr_nmi.backend.running.hooks import listening
-from flwr_nmi.backend.running.plan import Call
-from flwr_nmi.backend.running.pooling import main_tensor
+from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.running.plan import Call, main_tensor
 from flwr_nmi.runtime.eager import is_in_compiled_code
 from flwr_nmi.runtime.random_state import PrivateGenerator
 

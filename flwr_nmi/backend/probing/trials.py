@@ -1,21 +1,30 @@
-"""The few batches on which a model is tried, and the batches that it then gets."""
+"""Try the model on a few rows: how they are batched, and how the user's functions are called."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flwr_nmi.backend.probing.calls import NoCallError, Signature, possible_calls, try_call
+from flwr_nmi.backend.probing.calls import (
+    BoundCall,
+    NoCallError,
+    Signature,
+    choose_call,
+    possible_calls,
+    try_call,
+)
+from flwr_nmi.backend.probing.tracing import ForwardTrace
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch, Path
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, fill_up
-from flwr_nmi.backend.public_data.loader_batches import to_device
 from flwr_nmi.backend.public_data.padding import find_lengths, find_padding
-from flwr_nmi.backend.public_data.reading import PublicData
-from flwr_nmi.backend.running.plan import Call
-from flwr_nmi.backend.running.pooling import main_tensor
+from flwr_nmi.backend.public_data.reading import PublicData, to_device
+from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.running.plan import Call, main_tensor
 
 # Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
 # enough to pay for laying out the weights, which convolutions do anew for every batch.
@@ -23,6 +32,7 @@ _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _TRIAL_ROWS = (2, 5)  # two sizes, so that a wrong call cannot run by broadcasting
+EMBEDDED, PREDICTED = (0,), (1,)  # the two parts of what an `EmbedAndPredict` returns
 
 
 class Batching:
@@ -118,3 +128,61 @@ def _runs(call: Call, model: nn.Module, batch: Batch) -> bool:
         try_call(call, model, batch, "")
         return True
     return False
+
+
+@dataclass(frozen=True)
+class UserOutput:
+    """`output_fn`, which may return an array."""
+
+    function: Call
+
+    def __call__(self, model: nn.Module, batch: Batch) -> Any:
+        output = self.function(model, batch)
+        return torch.as_tensor(output) if hasattr(output, "__array__") else output
+
+    def __str__(self) -> str:
+        return "output_fn(model, batch)"
+
+
+@dataclass(frozen=True)
+class EmbedAndPredict:
+    """With `reuses_forward`, the predictions are those of the call that `embed_fn` itself makes."""
+
+    embed_fn: Call
+    predict: Call | None = None
+    reuses_forward: bool = False
+
+    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
+        if self.reuses_forward:
+            outputs: list[Any] = []
+            with listening(model, lambda _, output: outputs.append(output)):
+                embedding = self.embed_fn(model, batch)
+            return embedding, outputs[0] if len(outputs) == 1 else None
+        predictions = self.predict(model, batches.duplicate(batch)) if self.predict else None
+        return self.embed_fn(model, batch), predictions
+
+    def __str__(self) -> str:
+        return "embed_fn(model, batch)" + (f" and {self.predict}" if self.predict else "")
+
+
+def with_predictions(
+    embedded: ForwardTrace, embed_fn: Call, lengths: Path | None
+) -> EmbedAndPredict:
+    """`embed_fn`, and the model's predictions if they can be had without a guess."""
+    model, batch = embedded.model, embedded.batch
+    reusing = EmbedAndPredict(embed_fn, reuses_forward=True)
+    is_script = isinstance(model, torch.jit.ScriptModule)
+    if not is_script and reusing(model, batches.duplicate(batch))[1] is not None:
+        return reusing
+    with suppress(ValueError):
+        call = choose_call(model, [batch], lengths)
+        if _gives_the_same_input(call, embedded):
+            return EmbedAndPredict(embed_fn, call)
+    return EmbedAndPredict(embed_fn)
+
+
+def _gives_the_same_input(call: BoundCall, embedded: ForwardTrace) -> bool:
+    """`embed_fn` may prepare the batch, and then a plain call would get the wrong input."""
+    plain = ForwardTrace(embedded.model, call, embedded.batch, embedded.rows, may_rearrange=False)
+    ours, theirs = plain.first_input, embedded.first_input
+    return ours is not None and theirs is not None and torch.equal(ours, theirs)

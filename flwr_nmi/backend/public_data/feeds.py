@@ -1,16 +1,18 @@
-"""The public data, cut into the batches that the model is given."""
+"""The public data, cut into the batches that the model is given, and those on other scales."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from flwr_nmi.backend.public_data import batches
-from flwr_nmi.backend.public_data.batches import Batch, Path, at
+from flwr_nmi.backend.public_data.batches import Batch, Path, at, duplicate, tensors_in
 from flwr_nmi.backend.public_data.padding import Padding, find_filler, find_padding
 
 IGNORED_LABEL = -100  # torch's default ignore_index
+_SAME = 0.1  # a factor this near to 1, with a shift this small a share of the spread, is no change
 
 
 @dataclass(frozen=True)
@@ -78,3 +80,29 @@ def fill_up(batch: Batch, size: int) -> Batch:
     """`size` rows, repeating the batch's own as often as it takes."""
     rows = batches.count_rows(batch)
     return batch if rows == size else batches.take(batch, [row % rows for row in range(size)])
+
+
+def rescaled_feeds(feeds: Sequence[Feed]) -> Iterator[tuple[str, list[Feed]]]:
+    """Each scaling in words, and the feeds with it. The largest float tensor is the input."""
+    floats = [t for t in tensors_in(feeds[0].batch).values() if t.is_floating_point()]
+    inputs = max(floats, key=Tensor.numel, default=None)
+    if inputs is None or inputs.ndim < 2 or not (spread := float(inputs.float().std())) > 0:
+        return
+    low, span = float(inputs.min()), float(inputs.max() - inputs.min())
+    scalings = {  # a factor and a shift each
+        "multiplied by 255": (255.0, 0.0),
+        "divided by 255": (1 / 255, 0.0),
+        "standardised": (1 / spread, -float(inputs.float().mean()) / spread),
+        "scaled from 0 to 1": (1 / span, -low / span),
+        "scaled from -1 to 1": (2 / span, -2 * low / span - 1),
+        "scaled from 0 to 255": (255 / span, -255 * low / span),
+    }
+    for name, (factor, shift) in scalings.items():
+        if abs(factor - 1) > _SAME or abs(shift) > _SAME * spread:
+            change = partial(_rescale, like=inputs, factor=factor, shift=shift)
+            yield name, [replace(feed, batch=duplicate(feed.batch, change)) for feed in feeds]
+
+
+def _rescale(tensor: Tensor, like: Tensor, factor: float, shift: float) -> Tensor:
+    is_input = tensor.dtype == like.dtype and tensor.ndim == like.ndim
+    return factor * tensor + shift if is_input else tensor

@@ -1,7 +1,7 @@
 """Run a model over the public data and collect the watched layers."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -14,14 +14,39 @@ from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, tensors_of
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
-from flwr_nmi.backend.running.hooks import intercepting, listening
-from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap
-from flwr_nmi.backend.running.pooling import UnknownPaddingError
+from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap, UnknownPaddingError
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
 
+Listener = Callable[[Any, Any], object]  # gets (args, kwargs) and the output
 _ROUNDING = 1e-4  # of the largest value
+
+
+@contextmanager
+def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Have `around(forward, *args, **kwargs)` take the place of a module's `forward`."""
+    original, own = module.forward, vars(module).get("forward")
+    vars(module)["forward"] = partial(around, original)
+    try:
+        # With no hook, a transformer layer takes a fused path past its own modules.
+        with module.register_forward_hook(lambda *_: None):
+            yield
+    finally:
+        del vars(module)["forward"]
+        if own:
+            vars(module)["forward"] = own
+
+
+def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[None]:
+    """Tell `listener` of every call of a module. A hook would miss one through `.forward()`."""
+
+    def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        listener((args, kwargs), output)
+        return output
+
+    return intercepting(module, around)
 
 
 @dataclass(frozen=True)

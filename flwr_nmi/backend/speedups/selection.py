@@ -13,12 +13,10 @@ from flwr_nmi.backend.payloads.weights import Tensors
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import Feed, Masking
-from flwr_nmi.backend.running.hooks import listening
-from flwr_nmi.backend.running.passes import Embedder, agree
+from flwr_nmi.backend.running.passes import Embedder, agree, listening
 from flwr_nmi.backend.running.plan import Plan, Randomness
 from flwr_nmi.backend.speedups.convolutions import tune_convolutions, tune_pooling
-from flwr_nmi.backend.speedups.execution_order import trace_execution_order
-from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache
+from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
 

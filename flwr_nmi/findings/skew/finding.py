@@ -9,15 +9,17 @@ from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.skew.estimate import (
+    PooledBiases,
     SkewScale,
     TrainingEffort,
+    add_round,
     distances,
     estimate_mixes,
     estimate_skew,
     from_scale,
+    pool_of,
     to_scale,
 )
-from flwr_nmi.findings.skew.pooling import PooledBiases, add_round, pool_of
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause

@@ -7,8 +7,17 @@ import plotly.graph_objects as go
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.views.clients import ClientHistory, client_histories
-from flwr_nmi.views.comparison import contrast, differences, experiment_of, run_names
-from flwr_nmi.views.experiments import Groups, Spread, caveats, group_runs, text_table
+from flwr_nmi.views.experiments import (
+    Groups,
+    Spread,
+    caveats,
+    contrast,
+    differences,
+    experiment_of,
+    group_runs,
+    run_names,
+    text_table,
+)
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.elements import chart, note
 from flwr_nmi.views.html.sections import lowest_nmi, run_sections

@@ -1,22 +1,28 @@
-"""One run, one site's part in it, or a comparison of several runs, as one page."""
+"""A report as one page, written once or after every round."""
 
 import json
-from collections.abc import Iterable, Sequence
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
+from pathlib import Path
 from string import Template
+from urllib.parse import quote
 
 from plotly.offline import get_plotlyjs
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.following import find_runs
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import client_histories, find_client
-from flwr_nmi.views.comparison import run_names
-from flwr_nmi.views.experiments import repeated_tags
+from flwr_nmi.views.experiments import repeated_tags, run_names
 from flwr_nmi.views.html.comparison import comparison
 from flwr_nmi.views.html.elements import data_script
 from flwr_nmi.views.html.sections import lowest_nmi, run_sections
 from flwr_nmi.views.html.site_page import site_sections
 from flwr_nmi.views.markup import tag, wrap
+
+_POLL_SECONDS = 0.5
 
 
 def render_report(
@@ -67,3 +73,50 @@ def _read_template(name: str) -> str:
             "make the report where flwr-nmi is installed"
         )
     return template.read_text(encoding="utf-8")
+
+
+def write_report(
+    logs: Sequence[Log],
+    output: Path,
+    by: Sequence[str] = (),
+    client: str | None = None,
+    is_watched: bool = False,
+) -> None:
+    """A watched report gets a small script beside it, by which an open page learns of a new one."""
+    if output.suffix == ".jsonl" or any(output.exists() and output.samefile(g.path) for g in logs):
+        raise LogError(f"the report would take the place of a log, {output}; use -o FILE.html")
+    script, stamp = output.with_name(f"{output.name}.js"), secrets.token_hex(8)
+    page = render_report(logs, by, client, (quote(script.name), stamp) if is_watched else None)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        if is_watched:
+            _replace(output, page)
+            _replace(script, f"reportIs({json.dumps(stamp)});")
+        else:
+            output.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise LogError(f"cannot write {output} ({error.strerror}); choose another -o") from error
+
+
+def _replace(file: Path, text: str) -> None:
+    """In one step, so that a page which reloads never gets half of it."""
+    unfinished = file.with_name(f".{file.name}.part")
+    unfinished.write_text(text, encoding="utf-8")
+    unfinished.replace(file)
+
+
+def changes(paths: Sequence[str], every_run: bool) -> Iterator[list[Path]]:
+    """The logs at `paths`, each time that any has changed. It waits for those that do not exist."""
+    seen = None
+    while True:
+        try:
+            logs = (
+                find_runs(paths) if every_run else [find_log(Path(p).expanduser()) for p in paths]
+            )
+            marks = [(log, log.stat().st_size, log.stat().st_mtime_ns) for log in logs]
+        except (LogNotFoundError, FileNotFoundError):
+            marks = None
+        if marks and marks != seen and all(size for _, size, _ in marks):
+            seen = marks
+            yield logs
+        time.sleep(_POLL_SECONDS)

@@ -1,13 +1,19 @@
 """The parts of the page for one run, in the order of an operator's questions."""
 
+import base64
 import json
 from collections.abc import Container, Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
 
 from flwr_nmi.log.reader import Log
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import WITHHELD
-from flwr_nmi.runtime.text import plural
-from flwr_nmi.views.clients import ClientHistory, Event, events_of
-from flwr_nmi.views.comparison import experiment_of, scoring_of, show_setting
+from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, events_of, own_figures
+from flwr_nmi.views.experiments import experiment_of, scoring_of, show_setting
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.elements import (
     banner,
@@ -19,11 +25,17 @@ from flwr_nmi.views.html.elements import (
     note,
 )
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
-from flwr_nmi.views.html.stories import stories
-from flwr_nmi.views.markup import NODE_ID, draw, html_table, tag, wrap
-from flwr_nmi.views.phrases import evidence_text, quality_measure, state_text
+from flwr_nmi.views.markup import NODE_ID, draw, html_table, short_ids, tag, wrap
+from flwr_nmi.views.phrases import evidence_text, explain, quality_measure, state_text
 from flwr_nmi.views.tables import figures_table, latest_with_layers
-from flwr_nmi.views.verdict import Answer, about_a_client, about_the_run, give_verdict
+from flwr_nmi.views.verdict import (
+    Answer,
+    about_a_client,
+    about_the_run,
+    confusions,
+    give_verdict,
+    label_mix,
+)
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
 _SITE_COLUMNS = 8
@@ -36,6 +48,8 @@ _NODE_IDS = (
     "Clients without a name go by Flower's node id, which is shortened here. To see names, add "
     "client_name_mod to the ClientApp's mods."
 )
+_MOST_LINES = 50
+_values_of = attrgetter(*(signal.name for signal in STORY_SIGNALS))
 
 
 def lowest_nmi(logs: Sequence[Log]) -> float:
@@ -192,3 +206,67 @@ def _settings(log: Log) -> str:
         for key, value in facts.items()
     )
     return folded("Settings", wrap("dl", items))
+
+
+def stories(log: Log, histories: Sequence[ClientHistory], run_name: str) -> dict[str, Any]:
+    """A client's `turns` is a float32 table in Base64, with a row of round and signals each."""
+    rows = [(number, *_values_of(score)) for h in histories for number, score in h.turns]
+    turns = np.array(rows, float).clip(-1e38, 1e38)
+    groups = log.rounds[-1].group_numbers()
+    by_client = np.split(turns, np.cumsum([len(history.turns) for history in histories])[:-1])
+    return {
+        "name": show_name(run_name),
+        "signals": [
+            {"title": signal.title, "meaning": explain(signal.title), "peers": peers}
+            for signal, peers in zip(STORY_SIGNALS, _quartiles(turns), strict=True)
+        ],
+        "clients": [
+            _story(log, history) | {"turns": _packed(own), "group": groups.get(history.name)}
+            for history, own in zip(histories, by_client, strict=True)
+        ],
+    }
+
+
+def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
+    concern, last, missed = about_a_client(history), history.last, history.missed[-_MOST_LINES:]
+    note, mix = label_mix(log, history)
+    events = history.events[-_MOST_LINES:]
+    return {
+        "name": short_ids(show_name(history.name)),
+        "fullName": show_name(history.name),
+        "state": history.state,
+        "concern": concern and [*map(short_ids, (concern.text, *concern.notes))],
+        "nmi": last.nmi,
+        "nmiText": show_nmi(last.nmi),
+        "skew": history.skew and history.skew[1],
+        "skewText": history.skew_text,
+        "count": len(history.turns),
+        "last": history.turns[-1][0],
+        "alerts": [event.round for event in history.events if event.alert],
+        "events": [short_ids(f"Round {e.round}: {e.text}{_evidence(e)}") for e in events],
+        "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
+        "figures": own_figures(history),
+        "confuses": confusions(history, log.class_names),
+        "mixNote": sentence(note),
+        "mix": [(name, round(share, 3)) for name, share in mix],
+    }
+
+
+def _evidence(event: Event) -> str:
+    text = event.alert and evidence_text(event.alert)
+    return f" Evidence: {text}." if text else ""
+
+
+def _packed(turns: Floats) -> str:
+    return base64.b64encode(turns.astype("<f4").tobytes()).decode()
+
+
+def _quartiles(turns: Floats) -> list[list[list[float]]]:
+    """For each signal, a row a round: its number, and the clients' three quartiles."""
+    turns = turns[np.argsort(turns[:, 0], kind="stable")]
+    found: list[list[list[float]]] = [[] for _ in STORY_SIGNALS]
+    for one_round in np.split(turns, np.flatnonzero(np.diff(turns[:, 0])) + 1):
+        for rows, column in zip(found, one_round.T[1:], strict=True):
+            if len(known := column[np.isfinite(column)]):
+                rows.append([one_round[0, 0], *np.quantile(known, [0.25, 0.5, 0.75]).tolist()])
+    return found

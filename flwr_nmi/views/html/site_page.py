@@ -11,12 +11,11 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import BY_BEHAVIOUR, advice, symptom
 from flwr_nmi.records.reports import Alert, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, own_figures
 from flwr_nmi.views.html.charts import Series, series_chart
 from flwr_nmi.views.html.elements import banner, card, chart, note
 from flwr_nmi.views.markup import tag, wrap
 from flwr_nmi.views.phrases import TERMS, show_time
-from flwr_nmi.views.sites import own_figures
 from flwr_nmi.views.verdict import (
     Answer,
     about_a_client,
