@@ -35,38 +35,27 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that reading a log loads neither torch nor Flower, and
 # `client_name_mod` loads nothing but Flower.
-_HOMES = {
-    "Alert": "records.reports",
-    "AlertKind": "records.reports",
-    "Band": "records.reports",
-    "Calibration": "backend.simulator",
-    "Cause": "records.causes",
-    "ClientScore": "records.reports",
-    "DriftMonitor": "monitor",
-    "Difference": "records.reports",
-    "Evidence": "records.reports",
-    "Health": "records.reports",
-    "LegacyNMIStrategy": "flower.legacy",
-    "LogError": "log.reader",
-    "NMIRepresentations": "metrics.representations",
-    "NMIStrategy": "flower.strategy",
-    "Problem": "records.reports",
-    "Quarantine": "rounds.quarantine",
-    "RoundReport": "records.reports",
-    "RunState": "records.reports",
-    "Status": "records.reports",
-    "ami": "metrics.information",
-    "band": "records.reports",
-    "cka": "metrics.alignment",
-    "client_name_mod": "flower.client_name",
-    "entropy": "metrics.information",
-    "mutual_information": "metrics.information",
-    "nmi": "metrics.information",
-    "nmi_mod": "flower.scoring_mod",
-    "read_log": "views.notebook",
-    "to_dataframe": "views.export",
+_NAMES = {
+    "backend.simulator": "Calibration",
+    "flower.client_name": "client_name_mod",
+    "flower.legacy": "LegacyNMIStrategy",
+    "flower.scoring_mod": "nmi_mod",
+    "flower.strategy": "NMIStrategy",
+    "log.reader": "LogError",
+    "metrics.alignment": "cka",
+    "metrics.information": "ami entropy mutual_information nmi",
+    "metrics.representations": "NMIRepresentations",
+    "monitor": "DriftMonitor",
+    "records.causes": "Cause",
+    "records.reports": "Alert AlertKind Band ClientScore Difference Evidence Health Problem "
+    "RoundReport RunState Status band",
+    "rounds.quarantine": "Quarantine",
+    "views.export": "to_dataframe",
+    "views.notebook": "read_log",
 }
-__all__ = list(_HOMES)
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

@@ -105,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     report.add_argument("--by", metavar="TAG", action="append", help=by_help)
     report.add_argument(
-        "--client", metavar="NAME", help="a page for this site, with no other's data"
+        "--client", metavar="NAME", help="a page for this client, with no other's data"
     )
     report.add_argument("--watch", action="store_true", help="rewrite it each round, until Ctrl-C")
     report.set_defaults(run=_report)

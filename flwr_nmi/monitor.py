@@ -21,6 +21,7 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
+from flwr_nmi.records.figures import bounded
 from flwr_nmi.records.reports import (
     THRESHOLDS,
     ClientScore,
@@ -29,7 +30,6 @@ from flwr_nmi.records.reports import (
     UnscorableError,
     check_thresholds,
 )
-from flwr_nmi.records.site_figures import bounded
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run, open_log_folder

@@ -38,10 +38,10 @@ def private_environment(home):
 def without_our_package(folder):
     """Variables under which Flower's programs have all that is installed here but flwr_nmi."""
     venv.create(folder, symlinks=True)
-    site = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    client = Path(sysconfig.get_path("purelib", vars={"base": folder}))
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "flwr_nmi" not in entry.name:
-            (site / entry.name).symlink_to(entry)
+            (client / entry.name).symlink_to(entry)
     python = folder / "bin" / "python"
     for entry in distribution("flwr").entry_points.select(group="console_scripts"):
         script = folder / "bin" / entry.name

@@ -1,4 +1,4 @@
-"""Say how the sites' data differs besides its label mix, where there is evidence of that.
+"""Say how the clients' data differs besides its label mix, where there is evidence of that.
 
 Other inputs and other labelling rules often leave the same marks on a model, so either is named
 only on evidence that the other does not give.
@@ -22,7 +22,7 @@ _LIMITS = RowLimits(returning=1_000, newcomers=100)
 
 @dataclass(frozen=True)
 class DifferenceMemory:
-    """Each site's mean loss of AUC, and how far it has lately turned a pair of classes round."""
+    """Each client's mean loss of AUC, and how far it has lately turned a pair of classes round."""
 
     rounds: int = 0
     clients: ClientTable = field(default_factory=ClientTable)
@@ -43,12 +43,14 @@ def find_differences(
         memory = DifferenceMemory(memory.rounds + 1, _add_round(memory, pairs))
     found = dict(islice(_evidence(memory, now, report), 1))
     if sizes and (ratio := max(sizes.values()) / min(sizes.values())) >= th.UNEQUAL_SIZES:
-        found[Difference.SIZES] = f"the largest site has {ratio:,.0f} times the smallest's samples"
+        found[Difference.SIZES] = (
+            f"the largest client has {ratio:,.0f} times the smallest's samples"
+        )
     return memory, replace(report, differences=found)
 
 
 def _add_round(memory: DifferenceMemory, pairs: Mapping[str, OwnPairs]) -> ClientTable:
-    """In its first turns every site gains, which would hide a loss, so the mean starts later."""
+    """In its first turns every client gains, which would hide a loss, so the mean starts later."""
     names, table = list(pairs), memory.clients
     loss = [own.mean_auc(own.start) - own.mean_auc(own.client) for own in pairs.values()]
     turned = [own.turned(is_trained=memory.rounds > 0).max() for own in pairs.values()]
@@ -69,14 +71,16 @@ def _evidence(
     names = memory.clients.names if memory.rounds >= th.FIRST_ESTIMATE else ()
     loss, turned = (memory.clients.recall(column, names) for column in ("loss", "turned"))
     count, needed = len(names), max(th.FEWEST_DIFFERING, th.LEAST_DIFFERING * len(names))
-    if (sites := (turned > th.PLAINLY_TURNED).sum()) >= needed:
-        text = f"{sites:,} of {count:,} sites mix up classes that the public labels tell apart"
+    if (clients := (turned > th.PLAINLY_TURNED).sum()) >= needed:
+        text = f"{clients:,} of {count:,} clients mix up classes that the public labels tell apart"
         yield Difference.LABELLING, text
     if (ratio := _variance_ratio(now)) >= th.UNEQUAL_VARIANCES:
         text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
         yield Difference.INPUTS, text
-    if (sites := ((loss > th.LOST_AUC) | (turned > th.TURNED)).sum()) >= needed:
-        text = f"at {sites:,} of {count:,} sites, training loses skill on the site's own classes"
+    if (clients := ((loss > th.LOST_AUC) | (turned > th.TURNED)).sum()) >= needed:
+        text = (
+            f"at {clients:,} of {count:,} clients, training loses skill on the client's own classes"
+        )
         yield Difference.INPUTS_OR_LABELLING, text
     if report.groups:
         text = f"they fall into {len(report.groups)} groups that pull the model apart"
@@ -91,4 +95,6 @@ def _variance_ratio(now: Measurements) -> float:
     return float(np.exp(scales[-1 - trimmed] - scales[trimmed])) if len(scales) else 1.0
 
 
-DIFFERENCES = Finding("differences", "compare the sites' data", DifferenceMemory, find_differences)
+DIFFERENCES = Finding(
+    "differences", "compare the clients' data", DifferenceMemory, find_differences
+)

@@ -56,7 +56,7 @@ def judge_model(
     if figures := backend.by_class(output):
         report = _with_class_figures(report, figures, now.settings.class_names)
     if layer := now.local_layer:
-        reason = f'the sites keep "{show_name(layer)}" to themselves, so this is not their model'
+        reason = f'the clients keep "{show_name(layer)}" to themselves, so this is not their model'
         accuracy, loss = (grade.accuracy, grade.loss) if grade else (None, None)
         report = replace(report, accuracy=accuracy, loss=loss, accuracy_reason=reason)
         return QualityMemory(), report, []

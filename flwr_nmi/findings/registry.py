@@ -8,11 +8,11 @@ from flwr_nmi.findings.checks.replies import REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
 from flwr_nmi.findings.differences import DIFFERENCES
+from flwr_nmi.findings.evaluations import EVALUATIONS
 from flwr_nmi.findings.failures import ATTENDANCE, FAILURES
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import GROUPS, PEERS
 from flwr_nmi.findings.quality import QUALITY
-from flwr_nmi.findings.sites import SITES
 from flwr_nmi.findings.skew.finding import SKEW
 
 FINDINGS: tuple[Finding[Any], ...] = (
@@ -20,7 +20,7 @@ FINDINGS: tuple[Finding[Any], ...] = (
     REPLIES,
     BEHAVIOUR,
     QUALITY,
-    SITES,
+    EVALUATIONS,
     RUN_CHECKS,
     FAILURES,
     CALIBRATION,

@@ -110,7 +110,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        with self.monitor.guard("record the sites' evaluations"):
+        with self.monitor.guard("record the clients' evaluations"):
             self._record_evaluations(server_round, [_as_reply(*result) for result in results])
         with self._recording_errors():
             return self.strategy.aggregate_evaluate(server_round, results, failures)

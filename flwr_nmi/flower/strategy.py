@@ -126,7 +126,9 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> MetricRecord | None:
         messages = list(replies)
-        with self.monitor.guard("record the sites' evaluations"):  # before the strategy edits them
+        with self.monitor.guard(
+            "record the clients' evaluations"
+        ):  # before the strategy edits them
             found = (self._keep(message, {}) for message in messages if message.has_content())
             self._record_evaluations(server_round, [reply for reply in found if reply])
         aggregate: Callable[..., MetricRecord | None] = own_method(

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
+from flwr_nmi.records.figures import Figures, as_float, bounded
 from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.records.serialization import from_data, to_line
-from flwr_nmi.records.site_figures import SiteFigures, as_float, bounded
 from flwr_nmi.runtime.text import MAX_REASON, describe, printable
 
 _MOST_LAYERS = 1_000
@@ -26,7 +26,7 @@ class Replies:
     weights: Mapping[str, Callable[[], Weights]] = field(default_factory=dict)
     reported: Mapping[str, ClientScore] = field(default_factory=dict)
     num_examples: Mapping[str, int | None] = field(default_factory=dict)
-    metrics: Mapping[str, SiteFigures] = field(default_factory=dict)
+    metrics: Mapping[str, Figures] = field(default_factory=dict)
     impossible_counts: Mapping[str, float] = field(default_factory=dict)
 
     @property

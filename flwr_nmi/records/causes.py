@@ -46,20 +46,20 @@ _SYMPTOMS = {
 }
 _ADVICE = {
     Cause.RELABELLED: (
-        "Have the site check its mapping from class names to numbers, and any recent relabelling."
+        "Have the client check its mapping from class names to numbers, and any recent relabelling."
     ),
     Cause.LABEL_NOISE: (
-        "Have the site check that samples and labels are still in step, and who labels them."
+        "Have the client check that samples and labels are still in step, and who labels them."
     ),
     Cause.INPUTS: (
-        "Have the site look at a few samples after its preprocessing: scale, order, blanks."
+        "Have the client look at a few samples after its preprocessing: scale, order, blanks."
     ),
-    Cause.CLASS_MIX: "Ask whether the site's data has changed. If so, there is nothing to mend.",
+    Cause.CLASS_MIX: "Ask whether the client's data has changed. If so, there is nothing to mend.",
     Cause.TRAINING: (
-        "Check the site's training settings. If they are meant, there is nothing to mend."
+        "Check the client's training settings. If they are meant, there is nothing to mend."
     ),
     Cause.STALLED: (
-        "Have the site check its data loader and rate, that it sends back the model that its "
+        "Have the client check its data loader and rate, that it sends back the model that its "
         "optimizer trains, and that it does not round the weights."
     ),
     Cause.WRONG_START: (
@@ -87,10 +87,10 @@ _ADVICE = {
         "the public accuracy."
     ),
     Cause.NOT_LEARNING: (
-        "Train on one site's data alone. If that fails too, check the labels, the inputs, the "
+        "Train on one client's data alone. If that fails too, check the labels, the inputs, the "
         "loss and the learning rate. If it learns, try fewer local steps, or FedProx."
     ),
-    None: "Ask the site what changed in its data or code. Another round or two may show the cause.",
+    None: "Ask the client what changed in its data or code.",
 }
 
 

@@ -98,7 +98,7 @@ class Check(StrEnum):
 
 
 class Difference(StrEnum):
-    """What differs between the sites, besides their mix of labels."""
+    """What differs between the clients, besides their mix of labels."""
 
     SIZES = "sizes"
     INPUTS = "inputs"
@@ -368,7 +368,7 @@ class RoundReport:
 
     @property
     def data_difference(self) -> Difference | None:
-        """What differs in the sites' samples themselves, if there is evidence of anything."""
+        """What differs in the clients' samples themselves, if there is evidence of anything."""
         return next((kind for kind in self.differences if kind is not Difference.SIZES), None)
 
     def group_numbers(self) -> dict[str, int]:

@@ -27,7 +27,7 @@ _START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # 
 
 
 def from_version_2(state: Data) -> Data:
-    alerts = state["alerts"]
+    alerts, evaluations = state["alerts"], state.get("sites", {})
     diagnoses = {
         name: episode["diagnosis"] | {"by_labels": episode.get("by_labels", False)}
         for name, episode in alerts["episodes"].items()
@@ -36,6 +36,7 @@ def from_version_2(state: Data) -> Data:
     return state | {
         "tracker": {"tracks": [*_of_clients(state), *_of_the_run(state)]},
         "totals": state["health"],
+        "evaluations": evaluations | {"clients": evaluations.get("sites", {})},
         "attendance": alerts["attendance"],
         "behaviour": alerts | {"baselines": baselines, "diagnoses": diagnoses},
     }

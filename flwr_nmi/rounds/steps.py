@@ -14,8 +14,8 @@ from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.measurements import Measurements, Profiles, SampledUpdates
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.records.figures import Figures
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
-from flwr_nmi.records.site_figures import SiteFigures
 from flwr_nmi.records.verdict import with_verdict
 from flwr_nmi.rounds.privacy import withhold_clients
 from flwr_nmi.rounds.quarantine import QuarantineChoice, record_choice
@@ -121,9 +121,9 @@ def miss(
 
 
 def add_evaluations(
-    scorer: Scorer, state: MonitorState, report: RoundReport, evaluations: Mapping[str, SiteFigures]
+    scorer: Scorer, state: MonitorState, report: RoundReport, evaluations: Mapping[str, Figures]
 ) -> tuple[MonitorState, RoundReport]:
-    """Add the sites' evaluation of its model to the last round, and judge it again."""
+    """Add the clients' evaluation of its model to the last round, and judge it again."""
     memories, report = dict(state.memories), replace(report, evaluations=evaluations)
     observations: list[Observation] = []
     for finding in FINDINGS:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from flwr_nmi.log.reader import LogError
 from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.records.figures import mean_figures, training_figures
 from flwr_nmi.records.reports import (
     WITHHELD,
     Alert,
@@ -18,7 +19,6 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.records.site_figures import site_means, training_figures
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
 Kind = Literal["alert", "recovery", "quarantine", "return", "departure", "damage", "restart"]
@@ -216,14 +216,16 @@ def _low_first(score: ClientScore) -> float:
     return -math.inf if score.status.is_fault else math.inf
 
 
-def sites_text(rounds: Sequence[RoundReport]) -> str | None:
+def figures_text(rounds: Sequence[RoundReport]) -> str | None:
     report = latest_figures(rounds)
-    if report is None or (found := site_means(report)) is None:
+    if report is None or (found := mean_figures(report)) is None:
         return None
     quoted = list(found.means.items())[:_MOST_QUOTED]
     figures = ", ".join(f"{show_name(name)} {show_figure(value)}" for name, value in quoted)
     when = "in local training" if found.are_from_training else "by their own evaluation"
-    return f"{figures} {when} (the mean of {plural(found.sites, 'site')} in round {found.round})"
+    return (
+        f"{figures} {when} (the mean of {plural(found.clients, 'client')} in round {found.round})"
+    )
 
 
 def own_figures(history: ClientHistory) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AlertKind, Check, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
-from flwr_nmi.views.clients import sites_text
+from flwr_nmi.views.clients import figures_text
 from flwr_nmi.views.phrases import (
     WATCHES_OUTPUTS,
     calibration_text,
@@ -51,8 +51,8 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
         score = f"{show_nmi(report.nmi)} over {clients} (drift band: {report.band})"
         lines = [f"{title}: {score}, in {report.seconds:.2f} s. {quality_text(report)}".rstrip()]
         lines += [f"  {report.status}: {reason}"] if reason else []
-    if report.accuracy_reason and (text := sites_text([before, report] if before else [report])):
-        lines.append(f"  sites: {text}")
+    if report.accuracy_reason and (text := figures_text([before, report] if before else [report])):
+        lines.append(f"  clients: {text}")
     if report.watches_outputs and not (before and before.watches_outputs):
         lines.append(f"  {WATCHES_OUTPUTS}")
     lines += _news_of_data(report, before)
@@ -103,7 +103,7 @@ def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
         is_news = before is None or _skew_state(before) != _skew_state(report)
         lines += [f"  label skew: {skew_text(report)}"] if is_news else []
     if report.differences and report.data_difference != (before and before.data_difference):
-        lines.append(f"  the sites seem to differ in: {differences_text(report)}")
+        lines.append(f"  the clients seem to differ in: {differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):
         lines.append(f"  groups of like clients: {groups_text(report)}")
     return lines

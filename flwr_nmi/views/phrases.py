@@ -52,14 +52,14 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "balanced accuracy": "the mean over the classes of the share that the global model finds of "
     "each (its recall), so that a rare class counts as much as a common one",
     "loss": "the global model's error on the public data; lower is better",
-    "groups": "clients that pull the model the same way, as sites with another scanner or another "
+    "groups": "clients that pull the model the same way, as those with another scanner or another "
     "labelling rule do",
     "quarantine": "the client trains and is scored, but its weights are left out of the aggregate",
     AlertKind.CLIENT_CHANGED: "a client no longer behaves as it used to",
     AlertKind.CLIENT_OUTLIER: "a client does not behave as its peers do",
     AlertKind.FEDERATION_SHIFTED: "most clients moved at once",
     AlertKind.CLIENT_FAILED: "a client sent an error, broken weights or no reply",
-    AlertKind.CLIENT_UNDERSERVED: "by a site's own evaluation, the model no longer works there",
+    AlertKind.CLIENT_UNDERSERVED: "by a client's own evaluation, the model no longer works there",
     AlertKind.RUN_FAULT: "the run has gone wrong, and no client's data is known to be the cause",
     Status.FAILED: "an error reply, or none",
     Status.NON_FINITE: "NaN or infinity in the weights or their outputs",
@@ -77,7 +77,7 @@ class Measure:
 
     @property
     def title(self) -> str:
-        return self.term + " (not the sites' model)" * self.is_of_part
+        return self.term + " (not the clients' model)" * self.is_of_part
 
     def of(self, report: RoundReport) -> float | None:
         value: float | None = getattr(report, self.term.replace(" ", "_"))
@@ -122,7 +122,7 @@ def calibration_text(report: RoundReport) -> str:
 
 def quality_text(report: RoundReport) -> str:
     """Where classes are unbalanced, plain accuracy would hide the rare ones."""
-    doubt = " (not the sites' model)" * bool(report.accuracy_reason)
+    doubt = " (not the clients' model)" * bool(report.accuracy_reason)
     if report.is_unbalanced and report.balanced_accuracy is not None:
         auc = "" if report.auc is None else f", AUC {report.auc:.2f}"
         return f"Public balanced accuracy {report.balanced_accuracy:.2f}{auc}{doubt}."
@@ -176,7 +176,7 @@ def what_it_lacks(last: RoundReport) -> str | None:
         return None
     first = "accuracy, label skew, groups, causes, " * (last.health is None)
     return (
-        f"an earlier release wrote it, so it holds no {first}times, figures by class or by site, "
+        f"an earlier release wrote it, so it holds no {first}times, figures by class or by client, "
         "evidence, or checks on the run itself"
     )
 

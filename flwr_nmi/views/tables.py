@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ClientScore, RoundReport, Status
-from flwr_nmi.records.site_figures import by_metric, direction, training_figures
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
 from flwr_nmi.views.phrases import quality_measure
@@ -56,7 +56,7 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["...", *[""] * (len(names) - 1)]]
-    notes = ["* Not the sites' model: they keep a part of it to themselves."] * is_of_part
+    notes = ["* Not the clients' model: they keep a part of it to themselves."] * is_of_part
     terms = [measure.term] if measure and measure.term != "accuracy" else []
     terms += ["label skew"] * ("label skew" in columns)
     return Table(title, names, rows, notes, [*terms, "NMI", "drift band"])
@@ -155,7 +155,7 @@ def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None)
         for client in sorted(sent, key=worst_first)[:most]
     ]
     when = "evaluating the global model" if report.evaluations else "local training"
-    title = f"Each site's own figures, from {when} in round {report.round}"
+    title = f"Each client's own figures, from {when} in round {report.round}"
     title += f" (the worst {len(rows):,} of {len(sent):,})" * (len(rows) < len(sent))
     return Table(title, ["client", *map(show_name, names)], rows)
 

@@ -17,10 +17,10 @@ from flwr_nmi.views.clients import (
     ClientHistory,
     client_histories,
     events_of,
+    figures_text,
     find_client,
     lowest_first,
     own_figures,
-    sites_text,
 )
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
 from flwr_nmi.views.phrases import explain, state_text
@@ -113,9 +113,9 @@ def _additions(report: RoundReport, before: RoundReport, client: str | None) -> 
     if (
         client is None
         and report.evaluations != before.evaluations
-        and (text := sites_text([report]))
+        and (text := figures_text([report]))
     ):
-        yield Text(f"  sites: {text}")
+        yield Text(f"  clients: {text}")
     for alert in report.alerts:
         if client is None or alert.client in (client, None):
             yield Text(f"  {printable(alert.message)}", _STYLES["bad"])

@@ -8,7 +8,7 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
 from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
-from flwr_nmi.views.clients import ClientHistory, sites_text
+from flwr_nmi.views.clients import ClientHistory, figures_text
 from flwr_nmi.views.phrases import (
     LIKENESS,
     NOT_RECORDED,
@@ -25,10 +25,10 @@ from flwr_nmi.views.phrases import (
 )
 
 _FOR_STATUS = {
-    Status.FAILED: "Check that the site is up and reachable, and read its own log.",
-    Status.NON_FINITE: "Have the site look for NaN in its data, and lower its learning rate.",
-    Status.INCOMPATIBLE: "Check that the site runs the same version of the app and the model.",
-    Status.COLLAPSED: "Have the site check the scale of its inputs, and lower its learning rate.",
+    Status.FAILED: "Check that the client is up and reachable, and read its own log.",
+    Status.NON_FINITE: "Have the client look for NaN in its data, and lower its learning rate.",
+    Status.INCOMPATIBLE: "Check that the client runs the same version of the app and the model.",
+    Status.COLLAPSED: "Have the client check the scale of its inputs, and lower its learning rate.",
 }
 _FEDPROX = "FedProx, which holds each client near the global model"
 _FOR_SKEW = {
@@ -37,9 +37,9 @@ _FOR_SKEW = {
     Band.EXTREME: f"If accuracy stalls, try {_FEDPROX}, or personalize the model for each client.",
 }
 _FOR_UNDERSERVED = (
-    "Ask the site whether its data has changed, and see that it has a weight in the mean."
+    "Ask the client whether its data has changed, and see that it has a weight in the mean."
 )
-_FOR_AN_OLD_LOG = "Ask the site what changed in its data or code. This log cannot say more."
+_FOR_AN_OLD_LOG = "Ask the client what changed in its data or code. This log cannot say more."
 _FOR_DAMAGE = (
     "Look for what the clients share: a release, a data source or a learning rate. "
     "Then go back to a checkpoint from before that round."
@@ -83,13 +83,13 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
         Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
     if last.differences:
-        answers.append(Answer("The sites also seem to differ in", differences_text(last)))
+        answers.append(Answer("The clients also seem to differ in", differences_text(last)))
     quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
         answers.append(Answer("Weakest classes", printable("; ".join(map(str, last.weak_classes)))))
     if last.groups:
-        remedy = "Ask what each group's sites share. Align their data, or train a model for each."
+        remedy = "Ask what each group's clients share. Align their data, or train a model for each."
         answers.append(Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy))
     if last.quarantine_is_on:
         text = _left_out(rounds)
@@ -212,11 +212,13 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
 
 
 def about_the_clients(rounds: Sequence[RoundReport]) -> list[Answer]:
-    if (text := sites_text(rounds)) is None:
+    if (text := figures_text(rounds)) is None:
         return []
     worst = list(rounds[-1].served_worst.items())[:MOST_EXPLAINED]
-    text += "".join(f"; {show_name(site)} is served badly: {printable(why)}" for site, why in worst)
-    return [Answer("Sites", text)]
+    text += "".join(
+        f"; {show_name(client)} is served badly: {printable(why)}" for client, why in worst
+    )
+    return [Answer("Clients", text)]
 
 
 @dataclass(frozen=True)

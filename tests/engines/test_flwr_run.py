@@ -30,7 +30,7 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     assert "label skew: " in output
     assert "Public accuracy" in output
     assert main(["show", str(tmp_path / "logs")]) == 0
-    table = capsys.readouterr().out.split("Each site's own figures")[1]
+    table = capsys.readouterr().out.split("Each client's own figures")[1]
     for name, figures in reports[-1].evaluations.items():
         assert re.search(rf"{name} +{figures['accuracy']:.3g} ", table)
     assert (len(reports[-1].evaluations), reports[-1].end.state) == (4, "finished")

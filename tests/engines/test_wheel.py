@@ -20,10 +20,10 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
         "--no-deps",
         "--no-build-isolation",
     ]
-    subprocess.run([*pip, "--target", "site", ROOT], check=True)
-    assert Path("site/flwr_nmi/py.typed").exists()
-    environment = private_environment(tmp_path / "home") | {"PYTHONPATH": str(tmp_path / "site")}
-    output = subprocess.check_output(["site/bin/flwr-nmi", "demo"], env=environment, text=True)
+    subprocess.run([*pip, "--target", "client", ROOT], check=True)
+    assert Path("client/flwr_nmi/py.typed").exists()
+    environment = private_environment(tmp_path / "home") | {"PYTHONPATH": str(tmp_path / "client")}
+    output = subprocess.check_output(["client/bin/flwr-nmi", "demo"], env=environment, text=True)
 
     splits = ["iid", "5-classes", "2-classes", "1-class"]
     first_round = [read_log(f"runs/demo/{split}")[0].nmi for split in splits]

@@ -1,4 +1,4 @@
-"""What is said of sites that differ in other ways than their label mix."""
+"""What is said of clients that differ in other ways than their label mix."""
 
 from dataclasses import replace
 
@@ -22,7 +22,7 @@ DIGITS = Consortium("digits", 6, None, adam=False, evaluates=False, seed=0)
 def test_the_difference_is_named_and_the_skew_is_doubted(split, difference):
     last = run_app(DIGITS, SPLITS[split], rounds=6).history[-1]
     assert last.data_difference is difference
-    assert f"the sites' {difference.words} seem to differ too" in last.skew_reason
+    assert f"the clients' {difference.words} seem to differ too" in last.skew_reason
     assert not last.health_reason.startswith("no alerts")
 
 

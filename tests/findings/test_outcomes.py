@@ -68,9 +68,9 @@ def test_a_model_that_we_hold_a_part_of_is_not_judged_by_our_accuracy(kept, laye
     assert (report.damage, report.health) == (None, Health.HEALTHY)
     main(["check", "logs"])
     text = capsys.readouterr().out
-    assert (text.index("Sites: accuracy 0.66") < text.index("Model:")) is bool(layer)
-    assert (f'but the sites keep "{layer}" to themselves' in text) is bool(layer)
-    assert ("not the sites' model" in round_lines(report)[0]) is bool(layer)
+    assert (text.index("Clients: accuracy 0.66") < text.index("Model:")) is bool(layer)
+    assert (f'but the clients keep "{layer}" to themselves' in text) is bool(layer)
+    assert ("not the clients' model" in round_lines(report)[0]) is bool(layer)
 
 
 @pytest.mark.parametrize(("data", "health"), [((PUBLIC, Y), "healthy"), (PUBLIC, "cannot-tell")])

@@ -1,4 +1,4 @@
-"""Whole apps that go wrong though every site's data is sound."""
+"""Whole apps that go wrong though every client's data is sound."""
 
 import json
 from dataclasses import replace
@@ -45,7 +45,7 @@ LABELLED = TensorDataset(PUBLIC, LABELS[:200])
         ("inputs blank everywhere", 10),
     ],
 )
-def test_the_root_cause_is_named_once_and_no_site_is_blamed(name, rounds):
+def test_the_root_cause_is_named_once_and_no_client_is_blamed(name, rounds):
     result = run_app(SITES, FAULTS[name], rounds)
     (cause,), last = FAULTS[name].causes, result.history[-1]
     (alert,) = (alert for alert in result.alerts if alert.cause)
@@ -56,7 +56,7 @@ def test_the_root_cause_is_named_once_and_no_site_is_blamed(name, rounds):
 
 
 @pytest.mark.parametrize("name", ["one starts anew", "a count of NaN", "a negative count"])
-def test_one_sites_bug_is_that_sites_alone(name):
+def test_one_clients_bug_is_that_clients_alone(name):
     result = run_app(SITES, FAULTS[name], 4)
     named = {(alert.client, alert.cause) for alert in result.alerts if alert.client or alert.cause}
     assert named == {(result.culprit, *FAULTS[name].causes)}
@@ -81,7 +81,7 @@ def test_a_run_that_learns_takes_no_further_pass(monkeypatch):
         passes.clear()
         run_app(replace(SITES, alpha=None), Variation(), rounds)
         counts.append(len(passes))
-    assert counts[1] - counts[0] == 6 * (SITES.sites + 1)
+    assert counts[1] - counts[0] == 6 * (SITES.clients + 1)
 
 
 def play(monitor, rounds, aggregate, model, targets, loss):
@@ -148,7 +148,7 @@ def test_the_fault_reaches_the_log_the_views_and_a_restored_monitor(per_client, 
 
 
 @pytest.mark.parametrize(("loss", "health"), [(2.3, "needs-attention"), (0.4, "healthy")])
-def test_without_labels_the_sites_word_counts(loss, health):
+def test_without_labels_the_clients_word_counts(loss, health):
     def report_loss(message, context, call_next):
         reply = call_next(message, context)
         reply.content["metrics"]["train_loss"] = loss

@@ -96,7 +96,7 @@ def test_the_top_says_why_what_to_try_and_what_an_old_log_lacks(show):
         "Label skew: ",
         "public accuracy",
         "all but stopped training",
-        "Try: Have the site",
+        "Try: Have the client",
     ):
         assert words in top
     assert "beside its median peer" in show("l", "--client", "c1")

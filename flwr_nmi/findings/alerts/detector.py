@@ -14,7 +14,7 @@ from flwr_nmi.findings.alerts.diagnosis import Diagnosis, diagnose
 from flwr_nmi.findings.alerts.missing_classes import restores_classes, usual_prior
 from flwr_nmi.findings.alerts.readings import NAMES, read
 from flwr_nmi.findings.alerts.score import Alarm
-from flwr_nmi.findings.alerts.shifts import Figures, observe_shift, surprise, typical
+from flwr_nmi.findings.alerts.shifts import Medians, observe_shift, surprise, typical
 from flwr_nmi.findings.alerts.turns import TurnVerdict, allowance_for_noise, judge_turns
 from flwr_nmi.findings.checks.replies import CHECKS, REPLIES
 from flwr_nmi.findings.finding import Finding, Observed
@@ -36,7 +36,7 @@ class BehaviourMemory:
     baselines: Baselines = field(default_factory=Baselines)
     diagnoses: Mapping[str, Diagnosis] = field(default_factory=dict)
     accepted: tuple[str, ...] = ()
-    figures: Figures = field(default_factory=dict)
+    figures: Medians = field(default_factory=dict)
     reference: str | None = None
     prior: Floats | None = None
     rounds: int = 0

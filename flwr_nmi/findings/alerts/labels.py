@@ -1,6 +1,6 @@
 """With public labels: is a client's model good at the classes that it holds?
 
-That takes no past and a single peer, so it finds a site that was wrong from its first round.
+That takes no past and a single peer, so it finds a client that was wrong from its first round.
 """
 
 import math

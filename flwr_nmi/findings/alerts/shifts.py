@@ -14,17 +14,17 @@ from flwr_nmi.tracker import Observation, Track
 
 _ROUNDS_BEFORE = 3
 
-Figures = Mapping[str, float]  # the clients' median of each signal that a sentence quotes
+Medians = Mapping[str, float]  # the clients' median of each signal that a sentence quotes
 
 
-def typical(scores: Collection[ClientScore]) -> Figures:
+def typical(scores: Collection[ClientScore]) -> Medians:
     quoted = (signal.name for signal in SIGNALS if signal.quote)
     found = {name: [v for s in scores if (v := getattr(s, name)) is not None] for name in quoted}
     return {name: median(values) for name, values in found.items() if values}
 
 
 def observe_shift(
-    track: Track | None, number: int, rise: float, strictness: float, now: Figures, before: Figures
+    track: Track | None, number: int, rise: float, strictness: float, now: Medians, before: Medians
 ) -> Observation:
     """A jump is told once, and is not looked for again until the new level has settled."""
     alarm = Thresholds(*th.SHIFTED).alarm(rise / strictness)

@@ -1,6 +1,6 @@
 """Has the model learned and, if not, is it still rising?
 
-It goes by the public labels or, where those are missing or mislead, by what the sites report.
+It goes by the public labels or, where those are missing or mislead, by what the clients report.
 """
 
 import math
@@ -10,8 +10,8 @@ from statistics import fmean
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.metrics.outputs import Grade
+from flwr_nmi.records.figures import Figures, direction
 from flwr_nmi.records.reports import Evidence
-from flwr_nmi.records.site_figures import SiteFigures, direction
 from flwr_nmi.runtime.text import words_in
 
 _CHANCE = "chance gives"
@@ -91,26 +91,26 @@ def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) ->
     return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
 
 
-def by_sites(means: SiteFigures, classes: int | None, first_loss: float | None) -> Standing | None:
-    """From the sites' mean accuracy, or else their mean loss."""
+def by_clients(means: Figures, classes: int | None, first_loss: float | None) -> Standing | None:
+    """From the clients' mean accuracy, or else their mean loss."""
     losses = [v for name, v in means.items() if direction(name) < 0 and "los" in words_in(name)]
     loss = next((value for value in losses if value > 0), None)
     if classes and (accuracy := accuracy_in(means)) is not None:
         skill = (accuracy - 1 / classes) / (1 - 1 / classes)
-        figure = Evidence("the sites' mean accuracy", accuracy, 1 / classes)
+        figure = Evidence("the clients' mean accuracy", accuracy, 1 / classes)
         return Standing(figure, skill >= _needed_skill(classes), skill, skill, loss)
     if loss is None:
         return None
     first = first_loss or loss
     at_chance = max(math.log(classes), first) if classes else first
-    figure = Evidence("the sites' mean loss", loss, first)
+    figure = Evidence("the clients' mean loss", loss, first)
     has_learned = loss < th.LOSS_OF_A_LEARNER * at_chance
     return Standing(
         figure, has_learned, 0.0 if classes else None, loss=loss, against="at first it was"
     )
 
 
-def accuracy_in(means: SiteFigures) -> float | None:
+def accuracy_in(means: Figures) -> float | None:
     """As a share, also where it is reported in percent."""
     found = (v for name, v in means.items() if words_in(name) & {"accuracy", "acc"})
     return next((value / 100 if value > 1 else value for value in found if 0 <= value <= 100), None)

@@ -64,7 +64,7 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)
 
 
-def sites_do_far_better(run: RunView) -> Fault | None:
+def clients_do_far_better(run: RunView) -> Fault | None:
     """Their figure must have risen: always saying "no" also scores well where "yes" is rare."""
     ours = run.grade.accuracy if run.grade else None
     if ours is None or not run.evaluations or not run.progress.is_near_chance:
@@ -78,6 +78,6 @@ def sites_do_far_better(run: RunView) -> Fault | None:
         return None
     text = (
         f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "
-        f"on it and {theirs:.2f} at the sites"
+        f"on it and {theirs:.2f} at the clients"
     )
     return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)

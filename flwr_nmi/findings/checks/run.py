@@ -13,8 +13,8 @@ from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.figures import Figures, mean_figures
 from flwr_nmi.records.reports import Check, Evidence, RoundReport, Status
-from flwr_nmi.records.site_figures import SiteFigures, site_means
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 # In order, as an earlier fault can cause a later one. These read the weights, and prove a fault.
@@ -36,7 +36,7 @@ DIRECT_CHECKS = (
 OUTCOME_CHECKS = (
     public_data.inputs_are_on_another_scale,
     public_data.labels_are_in_another_order,
-    public_data.sites_do_far_better,
+    public_data.clients_do_far_better,
     training.loss_runs_away,
 )
 
@@ -49,7 +49,7 @@ class RunMemory:
 
     rounds: int = 0
     progress: Progress = field(default_factory=Progress)
-    evaluations: tuple[SiteFigures, ...] = ()
+    evaluations: tuple[Figures, ...] = ()
     rescaling: Fault | None = None
 
 
@@ -85,10 +85,10 @@ def _standing(
         return progress.by_labels(grade, backend.choices, is_multilabel)
     if now.aggregate.problem or not report.is_measured:
         return None
-    trained = site_means(report)
+    trained = mean_figures(report)
     means = {**(trained.means if trained else {})}
     means = {**memory.evaluations[-1]} if memory.evaluations else means
-    return progress.by_sites(means, backend.choices, memory.progress.first_loss)
+    return progress.by_clients(means, backend.choices, memory.progress.first_loss)
 
 
 def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
@@ -195,7 +195,7 @@ def _why_unchecked(now: Measurements) -> str | None:
 
 
 def _note_evaluation(memory: RunMemory, _: Tracker, report: RoundReport) -> Observed[RunMemory]:
-    if (means := site_means(report)) and not means.are_from_training:
+    if (means := mean_figures(report)) and not means.are_from_training:
         memory = replace(memory, evaluations=(*memory.evaluations[:1], means.means))
     return memory, report, []
 

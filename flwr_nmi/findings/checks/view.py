@@ -10,8 +10,8 @@ from flwr_nmi.findings.checks.progress import Progress
 from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
+from flwr_nmi.records.figures import Figures
 from flwr_nmi.records.reports import RoundReport
-from flwr_nmi.records.site_figures import SiteFigures
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class RunView:
     grade : Grade, optional
         The aggregate's, if there are public labels and we hold the whole model.
     evaluations : tuple of mapping
-        The sites' mean figures, in their first evaluation and in their latest.
+        The clients' mean figures, in their first evaluation and in their latest.
     common, rescaling : Fault, optional
         What most clients' replies showed, and what the last trial of other input scales did.
     """
@@ -32,7 +32,7 @@ class RunView:
     report: RoundReport
     progress: Progress
     grade: Grade | None
-    evaluations: tuple[SiteFigures, ...]
+    evaluations: tuple[Figures, ...]
     common: Fault | None
     rescaling: Fault | None
 

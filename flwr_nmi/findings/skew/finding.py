@@ -192,7 +192,7 @@ def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
         return report
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
     if difference := report.data_difference:
-        doubt = f"it may be wrong, as the sites' {difference.words} seem to differ too"
+        doubt = f"it may be wrong, as the clients' {difference.words} seem to differ too"
     elif classes == 2 and report.skew_band is not Band.IID:
         doubt = "with two classes, inputs that differ read the same"
     elif (

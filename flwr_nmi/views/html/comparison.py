@@ -70,7 +70,7 @@ def _side_by_side(runs: Mapping[str, Log], histories: Mapping[str, Sequence[Clie
         health = give_verdict(log, histories[name]).headline
         if rounds := log.rounds:
             answers = about_the_model(rounds), *about_the_clients(rounds)
-            model, skew = "; sites: ".join(a.text for a in answers), skew_text(rounds[-1])
+            model, skew = "; clients: ".join(a.text for a in answers), skew_text(rounds[-1])
             name += " (an old log)" * bool(what_it_lacks(rounds[-1]))
         rows.append((name, model, skew, health))
     return draw(Table("", ("run", "model", "label skew", "health"), rows), "stacked labelled")

@@ -16,10 +16,10 @@ from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import client_histories, find_client
 from flwr_nmi.views.experiments import repeated_tags, run_names
+from flwr_nmi.views.html.client_page import client_sections
 from flwr_nmi.views.html.comparison import comparison
 from flwr_nmi.views.html.elements import data_script
 from flwr_nmi.views.html.sections import lowest_nmi, run_sections
-from flwr_nmi.views.html.site_page import site_sections
 from flwr_nmi.views.markup import tag, wrap
 
 _POLL_SECONDS = 0.5
@@ -57,7 +57,7 @@ def _body(logs: Sequence[Log], by: Sequence[str], client: str | None) -> tuple[s
     histories = client_histories(log.rounds)
     if client is not None:
         history = find_client(histories, client)
-        return f"Report for {show_name(history.name)}", site_sections(log, history)
+        return f"Report for {show_name(history.name)}", client_sections(log, history)
     tags = (
         str(value) if key == "strategy" else f"{key} {value}" for key, value in log.tags.items()
     )

@@ -38,7 +38,7 @@ from flwr_nmi.views.verdict import (
 )
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
-_SITE_COLUMNS = 8
+_FIGURE_COLUMNS = 8
 _USUAL_FLOOR = 0.6
 _MARKS = (
     '<span><i class="unscored">&times;</i>not measured</span><span><i></i>not sampled</span>'
@@ -72,7 +72,7 @@ def run_sections(
         shown = (answer for answer in answers if answer.term != "groups")
         yield wrap("div", map(card, shown), "answers")
         yield from _groups(log, answers, heading)
-        yield from _sites(log, heading)
+        yield from _own_figures(log, heading)
         yield from _charts(log, histories, events, heading)
         yield from _clients(name, log, histories, heading, floor)
         yield from _peers(log, heading, floor)
@@ -108,11 +108,13 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
     yield tag("p", f"Try: {answer.advice}")
 
 
-def _sites(log: Log, heading: str) -> Iterator[str]:
-    if sites := figures_table(log.rounds, _SITE_COLUMNS, _MOST_LISTED):
-        yield tag(heading, sites.title)
-        yield wrap("div", [draw(sites)], "scroller sites")
-        yield tag("p", "As the sites reported them, the worst first. Nothing checks them.", "note")
+def _own_figures(log: Log, heading: str) -> Iterator[str]:
+    if clients := figures_table(log.rounds, _FIGURE_COLUMNS, _MOST_LISTED):
+        yield tag(heading, clients.title)
+        yield wrap("div", [draw(clients)], "scroller clients")
+        yield tag(
+            "p", "As the clients reported them, the worst first. Nothing checks them.", "note"
+        )
 
 
 def _charts(

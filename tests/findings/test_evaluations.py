@@ -1,4 +1,4 @@
-"""Each site's own figures, and who is served worst."""
+"""Each client's own figures, and who is served worst."""
 
 import csv
 import io
@@ -22,18 +22,18 @@ from flwr_nmi import (
     read_log,
 )
 from flwr_nmi.cli import main
-from flwr_nmi.records.site_figures import direction
+from flwr_nmi.records.figures import direction
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import PUBLIC, net, observe, one_round, untimed_log
 
 
-def evaluated(figures, rounds=8, sites="abcd", **options):
-    """`figures(site, round)` gives a site's evaluation."""
+def evaluated(figures, rounds=8, names="abcd", **options):
+    """`figures(client, round)` gives a client's evaluation."""
     monitor = DriftMonitor(net(), PUBLIC, strict=True, **options)
-    start, end, clients = one_round(net(), clients=len(sites))
+    start, end, clients = one_round(net(), clients=len(names))
     for number in range(1, rounds + 1):
-        observe(monitor, start, end, dict(zip(sites, clients.values(), strict=True)), number)
-        monitor.record_evaluations(number, {site: figures(site, number) for site in sites})
+        observe(monitor, start, end, dict(zip(names, clients.values(), strict=True)), number)
+        monitor.record_evaluations(number, {client: figures(client, number) for client in names})
     return monitor
 
 
@@ -58,10 +58,10 @@ def test_the_figures_reach_the_history_the_log_the_csv_and_the_terminal(api, cap
     assert {name: float(row[f"train[{name}]"]) for name in sent} == sent
     assert {name: float(row[f"evaluate[{name}]"]) for name in evaluation} == evaluation
     main(["show", "logs"])
-    assert "Each site's own figures, from evaluating" in capsys.readouterr().out
+    assert "Each client's own figures, from evaluating" in capsys.readouterr().out
 
 
-def test_what_a_site_sends_is_bounded_and_stays_text(capsys):
+def test_what_a_client_sends_is_bounded_and_stays_text(capsys):
     odd = {"[bold]\x1b=x" * 99: 1, "nan": math.nan, "huge": 10**400, "list": [1], "text": "a"}
     sent = odd | {f"m{i}": i for i in range(5_000)} | {"accuracy": 0.5}
     figures = evaluated(lambda *_: sent, 1, log_dir="logs").history[0].evaluations["a"]
@@ -88,7 +88,7 @@ def test_only_a_plain_name_has_a_direction(names, expected):
 @pytest.mark.parametrize(
     ("metric", "usual", "own", "words"),
     [
-        ("accuracy", lambda n: 90, lambda n: 50, "its own accuracy is 50, where the median site"),
+        ("accuracy", lambda n: 90, lambda n: 50, "its own accuracy is 50, where the median client"),
         ("loss", lambda n: 0.3, lambda n: 1.2, "its own loss is 1.2"),
         ("auc", lambda n: 0.6 + n / 50, lambda n: 0.95 - n / 30, "while the others' improved"),
         ("val_dice", lambda n: -0.9, lambda n: -0.2, None),
@@ -98,20 +98,20 @@ def test_only_a_plain_name_has_a_direction(names, expected):
     ],
 )
 def test_who_is_served_worst(metric, usual, own, words):
-    report = evaluated(lambda site, n: {metric: (own if site == "b" else usual)(n)}).history[-1]
+    report = evaluated(lambda client, n: {metric: (own if client == "b" else usual)(n)}).history[-1]
     assert (list(report.served_worst), report.health) == (["b"] * bool(words), Health.HEALTHY)
     assert words is None or words in report.health_reason
 
 
 @pytest.mark.parametrize("per_client", [True, False])
-@pytest.mark.parametrize("sites", [["secret", "a"], ["secret", "a", "b", "c"]])
-def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, sites):
-    def figures(site, number):
-        return {"recall": 0.0213 if site == "secret" and 5 <= number <= 8 else 0.7123}
+@pytest.mark.parametrize("clients", [["secret", "a"], ["secret", "a", "b", "c"]])
+def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, clients):
+    def figures(client, number):
+        return {"recall": 0.0213 if client == "secret" and 5 <= number <= 8 else 0.7123}
 
     seen = []
     options = {"callbacks": seen.append, "per_client": per_client, "log_dir": "logs"}
-    monitor = evaluated(figures, 9, sites, **options)
+    monitor = evaluated(figures, 9, clients, **options)
     assert [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION] == [6, 7, 8]
     (alert,) = (alert for report in seen for alert in report.alerts)
     assert (alert.kind, alert.client) == ("client-underserved", "secret" if per_client else None)

@@ -1,4 +1,4 @@
-"""A few unequal sites, of which one may be wrong from its first round."""
+"""A few unequal clients, of which one may be wrong from its first round."""
 
 import copy
 import json
@@ -15,16 +15,16 @@ from flwr_nmi import DriftMonitor, Quarantine
 from tests.support import LABELS, PUBLIC, fit, mean, net, observe, weights
 
 
-def run(fault, app="plain", sites=4, rounds=5, quarantine=None, alpha=None):
+def run(fault, app="plain", clients=4, rounds=5, quarantine=None, alpha=None):
     variation = SITE_FAULTS[fault].within(APPS[app]) if fault else app
-    consortium = Consortium("digits", sites, alpha, adam=True, evaluates=False, seed=0)
+    consortium = Consortium("digits", clients, alpha, adam=True, evaluates=False, seed=0)
     return run_app(consortium, variation, rounds, quarantine)
 
 
-@pytest.mark.parametrize("sites", [2, 5])
+@pytest.mark.parametrize("clients", [2, 5])
 @pytest.mark.parametrize("fault", ["labels shifted by one", "its two commonest classes swapped"])
-def test_wrong_labels_are_caught_with_no_past(fault, sites):
-    result = run(fault, sites=sites, rounds=3)
+def test_wrong_labels_are_caught_with_no_past(fault, clients):
+    result = run(fault, clients=clients, rounds=3)
     (alert,) = (alert for alert in result.alerts if alert.client)
     assert (alert.client, alert.kind) == (result.culprit, "client-outlier")
     (evidence,) = alert.evidence
@@ -39,8 +39,8 @@ def test_quarantine_acts_from_the_first_round_and_the_run_is_not_blamed():
     assert result.accuracy > 0.85
 
 
-def test_no_site_is_blamed_for_two_classes_that_our_own_labels_swap():
-    result = run(None, FAULTS["two public classes swapped"], sites=6, rounds=8)
+def test_no_client_is_blamed_for_two_classes_that_our_own_labels_swap():
+    result = run(None, FAULTS["two public classes swapped"], clients=6, rounds=8)
     assert [(alert.client, alert.cause) for alert in result.alerts] == [(None, "public-data")]
 
 
@@ -64,8 +64,8 @@ def test_a_client_that_ruins_the_model_costs_most_of_its_accuracy():
     [Variation(specialist_joins=6), Variation(client=Client(has_small_last_batch=True))],
     ids=["a late specialist", "small last batches"],
 )
-def test_sound_sites_are_not_left_out(app):
-    result = run(None, app, sites=6, rounds=12, quarantine=Quarantine())
+def test_sound_clients_are_not_left_out(app):
+    result = run(None, app, clients=6, rounds=12, quarantine=Quarantine())
     assert not any(report.quarantined for report in result.history)
 
 

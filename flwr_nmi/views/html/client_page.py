@@ -1,7 +1,7 @@
-"""A page to send to one site. It holds no other site's name, and no value of a single one.
+"""A page to send to one client. It holds no other client's name, and no value of a single one.
 
-So it is built from the site's own records alone. Alerts' sentences are left out, as they quote
-peers, and so are medians and quartiles, each of which is some site's value.
+So it is built from the client's own records alone. Alerts' sentences are left out, as they quote
+peers, and so are medians and quartiles, each of which is some client's value.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,17 +25,17 @@ from flwr_nmi.views.verdict import (
     label_mix,
 )
 
-FEWEST_PEERS = 5  # their middle half is then three sites
+FEWEST_PEERS = 5  # their middle half is then three clients
 
 _MOST_LINES, _MOST_CLASSES = 50, 10
 _PEERS = (
-    "The peers' line is the mean of the middle half of the other sites, in rounds with at least "
+    "The peers' line is the mean of the middle half of the other clients, in rounds with at least "
     f"{FEWEST_PEERS} of them."
 )
-_TOO_FEW = "The other sites are too few to sum up without giving one away, so they are not shown."
+_TOO_FEW = "The other clients are too few to sum up without giving one away, so they are not shown."
 
 
-def site_sections(log: Log, history: ClientHistory) -> Iterator[str]:
+def client_sections(log: Log, history: ClientHistory) -> Iterator[str]:
     last = log.rounds[-1]
     yield banner(*client_verdict(history))
     when = f", which ended on {show_time(last.time)}" if last.time else ""

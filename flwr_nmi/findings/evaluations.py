@@ -1,7 +1,7 @@
-"""Which sites does the global model serve worst, by their own evaluation of it?
+"""Which clients does the global model serve worst, by their own evaluation of it?
 
-Under skewed data a sound model serves sites unequally, so a gap is told and is no fault. A site is
-`underserved`, and needs attention, only once a figure that it used to reach has collapsed.
+Under skewed data a sound model serves clients unequally, so a gap is told and is no fault. A client
+is `underserved`, and needs attention, only once a figure that it used to reach has collapsed.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,17 +10,17 @@ from itertools import pairwise
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.finding import Finding, Observed
+from flwr_nmi.records.figures import by_metric, direction
 from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
-from flwr_nmi.records.site_figures import by_metric, direction
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
-_MOST_METRICS, _MOST_SITES, _MOST_NAMED = 6, 1_000, 10
+_MOST_METRICS, _MOST_CLIENTS, _MOST_NAMED = 6, 1_000, 10
 
 
 @dataclass(frozen=True)
 class MetricHistory:
-    """A site's last values, and the highest that it has held for two evaluations running."""
+    """A client's last values, and the highest that it has held for two evaluations running."""
 
     values: tuple[float, ...] = ()
     best: float = 0.0
@@ -31,43 +31,51 @@ class MetricHistory:
 
 
 @dataclass(frozen=True)
-class SiteMemory:
-    sites: Mapping[str, Mapping[str, MetricHistory]] = field(default_factory=dict)
+class EvaluationMemory:
+    clients: Mapping[str, Mapping[str, MetricHistory]] = field(default_factory=dict)
     served_worst: Mapping[str, str] = field(default_factory=dict)
 
 
-def judge_sites(memory: SiteMemory, tracker: Tracker, report: RoundReport) -> Observed[SiteMemory]:
-    now: dict[str, dict[str, MetricHistory]] = {site: {} for site in report.evaluations}
+def judge_evaluations(
+    memory: EvaluationMemory, tracker: Tracker, report: RoundReport
+) -> Observed[EvaluationMemory]:
+    now: dict[str, dict[str, MetricHistory]] = {client: {} for client in report.evaluations}
     gaps: list[tuple[float, str, str]] = []
     collapses: dict[str, tuple[str, Evidence]] = {}
     compared: set[str] = set()
     for metric, sent in list(by_metric(report.evaluations).items())[:_MOST_METRICS]:
         # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
-        values = {site: value for site, value in sent.items() if value >= 0}
-        for site, value in values.items():
-            now[site][metric] = memory.sites.get(site, {}).get(metric, MetricHistory()).after(value)
+        values = {client: value for client, value in sent.items() if value >= 0}
+        for client, value in values.items():
+            now[client][metric] = (
+                memory.clients.get(client, {}).get(metric, MetricHistory()).after(value)
+            )
         if len(values) < 2:
             continue
         compared |= values.keys()
-        peers = _Peers(metric, [now[site][metric] for site in values])
-        for site in values:
-            if collapse := peers.collapse(now[site][metric]):
-                collapses.setdefault(site, collapse)
-            elif gap := peers.gap(now[site][metric]):
-                gaps.append((gap[0], site, gap[1]))
+        peers = _Peers(metric, [now[client][metric] for client in values])
+        for client in values:
+            if collapse := peers.collapse(now[client][metric]):
+                collapses.setdefault(client, collapse)
+            elif gap := peers.gap(now[client][metric]):
+                gaps.append((gap[0], client, gap[1]))
     observations = tracker.nothing_found(Check.EVALUATION, compared - collapses.keys())
     observations += (
-        _observe(tracker, report.round, site, *found) for site, found in collapses.items()
+        _observe(tracker, report.round, client, *found) for client, found in collapses.items()
     )
     unseen = tracker.of_check(Check.EVALUATION).keys() - compared
-    served_worst = {site: why for site, why in memory.served_worst.items() if site in unseen}
-    served_worst |= {site: why for site, (why, _) in collapses.items()}
-    for _, site, why in sorted(gaps):
+    served_worst = {client: why for client, why in memory.served_worst.items() if client in unseen}
+    served_worst |= {client: why for client, (why, _) in collapses.items()}
+    for _, client, why in sorted(gaps):
         if len(served_worst) < _MOST_NAMED:
-            served_worst.setdefault(site, why)
-    absent = [(site, past) for site, past in memory.sites.items() if site not in now]
-    sites = dict([*absent, *now.items()][-max(_MOST_SITES, len(now)) :])
-    return SiteMemory(sites, served_worst), replace(report, served_worst=served_worst), observations
+            served_worst.setdefault(client, why)
+    absent = [(client, past) for client, past in memory.clients.items() if client not in now]
+    clients = dict([*absent, *now.items()][-max(_MOST_CLIENTS, len(now)) :])
+    return (
+        EvaluationMemory(clients, served_worst),
+        replace(report, served_worst=served_worst),
+        observations,
+    )
 
 
 def _observe(tracker: Tracker, number: int, name: str, why: str, evidence: Evidence) -> Observation:
@@ -80,45 +88,47 @@ def _observe(tracker: Tracker, number: int, name: str, why: str, evidence: Evide
 
 
 class _Peers:
-    """One metric of all the sites in an evaluation."""
+    """One metric of all the clients in an evaluation."""
 
     def __init__(self, metric: str, histories: Sequence[MetricHistory]) -> None:
         self._name, self._direction = show_name(metric), direction(metric)
-        # The better middle value, so that of two sites each is set against the better one.
+        # The better middle value, so that of two clients each is set against the better one.
         latest = sorted((h.values[-1] for h in histories), reverse=self._direction < 0)
         self._median = latest[len(latest) // 2]
         self._deviation = sorted(abs(v - self._median) for v in latest)[(len(latest) - 1) // 2]
         changes = sorted(self._direction * (h.values[-1] - h.values[0]) for h in histories)
         self._have_improved = changes[len(changes) // 2] > 0
 
-    def collapse(self, site: MetricHistory) -> tuple[str, Evidence] | None:
+    def collapse(self, client: MetricHistory) -> tuple[str, Evidence] | None:
         """A loss has no bounds to judge a collapse by."""
-        recent, usual = site.values[-2:], min(site.best, self._median)
+        recent, usual = client.values[-2:], min(client.best, self._median)
         if (
             self._direction < 0
-            or site.best < th.FAR_BEHIND[1] * self._median
+            or client.best < th.FAR_BEHIND[1] * self._median
             or max(recent) >= th.COLLAPSED * usual
         ):
             return None
-        why = f"its own {self._name} fell from {site.best:.3g} to {recent[-1]:.3g}, {self._others}"
-        return why, Evidence(f"its own {self._name}", recent[-1], site.best)
+        why = (
+            f"its own {self._name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
+        )
+        return why, Evidence(f"its own {self._name}", recent[-1], client.best)
 
-    def gap(self, site: MetricHistory) -> tuple[float, str] | None:
-        """How the site compares, from 0 for worst to 1, and that in words."""
-        first, last = site.values[0], site.values[-1]
+    def gap(self, client: MetricHistory) -> tuple[float, str] | None:
+        """How the client compares, from 0 for worst to 1, and that in words."""
+        first, last = client.values[0], client.values[-1]
         ratio = self._ratio(last, self._median)
         is_apart = abs(last - self._median) > th.DEVIATIONS * self._deviation
         if is_apart and ratio < th.FAR_BEHIND[self._direction]:
             return ratio, f"its own {self._name} is {last:.3g}, {self._others}"
-        decline = max(self._ratio(value, first) for value in site.values[-2:])
+        decline = max(self._ratio(value, first) for value in client.values[-2:])
         if self._have_improved and decline < th.WORSENED[self._direction]:
-            change = f"went from {first:.3g} to {last:.3g} in {len(site.values)} evaluations"
+            change = f"went from {first:.3g} to {last:.3g} in {len(client.values)} evaluations"
             return decline, f"its own {self._name} {change}, while the others' improved"
         return None
 
     @property
     def _others(self) -> str:
-        return f"where the median site has {self._median:.3g}"
+        return f"where the median client has {self._median:.3g}"
 
     def _ratio(self, value: float, usual: float) -> float:
         """Below 1 if `value` is the worse."""
@@ -126,11 +136,11 @@ class _Peers:
         return worse / better if better > 0 else 1.0
 
 
-SITES: Finding[SiteMemory] = Finding(
-    "sites",
-    "compare the sites' own figures",
-    SiteMemory,
+EVALUATIONS: Finding[EvaluationMemory] = Finding(
+    "evaluations",
+    "compare the clients' own figures",
+    EvaluationMemory,
     # What the last evaluation showed stands until the next.
     lambda memory, _, report: (memory, replace(report, served_worst=memory.served_worst)),
-    after_evaluation=judge_sites,
+    after_evaluation=judge_evaluations,
 )

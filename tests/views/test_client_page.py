@@ -1,4 +1,4 @@
-"""`report --client`: a page that may be sent to one site."""
+"""`report --client`: a page that may be sent to one client."""
 
 import json
 import re
@@ -27,16 +27,16 @@ def page_for(peers):
         Alert(AlertKind.RUN_FAULT, None, "first at other-1", Cause.DIVERGED),
     )
     report = RoundReport(1, Status.OK, clients=clients, alerts=alerts, ongoing={"ours": 1})
-    log = LogWriter("logs", {"settings": {}, "data": {}, "tags": {"site": "other-3"}})
+    log = LogWriter("logs", {"settings": {}, "data": {}, "tags": {"client": "other-3"}})
     report = replace(report, run_faults={Cause.DIVERGED: 1}, evaluations={"other-1": {"a": 0.2468}})
     log.append(*as_from_an_old_log([report]))
-    assert main(["report", "logs", "--client", "ours", "-o", "site.html"]) == 0
-    page = Path("site.html").read_text()
+    assert main(["report", "logs", "--client", "ours", "-o", "client.html"]) == 0
+    page = Path("client.html").read_text()
     return page[: page.index("<style>")] + page[page.index("<main>") : page.index("</dialog>")]
 
 
 @pytest.mark.parametrize("peers", [1, 4, 5])
-def test_it_holds_nothing_of_any_other_site(peers):
+def test_it_holds_nothing_of_any_other_client(peers):
     page = page_for(peers)
     assert [text for text in ("other-", *(str(v)[:5] for v in VALUES)) if text in page] == []
     for words in ("ours needs attention", "class 1 as class 2", "AUC: 0.03", "diverged"):

@@ -13,7 +13,7 @@ from flwr_nmi.runtime.text import cap_name
 
 MOST_FIGURES = 32  # in one reply
 
-SiteFigures = Mapping[str, float]
+Figures = Mapping[str, float]
 
 # A name has a direction if it is one of these words, with nothing but neutral ones beside it.
 _HIGHER_IS_BETTER = {"accuracy", "acc", "auc", "auroc", "auprc", "f1", "dice", "iou", "miou"}
@@ -26,12 +26,12 @@ _NEUTRAL = re.compile(
 
 
 @dataclass(frozen=True)
-class SiteMeans:
-    """The sites' figures of known direction in one round, each averaged over them."""
+class MeanFigures:
+    """The clients' figures of known direction in one round, each averaged over them."""
 
     round: int
-    sites: int
-    means: SiteFigures
+    clients: int
+    means: Figures
     are_from_training: bool
 
 
@@ -68,24 +68,24 @@ def direction(name: str) -> int:
     return (meant[0] in _HIGHER_IS_BETTER) - (meant[0] in _LOWER_IS_BETTER)
 
 
-def by_metric(sites: Mapping[str, SiteFigures]) -> dict[str, dict[str, float]]:
-    """For each metric of known direction, each site's value. Those that should rise come first."""
+def by_metric(clients: Mapping[str, Figures]) -> dict[str, dict[str, float]]:
+    """Each client's value of each metric of known direction. Those that should rise come first."""
     found: dict[str, dict[str, float]] = {}
-    for site, figures in sites.items():
+    for client, figures in clients.items():
         for name, value in figures.items():
             if direction(name):
-                found.setdefault(name, {})[site] = value
+                found.setdefault(name, {})[client] = value
     return dict(sorted(found.items(), key=lambda item: (-direction(item[0]), -len(item[1]))))
 
 
-def training_figures(report: RoundReport) -> dict[str, SiteFigures]:
+def training_figures(report: RoundReport) -> dict[str, Figures]:
     return {name: score.metrics for name, score in report.clients.items() if score.metrics}
 
 
-def site_means(report: RoundReport) -> SiteMeans | None:
-    """From the round's evaluation or, without one, from what the sites sent with their weights."""
-    for sites in (report.evaluations, training_figures(report)):
-        if metrics := by_metric(sites):
+def mean_figures(report: RoundReport) -> MeanFigures | None:
+    """From the round's evaluation or, without one, from what came with the clients' weights."""
+    for clients in (report.evaluations, training_figures(report)):
+        if metrics := by_metric(clients):
             means = {name: fmean(values.values()) for name, values in metrics.items()}
-            return SiteMeans(report.round, len(sites), means, sites is not report.evaluations)
+            return MeanFigures(report.round, len(clients), means, clients is not report.evaluations)
     return None
