@@ -81,7 +81,7 @@ def test_a_run_that_learns_takes_no_further_pass(monkeypatch):
         passes.clear()
         run_app(replace(SITES, alpha=None), Variation(), rounds)
         counts.append(len(passes))
-    assert counts[1] - counts[0] == 6 * (SITES.clients + 1)
+    assert counts[1] - counts[0] == 6 * (SITES.sites + 1)
 
 
 def play(monitor, rounds, aggregate, model, targets, loss):
