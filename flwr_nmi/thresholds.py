@@ -19,7 +19,7 @@ LONG_SILENT = 3  # the turns in a row after which one client's silence is a prob
 AGAINST_ITS_PAST = (3.3, 6.6)  # the score: a weighted sum of z-scores
 AGAINST_ITS_PEERS = (5.5, 7.0)  # the same score, against the other clients alone
 SHIFTED = (3.5, 6.0)  # standard deviations by which the level common to all clients jumps
-SHIFT_ROUNDS = 5  # for which such a jump needs attention
+SHIFT_ROUNDS = 5  # for which such a jump needs attention, if it does harm
 SCORE_WEIGHTS = {  # of each reading's z-score in the score
     "update_norm": 1.5,
     "reversal": 1.25,
@@ -29,6 +29,16 @@ SCORE_WEIGHTS = {  # of each reading's z-score in the score
     "first_layer_share": 0.5,
     "nmi": 0.15,
     "cka": 0.15,
+}
+USUAL_NOISE = {  # how far a sound client's reading moves between two rounds
+    "update_norm": 0.11,
+    "reversal": 0.15,
+    "new own classes": 0.25,
+    "new offsets": 0.25,
+    "entropy_change": 0.15,
+    "first_layer_share": 0.08,
+    "nmi": 0.2,
+    "cka": 0.3,
 }
 LINEAR_UP_TO = 6.0  # standard deviations beyond which a z-score counts ever less
 FIRST_VERDICT = 3  # scored rounds before a run can be healthy: earlier, most faults go unseen
@@ -41,8 +51,7 @@ FEW_CLIENTS = 5  # among so few clients, the one logit of two classes swings wid
 TWO_CLASSES_STRICTNESS = 2.0  # multiplies the score's thresholds there
 STALLED = 0.01  # of its usual update norm: a client has stopped training
 BLANK = 0.05  # of the first layer's usual odds against the last: a client's inputs are blank
-TURNS_TO_BE_NORMAL = 5  # after which a harmless change is the client's new normal
-ESCALATION = 2.5  # times its last level: a mild problem has become another one
+PLAIN_LEVEL = 3.0  # what either of those counts as, where quarantine takes the worst first
 STALE_ROUNDS = 15  # after which a suspect's frozen baseline says nothing of today
 FORGOTTEN = 0.5  # of how often a class used to be predicted: the model has lost it
 UNKNOWN = 0.1  # of an even share of the predictions: the model lacks the class
@@ -69,37 +78,28 @@ LAG = (0.08, 0.16)  # by which its AUC falls short of its peers'
 LAG_OF_ONE_PAIR = (0.2, 0.75)  # the same with two classes, where no other pair evens out the noise
 TRAINED_AUC = 0.75  # that the peers need before the labels judge anyone
 HELD = 0.3  # a pair's weight from which the client counts as holding both classes
-HOLDS_TWO = 0.55  # the weight from which it clearly does
 NO_GAIN = 0.02  # in AUC: a client that gains more does not lag
-CLEAR_LAG = 0.03  # in AUC gained, behind the peers: a client does not keep up
-KEPT = 0.6  # of each pair's separation, that a client which keeps up retains
-SLIGHT_LOSS = 0.3  # of separation, that a mended client may still have
-NO_LOSS = 0.05  # of separation, that a harmless client may have
 FEW_SAMPLES = 75  # a smaller client gets higher thresholds
-
-# The cause of a client's behaviour
-FLAT = 0.8  # of the starting model's contrast: random labels have flattened the outputs
-SHARP = 0.77  # of the peers' clarity: the labels are others, and not random
-TOLD_AS_MIXED_UP = 0.5  # of its threshold: a pair is named, once there is a problem
 NEGATED = -0.7  # an output's response to its own class, over its best: inputs are inverted
-NOT_JUST_TRAINING = 8.0  # times its usual update norm: no change of settings explains that
-SLIGHT_RISE = 2.0  # a z-score that rules out mere harder training
-CLEAR_RISE = 3.0  # a z-score that counts as a symptom
-LEAST_CHANCE = 0.6  # that a cause needs to be named
-CAUSE_TURNS = 3  # over which the chances of the causes are averaged
-BENIGN = 0.6  # the chance of a harmless cause, from which a change may become normal
-HARMFUL = 0.6  # the chance of a harmful cause, from which a client may be quarantined
-ANOTHER_PAIR = 0.8  # of the clearest pair's flow, for another pair to be named
-SWAP = 0.25  # of the clearest pair's flow, going the other way, for a swap
+INTACT_AUC = 0.9  # that its other pairs must keep, for one that is turned round to be a swap
+
+# What confirms a suspicion
+HARM = 0.1  # the rise in a classifier's Brier score on data like the client's, beyond its peers'
+HARM_WITHOUT_LABELS = 0.15  # the same, against the starting model's own answers
+RISE_IN_LOSS = 0.2  # for other tasks: the share by which the loss rises on every part of the data
+SLIGHT_HARM = 0.3  # of those limits: less is no harm, and as much below 0 is a clear gain
+OWN_LOSS = 10.0  # times the highest training loss that any other client reports
+TURNS_TO_LAPSE = 3  # after which a suspicion without harm is the client's new normal
 DROPPED = 0.25  # of the weight that its size would give a reply: the strategy left it out
 
 # A client's reply
-BLOWN_UP = 3.0  # times the norm of the starting weights
+BLOWN_UP = 10.0  # times the norm of the starting weights; hard, sound training can triple it
+NEW_MODEL = 3.0  # the most times that norm that a new model has
 FAR_LARGER = 20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
 UNRELATED = 0.25  # a cosine with the global weights; sound clients stay above 0.7
 ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
 AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one
-LEAD_OF_ANOTHER_START = 0.05  # the share of the weights at it, less that at the global model
+LEAD_OF_ANOTHER_START = 0.08  # the share of the weights at it, less that at the global model
 SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
 # The server's step
@@ -140,6 +140,7 @@ LEARNED_OF_MANY = 0.04  # the least skill that counts as learned, with many clas
 RANKS_WELL = 0.4  # the skill, with its bias taken out, from which a model has learned all the same
 LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was reported
 ROUNDS_TO_STOP = 8  # without progress; their later half is set against the earlier
+IMPROVING_ROUNDS = 3  # in which the loss has fallen steadily: the model does not suffer
 SKILL_GAIN = 0.04  # between those halves, that is progress
 LOSS_GAIN = 0.003  # the share by which the loss falls between them, that is progress
 STEADY_LOSS_GAIN = 0.0003  # the same for a loss that falls in every round
@@ -192,14 +193,6 @@ SILHOUETTE_GAIN = 0.03  # that more groups must have over fewer
 MOST_ALIKE = 0.5  # the cosine between two distinct groups
 UNEQUAL_SIZES = 4.0  # the largest client's samples over the smallest's
 UNEQUAL_VARIANCES = 2.1  # the same for the variances in the first BatchNorm layer
-LOST_AUC = 0.04  # on a client's own classes, in its mean turn
-TURNED = 0.7  # how far a client has lately turned a pair of classes round
-PLAINLY_TURNED = 1.9  # the same, where only another labelling rule explains it
-FEWEST_DIFFERING = 2  # clients for a difference; fewer are a matter for the alerts
-LEAST_DIFFERING = 0.2  # the share of the clients that it takes too
-OVERFITTING = 50  # samples: a smaller client loses AUC by overfitting alone
-DIFFERENCE_TURNS = 8  # over which a client's loss of AUC is averaged
-TURNED_DECAY = 0.95  # what is left of a turned pair after each further turn
 
 # Calibrated bands
 CALIBRATION_ROUNDS = 10  # that are averaged

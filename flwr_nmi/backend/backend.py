@@ -21,7 +21,7 @@ from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
 from flwr_nmi.backend.running.plan import Randomness
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
 from flwr_nmi.records.reports import Status, UnscorableError
@@ -123,24 +123,30 @@ class Backend:
 
     def grade(self, output: Floats | None) -> Grade | None:
         """An embedding's predictions against the public labels, if there are any."""
-        outputs = self._labelled(output)
+        outputs = self.labelled(output)
         return outputs.grade(self.truth.labels) if outputs and self.truth else None
 
     def by_class(self, output: Floats | None) -> ClassFigures | None:
-        outputs = self._labelled(output)
+        outputs = self.labelled(output)
         return outputs.by_class(self.truth.labels) if outputs and self.truth else None
 
-    def _labelled(self, output: Floats | None) -> Outputs | None:
+    def labelled(self, output: Floats | None) -> Outputs | None:
         if output is None or self.truth is None:
             return None
         return self.read(output[self.truth.is_labelled])
 
-    def find_local_layer(self, sent: Collection[str]) -> str | None:
-        """A trained layer that a payload with these tensors leaves out, as FedBN and FedPer do.
+    @cached_property
+    def sample_of_each_unit(self) -> Labels:
+        """For each row of the predictions, the row of the embedding that it belongs to."""
+        feeds, order = self._plan.feeds, self._plan.row_order
+        starts = np.cumsum([0, *(feed.kept for feed in feeds)])
+        rows = (np.arange(f.kept) if f.chosen is None else f.chosen[:, 0].numpy() for f in feeds)
+        samples = np.concatenate([start + own for start, own in zip(starts, rows, strict=False)])
+        return samples if order is None else np.argsort(order)[samples]
 
-        Layers that run before the first that is sent are taken for a frozen body.
-        """
-        return self.reader.find_local_layer(sent, self.parameter_order)
+    def find_local_layer(self, sent: Collection[str], received: Collection[str] = ()) -> str | None:
+        """A trainable layer that is never exchanged, as under FedBN and FedPer."""
+        return self.reader.find_local_layer({*sent, *received}, self.parameter_order)
 
     def eagerly(self) -> AbstractContextManager[None]:
         """For running a copy of the model. It affects other threads, so only where it must."""

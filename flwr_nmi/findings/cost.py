@@ -23,9 +23,10 @@ def add_costs(
     memory: NoMemory, now: Measurements, report: RoundReport
 ) -> tuple[NoMemory, RoundReport]:
     """A model that was ruined before this round no longer shows what any client does to it."""
-    harmless = (Cause.CLASS_MIX, Cause.TRAINING, Cause.STALLED)
     names = [
-        a.client for a in report.alerts if a.client and a.is_of_drift and a.cause not in harmless
+        a.client
+        for a in report.alerts
+        if a.client and a.is_of_drift and a.cause is not Cause.STALLED
     ]
     was_ruined = now.tracker.since(None, Check.DAMAGE, report.round) < report.round
     has_accuracy = report.accuracy is not None and not report.accuracy_reason

@@ -1,7 +1,8 @@
 """Which clients does the global model serve worst, by their own evaluation of it?
 
 Under skewed data a sound model serves clients unequally, so a gap is told and is no fault. A client
-is `underserved`, and needs attention, only once a figure that it used to reach has collapsed.
+is `underserved`, and needs attention, only once a figure that it used to reach has collapsed. One
+that was always far behind is suspected.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from flwr_nmi.runtime.text import show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _MOST_METRICS, _MOST_CLIENTS, _MOST_NAMED = 6, 1_000, 10
+Collapse = tuple[str, Evidence, bool]  # in words, its figure, and whether it used to do well
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def judge_evaluations(
 ) -> Observed[EvaluationMemory]:
     now: dict[str, dict[str, MetricHistory]] = {client: {} for client in report.evaluations}
     gaps: list[tuple[float, str, str]] = []
-    collapses: dict[str, tuple[str, Evidence]] = {}
+    collapses: dict[str, Collapse] = {}
     compared: set[str] = set()
     for metric, sent in list(by_metric(report.evaluations).items())[:_MOST_METRICS]:
         # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
@@ -60,12 +62,10 @@ def judge_evaluations(
             elif gap := peers.gap(now[client][metric]):
                 gaps.append((gap[0], client, gap[1]))
     observations = tracker.nothing_found(Check.EVALUATION, compared - collapses.keys())
-    observations += (
-        _observe(tracker, report.round, client, *found) for client, found in collapses.items()
-    )
+    observations += (_observe(tracker, report, name, *found) for name, found in collapses.items())
     unseen = tracker.of_check(Check.EVALUATION).keys() - compared
     served_worst = {client: why for client, why in memory.served_worst.items() if client in unseen}
-    served_worst |= {client: why for client, (why, _) in collapses.items()}
+    served_worst |= {client: why for client, (why, *_) in collapses.items()}
     for _, client, why in sorted(gaps):
         if len(served_worst) < _MOST_NAMED:
             served_worst.setdefault(client, why)
@@ -78,13 +78,17 @@ def judge_evaluations(
     )
 
 
-def _observe(tracker: Tracker, number: int, name: str, why: str, evidence: Evidence) -> Observation:
-    since = tracker.since(name, Check.EVALUATION, number)
+def _observe(
+    tracker: Tracker, report: RoundReport, name: str, why: str, evidence: Evidence, has_fallen: bool
+) -> Observation:
+    since = tracker.since(name, Check.EVALUATION, report.round)
     message = f"The model fails {show_name(name)} since round {since}: {why}."
     found = Observation(
         name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message, (evidence,)
     )
-    return replace(found, confirmed=not tracker.root_causes, turns_to_close=1)
+    is_spoiled = any(seen.is_harmful and seen.client != name for seen in tracker.confirmed)
+    fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
+    return replace(found, confirmed=has_fallen and not fails_all, turns_to_close=1)
 
 
 class _Peers:
@@ -99,19 +103,17 @@ class _Peers:
         changes = sorted(self._direction * (h.values[-1] - h.values[0]) for h in histories)
         self._have_improved = changes[len(changes) // 2] > 0
 
-    def collapse(self, client: MetricHistory) -> tuple[str, Evidence] | None:
+    def collapse(self, client: MetricHistory) -> Collapse | None:
         """A loss has no bounds to judge a collapse by."""
-        recent, usual = client.values[-2:], min(client.best, self._median)
-        if (
-            self._direction < 0
-            or client.best < th.FAR_BEHIND[1] * self._median
-            or max(recent) >= th.COLLAPSED * usual
-        ):
+        recent, name = client.values[-2:], f"its own {self._name}"
+        if self._direction < 0 or max(recent) >= th.COLLAPSED * self._median:
             return None
-        why = (
-            f"its own {self._name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
-        )
-        return why, Evidence(f"its own {self._name}", recent[-1], client.best)
+        was_served = client.best >= th.FAR_BEHIND[1] * self._median
+        if was_served and max(recent) < th.COLLAPSED * client.best:
+            why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
+            return why, Evidence(name, recent[-1], client.best), True
+        why = f"{name} is {recent[-1]:.3g}, {self._others}"
+        return why, Evidence(name, recent[-1], self._median), False
 
     def gap(self, client: MetricHistory) -> tuple[float, str] | None:
         """How the client compares, from 0 for worst to 1, and that in words."""

@@ -53,8 +53,9 @@ def find_groups(
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
     groups = [tuple(names) for names in members.values() if len(names) > 1]
-    if len(groups) == 2 and any(len(set(group) - {*report.ongoing}) < 2 for group in groups):
-        return memory, report  # they are just the alerted clients, and the rest
+    named = {p.client for p in report.problems if p.is_of_drift} if report.ongoing else set()
+    if len(groups) == 2 and any(len(set(group) - named) < 2 for group in groups):
+        return memory, report  # they are just the alerted clients and their like, and the rest
     return memory, replace(report, groups=tuple(sorted(groups, key=lambda g: (-len(g), g))))
 
 

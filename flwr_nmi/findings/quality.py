@@ -56,7 +56,10 @@ def judge_model(
     if figures := backend.by_class(output):
         report = _with_class_figures(report, figures, now.settings.class_names)
     if layer := now.local_layer:
-        reason = f'the clients keep "{show_name(layer)}" to themselves, so this is not their model'
+        reason = (
+            f'the clients keep "{show_name(layer)}" to themselves, so this is not their model '
+            "(if that layer is frozen, set its requires_grad to False)"
+        )
         accuracy, loss = (grade.accuracy, grade.loss) if grade else (None, None)
         report = replace(report, accuracy=accuracy, loss=loss, accuracy_reason=reason)
         return QualityMemory(), report, []
@@ -115,6 +118,9 @@ def judge_by_labels(
     damage = None
     if has_fallen or lopsided_rounds >= th.LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
+        if (grade.accuracy or 0) > (best.accuracy or 1) - th.GUESSING:  # as with a rare class
+            now, then = (f"{min(each.skill, each.fair_skill):.2f}" for each in (grade, best))
+            damage = f"its skill (0 is a guess) is {now}, against {then} {_when(peak.round)}"
     elif max(grade.fair_skill, grade.skill) < -th.GUESSING and (was_damaged or not report.unjudged):
         damage = f"{_figure(grade)}, which is worse than guessing"
     evidence = Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flwr_nmi.findings.alerts.detector import BEHAVIOUR
+from flwr_nmi.findings.behaviour.detector import BEHAVIOUR
 from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.checks.replies import REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS

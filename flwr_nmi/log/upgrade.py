@@ -116,7 +116,7 @@ def _failure(name: str, status: Status, since: int, number: int, reason: str | N
 def _of_the_run(report: RoundReport, earlier: list[RoundReport]) -> Iterator[Problem]:
     before = {p.check: p for last in earlier[-1:] for p in last.problems if p.client is None}
 
-    def problem(check: Check, text: str, status: Status | None = None) -> Problem:
+    def problem(check: str, text: str, status: Status | None = None) -> Problem:
         since = (
             before[check].since
             if check in before and before[check].status is status
@@ -149,7 +149,7 @@ def _of_the_run(report: RoundReport, earlier: list[RoundReport]) -> Iterator[Pro
     if {s.update_norm for s in report.clients.values() if s.is_measured} == {0} and not (
         report.unjudged or report.run_faults
     ):
-        yield problem(Check.UNCHANGED, "no client changed the model")
+        yield problem(Cause.STALLED, "no client changed the model")
     shifts = [alert for alert in report.alerts if alert.kind is AlertKind.FEDERATION_SHIFTED]
     if shifts:
         yield replace(

@@ -1,6 +1,7 @@
 """Compare one client's model with the round's global models."""
 
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
+from flwr_nmi.metrics.harm import ClassHarm, PartHarm
 from flwr_nmi.metrics.information import Average, Overlap
 from flwr_nmi.metrics.outputs import Outputs, Predictions, class_numbers
 from flwr_nmi.metrics.pairs import OwnPairs, PairGrader
@@ -52,6 +54,7 @@ class Comparison:
     update: Update | None
     outputs: OutputPair | None
     profile: Profile | None
+    harm: float | None = None
 
     def signals(self) -> dict[str, float]:
         """Every signal that can be measured, by name."""
@@ -110,7 +113,8 @@ def _thinned(rows: Any, limit: int) -> Any:
 class Reference:
     """The reference model, clustered once, and the model that the round started from.
 
-    If it `watches_outputs`, the predictions take the place of the watched layer.
+    If it `watches_outputs`, the predictions take the place of the watched layer. `received`
+    names the tensors that the server has ever sent.
     """
 
     def __init__(
@@ -120,9 +124,11 @@ class Reference:
         backend: Backend,
         settings: Settings,
         watches_outputs: bool = False,
+        received: Collection[str] = (),
     ) -> None:
         self.model, self._start, self.watches_outputs = model, start, watches_outputs
         self._backend, self._layers, self._settings = backend, backend.layers, settings
+        self._received = received
         first = Representation(self._layer(model, 0))
         self._gram = Gram(first.points)
         self._clusterings = {0: Clustering(first, settings.clustering)}
@@ -132,11 +138,19 @@ class Reference:
         self._start_norm = start.weights.norm() if start else 0.0
         self._start_outputs = backend.read(start.embedding.output) if start else None
         self.profiler, self._pair_grader = None, None
-        if isinstance(self._start_outputs, Predictions) and backend.why_no_profile is None:
-            self.profiler = Profiler(self._start_outputs)
-            if truth := backend.truth:
+        self._class_harm: ClassHarm | None = None
+        self._part_harm: PartHarm | None = None
+        outputs, truth = self._start_outputs, backend.truth
+        if isinstance(outputs, Predictions) and backend.why_no_profile is None:
+            self.profiler, answers = Profiler(outputs), outputs.shares.argmax(axis=0)
+            labelled = np.arange(len(answers)), answers  # its own answers stand in for labels
+            if truth:
                 labelled = np.flatnonzero(truth.is_labelled), class_numbers(truth.labels)
-                self._pair_grader = PairGrader(self._start_outputs, *labelled)
+                self._pair_grader = PairGrader(outputs, *labelled)
+            self._class_harm = ClassHarm(outputs, *labelled)
+        elif truth and start and (outputs := backend.labelled(start.embedding.output)):
+            parts = self._clusterings[0].labels[backend.sample_of_each_unit][truth.is_labelled]
+            self._part_harm = PartHarm(outputs, truth.labels, parts)
 
     @property
     def clustering(self) -> SavedClustering:
@@ -155,7 +169,9 @@ class Reference:
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
             profile = self.profiler(outputs.client)
             pairs = self._pair_grader(outputs.client) if self._pair_grader else None
-        signals = Comparison(embeddings, update, outputs, profile).signals()
+        local_layer = self._backend.find_local_layer(client.weights.sent, self._received)
+        harm = None if local_layer else self._harm(client, outputs)
+        signals = Comparison(embeddings, update, outputs, profile, harm).signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
         if status is Status.OK and embeddings is None:
@@ -169,7 +185,6 @@ class Reference:
             layers = self._all_layers(client, score.nmi)
             score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
         partition = embeddings.partition if embeddings else None
-        local_layer = self._backend.find_local_layer(client.weights.sent)
         output, sample = client.embedding.output, self._backend.sample(client.weights)
         return ClientMeasurement(score, profile, output, partition, local_layer, sample, pairs)
 
@@ -200,6 +215,12 @@ class Reference:
         if self._start_outputs and (outputs := self._backend.read(client.embedding.output)):
             return OutputPair(outputs, self._start_outputs)
         return None
+
+    def _harm(self, client: Snapshot, outputs: OutputPair | None) -> float | None:
+        if self._class_harm and outputs and isinstance(outputs.client, Predictions):
+            return self._class_harm(outputs.client)
+        labelled = self._backend.labelled(client.embedding.output) if self._part_harm else None
+        return self._part_harm(labelled) if self._part_harm and labelled else None
 
     def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""

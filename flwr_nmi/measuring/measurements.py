@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from flwr_nmi import thresholds as th
 from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.replies import Replies
@@ -48,6 +49,12 @@ class SampledUpdates:
     def without(self, names: Container[str]) -> "SampledUpdates | None":
         kept = {name: sample for name, sample in self.samples.items() if name not in names}
         return SampledUpdates(self.start_sample, kept, self._sizes) if kept else None
+
+    @cached_property
+    def trained(self) -> tuple[Floats, Floats]:
+        """`start` and `replies` where any client moved them. Frozen weights would hide a fault."""
+        moved = (np.abs(self.changes) > th.NO_UPDATE * np.abs(self.start)).any(axis=0)
+        return self.start[moved], self.replies[:, moved]
 
     @cached_property
     def norms(self) -> Floats:
@@ -168,13 +175,21 @@ class Measurements:
             client.local_layer for client in self.clients.values() if client.score.is_measured
         ]
         if not layers and self.aggregate.weights:
-            layers = [self.scorer.backend.find_local_layer(self.aggregate.weights.sent)]
+            layers = [
+                self.scorer.backend.find_local_layer(
+                    self.aggregate.weights.sent, self.aggregate.received
+                )
+            ]
         return layers[0] if layers and all(layers) else None
 
     @property
     def profiles(self) -> Profiles:
         """What each client's training did to a classifier, class by class."""
         reference = self.reference
+        if self.local_layer:
+            return Profiles(
+                why_none="the clients keep a part of the model, so our copy is not theirs"
+            )
         found = {name: client.profile for name, client in self.clients.items() if client.profile}
         if found and reference and reference.profiler:
             pairs = {name: client.pairs for name, client in self.clients.items() if client.pairs}

@@ -135,7 +135,10 @@ class Scorer:
             if (model := candidate.run(embed)) and not candidate.problem:
                 with candidate.noting_problems():
                     backend, settings = self.backend, self.settings
-                    return Reference(model, start.snapshot, backend, settings, watches_outputs)
+                    received = start.received | (start.weights or model.weights).sent
+                    return Reference(
+                        model, start.snapshot, backend, settings, watches_outputs, received
+                    )
         return None
 
     def _score(

@@ -1,39 +1,18 @@
 """Every number that is measured for a client, each defined once.
 
-The scorer, the alerts, the client mod, the log and the CSV all follow from `SIGNALS`. To add one,
+The scorer, the client mod, the log and the CSV all follow from `SIGNALS`. To add one,
 append it here and give `ClientScore` a field of the same name. Reading a log imports this
 module, so it imports neither NumPy nor torch.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 from flwr_nmi.records.reports import ClientScore
-from flwr_nmi.runtime.text import show_nmi
 
 _DECIMALS = 5  # more would only lengthen the log
-
-
-@dataclass(frozen=True)
-class AlertScale:
-    """How alerts watch a signal. The values were chosen on the validation study's tuning seeds.
-
-    Parameters
-    ----------
-    to_drift : function
-        Puts the signal on a log scale that rises with drift.
-    noise : float
-        How far a healthy client moves on that scale between two rounds, as a rule.
-    weight : float
-        Its weight in the test for a shift of the whole federation.
-    """
-
-    to_drift: Callable[[float], float]
-    noise: float
-    weight: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -44,24 +23,18 @@ class Signal:
     ----------
     name, title, meaning : str
         Its field of `ClientScore`, its name in a sentence, and what it tells.
-    reads : {"embeddings", "update", "outputs", "profile"}
+    reads : {"embeddings", "update", "outputs", "profile", "harm"}
         The part of a `Comparison` that `measure` is given. Embeddings are set against the
         reference model's, and all else against the starting model.
     measure : function
         Computes it, or gives `None` where it is undefined.
-    scale : AlertScale, optional
-        Without one, alerts do not watch it.
-    quote : function, optional
-        Formats it for an alert's sentence. Without one, it is not quoted.
     """
 
     name: str
     title: str
     meaning: str
-    reads: Literal["embeddings", "update", "outputs", "profile"]
+    reads: Literal["embeddings", "update", "outputs", "profile", "harm"]
     measure: Callable[[Any], float | None]
-    scale: AlertScale | None = None
-    quote: Callable[[float], str] | None = None
 
     @cached_property
     def bounds(self) -> tuple[float, float]:
@@ -82,8 +55,6 @@ SIGNALS = (
         meaning="how alike the client's model and the reference model group the public data",
         reads="embeddings",
         measure=lambda pair: pair.overlap.nmi(pair.average),
-        scale=AlertScale(lambda nmi: math.log(1.01 - nmi), noise=0.2, weight=0.5),
-        quote=show_nmi,
     ),
     Signal(
         "ami",
@@ -98,7 +69,6 @@ SIGNALS = (
         meaning="how alike the two embeddings are, with no clustering",
         reads="embeddings",
         measure=lambda pair: pair.reference_gram.cka(pair.client_gram),
-        scale=AlertScale(lambda cka: math.log(1.001 - cka), noise=0.3, weight=0.5),
     ),
     Signal(
         "update_norm",
@@ -106,8 +76,6 @@ SIGNALS = (
         meaning="how far local training moved the parameters",
         reads="update",
         measure=lambda update: update.norm,
-        scale=AlertScale(lambda norm: math.log(norm + 1e-12), noise=0.11, weight=1.0),
-        quote="{:.3g}".format,
     ),
     Signal(
         "output_shift",
@@ -115,7 +83,6 @@ SIGNALS = (
         meaning="how much local training changed the predictions",
         reads="outputs",
         measure=lambda pair: pair.client.shift(pair.start),
-        scale=AlertScale(lambda shift: math.log(shift + 0.02), noise=0.2),
     ),
     Signal(
         "reversal",
@@ -123,9 +90,6 @@ SIGNALS = (
         meaning="whether local training undid what the model knew (1) or reinforced it (-1)",
         reads="outputs",
         measure=lambda pair: pair.client.reversal(pair.start),
-        # Fisher's transform stretches both ends: early on, healthy clients crowd near -1.
-        scale=AlertScale(lambda value: math.atanh(value / 1.01), noise=0.15, weight=1.0),
-        quote="{:.2f}".format,
     ),
     Signal(
         "unexplained_shift",
@@ -133,7 +97,6 @@ SIGNALS = (
         meaning="how much the predictions changed, beyond what the client's label mix explains",
         reads="profile",
         measure=lambda profile: round(profile.unexplained, _DECIMALS),
-        scale=AlertScale(lambda shift: math.log(shift + 0.05), noise=0.09),
     ),
     Signal(
         "entropy_change",
@@ -141,7 +104,6 @@ SIGNALS = (
         meaning="whether local training left the model less sure (above 0) or more (below)",
         reads="profile",
         measure=lambda profile: round(profile.entropy_change, _DECIMALS),
-        scale=AlertScale(lambda change: math.asinh(change / 0.1), noise=0.15),
     ),
     Signal(
         "first_layer_share",
@@ -149,6 +111,12 @@ SIGNALS = (
         meaning="how much of the change in the first and last layers lies in the first",
         reads="update",
         measure=lambda update: (share := update.first_layer_share) and round(share, _DECIMALS),
-        scale=AlertScale(lambda share: math.log((share + 0.01) / (1.01 - share)), noise=0.08),
+    ),
+    Signal(
+        "harm",
+        title="harm",
+        meaning="how much local training raised the model's error on public data like the client's",
+        reads="harm",
+        measure=lambda harm: round(harm, _DECIMALS),
     ),
 )

@@ -11,7 +11,7 @@ from scipy.special import expit
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures, of_many_labels, of_one_class_each
 
-MOST_CLASSES = 256  # that are read one by one: the time for a class flow grows with their square
+MOST_CLASSES = 256  # that are read one by one, and kept for each client
 
 _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
@@ -64,6 +64,10 @@ class Outputs(ABC):
     def grade(self, labels: Floats) -> Grade:
         """`labels` has shape (n_samples, 1) for class numbers, or else that of the outputs."""
 
+    @abstractmethod
+    def losses(self, labels: Floats) -> Floats:
+        """Each sample's. `labels` is as for `grade`."""
+
     def by_class(self, labels: Floats) -> ClassFigures | None:
         """Where the task has classes. `labels` is as for `grade`."""
         return None
@@ -112,10 +116,13 @@ class Predictions(Outputs):
         truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
         answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
-        chances = np.maximum(self.shares[truth, np.arange(len(truth))], LEAST_PROBABILITY)
-        accuracy, loss = float((answers == truth).mean()), abs(float(np.log(chances).mean()))
+        accuracy, loss = float((answers == truth).mean()), abs(float(self.losses(labels).mean()))
         skills = kappa(answers, truth), kappa(fair_answers, truth)
         return Grade(accuracy, loss, *skills, guess=_chance_agreement(answers, truth))
+
+    def losses(self, labels: Floats) -> Floats:
+        chances = self.shares[class_numbers(labels), np.arange(len(labels))]
+        return np.negative(np.log(np.maximum(chances, LEAST_PROBABILITY)))
 
     def by_class(self, labels: Floats) -> ClassFigures | None:
         is_vocabulary = len(self.values) > _MOST_CLASS_FIGURES
@@ -141,10 +148,13 @@ class LabelChances(Outputs):
         """The accuracy counts each label of each sample. The skill is their correlation."""
         truth = self._by_label(labels)
         accuracy = float(((self.values > 0) == (truth > 0.5)).mean())
-        loss = float((np.logaddexp(0, self.values) - truth * self.values).mean())
         said, true = (each - each.mean(axis=1, keepdims=True) for each in (self.chances, truth))
         skill = float(np.vdot(said, true) / (np.linalg.norm(said) * np.linalg.norm(true) + _TINY))
-        return Grade(accuracy, abs(loss), skill, skill)
+        return Grade(accuracy, abs(float(self.losses(labels).mean())), skill, skill)
+
+    def losses(self, labels: Floats) -> Floats:
+        each: Floats = np.logaddexp(0, self.values) - self._by_label(labels) * self.values
+        return np.asarray(each.mean(axis=0))
 
     def by_class(self, labels: Floats) -> ClassFigures:
         return of_many_labels(self.values, self._by_label(labels) > 0.5)
@@ -173,6 +183,10 @@ class Estimates(Outputs):
         loss, scatter = float((errors**2).mean()), float(errors.var(axis=1).mean())
         skills = max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0)
         return Grade(None, loss, *skills, guess=variance)
+
+    def losses(self, labels: Floats) -> Floats:
+        errors: Floats = np.mean((self.values - labels.T) ** 2, axis=0)
+        return errors
 
 
 def _bounded(change: Floats, start: Floats) -> float:

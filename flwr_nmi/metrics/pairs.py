@@ -1,41 +1,19 @@
 """How well a classifier tells two classes apart, whatever its lean toward either."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtr
 
 from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.harm import stratified
 from flwr_nmi.metrics.outputs import Predictions
 
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
-_ROWS, _ROWS_A_CLASS = 600, 20
 _MAIN_CLASS = 0.4  # of how often it predicts its commonest class
 _MOST_BY_CHANCE, _UNDONE = 1.5, 0.3  # separations
 _TINY = 1e-12
-
-
-@dataclass(frozen=True)
-class Responses:
-    """How a client's outputs for its main classes answer to the public samples, in the mean.
-
-    Parameters
-    ----------
-    contrast : float
-        Their standard deviation over the samples, over that of the starting model's.
-    to_best, to_own : float
-        By how many standard deviations an output stands out on the class where it does so most,
-        and on its own class.
-    relabelled : (from, to) pairs of classes
-        The outputs that stand out most on another class than their own, the clearest first.
-    """
-
-    contrast: float
-    to_best: float
-    to_own: float
-    relabelled: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -50,13 +28,16 @@ class OwnPairs:
         With two classes, that is as a share of the same ratio in the public labels, up to 1.
     client, start : arrays of shape (n_pairs,)
         Each pair's separation, in standard deviations. Below 0, the two are mixed up.
+    response : float
+        How far the outputs for its main classes stand out on those classes' own samples, as a
+        share of how far they do on any class. At -1, they answer least to their own.
     """
 
     classes: Labels
     weights: Floats
     client: Floats
     start: Floats
-    responses: Responses
+    response: float
 
     def turned(self, is_trained: bool) -> Floats:
         """How far the client has brought each pair's separation below 0, times its weight.
@@ -79,17 +60,13 @@ class PairGrader:
     def __init__(self, start: Predictions, rows: Labels, truth: Labels) -> None:
         """`rows` are the samples that have a label, and `truth` their labels."""
         classes = len(start.values)
-        step = len(rows) // max(_ROWS, _ROWS_A_CLASS * classes) + 1
-        # Every few of each class, but all of a rare one.
-        counts = np.bincount(truth, minlength=classes)
-        is_kept = (np.arange(len(rows)) % step == 0) | (counts[truth] < step * _ROWS_A_CLASS)
-        self._rows, self._truth = rows[is_kept], truth[is_kept]
+        counts, kept = np.bincount(truth, minlength=classes), stratified(truth, classes)
+        self._rows, self._truth = rows[kept], truth[kept]
         members = self._truth == np.arange(classes)[:, None]
         self._known = np.flatnonzero(members.sum(axis=1) >= _FEWEST_SAMPLES)
         self._means = members / np.maximum(members.sum(axis=1, keepdims=True), 1)
         self._balance = counts.min() / counts.max() if classes == 2 else 1.0
         self._start = start.values.take(self._rows, axis=1)
-        self._start_variances = self._start.var(axis=1)
         self._of_start: dict[bytes, tuple[tuple[Labels, Labels], Floats]] = {}
 
     def __call__(self, client: Predictions) -> OwnPairs | None:
@@ -108,18 +85,14 @@ class PairGrader:
         pairs = np.column_stack([own[first], own[second]])
         main = own if len(own) == 2 else own[held[own] >= _MAIN_CLASS * held[own].max()]
         weights = np.minimum(weights / held.max() / self._balance, 1)
-        return OwnPairs(pairs, weights, ours, theirs, self._responses(logits, main))
+        return OwnPairs(pairs, weights, ours, theirs, self._response(logits, main))
 
-    def _responses(self, logits: Floats, main: Labels) -> Responses:
+    def _response(self, logits: Floats, main: Labels) -> float:
         centred = logits[main] - logits[main].mean(axis=1, keepdims=True, dtype=np.float64)
         by_class = centred @ self._means.T
         clarity = by_class / ((centred - by_class[:, self._truth]).std(axis=1)[:, None] + _TINY)
-        sources = self._known[clarity[:, self._known].argmax(axis=1)]
-        best, own = (clarity[np.arange(len(main)), each] for each in (sources, main))
-        pairs = ((int(sources[i]), int(main[i])) for i in np.argsort(-best))
-        relabelled = tuple((old, new) for old, new in pairs if old != new)
-        contrast = math.sqrt(centred.var() / (self._start_variances[main].mean() + _TINY))
-        return Responses(contrast, float(best.mean()), float(own.mean()), relabelled)
+        own, best = clarity[np.arange(len(main)), main], clarity[:, self._known].max(axis=1)
+        return float(own.mean() / (best.mean() + _TINY))
 
     def _separations(self, logits: Floats, own: Labels) -> Floats:
         """At [a, b]: how far `logit a - logit b` lies higher on class a than on class b.

@@ -14,8 +14,6 @@ from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.outputs import Predictions, rebalance
 from flwr_nmi.metrics.partitions import unit_rows
 
-FLOW_CELLS = 1_024  # all of 32 classes' flow, so that no client's grows with their square
-
 _ROWS, _ROWS_A_CLASS = 512, 20  # enough for a mean over a class to settle
 _SKETCH_SIZE = 256
 _TINY = 1e-12
@@ -31,8 +29,8 @@ class Profile:
         The change of logits that explains the client's mean predictions. They sum to 0.
     share_change, logit_change : arrays of shape (n_classes,)
         The change in each class's mean probability, and in its mean logit.
-    flow_cells, flow_values : arrays of shape (n_cells,)
-        The places and values of `flow`: all of them or, with many classes, the largest.
+    own_change : array of shape (n_classes,)
+        The change in each class's probability, where the starting model saw that class.
     sketch : array of shape (256,)
         A random projection of the change in logits, less what a label mix explains.
     unexplained : float in [0, 1]
@@ -44,19 +42,10 @@ class Profile:
     offsets: Floats
     share_change: Floats
     logit_change: Floats
-    flow_cells: Labels
-    flow_values: Floats
+    own_change: Floats
     sketch: Floats
     unexplained: float
     entropy_change: float
-
-    @property
-    def flow(self) -> Floats:
-        """At [a, b], the change in the probability of b where the starting model saw a."""
-        classes = len(self.offsets)
-        flow = np.zeros(classes**2, np.float16)
-        flow[self.flow_cells] = self.flow_values
-        return flow.reshape(classes, classes)
 
 
 class Profiler:
@@ -76,15 +65,11 @@ class Profiler:
         offsets, change = -np.log(weights), shares - self._shares
         moved = logits - self._logits
         logit_change = moved.mean(axis=1)
-        flow, cells = (self._seen_as @ change.T).ravel(), np.arange(len(shares) ** 2)
-        if len(flow) > FLOW_CELLS:
-            cells = np.argpartition(np.abs(flow), -FLOW_CELLS)[-FLOW_CELLS:].copy()
         return Profile(
             offsets=offsets - offsets.mean(),
             share_change=change.mean(axis=1),
             logit_change=logit_change,
-            flow_cells=cells,
-            flow_values=flow[cells].astype(np.float16),
+            own_change=np.einsum("kn,kn->k", self._seen_as, change),
             sketch=self._sketch(moved - logit_change[:, None]),
             unexplained=min(float(np.abs(rebalanced - self._shares).sum(axis=0).mean()) / 2, 1.0),
             entropy_change=min(max(_mean_entropy(rebalanced) - self._entropy, -1.0), 1.0),

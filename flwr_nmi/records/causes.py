@@ -1,10 +1,13 @@
-"""What can go wrong at a client or in a run: each cause with its words and its advice."""
+"""What can go wrong at a client or in a run: each cause with its advice."""
 
 from enum import StrEnum
 
 
 class Cause(StrEnum):
-    """What seems to have happened, at a client or to the whole run."""
+    """What seems to have happened, at a client or to the whole run.
+
+    Only old logs hold `LABEL_NOISE`, `CLASS_MIX` and `TRAINING`, which cannot be told reliably.
+    """
 
     RELABELLED = "relabelled"
     LABEL_NOISE = "label-noise"
@@ -21,29 +24,7 @@ class Cause(StrEnum):
     PUBLIC_DATA = "public-data"
     NOT_LEARNING = "not-learning"
 
-    @property
-    def is_harmful(self) -> bool:
-        """Whether the client teaches the model something wrong."""
-        return self in (Cause.RELABELLED, Cause.LABEL_NOISE, Cause.INPUTS)
 
-    @property
-    def is_benign(self) -> bool:
-        """Whether it may well be meant, and so can become the client's new normal."""
-        return self in (Cause.CLASS_MIX, Cause.TRAINING)
-
-
-# The causes that are told from a client's behaviour, where no named check applies.
-BY_BEHAVIOUR = tuple(Cause)[: list(Cause).index(Cause.WRONG_START)]
-
-_SYMPTOMS = {
-    Cause.RELABELLED: "it seems to give its samples other classes' labels",
-    Cause.LABEL_NOISE: "many of its labels seem to be random",
-    Cause.INPUTS: "its inputs seem to be corrupted or prepared in another way",
-    Cause.CLASS_MIX: "it seems to hold another mix of classes",
-    Cause.TRAINING: "it seems to train harder, with more epochs, more data or a higher rate",
-    Cause.STALLED: "it has all but stopped training",
-    None: "the cause is unclear",
-}
 _ADVICE = {
     Cause.RELABELLED: (
         "Have the client check its mapping from class names to numbers, and any recent relabelling."
@@ -72,7 +53,7 @@ _ADVICE = {
     Cause.EXAMPLE_COUNT: "Have the client report the number of its samples as num-examples.",
     Cause.DIVERGED: (
         "Lower the learning rate. Check that the loss fits the model's outputs and has the right "
-        "sign, that gradients are cleared, and that the data holds no NaN."
+        "sign, that gradients are cleared, and that the inputs are scaled and hold no NaN."
     ),
     Cause.AGGREGATION: (
         "Try plain FedAvg. If that learns, check the strategy's own arithmetic, its server "
@@ -90,12 +71,8 @@ _ADVICE = {
         "Train on one client's data alone. If that fails too, check the labels, the inputs, the "
         "loss and the learning rate. If it learns, try fewer local steps, or FedProx."
     ),
-    None: "Ask the client what changed in its data or code.",
+    None: "Have the client check its labels, then its inputs, then its learning rate.",
 }
-
-
-def symptom(cause: Cause | None) -> str:
-    return _SYMPTOMS[cause]
 
 
 def advice(cause: Cause | None) -> str:

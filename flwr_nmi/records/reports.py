@@ -92,7 +92,6 @@ class Check(StrEnum):
     WEIGHTS = "weights"
     EVALUATION = "evaluation"
     DAMAGE = "damage"
-    UNCHANGED = "unchanged"
     ROUND = "round"
     END = "end"
 
@@ -161,11 +160,12 @@ def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A measurement that raised an alert, and about what a sound run would show."""
+    """A measurement behind a problem, and what is usual or, with `is_limit`, the most allowed."""
 
     name: str
     value: Number
     expected: Number
+    is_limit: bool = False
 
     def __post_init__(self) -> None:
         for part in ("value", "expected"):  # as plain numbers that a log can hold
@@ -173,7 +173,8 @@ class Evidence:
             object.__setattr__(self, part, float(f"{number:.6g}"))
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.value:z.3g} (expected {self.expected:z.3g})"
+        what = "the limit is" if self.is_limit else "usually"
+        return f"{self.name}: {self.value:z.3g} ({what} {self.expected:z.3g})"
 
 
 @dataclass(frozen=True)
@@ -282,6 +283,7 @@ class ClientScore:
     # It depends on who else took part, which a score does not.
     peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
     is_silent: bool = False
+    harm: Annotated[float, Meta(ge=-2, le=LARGEST)] | None = None
 
     @property
     def is_measured(self) -> bool:

@@ -106,7 +106,7 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
         return Health.CANNOT_TELL, "; ".join(doubts)
     if is_checkpoint:
         return Health.HEALTHY, "the global model is sound; no client's weights were given"
-    return Health.HEALTHY, _why_healthy(report, totals)
+    return Health.HEALTHY, "; ".join(filter(None, [_why_healthy(report, totals), report.unchecked]))
 
 
 def _in_short(problems: Sequence[Problem]) -> list[str]:

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.alerts.baselines import Baselines
-from flwr_nmi.findings.alerts.readings import NAMES
-from flwr_nmi.metrics.profile import FLOW_CELLS
-from flwr_nmi.records.causes import Cause, symptom
+from flwr_nmi.findings.behaviour.baselines import Baselines
+from flwr_nmi.findings.behaviour.readings import NAMES
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data
 from flwr_nmi.runtime.text import sentence, show_name
@@ -17,7 +16,8 @@ from flwr_nmi.tracker import CERTAIN
 Data = dict[str, Any]
 
 _BY_READING = ("level", "setting", "turns", "scatter", "latest")
-_READINGS_KEPT = [*range(8), 9, 15, 17]
+_READINGS_KEPT = {11: [0, 1, 2, 4, 6, 7, 9, 10], 19: [0, 1, 2, 4, 6, 7, 15, 17]}  # by their number
+_HARMFUL = 0.6  # the chance of harm from which those releases quarantined
 _REPLY_CHECKS = {
     "example-count": Check.COUNT,
     "diverged": Check.BLOW_UP,
@@ -28,32 +28,25 @@ _START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # 
 
 def from_version_2(state: Data) -> Data:
     alerts, evaluations = state["alerts"], state.get("sites", {})
-    diagnoses = {
-        name: episode["diagnosis"] | {"by_labels": episode.get("by_labels", False)}
-        for name, episode in alerts["episodes"].items()
-    }
     baselines = to_data(_with_todays_readings(from_data(Baselines, alerts["baselines"])))
     return state | {
         "tracker": {"tracks": [*_of_clients(state), *_of_the_run(state)]},
         "totals": state["health"],
         "evaluations": evaluations | {"clients": evaluations.get("sites", {})},
         "attendance": alerts["attendance"],
-        "behaviour": alerts | {"baselines": baselines, "diagnoses": diagnoses},
+        "behaviour": alerts | {"baselines": baselines},
     }
 
 
 def _with_todays_readings(baselines: Baselines) -> Baselines:
-    """The oldest states have eight more readings, and a flow for any number of classes."""
-    if len(baselines.noise) == len(NAMES):
-        return baselines
-    columns = {
-        name: column[:, _READINGS_KEPT] if name in _BY_READING else column
-        for name, column in baselines.clients.columns.items()
-        if name != "flow" or column[0].size <= FLOW_CELLS
-    }
+    """Those releases had more readings, and a whole matrix where its diagonal is now kept."""
+    kept, old = _READINGS_KEPT[len(baselines.noise)], dict(baselines.clients.columns)
+    shares, flow = old.pop("shares", None), old.pop("flow", None)
+    columns = {name: c[:, kept] if name in _BY_READING else c for name, c in old.items()}
+    if shares is not None:
+        columns["own_change"] = shares if flow is None else flow.diagonal(axis1=1, axis2=2)
     common = {name: levels for name, levels in baselines.common.items() if name in NAMES}
-    clients = replace(baselines.clients, columns=columns)
-    return Baselines(clients, common, baselines.noise[_READINGS_KEPT])
+    return Baselines(replace(baselines.clients, columns=columns), common, baselines.noise[kept])
 
 
 def _track(client: str | None, check: str, old: Data, text: str, **seen: Any) -> Data:
@@ -87,10 +80,14 @@ def _of_clients(state: Data) -> Iterator[Data]:
         seen = {"kind": episode["kind"], "level": episode["level"], "cause": cause}
         seen |= {
             "confirmed": not episode.get("is_explained"),
-            "is_harmful": diagnosis["harm"] >= th.HARMFUL,
+            "is_harmful": diagnosis["harm"] >= _HARMFUL,
         }
         yield _track(
-            name, Check.BEHAVIOUR, episode | {"turns": diagnosis["turns"]}, symptom(cause), **seen
+            name,
+            Check.BEHAVIOUR,
+            episode | {"turns": diagnosis["turns"]},
+            cause or "the cause is unclear",
+            **seen,
         )
     for name, streak in state.get("client_checks", {}).get("streaks", {}).items():
         check = (

@@ -7,7 +7,7 @@ state and the report. Neither changes the state that it is given, and no model i
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.alerts.detector import BEHAVIOUR, BehaviourDetector
+from flwr_nmi.findings.behaviour.detector import BEHAVIOUR, BehaviourDetector
 from flwr_nmi.findings.failures import observe_end
 from flwr_nmi.findings.registry import FINDINGS
 from flwr_nmi.measuring.global_models import GlobalModel, remember

@@ -8,19 +8,21 @@ from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.rounds.privacy import withhold_clients
 
 
-def score(rng, drift, size=100):
-    """A plausible client whose update is `drift` times the usual size."""
+def score(rng, drift, size=100, is_harmless=False):
+    """A plausible client whose update is `drift` times the usual size. A large one does harm."""
+    harm = 0.5 if drift > 1.8 and not is_harmless else -0.01
     drift *= rng.lognormvariate(0, 0.05)
     nmi, cka = 1 / (1 + 0.1 * drift), 1 / (1 + 0.02 * drift**2)
-    return ClientScore(Status.OK, nmi=nmi, cka=cka, update_norm=drift, num_examples=size)
+    figures = {"nmi": nmi, "cka": cka, "update_norm": drift, "harm": harm}
+    return ClientScore(Status.OK, num_examples=size, **figures)
 
 
-def run(drift, clients=8, rounds=30, size=lambda client: 100, **options):
+def run(drift, clients=8, rounds=30, size=lambda client: 100, is_harmless=False, **options):
     """`drift(client, round)` is `None` for a client that is absent."""
     rng, detector, reports = random.Random(0), Watcher(**options), []
     for number in range(1, rounds + 1):
         present = {c: d for c in range(clients) if (d := drift(c, number)) is not None}
-        scores = {f"c{c}": score(rng, d, size(c)) for c, d in present.items()}
+        scores = {f"c{c}": score(rng, d, size(c), is_harmless) for c, d in present.items()}
         reports.append(detector.review(RoundReport(number, Status.OK, clients=scores)))
     return reports
 
@@ -43,6 +45,25 @@ def test_a_lasting_change_alerts_once_and_stays_open(clients):
     assert run(goes_bad, clients)[-1].ongoing == {"c1": 10}
 
 
+def test_a_change_that_does_no_harm_is_suspected_and_then_lapses():
+    reports = run(goes_bad, is_harmless=True)
+    assert not any(r.alerts or r.ongoing or r.health == "needs-attention" for r in reports)
+    (problem,) = reports[9].problems
+    assert (problem.client, problem.confirmed, problem.cause) == ("c1", False, None)
+    assert "No harm is proven so far." in problem.message
+    assert not any(report.problems for report in reports[15:])
+
+
+def test_a_suspicion_stays_where_harm_cannot_be_measured():
+    rng, detector = random.Random(0), Watcher()
+    for number in range(1, 25):
+        scores = {f"c{c}": replace(score(rng, goes_bad(c, number)), harm=None) for c in range(8)}
+        report = detector.review(RoundReport(number, Status.OK, clients=scores))
+    (problem,) = report.problems
+    assert not problem.confirmed
+    assert "Harm cannot be measured here." in problem.message
+
+
 def test_recovery_closes_the_alert_and_a_relapse_is_news():
     def drift(client, number):
         return goes_bad(client, number) if number not in range(14, 22) else 1
@@ -55,7 +76,9 @@ def test_a_client_that_stops_reinforcing_the_model_is_found_at_its_usual_norm():
     rng, detector, found = random.Random(0), Watcher(), []
     for number in range(1, 12):
         reversals = {f"c{c}": -0.2 if c == 1 and number >= 10 else -0.9 for c in range(8)}
-        scores = {name: replace(score(rng, 1), reversal=r) for name, r in reversals.items()}
+        scores = {
+            name: replace(score(rng, 1), reversal=r, harm=r + 0.7) for name, r in reversals.items()
+        }
         found += detector.review(RoundReport(number, Status.OK, clients=scores)).alerts
     assert [(alert.kind, alert.client) for alert in found] == [("client-changed", "c1")]
 

@@ -22,7 +22,7 @@ def alerts_of(monitor):
     return [alert for report in monitor.history for alert in report.alerts]
 
 
-@pytest.mark.parametrize("fault", ["label flip", "scaled label flip", "label noise"])
+@pytest.mark.parametrize("fault", ["label flip", "label noise"])
 @pytest.mark.parametrize("clients", [2, 6])
 def test_real_faults_reach_the_callback_and_the_log(fault, clients):
     seen = []
@@ -34,17 +34,25 @@ def test_real_faults_reach_the_callback_and_the_log(fault, clients):
     assert read_log("l") == seen
 
 
-@pytest.mark.parametrize("fault", ["label flip", "blank inputs", "stall", "more epochs"])
-def test_the_cause_is_named(fault):
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("blank inputs", "inputs"), ("stall", "stalled"), ("label flip", None), ("label noise", None)],
+)
+def test_a_cause_is_named_only_where_a_measurement_singles_it_out(fault, cause):
     monitor = federate(digits(), 9, spoiled(REPORTED[fault]))
-    assert alerts_of(monitor)[-1].cause == REPORTED[fault].cause
+    assert (alerts_of(monitor)[-1].client, alerts_of(monitor)[-1].cause) == ("c1", cause)
+
+
+def test_a_flip_too_small_to_do_harm_is_only_suspected():
+    last = federate(digits(clients=6), 8, spoiled(REPORTED["scaled label flip"])).history[-1]
+    assert [(p.client, p.confirmed) for p in last.problems] == [("c1", False)]
 
 
 def test_a_swap_is_told_with_its_classes_and_its_cost():
     monitor = federate(digits(clients=3), 8, spoiled(SWAP), labelled=True, class_names=NAMES)
     (alert,) = (alert for alert in alerts_of(monitor) if alert.client)
     assert set(alert.classes) == {(3, 7), (7, 3)}
-    assert "it seems to swap" in alert.message
+    assert "It seems to swap" in alert.message
     assert '"three"' in alert.message
     assert alert.message.endswith(("of accuracy.", "to speak of."))
 
@@ -85,8 +93,13 @@ def test_a_repaired_client_is_cleared():
 @pytest.mark.parametrize(("fault", "stays"), [("more epochs", False), ("label flip", True)])
 def test_only_a_harmless_change_becomes_normal(fault, stays):
     history = federate(digits(), 20, spoiled(REPORTED[fault])).history
-    assert "c1" in history[7].ongoing
-    assert all(("c1" in report.ongoing) is stays for report in history[13:])
+    assert [(p.client, p.confirmed) for p in history[7].problems] == [("c1", stays)]
+    assert all(bool(report.problems) is stays for report in history[13:])
+
+
+def test_without_labels_a_lasting_swap_is_never_called_harmless():
+    history = federate(digits(), 20, spoiled(SWAP)).history
+    assert all([p.client for p in report.problems] == ["c1"] for report in history[8:])
 
 
 def test_a_client_is_judged_on_its_first_turn():
@@ -105,13 +118,8 @@ def test_a_client_that_sent_nan_once_and_left_is_forgotten():
         sent = step.updates | ({"visitor": broken} if number == 3 else {})
         monitor.observe(number, step.end, sent, previous_weights=state)
         state = step.end
-    assert [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION] == [
-        3,
-        4,
-        5,
-        6,
-        7,
-    ]
+    troubled = [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION]
+    assert troubled == [3, 4, 5, 6, 7]
 
 
 @pytest.mark.parametrize("names", ["abc", {"a", "b"}, {1: "one"}, NAMES[:9]])

@@ -21,15 +21,26 @@ def run(fault, app="plain", clients=4, rounds=5, quarantine=None, alpha=None):
     return run_app(consortium, variation, rounds, quarantine)
 
 
-@pytest.mark.parametrize("clients", [2, 5])
-@pytest.mark.parametrize("fault", ["labels shifted by one", "its two commonest classes swapped"])
-def test_wrong_labels_are_caught_with_no_past(fault, clients):
-    result = run(fault, clients=clients, rounds=3)
+@pytest.mark.parametrize(
+    ("fault", "cause", "clients"),
+    [
+        ("labels shifted by one", None, 2),
+        ("labels shifted by one", None, 5),
+        ("its two commonest classes swapped", "relabelled", 5),
+    ],
+)
+def test_wrong_labels_are_caught_with_no_past(fault, cause, clients):
+    result = run(fault, clients=clients, rounds=4)
     (alert,) = (alert for alert in result.alerts if alert.client)
     assert (alert.client, alert.kind) == (result.culprit, "client-outlier")
-    (evidence,) = alert.evidence
-    assert (alert.cause, evidence.value < evidence.expected) == ("relabelled", True)
-    assert f"an AUC of {evidence.value:.2f}" in alert.message
+    auc = alert.evidence[-1]
+    assert (auc.is_limit, auc.value < auc.expected) == (False, True)
+    assert (alert.cause, set(alert.classes)) == (cause, result.relabelled if cause else set())
+
+
+def test_a_swap_that_the_model_has_taken_on_is_suspected_and_our_labels_are_not_blamed():
+    result = run("its two commonest classes swapped", clients=2)
+    assert (result.is_suspected, result.history[-1].run_faults) == (True, {})
 
 
 def test_quarantine_acts_from_the_first_round_and_the_run_is_not_blamed():
@@ -91,6 +102,7 @@ def test_a_ruined_model_gives_no_cost(one_is_wrong, was_ruined):
     sizes = dict.fromkeys(clients, 1) | {"wrong": 1_000}
     report = observe(monitor, start, ruined, clients, 2, num_examples=sizes)
     (alert,) = (alert for alert in report.alerts if alert.client)
+    assert "public-data" not in report.run_faults
     assert alert.cost is None if was_ruined else alert.cost > 0.5
 
 

@@ -55,14 +55,21 @@ def test_views_lead_with_balanced_accuracy_where_classes_are_unbalanced(capsys):
 
 @pytest.mark.parametrize(
     ("kept", "layer"),
-    [("body.1.", "body.1"), ("running_", "body.1"), ("head.", "head"), ("body.", None)],
-    ids=["FedBN", "parameters only", "FedPer", "a frozen body"],
+    [
+        ("body.1.", "body.1"),
+        ("running_", "body.1"),
+        ("head.", "head"),
+        ("body.", "body.0"),
+        ("body.", None),
+    ],
+    ids=["FedBN", "parameters only", "FedPer", "LG-FedAvg", "a frozen body"],
 )
 def test_a_model_that_we_hold_a_part_of_is_not_judged_by_our_accuracy(kept, layer, capsys):
     def send(state):
         return {name: tensor for name, tensor in state.items() if kept not in name}
 
     model = trained(9 - Y if layer else Y, batch_norm=True)
+    model.body.requires_grad_(layer is not None)
     metrics = {name: {"accuracy": 0.66} for name in "abc"}
     report = steady(model, (PUBLIC, Y), send, metrics, log_dir="logs")
     assert (report.damage, report.health) == (None, Health.HEALTHY)

@@ -34,7 +34,7 @@ LABELLED = TensorDataset(PUBLIC, LABELS[:200])
         ("the weights sum to 2", 3),
         ("the update is subtracted", 5),
         ("heavy privacy noise", 4),
-        ("statistics summed", 4),
+        ("statistics summed", 5),
         ("all start anew", 3),
         ("all keep their own model", 5),
         ("only BatchNorm's statistics move", 4),
@@ -65,6 +65,12 @@ def test_one_clients_bug_is_that_clients_alone(name):
 @pytest.mark.parametrize("name", ["FedAdam", "Krum", "FedBN", "LoRA", "mild privacy noise"])
 def test_a_sound_run_has_no_fault(name):
     assert not any(report.run_faults for report in run_app(SITES, SOUND[name], 9).history)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_slow_start_under_skew_accuses_nobody(seed):
+    consortium = Consortium("digits", 6, 1.0, adam=False, evaluates=True, seed=seed)
+    assert not run_app(consortium, Variation(client=Client(pace=0.25, epochs=1)), 8).alerts
 
 
 def test_a_slow_learner_is_neither_healthy_nor_at_fault():
@@ -137,7 +143,7 @@ def test_the_fault_reaches_the_log_the_views_and_a_restored_monitor(per_client, 
     shown = " ".join(capsys.readouterr().out.split())
     assert "Cause: aggregation, since round 1" in shown
     assert "Try plain FedAvg" in shown
-    assert ("server step / mean update: 0 (expected 1)" in shown) is per_client
+    assert ("server step / mean update: 0 (usually 1)" in shown) is per_client
     assert main(["check", "logs", "--json"]) == 3
     assert json.loads(capsys.readouterr().out)["run_faults"] == {"aggregation": 1}
     assert to_dataframe("logs")["run_faults"].iloc[-1] == "aggregation"

@@ -26,7 +26,7 @@ from flwr_nmi import (
     read_log,
 )
 from flwr_nmi.backend.running.passes import Embedder
-from flwr_nmi.findings.alerts.detector import BehaviourDetector
+from flwr_nmi.findings.behaviour.detector import BehaviourDetector
 from flwr_nmi.flower.limits import fewest_replies
 from flwr_nmi.flower.replies import Payload
 from flwr_nmi.records.reports import WITHHELD

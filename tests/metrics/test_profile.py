@@ -22,9 +22,9 @@ def test_a_shift_of_the_prior_is_found_and_leaves_nothing_unexplained():
     assert np.abs(found.sketch).max() < 1e-4
 
 
-def test_a_swap_stands_out_in_the_flow():
+def test_a_swap_takes_from_its_two_classes():
     found = profile(LOGITS[:, [0, 3, 2, 1, 4]])
-    assert np.argwhere(found.flow > 0.3).tolist() == [[1, 3], [3, 1]]
+    assert np.flatnonzero(found.own_change < -0.3).tolist() == [1, 3]
     assert found.unexplained > 0.3
 
 

@@ -251,7 +251,7 @@ def test_a_kill_after_an_evaluations_line_loses_nothing():
         monitor.record_evaluations(number, figures)
     file.write_text(before)
     resumed = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, strict=True)
-    assert resumed.state_dict()["state"]["clients"] == monitor.state_dict()["state"]["clients"]
+    assert resumed.state_dict()["state"]["tracker"] == monitor.state_dict()["state"]["tracker"]
     report = observe(resumed, *played, 6)
     assert (report.underserved, report.alerts) == ({"c0": 5}, ())
 

@@ -79,15 +79,16 @@ class WeightReader:
 
     def find_local_layer(self, sent: Collection[str], order: Sequence[str]) -> str | None:
         """`order` names the parameters as a pass uses them."""
-        layers = {name.rpartition(".")[0] for name in sent}
-        for name in dropwhile(lambda name: name not in sent, order):
-            layer = name.rpartition(".")[0]
-            mean = f"{layer}.running_mean"
-            # Of what `load_fn` loads, only the tensors that changed are known to have been sent.
-            lacks_statistics = not self._load_fn and mean in self._first_name and mean not in sent
-            if name in self._trainable and (layer not in layers or lacks_statistics):
-                return layer or name
-        return None
+        if self._load_fn:  # only the tensors that it changed are known to have been sent
+            layers = {name.rpartition(".")[0] for name in sent}
+            later = dropwhile(lambda name: name not in sent, order)
+            absent = [name for name in later if name.rpartition(".")[0] not in layers]
+        else:
+            means = {name: f"{name.rpartition('.')[0]}.running_mean" for name in order}
+            lacking = self._first_name.keys() - sent
+            absent = [name for name in order if name not in sent or means[name] in lacking]
+        local = (name.rpartition(".")[0] or name for name in absent if name in self._trainable)
+        return next(local, None)
 
     def build(self, tensors: Tensors) -> nn.Module:
         """A new model that holds `tensors`."""

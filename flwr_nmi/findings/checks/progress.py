@@ -53,7 +53,14 @@ class Progress:
 
     @property
     def is_near_chance(self) -> bool:
-        return bool(self.recent) and not self.recent[-1].has_learned
+        return any(not s.has_learned and s.skill is not None for s in self.recent[-1:])
+
+    @property
+    def is_improving(self) -> bool:
+        """Whether the loss has fallen in each of the last few rounds."""
+        losses = [each.loss for each in self.recent[-th.IMPROVING_ROUNDS - 1 :] if each.loss]
+        falls = [later < earlier * (1 - th.STEADY_LOSS_GAIN) for earlier, later in pairwise(losses)]
+        return bool(falls) and all(falls)
 
     @property
     def has_stopped(self) -> bool:
@@ -76,17 +83,12 @@ class Progress:
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
     """`classes` is how many a sample, pixel or token is one of."""
-    figure, against = (
-        Evidence("its public loss", grade.loss, grade.guess),
-        "predicting the mean gives",
-    )
+    figure = Evidence("its public loss", grade.loss, grade.guess)
+    against = "predicting the mean gives" if grade.accuracy is None else _CHANCE
     if is_multilabel:
-        figure, against = (
-            Evidence("its correlation with the public labels", grade.skill, 0),
-            _CHANCE,
-        )
+        figure = Evidence("its correlation with the public labels", grade.skill, 0)
     elif grade.accuracy is not None:
-        figure, against = Evidence("its accuracy", grade.accuracy, grade.guess), _CHANCE
+        figure = Evidence("its accuracy", grade.accuracy, grade.guess)
     has_learned = grade.skill >= (th.LEARNED if is_multilabel else _needed_skill(classes))
     return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
 
@@ -105,9 +107,9 @@ def by_clients(means: Figures, classes: int | None, first_loss: float | None) ->
     at_chance = max(math.log(classes), first) if classes else first
     figure = Evidence("the clients' mean loss", loss, first)
     has_learned = loss < th.LOSS_OF_A_LEARNER * at_chance
-    return Standing(
-        figure, has_learned, 0.0 if classes else None, loss=loss, against="at first it was"
-    )
+    # A loss may be summed over rows, so it shows chance only where it is that of a uniform guess.
+    is_a_guess = classes and math.isclose(loss, math.log(classes), rel_tol=1 - th.LOSS_OF_A_LEARNER)
+    return Standing(figure, has_learned, 0.0 if is_a_guess else None, 0.0, loss, "at first it was")
 
 
 def accuracy_in(means: Figures) -> float | None:

@@ -26,6 +26,8 @@ def try_other_scales(run: RunView) -> Fault | None:
     name, ours, theirs = "accuracy", grade.accuracy, grades[scaling].accuracy
     if ours is None or theirs is None:
         name, ours, theirs = "loss", grade.loss, grades[scaling].loss
+    elif theirs < ours + th.MENDED_GAIN:  # on a rare class, a shift of the bias passes for skill
+        return None
     text = (
         f"the public inputs seem to be on another scale than the clients', as the {name} goes "
         f"from {ours:.3g} to {theirs:.3g} once they are {scaling}"

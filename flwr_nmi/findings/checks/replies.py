@@ -49,6 +49,7 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     """The first BatchNorm layer's variance is a client's own measure of its inputs' scale.
 
     A client that takes few steps keeps much of the starting model's, so it must exceed that too.
+    For the same reason its peers catch up once it is averaged in, which does not clear it.
     """
     updates = now.updates
     if updates is None or len(updates.names) < 2 or not len(updates.start_sample.variances):
@@ -57,8 +58,9 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
-        if variance <= max(th.FAR_LARGER * usual, start):
+        if variance <= max(th.UNEQUAL_VARIANCES * usual, start):
             yield name, None
+        if variance <= max(th.FAR_LARGER * usual, start):
             continue
         text = (
             "its inputs seem to be on another scale, as the variance in its first BatchNorm "
@@ -70,12 +72,10 @@ def inputs_are_far_larger(now: Measurements) -> Found:
 
 def started_from_a_new_model(now: Measurements) -> Found:
     """Training turns the weights a little. A new model is unrelated to them, and not far larger."""
-    if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
-        return
-    for name, reply in zip(updates.names, updates.replies, strict=True):
-        if (alike := cosine(reply, updates.start)) >= th.UNRELATED:
+    for name, start, reply in _trained_weights(now):
+        if (alike := cosine(reply, start)) >= th.UNRELATED:
             yield name, None
-        elif 0 < norm(reply) <= th.BLOWN_UP * norm(updates.start):
+        elif 0 < norm(reply) <= th.NEW_MODEL * norm(start):
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -85,15 +85,22 @@ def started_from_a_new_model(now: Measurements) -> Found:
 
 
 def weights_blow_up(now: Measurements) -> Found:
-    if (updates := now.updates) is None or np.count_nonzero(updates.start) < th.ENOUGH_TO_COMPARE:
-        return
-    for name, reply in zip(updates.names, updates.replies, strict=True):
-        if (growth := norm(reply) / norm(updates.start)) <= th.BLOWN_UP:
+    for name, start, reply in _trained_weights(now):
+        if (growth := norm(reply) / norm(start)) <= th.BLOWN_UP:
             yield name, None
             continue
         text = f"local training blows up, and makes the weights {growth:.3g} times as large"
         evidence = (Evidence("growth of the weights in one round", growth, 1),)
         yield name, Fault(Cause.DIVERGED, text, evidence, is_harmful=True)
+
+
+def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
+    """Each client's name, start and reply. Weights that start from 0 have no size to go by."""
+    if now.updates:
+        start, replies = now.updates.trained
+        if np.count_nonzero(is_set := start != 0) >= th.ENOUGH_TO_COMPARE:
+            for name, reply in zip(now.updates.names, replies, strict=True):
+                yield name, start[is_set], reply[is_set]
 
 
 def started_from_its_own_model(now: Measurements) -> Found:

@@ -14,7 +14,7 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.figures import Figures, mean_figures
-from flwr_nmi.records.reports import Check, Evidence, RoundReport, Status
+from flwr_nmi.records.reports import RoundReport, Status
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 # In order, as an earlier fault can cause a later one. These read the weights, and prove a fault.
@@ -40,6 +40,10 @@ OUTCOME_CHECKS = (
     training.loss_runs_away,
 )
 
+_UNSEEN = (
+    "whether the model learns at all is not checked, as that takes public labels for the whole "
+    "model, or an accuracy or a loss from the clients"
+)
 _WEIGHT_CHECKS = "aggregation, wrong-start, identical-replies and growing weights"
 
 
@@ -55,7 +59,7 @@ class RunMemory:
 
 def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Observed[RunMemory]:
     if not now.settings.sensitivity:
-        return RunMemory(), report, now.tracker.dismissed((*Cause, Check.UNCHANGED))
+        return RunMemory(), report, now.tracker.dismissed(tuple(Cause))
     grade = None if report.accuracy_reason else now.scorer.backend.grade(now.aggregate.output)
     if standing := _standing(memory, now, report, grade):
         before = memory.progress
@@ -67,13 +71,17 @@ def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Obse
     if standing and _is_time_to_rescale(memory, run):
         memory = replace(memory, rescaling=public_data.try_other_scales(run))
         run = replace(run, rescaling=memory.rescaling)
-    report = replace(report, unchecked=_why_unchecked(now))
+    unchecked = [_why_unchecked(now), _UNSEEN if report.is_measured and not standing else None]
+    report = replace(report, unchecked="; ".join(filter(None, unchecked)) or None)
+    if {score.update_norm for score in report.clients.values() if score.is_measured} == {0}:
+        report = replace(report, unjudged=report.unjudged or "no client changed the model")
     if standing and not standing.has_learned and not (report.damage or report.unjudged):
         how = "nothing" if (standing.skill or 0) < th.GUESSING else "little"
         may_be_quoted = grade or now.settings.per_client  # a mean may be of a single client
         why = f": {standing}" if may_be_quoted else ", by the clients' own figures"
-        report = replace(report, unjudged=f"the model has learned {how} yet{why}")
-    return memory, report, [*_observe_faults(run), *_observe_unchanged(now, report)]
+        what = "shows no progress" if standing.skill is None else f"has learned {how} yet"
+        report = replace(report, unjudged=f"the model {what}{why}")
+    return memory, report, list(_observe_faults(run))
 
 
 def _standing(
@@ -129,12 +137,12 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
 def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
     """The first fault of each cause, and whether a client in the aggregate may have caused it."""
     now = run.now
-    at_fault = [
-        s for s in now.tracker.confirmed if s.kind.is_of_drift and s.client not in now.left_out
-    ]
+    aggregated = [t for t in now.tracker.tracks if t.is_open and t.last.client not in now.left_out]
+    suspects = [track for track in aggregated if track.last.kind.is_of_drift]
+    at_fault = [track.last for track in suspects if track.is_confirmed]
     is_spoiled = any(seen.is_harmful and seen.check in CHECKS for seen in at_fault)
     found = [(check(run), is_spoiled) for check in DIRECT_CHECKS]
-    found += [(check(run), bool(at_fault)) for check in OUTCOME_CHECKS]
+    found += [(check(run), bool(suspects)) for check in OUTCOME_CHECKS]
     found.append((_not_learning(run), bool(at_fault or run.report.damage or run.report.run_faults)))
     faults: dict[Cause, tuple[Fault, bool]] = {}
     for fault, is_of_a_client in found:
@@ -172,17 +180,6 @@ def _not_learning(run: RunView) -> Fault | None:
     looked = "" if _why_unchecked(run.now) else f"; no fault shows in {ruled_out}"
     text = f"the model has made no progress for {th.ROUNDS_TO_STOP} rounds, as {standing}{looked}"
     return Fault(Cause.NOT_LEARNING, text, (standing.figure,))
-
-
-def _observe_unchanged(now: Measurements, report: RoundReport) -> Iterator[Observation]:
-    """It is told at once. Three such rounds in a row are a stall."""
-    norms = [score.update_norm for score in report.clients.values() if score.is_measured]
-    if any(norms):
-        yield Observation(None, Check.UNCHANGED)
-    elif set(norms) == {0} and not (report.unjudged or now.tracker.root_causes):
-        evidence = (Evidence("clients that trained", 0, len(norms)),)
-        found = Observation(None, Check.UNCHANGED, CERTAIN, evidence=evidence, turns_to_close=1)
-        yield replace(found, message="No client changed the model.")
 
 
 def _why_unchecked(now: Measurements) -> str | None:

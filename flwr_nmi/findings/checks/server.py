@@ -1,7 +1,7 @@
 """Checks on what the server made of the replies.
 
 Sound strategies depart from the plain mean in many ways, so a departure that some of them
-make on purpose counts only while the model suffers.
+make on purpose counts only while the model is poor, and not improving.
 """
 
 from dataclasses import dataclass
@@ -110,10 +110,8 @@ def statistics_do_not_follow(run: RunView) -> Fault | None:
     theirs = updates.shares @ np.array([sample.variances for sample in updates.samples.values()])
     if not (moved := norm(theirs - start)) > th.NO_UPDATE * norm(start):
         return None
-    followed, ratio = (
-        norm(aggregate.variances - start) / moved,
-        norm(aggregate.variances) / norm(theirs),
-    )
+    followed = norm(aggregate.variances - start) / moved
+    ratio = norm(aggregate.variances) / norm(theirs)
     if followed < th.STATISTICS_LAG:
         text = f"the global BatchNorm statistics move {followed:.2g} times as far as the clients'"
         evidence = Evidence("change in the global statistics / in the clients'", followed, 1)
@@ -138,7 +136,8 @@ def step_drowns_the_updates(run: RunView) -> Fault | None:
 
 
 def _suffers(run: RunView) -> bool:
-    return run.is_going_badly or run.trails_the_clients
+    is_poor = run.is_going_badly or run.trails_the_clients
+    return is_poor and not run.progress.is_improving
 
 
 def step_of(run: RunView) -> ServerStep | None:

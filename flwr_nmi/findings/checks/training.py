@@ -89,12 +89,12 @@ def training_breaks_the_model(run: RunView) -> Fault | None:
 def loss_runs_away(run: RunView) -> Fault | None:
     """Adam's steps are bounded, so under it the outputs explode long before the weights do."""
     updates, classes = run.now.updates, run.now.scorer.backend.choices
-    if not (updates and classes and run.grade and run.is_going_badly and updates.start.any()):
+    if not (updates and classes and run.grade and run.is_going_badly):
         return None
-    guess, growths = (
-        math.log(classes),
-        np.linalg.norm(updates.replies, axis=1) / norm(updates.start),
-    )
+    start, replies = updates.trained
+    if not start.any():
+        return None
+    guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
     if run.grade.loss < th.RUNAWAY_LOSS * guess or np.median(growths) < th.GROWING:
         return None
     text = (

@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
-from flwr_nmi.findings.linear import fitted
+from flwr_nmi.findings.skew.linear import fitted
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.records.reports import SKEWS, Band
@@ -133,7 +133,7 @@ class SkewScale:
 
 
 def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> float:
-    returning, once = fitted("skew")(features_of(pool, effort, scale))
+    returning, once = fitted()(features_of(pool, effort, scale))
     return from_scale(returning if knows_noise(pool) else once)
 
 

@@ -167,10 +167,7 @@ def _find(
     doubt = f"it cannot be trusted while the run is at fault ({cause})"
     if cause and cause is not Cause.NOT_LEARNING:  # what the earlier rounds showed is void too
         return SkewMemory(), _with_estimate(report, SkewEstimate(reason=doubt))
-    tracks = (
-        track for track in now.tracker.tracks if track.is_open and track.last.kind.is_of_drift
-    )
-    suspects = {t.last.client for t in tracks if not (t.last.cause and t.last.cause.is_benign)}
+    suspects = {problem.client for problem in report.problems if problem.is_of_drift}
     level = CALIBRATION.memory_in(now.memories).latest.level
     memory, report = find_skew(
         memory,

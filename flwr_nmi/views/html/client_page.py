@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.causes import BY_BEHAVIOUR, advice, symptom
+from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import Alert, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, own_figures
@@ -73,7 +73,7 @@ def _event(event: Event) -> str:
 
 
 def _without_peers(alert: Alert, number: int) -> str:
-    what = symptom(alert.cause) if alert.cause in BY_BEHAVIOUR else alert.cause or TERMS[alert.kind]
+    what = TERMS[alert.kind] + f" ({alert.cause})" * bool(alert.cause)
     own = "; ".join(f"{evidence.name}: {evidence.value:z.3g}" for evidence in alert.evidence)
     return f"Round {number}, {alert.kind}: {what}." + f" Evidence: {own}." * bool(own)
 

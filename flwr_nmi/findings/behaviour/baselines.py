@@ -10,12 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.alerts.readings import NAMES, USUAL_NOISE, Readings
+from flwr_nmi.findings.behaviour.readings import NAMES, PROFILE_PARTS, USUAL_NOISE, Readings
 from flwr_nmi.findings.client_table import ALL_CLIENTS, ClientTable
 from flwr_nmi.metrics.arrays import Floats, Mask
 
 _COMMON_ROUNDS = 10
-_NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _WIDTH = [len(NAMES)]
 
 MAD_TO_SD = 1.4826
@@ -52,7 +51,7 @@ class ZScores:
         self._scatter = clients.recall("scatter", names, _WIDTH)
         self._setting = clients.recall("setting", names, _WIDTH)  # the common level back then
         is_trusted = np.array([name not in suspects for name in names])
-        is_trusted &= ~(readings["update_norm"] < _NO_UPDATE)  # even if most have stalled
+        is_trusted &= ~readings.is_unchanged  # even if most have stalled
         usual = np.where(self.turns > 0, self._level, np.nan)
 
         self.common = self._common_level(usual, is_trusted)
@@ -63,7 +62,6 @@ class ZScores:
         self._noise = self._own_noise()
         staleness = th.STALENESS * (self.common - self._setting)
         self.own = self._residual / np.hypot(self._noise, staleness)
-        self.usual_noise = past.noise
         self.peers = self._against_peers(is_trusted, suspects)
 
     def growth(self, column: int) -> Floats:
@@ -150,12 +148,10 @@ class ZScores:
         learns = trusted & np.array([name in readings.profiles for name in names])
         columns = {"profiles": (turns + learns).astype(np.float32)}
         rate = (learns / np.minimum(turns + 1, th.LEVEL_TURNS)).astype(np.float32)
-        for part in (
-            ("shares", "offsets", *["flow"] * readings.keeps_flow) if readings.profiles else ()
-        ):
-            new = readings.current(part, names)
-            usual = clients.recall(part, names, new.shape[1:]).astype(np.float32)
-            columns[part] = (usual + (rate * (new - usual).T).T).astype(np.float16)
+        for part in PROFILE_PARTS if readings.profiles else ():
+            usual = clients.recall(part, names, [readings.classes]).astype(np.float32)
+            moved = rate[:, None] * (readings.current(part) - usual)
+            columns[part] = (usual + moved).astype(np.float16)
         return columns
 
 

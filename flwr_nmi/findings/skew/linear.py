@@ -1,7 +1,7 @@
-"""Small linear models, kept as tables that a person can read.
+"""A small linear model, kept as a table that a person can read.
 
-`python -m benchmarks.validation.fit` writes them, from the validation study's tuning runs.
-They are TOML because every supported Flower keeps that in an app bundle, and none keeps CSV.
+`python -m benchmarks.validation.fit` writes it, from the validation study's tuning runs.
+It is TOML because every supported Flower keeps that in an app bundle, and none keeps CSV.
 """
 
 import tomllib
@@ -33,7 +33,7 @@ class LinearModel:
 
 
 @cache
-def fitted(name: str) -> LinearModel:
-    table = tomllib.loads((files(__package__) / "fitted" / f"{name}.toml").read_text())
+def fitted() -> LinearModel:
+    table = tomllib.loads((files(__package__) / "weights.toml").read_text())
     weights = np.array(list(table["weights"].values()))
     return LinearModel(tuple(table["weights"]), tuple(table["outputs"]), weights)

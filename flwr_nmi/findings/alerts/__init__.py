@@ -1,1 +1,0 @@
-"""Alerts: who changed, who stands apart, and when everyone moved."""

@@ -1,0 +1,1 @@
+"""Which clients behave unusually, and whether they do harm."""

@@ -1,0 +1,365 @@
+"""Suspect a client that behaves unusually, and confirm that only on evidence of harm."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from flwr_nmi import thresholds as th
+from flwr_nmi.findings.behaviour.alarms import Alarm, by_labels, by_score, plain_faults
+from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, Baselines, ZScores
+from flwr_nmi.findings.behaviour.harm import BY_ANSWERS, BY_LABELS, BY_LOSS, HarmTest, own_losses
+from flwr_nmi.findings.behaviour.readings import NAMES, read
+from flwr_nmi.findings.checks.replies import CHECKS, REPLIES
+from flwr_nmi.findings.checks.run import RUN_CHECKS
+from flwr_nmi.findings.finding import Finding, Observed
+from flwr_nmi.measuring.measurements import Measurements, Profiles
+from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import AlertKind, Check, ClientScore, Evidence, RoundReport, Status
+from flwr_nmi.runtime.text import sentence, show_class, show_name
+from flwr_nmi.tracker import Observation, Track, Tracker
+
+_NOTHING = Alarm(0.0)
+_ROUNDS_BEFORE_A_SHIFT = 3
+
+
+@dataclass(frozen=True)
+class BehaviourMemory:
+    """`accepted` clients stand apart, and do no harm. `prior` is the model's usual prediction."""
+
+    baselines: Baselines = field(default_factory=Baselines)
+    accepted: tuple[str, ...] = ()
+    reference: str | None = None
+    prior: Floats | None = None
+    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """All that one round shows of a client. A part is `None` if it could not be measured.
+
+    Harm proves nothing where the model does not know the client's classes yet.
+    """
+
+    plain: Alarm | None
+    labels: Alarm | None
+    changed: Alarm | None
+    outlier: Alarm | None
+    harm: Alarm | None
+    own_loss: Alarm | None
+    has_a_past: bool
+    teaches_a_class: bool
+    model_is_untrained: bool
+
+    @property
+    def fails_the_labels(self) -> bool:
+        return (self.labels or _NOTHING).level > th.CALM
+
+    @property
+    def proof(self) -> Alarm | None:
+        """What confirms a suspicion. The labels are evidence themselves, so they need less harm."""
+        is_excused = self.teaches_a_class or (self.model_is_untrained and not self.fails_the_labels)
+        if self.plain or is_excused:
+            return self.plain
+        needed = th.SLIGHT_HARM if (self.labels or _NOTHING).level > 1 else 1
+        found = (self.harm, needed), (self.own_loss, 1)
+        return next((alarm for alarm, limit in found if alarm and alarm.level > limit), None)
+
+    def harm_is_under(self, level: float) -> bool:
+        is_low = self.harm is not None and self.harm.level < level
+        return is_low and not (self.proof or self.fails_the_labels)
+
+
+@dataclass(frozen=True)
+class BehaviourDetector:
+    """`sensitivity` divides every threshold. With `run_is_suspect`, nothing is confirmed."""
+
+    tracker: Tracker
+    sensitivity: float = 1.0
+    test: HarmTest = BY_LABELS
+    class_names: Sequence[str] = ()
+    run_is_suspect: bool = False
+    model_is_untrained: bool = False
+
+    def observe(
+        self, past: BehaviourMemory, report: RoundReport, profiles: Profiles
+    ) -> Observed[BehaviourMemory]:
+        if not (clients := _comparable(report, past.reference)):
+            return past, report, []
+        suspects = {
+            t.last.client
+            for t in self.tracker.tracks
+            if t.last.check == Check.BEHAVIOUR or (t.is_open and t.last.check in CHECKS)
+        }
+        readings = read(clients, profiles.clients, past.baselines.clients)
+        z_scores = ZScores(past.baselines, readings, suspects)
+        turns = self._turns(past, z_scores, report, profiles) if self.sensitivity else {}
+        explained = {seen.client for seen in self.tracker.confirmed if seen.check in CHECKS}
+        found = (self._observe(n, turn, report.round, n in explained) for n, turn in turns.items())
+        observations = sorted(filter(None, found), key=lambda seen: -seen.level)
+        memory = replace(
+            self._learn(past, z_scores, observations, report.round),
+            reference=report.reference if report.status is Status.OK else past.reference,
+            prior=_usual_prior(past.prior, profiles.prior, is_calm=not suspects),
+        )
+        if not self.sensitivity:
+            return memory, report, self.tracker.dismissed((Check.BEHAVIOUR, Check.SHIFT))
+        if len(clients.keys() - suspects) >= 2:
+            observations.append(self._observe_shift(memory, z_scores, report))
+        unjudged = _why_unjudged(memory, turns)
+        report = replace(report, unjudged=unjudged, open_alerts=None if unjudged else 0)
+        return memory, report, observations
+
+    def _turns(
+        self, past: BehaviourMemory, z_scores: ZScores, report: RoundReport, profiles: Profiles
+    ) -> dict[str, Turn]:
+        readings, names = z_scores.readings, z_scores.readings.names
+        count = len(names) * max(past.rounds, th.USUAL_ROUNDS)
+        strictness = 1 + th.STRICTER_BY * math.log(max(count / th.USUAL_TURNS, 1))
+        strictness /= self.sensitivity
+        sizes = dict(zip(names, np.exp(readings.log_sizes), strict=True))
+        labels = by_labels(
+            {n: profiles.pairs[n] for n in names if n in profiles.pairs}, sizes, strictness
+        )
+        strictness *= th.EARLY_STRICTNESS if past.rounds < th.EARLY_ROUNDS else 1
+        strictness *= _allowance_for_noise(z_scores)
+        changed = by_score(z_scores, True, strictness, past.accepted)
+        outliers = by_score(z_scores, False, strictness, past.accepted)
+        if not past.rounds:  # the usual spread between clients is not yet known
+            outliers = {name: replace(alarm, at_once=False) for name, alarm in outliers.items()}
+        plain, losses = plain_faults(z_scores), own_losses(report)
+        harm, turns = self.test.judge(report.clients), {}
+        for name, earlier in zip(names, z_scores.turns.max(axis=1), strict=True):
+            has_a_past = earlier >= th.SOUND_TURNS
+            turn = Turn(
+                plain=plain.get(name),
+                labels=labels.get(name),
+                changed=changed.get(name),
+                outlier=outliers.get(name),
+                harm=harm.get(name),
+                # A classifier's newcomer may just bring classes that are hard or new.
+                own_loss=losses.get(name) if has_a_past or self.test is BY_LOSS else None,
+                has_a_past=has_a_past,
+                teaches_a_class=_teaches_a_class(name, profiles, past.prior),
+                model_is_untrained=self.model_is_untrained,
+            )
+            is_accepted = name in past.accepted and turn.outlier and not turn.proof
+            turns[name] = replace(turn, outlier=_NOTHING) if is_accepted else turn
+        return turns
+
+    def _observe(
+        self, name: str, turn: Turn, number: int, is_explained: bool
+    ) -> Observation | None:
+        track = self.tracker.get(name, Check.BEHAVIOUR)
+        is_open, is_confirmed = bool(track and track.is_open), bool(track and track.is_confirmed)
+        counts_harm = self.test.stands_alone or is_confirmed
+        scores = [turn.changed, turn.outlier]
+        if track and is_open:
+            scores = [_score_of_today(track, turn, number)]
+        measured = [turn.plain, turn.labels, *scores, turn.harm if counts_harm else None]
+        if not (alarms := list(filter(None, measured))):
+            return None
+        alarm = max(
+            alarms, key=lambda each: (each.level > 1, each is turn.plain, each.at_once, each.level)
+        )
+        if is_confirmed and turn.harm_is_under(1 if turn.teaches_a_class else -th.SLIGHT_HARM):
+            return Observation(name, Check.BEHAVIOUR)
+        if alarm.level <= (th.CALM if is_open else 1):
+            return Observation(name, Check.BEHAVIOUR) if track else None
+        is_due = track and not is_confirmed and track.turns >= th.TURNS_TO_LAPSE
+        if is_due and turn.harm_is_under(th.SLIGHT_HARM):
+            return Observation(name, Check.BEHAVIOUR, ending="accepted")
+        has_changed = (turn.changed or _NOTHING).level > 1
+        has_changed |= turn.has_a_past and alarm is not turn.outlier
+        kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
+        seen = Observation(name, Check.BEHAVIOUR, alarm.level, track.last.kind if track else kind)
+        confirmed = bool(turn.proof) and not (self.run_is_suspect or is_explained)
+        seen = replace(seen, confirmed=confirmed, turns_to_open=1 if alarm.at_once else 2)
+        return self._described(seen, track, turn, alarm, number)
+
+    def _described(
+        self, seen: Observation, track: Track | None, turn: Turn, alarm: Alarm, number: int
+    ) -> Observation:
+        """What was measured. A cause is named only of a confirmed problem, and then stays."""
+        is_confirmed = seen.confirmed or bool(track and track.is_confirmed)
+        named = (turn.plain or turn.labels or _NOTHING) if is_confirmed else _NOTHING
+        told = named if named.cause or not track else track.last
+        shown = [turn.proof or alarm, named if named.cause else alarm]
+        how = "changed in" if seen.kind is AlertKind.CLIENT_CHANGED else "stands apart since"
+        since = track.since if track else number
+        message = f"{show_name(seen.client or '')} {how} round {since}: {shown[0].text}."
+        if told.classes:
+            pair = " and ".join(show_class(label, self.class_names) for label in told.classes[0])
+            message += f" It seems to swap {pair}."
+        elif told.cause is Cause.INPUTS and not turn.plain:
+            message += " Its inputs seem to be wrong."
+        elif not (is_confirmed or turn.proof):
+            message += " " + sentence(
+                "no harm is proven so far" if turn.harm else "harm cannot be measured here"
+            )
+        return replace(
+            seen,
+            message=message,
+            evidence=tuple(dict.fromkeys(each for alarm in shown for each in alarm.evidence)),
+            cause=told.cause,
+            classes=told.classes,
+            is_harmful=is_confirmed and told.cause is not Cause.STALLED,
+        )
+
+    def _learn(
+        self,
+        past: BehaviourMemory,
+        z_scores: ZScores,
+        observations: Sequence[Observation],
+        number: int,
+    ) -> BehaviourMemory:
+        """Add the round to the baselines of all who are not under suspicion after it."""
+        names, before = z_scores.readings.names, self.tracker.of_check(Check.BEHAVIOUR)
+        tracker, _ = self.tracker.update(RoundReport(number, Status.OK), observations)
+        after = tracker.of_check(Check.BEHAVIOUR)
+        normal = [seen.client or "" for seen in observations if seen.ending == "accepted"]
+        ended = (name for name, track in before.items() if track.is_open and name not in after)
+        renewed = {*normal, *(name for name in ended if _has_no_usable_past(before[name], number))}
+        is_trusted = np.array([name not in after for name in names])
+        baselines = z_scores.learned(
+            past.rounds, is_trusted, np.array([n in renewed for n in names])
+        )
+        accepted = (n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
+        return replace(past, baselines=baselines, accepted=tuple(accepted), rounds=past.rounds + 1)
+
+    def _observe_shift(
+        self, memory: BehaviourMemory, z_scores: ZScores, report: RoundReport
+    ) -> Observation:
+        """Most clients may move at once, which no comparison between them can show."""
+        rise = _common_rise(memory.baselines.common, z_scores.common)
+        strictness = _allowance_for_noise(z_scores) / self.sensitivity
+        track = self.tracker.get(None, Check.SHIFT)
+        alarm = Alarm.of(rise / strictness, th.SHIFTED, "")
+        if alarm.level <= 1 or (track and track.is_open):  # the new level needs time to settle
+            return Observation(None, Check.SHIFT)
+        is_harmful = self.test.is_common(report.clients)
+        since = track.since if track else report.round
+        what = (
+            "their training now works against the model" if is_harmful else "no harm shows so far"
+        )
+        return Observation(
+            None,
+            Check.SHIFT,
+            alarm.level,
+            AlertKind.FEDERATION_SHIFTED,
+            f"Most clients moved at once in round {since}, and {what}.",
+            (
+                Evidence(
+                    "how unusual, in standard deviations", rise, th.SHIFTED[0] * strictness, True
+                ),
+            ),
+            confirmed=is_harmful and not self.run_is_suspect,
+            turns_to_open=1 if alarm.at_once else 2,
+            turns_to_close=th.SHIFT_ROUNDS if is_harmful else th.TURNS_TO_CLOSE,
+        )
+
+
+def _common_rise(common: Mapping[str, Sequence[float]], latest: Floats) -> float:
+    """How far the level common to all clients has jumped, in standard deviations."""
+    rises = []
+    for name in ("update_norm", "reversal"):  # one bad client cannot move these for the others
+        *before, now = common.get(name, [0.0])
+        if len(before) >= _ROUNDS_BEFORE_A_SHIFT and np.isfinite(latest[NAMES.index(name)]):
+            usual_step = MAD_TO_SD * median(abs(b - a) for a, b in pairwise(before))
+            rise = now - median(before[-_ROUNDS_BEFORE_A_SHIFT:])
+            rises.append(max(rise, 0.0) / math.hypot(usual_step, th.USUAL_NOISE[name]))
+    return math.hypot(*rises)
+
+
+def _allowance_for_noise(z_scores: ZScores) -> float:
+    """With two classes there is one logit, whose readings swing widely among a few clients."""
+    readings = z_scores.readings
+    is_noisy = readings.classes == 2 and len(readings.names) <= th.FEW_CLIENTS
+    return th.TWO_CLASSES_STRICTNESS if is_noisy else 1.0
+
+
+def _has_no_usable_past(track: Track, number: int) -> bool:
+    """Ignore the baseline if it may include the fault, or has been frozen for too long."""
+    return track.last.kind is AlertKind.CLIENT_OUTLIER or number - track.since >= th.STALE_ROUNDS
+
+
+def _score_of_today(track: Track, turn: Turn, number: int) -> Alarm | None:
+    """Without a usable past, it must stand apart from its peers, by as much as a change needs."""
+    if turn.outlier and _has_no_usable_past(track, number):
+        factor = th.AGAINST_ITS_PEERS[0] / th.AGAINST_ITS_PAST[0] if track.is_confirmed else 1
+        return replace(turn.outlier, level=turn.outlier.level * factor)
+    return turn.changed or turn.outlier
+
+
+def _usual_prior(before: Floats | None, now: Floats | None, is_calm: bool) -> Floats | None:
+    """The model's mean prediction, over the last rounds in which no client was suspect."""
+    if before is None or now is None:
+        return now if before is None else before
+    return before + (now - before) / th.PRIOR_ROUNDS if is_calm else before
+
+
+def _teaches_a_class(name: str, profiles: Profiles, usual: Floats | None) -> bool:
+    """Whether most of what a client moves goes to classes that the model has lost or lacks.
+
+    While a class's only holder is left out, the model forgets that class. So the client deviates
+    more and more, even once it is repaired.
+    """
+    profile, prior = profiles.clients.get(name), profiles.prior
+    if profile is None or prior is None or usual is None:
+        return False
+    gained = np.maximum(profile.share_change, 0)
+    is_missing = prior < np.maximum(th.FORGOTTEN * usual, th.UNKNOWN / len(prior))
+    return bool(gained[is_missing].sum() > th.MOSTLY_RESTORES * gained.sum())
+
+
+def _why_unjudged(memory: BehaviourMemory, turns: Mapping[str, Turn]) -> str | None:
+    if memory.rounds < th.FIRST_VERDICT:
+        return f"it takes {th.FIRST_VERDICT} scored rounds to judge the clients"
+    if len(turns) == 1 and len(memory.baselines.clients.names) == 1:
+        return "one client alone has nobody to be compared with"
+    if not any(turn.changed or turn.outlier or turn.labels for turn in turns.values()):
+        return "no client had a past, or enough peers, to be compared with"
+    return None
+
+
+def _comparable(report: RoundReport, usual_reference: str | None) -> dict[str, ClientScore]:
+    """The measured clients, less any signal against another reference than the usual one."""
+    is_usual = usual_reference in (None, report.reference)
+    apart = report.scored_apart if is_usual else report.clients
+    unknown: dict[str, Any] = {signal.name: None for signal in SIGNALS if not signal.from_start}
+    return {
+        name: replace(score, **unknown) if name in apart else score
+        for name, score in report.clients.items()
+        if score.is_measured
+    }
+
+
+def _find(
+    memory: BehaviourMemory, now: Measurements, report: RoundReport
+) -> Observed[BehaviourMemory]:
+    backend, settings = now.scorer.backend, now.settings
+    test = BY_LOSS if backend.why_no_profile else BY_LABELS if backend.truth else BY_ANSWERS
+    is_suspect = bool(now.tracker.root_causes or REPLIES.memory_in(now.memories).common)
+    progress = RUN_CHECKS.memory_in(now.memories).progress
+    has_never_learned = progress.is_near_chance and progress.best_skill < th.LEARNED
+    is_untrained = has_never_learned and test is not BY_LOSS
+    detector = BehaviourDetector(
+        now.tracker, settings.sensitivity, test, settings.class_names, is_suspect, is_untrained
+    )
+    return detector.observe(memory, report, now.profiles)
+
+
+BEHAVIOUR = Finding(
+    "behaviour",
+    "watch the clients",
+    BehaviourMemory,
+    _find,
+    before_aggregation=True,
+    decides_health=True,
+)

@@ -1,0 +1,70 @@
+"""Did a client's training make the model worse on data like its own?
+
+Sound training improves it there, however the client's data differs from the others'.
+"""
+
+import numpy as np
+
+from flwr_nmi.metrics.arrays import Floats, Labels
+from flwr_nmi.metrics.outputs import Outputs, Predictions, rebalance
+
+_ROWS, _ROWS_A_CLASS = 600, 20
+_LEAST_SHARE, _FEWEST_IN_A_PART, _TINY = 1e-4, 10, 1e-30
+
+
+class ClassHarm:
+    """The rise in a classifier's Brier score, on public samples weighted to the client's mix.
+
+    `rows` are the samples that have a label, and `truth` their labels.
+    """
+
+    def __init__(self, start: Predictions, rows: Labels, truth: Labels) -> None:
+        classes = len(start.shares)
+        kept = stratified(truth, classes)
+        self._rows, self._truth = rows[kept], truth[kept]
+        self._prior = np.bincount(self._truth, minlength=classes) / len(self._truth)
+        self._start_mean, self._start = self._without_its_prior(start)
+
+    def __call__(self, client: Predictions) -> float:
+        """A client's model leans toward the classes that it holds, which shows its mix."""
+        mean, shares = self._without_its_prior(client)
+        odds = mean / self._start_mean * (self._prior > 0)
+        return self._brier(shares, odds) - self._brier(self._start, odds)
+
+    def _without_its_prior(self, outputs: Predictions) -> tuple[Floats, Floats]:
+        shares = outputs.shares.take(self._rows, axis=1)
+        return shares.mean(axis=1) + _LEAST_SHARE, rebalance(shares + _TINY, self._prior)[0]
+
+    def _brier(self, shares: Floats, odds: Floats) -> float:
+        shifted = shares * odds[:, None]
+        shifted /= shifted.sum(axis=0)
+        right = shifted[self._truth, np.arange(len(self._truth))]
+        return float(
+            np.average((shifted**2).sum(axis=0) - 2 * right + 1, weights=odds[self._truth])
+        )
+
+
+class PartHarm:
+    """The rise in the loss, as a share of the starting model's, where it rises least.
+
+    A sound client with inputs of its own gets worse on other inputs, but not on every part of the
+    public data. `parts` has the part of each row of `labels`.
+    """
+
+    def __init__(self, start: Outputs, labels: Floats, parts: Labels) -> None:
+        self._labels, self._parts = labels, parts
+        self._counted = (sizes := np.bincount(parts)) >= min(_FEWEST_IN_A_PART, sizes.max())
+        self._start = self._losses(start)
+
+    def __call__(self, client: Outputs) -> float:
+        return float((self._losses(client) / self._start).min()) - 1
+
+    def _losses(self, outputs: Outputs) -> Floats:
+        return np.bincount(self._parts, outputs.losses(self._labels))[self._counted] + _TINY
+
+
+def stratified(truth: Labels, classes: int) -> Labels:
+    """Enough rows for a mean to settle: every few of each class, but all of a rare one."""
+    step = len(truth) // max(_ROWS, _ROWS_A_CLASS * classes) + 1
+    is_rare = np.bincount(truth, minlength=classes)[truth] < step * _ROWS_A_CLASS
+    return np.flatnonzero((np.arange(len(truth)) % step == 0) | is_rare)
