@@ -13,11 +13,11 @@ def mlp(inputs: int = 784, classes: int = 10) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *_dense(inputs, 128, 64, classes))
 
 
-def lenet() -> nn.Module:
+def lenet(classes: int = 10) -> nn.Module:
     return nn.Sequential(
         *(nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), *_dense(400, 120, 84, 10)),
+        *(nn.Flatten(), *_dense(400, 120, 84, classes)),
     )
 
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -35,7 +36,8 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         nmi, turn = 1 - drift, rng.gauss(0.9 if is_bad else -0.3, 0.02)
         figures = nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
         unexplained, entropy, share, skew = (round(drift / part, 5) for part in (5, 9, 2, 3))
-        return ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
+        score = ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
+        return replace(score, harm=0.5 if is_bad else round(-drift / 4, 5))
 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)

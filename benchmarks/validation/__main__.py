@@ -3,22 +3,24 @@
 import argparse
 
 from benchmarks.tables import machine
-from benchmarks.validation.alert_tables import alert_tables
 from benchmarks.validation.apps.run_tables import run_fault_tables
 from benchmarks.validation.apps.site_tables import site_fault_tables
 from benchmarks.validation.apps.split_tables import split_tables
+from benchmarks.validation.apps.statement_tables import statement_tables
+from benchmarks.validation.apps.task_tables import task_tables
 from benchmarks.validation.group_tables import group_tables
 from benchmarks.validation.noise import noise_tables
 from benchmarks.validation.runner import Study, add_cache_option
 from benchmarks.validation.skew_tables import skew_tables
 
 _TOPICS = {
+    "statements": statement_tables,
     "skew": skew_tables,
     "groups": group_tables,
     "splits": split_tables,
-    "alerts": alert_tables,
     "site-faults": site_fault_tables,
     "run-faults": run_fault_tables,
+    "tasks": task_tables,
     "noise": noise_tables,
 }
 

@@ -1,4 +1,4 @@
-"""Ways in which a client goes wrong. Constants were chosen on one set, and reported on another."""
+"""Ways in which a client goes wrong."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,10 +68,6 @@ def _new_mix(x: Tensor, y: Tensor, classes: int) -> Samples:
     return x[rows], y[rows]
 
 
-def _next_class(y: Tensor, classes: int) -> Tensor:
-    return (y + 1) % classes
-
-
 def _mirrored(y: Tensor, classes: int) -> Tensor:
     return classes - 1 - y
 
@@ -81,34 +77,10 @@ def _turned(x: Tensor, quarters: int = 1) -> Tensor:
     return x.rot90(quarters, (-2, -1)) if x.ndim > 2 else x.roll(3 * quarters, dims=-1)
 
 
-_ON_BOTH = {
+REPORTED = {
     "swapped pair": _labels(_swap),
     "relabelled class": _labels(_relabel),
     "new class mix": Fault("class-mix", _new_mix),
-}
-TUNING = _ON_BOTH | {
-    "label flip": _labels(_next_class),
-    "scaled label flip": _labels(_next_class, disguised=True),
-    "label noise": _random_labels(0.4),
-    "noisy inputs": _inputs(lambda x: x + 2 * x.std() * torch.randn_like(x)),
-    "rotated inputs": _inputs(_turned),
-    "constant inputs": _inputs(lambda x: torch.full_like(x, 0.3)),
-    "stall": Fault("stalled", pace=0.02),
-    "more epochs": Fault("training", passes=4),
-}
-# More of each harmful kind, so that a cause is not learned from one form of it. For tuning too.
-VARIED = {
-    "permuted labels": _labels(lambda y, classes: torch.randperm(classes)[y]),
-    "paired labels": _labels(lambda y, classes: (y + classes // 2) % classes),
-    "light label noise": _random_labels(0.3),
-    "heavy label noise": _random_labels(0.8),
-    "negated inputs": _inputs(lambda x: x.mean() - x),
-    "offset inputs": _inputs(lambda x: x + 2 * x.std()),
-    "shuffled inputs": _inputs(
-        lambda x: x.flatten(1)[:, torch.randperm(x[0].numel())].reshape(x.shape)
-    ),
-}
-REPORTED = _ON_BOTH | {
     "label flip": _labels(_mirrored),
     "scaled label flip": _labels(_mirrored, disguised=True),
     "label noise": _random_labels(0.5),

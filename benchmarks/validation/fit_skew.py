@@ -5,9 +5,9 @@ from sklearn.linear_model import Lasso
 
 from benchmarks.validation.replay import Run, with_new_names
 from benchmarks.validation.runner import Study
-from flwr_nmi.findings.linear import CONSTANT, LinearModel
 from flwr_nmi.findings.skew.estimate import features_of, knows_noise, pool_of, to_scale
 from flwr_nmi.findings.skew.finding import SkewMemory, remember_biases, scale_of
+from flwr_nmi.findings.skew.linear import CONSTANT, LinearModel
 
 _PARTS = ("skew", "other data", "few classes", "label sets")
 _ROUNDS = (3, 5, 10, 20)

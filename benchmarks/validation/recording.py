@@ -3,7 +3,6 @@
 Recordings hold arrays and plain numbers only, so they outlive any change to the rules.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.models import State
-from benchmarks.validation.faults import Fault
 from benchmarks.validation.federation import Federation
 from flwr_nmi import DriftMonitor
 
@@ -44,13 +42,10 @@ class Recorder:
         self.federation = federation
         self._monitor = DriftMonitor(federation.model, federation.public, sensitivity=0)
 
-    def record(
-        self, state: State, numbers: range, faults: Mapping[str, Fault]
-    ) -> tuple[list[RecordedRound], list[State]]:
-        """The rounds, and the model that each of them and the next starts from."""
-        rounds, starts = [], [state]
-        for number in numbers:
-            step = self.federation.play(number, starts[-1], faults)
+    def record(self, count: int) -> list[RecordedRound]:
+        rounds, state = [], self.federation.initial
+        for number in range(1, count + 1):
+            step = self.federation.play(number, state, {})
             report = self._monitor.observe(
                 number, step.end, step.updates, previous_weights=step.start
             )
@@ -64,8 +59,8 @@ class Recorder:
                 )
             ends = self._outputs(step.start), self._outputs(step.end)
             rounds.append(RecordedRound(number, str(report.status), *ends, clients))
-            starts.append(step.end)
-        return rounds, starts
+            state = step.end
+        return rounds
 
     def _outputs(self, state: State) -> Array:
         self.federation.model.load_state_dict(state)

@@ -1,8 +1,7 @@
 """Measure a recorded round as the monitor measures a live one."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from flwr_nmi import ClientScore, RoundReport, Status
 from flwr_nmi.backend.payloads.weights import Update
 from flwr_nmi.measuring.comparison import Comparison, OutputPair
 from flwr_nmi.measuring.measurements import Profiles
-from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.outputs import Predictions
 from flwr_nmi.metrics.pairs import PairGrader
 from flwr_nmi.metrics.profile import Profiler
@@ -32,11 +30,10 @@ class Measured:
 
 @dataclass(frozen=True)
 class Run:
-    """A trial, with the measurements of its healthy rounds and of each branch."""
+    """A trial, with the measurements of its rounds."""
 
     trial: Trial
     healthy: list[Measured]
-    branches: dict[str, list[Measured]]
 
     @property
     def classes(self) -> int:
@@ -54,24 +51,15 @@ class Run:
 
 def measure_run(trial: Trial) -> Run:
     healthy = [measure(trial, recorded) for recorded in trial.healthy]
-    branches = {
-        name: [measure(trial, recorded) for recorded in branch.rounds]
-        for name, branch in trial.branches.items()
-    }
-    bare = {name: replace(branch, rounds=[]) for name, branch in trial.branches.items()}
-    return Run(replace(trial, healthy=[], branches=bare), healthy, branches)
+    return Run(replace(trial, healthy=[]), healthy)
 
 
-def with_new_names(
-    rounds: Sequence[Measured], only: Container[str] | None = None
-) -> list[Measured]:
-    """The same rounds, as if each turn were a stranger's: everyone's, or `only` some clients'."""
+def with_new_names(rounds: Sequence[Measured]) -> list[Measured]:
+    """The same rounds, as if each turn were a stranger's."""
 
     def renamed(measured: Measured) -> Measured:
         report, profiles = measured.report, measured.profiles
-        names = {
-            n: f"{n}@{report.round}" if only is None or n in only else n for n in report.clients
-        }
+        names = {name: f"{name}@{report.round}" for name in report.clients}
         return replace(
             measured,
             report=replace(report, clients={names[n]: c for n, c in report.clients.items()}),
@@ -87,21 +75,6 @@ def with_new_names(
 
 def without_labels(rounds: Sequence[Measured]) -> list[Measured]:
     return [replace(each, profiles=replace(each.profiles, pairs={})) for each in rounds]
-
-
-def without_profiles(rounds: Sequence[Measured]) -> list[Measured]:
-    """The same rounds, as if the clients had scored themselves."""
-    return [replace(measured, profiles=Profiles()) for measured in rounds]
-
-
-def with_only(rounds: Sequence[Measured], signals: Container[str]) -> list[Measured]:
-    """The same rounds, as if no other signals had been measured."""
-    others: dict[str, Any] = {s.name: None for s in SIGNALS if s.name not in signals}
-    bare = []
-    for measured in without_profiles(rounds):
-        clients = {name: replace(s, **others) for name, s in measured.report.clients.items()}
-        bare.append(replace(measured, report=replace(measured.report, clients=clients)))
-    return bare
 
 
 def measure(trial: Trial, recorded: RecordedRound) -> Measured:

@@ -74,7 +74,7 @@ def path_for(folder: Path, item: object) -> Path:
 
 
 def _train(job: Job) -> Trial:
-    return run_trial(job.setup, job.rounds, job.with_faults)
+    return run_trial(job.setup, job.rounds)
 
 
 def _one_thread() -> None:

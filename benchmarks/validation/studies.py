@@ -13,22 +13,20 @@ import numpy as np
 from benchmarks.validation.corpora import CORPORA, FEW_CLASSES, NEVER_TUNED_ON
 from benchmarks.validation.federation import Setup
 from benchmarks.validation.training import BARELY, ORDINARY
-from benchmarks.validation.trials import FIRST_TUNING_SEED, FIRST_VARIED_SEED
+from benchmarks.validation.trials import FIRST_TUNING_SEED
 
 ALPHAS = (None, 5.0, 1.0, 0.3, 0.1)
 _SIZES = ((10, 10), (20, 6))  # clients, and how many are sampled
-_ONE_EPOCH = [name for name, training in ORDINARY.items() if training.passes == 1]
 
 
 @dataclass(frozen=True)
 class Job:
     setup: Setup
     rounds: int
-    with_faults: bool = False
 
 
 def studies(tuning: bool) -> dict[str, list[Job]]:
-    """Tuning uses other seeds, faults and groupings, and never sees two of the data sets."""
+    """Tuning uses other seeds and groupings, and never sees two of the data sets."""
 
     def draw(
         study: str,
@@ -55,7 +53,6 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
 
     main, table = ["fashion", "digits"], "letters" if tuning else "satellite"
     others = [name for name in CORPORA if name not in (*main, *FEW_CLASSES)]
-    mixed, quick = [*main, "two-class", table], [*_ONE_EPOCH, "SGD", "Adam", "SGD, 3 epochs"]
     groupings = ["3 rotations", "2 label rules", "4 label shifts"]
     if not tuning:
         groupings = ["3 label rules", "3 scanners", "2 scanners"]
@@ -63,8 +60,6 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
         draw("groups", [*main, table], (None, 0.5), 9), _in_sixes(groupings), strict=False
     )
     sets = zip(draw("sets", [*main, table], (None,), 6), cycle((2, 3, 5, 3, 5, 2, 5)), strict=False)
-    varied = draw("varied", [*main, "letters"], (None, 1.0, 0.3), 2, quick) if tuning else []
-    long = draw("long", ["fashion", table], (None, 1.0, 0.3), 1, _ONE_EPOCH)
     return {
         "skew": [Job(setup, 20) for setup in draw("skew", main, ALPHAS, 12)],
         "other data": [Job(setup, 5) for setup in draw("other data", others, ALPHAS, 6)],
@@ -78,14 +73,6 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
             Job(replace(setup, clients=10, sampled=10, grouping=f"{count} label sets"), 10)
             for setup, count in sets
         ],
-        "faults": [
-            Job(s, 50, True) for s in draw("faults", mixed, ALPHAS, 2 if tuning else 3, quick)
-        ],
-        "varied faults": [
-            Job(replace(s, model="mlp", seed=s.seed + FIRST_VARIED_SEED), 20, True) for s in varied
-        ],
-        "healthy": [Job(s, 50) for s in draw("healthy", [*mixed, "dna"], ALPHAS, 1)],
-        "long": [Job(replace(s, model="mlp", clients=100, sampled=10), 300) for s in long],
     }
 
 

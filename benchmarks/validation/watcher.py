@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from flwr_nmi import RoundReport
-from flwr_nmi.findings.alerts.detector import BehaviourDetector, BehaviourMemory
+from flwr_nmi.findings.behaviour.detector import BehaviourDetector, BehaviourMemory
 from flwr_nmi.findings.failures import Attendance, take_attendance
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.records.verdict import RunTotals, with_verdict

@@ -11,7 +11,7 @@ from flwr.serverapp import strategy as flower
 from torch import Tensor, nn
 
 from benchmarks.models import State
-from benchmarks.validation.apps.app import Client, Variation
+from benchmarks.validation.apps.app import Client, Turn, Variation
 
 _NORM = "batch norm"
 
@@ -42,6 +42,22 @@ class _Forgetful(flower.FedAvg):
     def configure_train(self, server_round: int, arrays: ArrayRecord, *args: Any) -> Any:
         self._first: ArrayRecord = arrays if server_round == 1 else self._first
         return super().configure_train(server_round, self._first, *args)
+
+
+class _FedNova(flower.FedAvg):
+    """Wang et al. (2020), where a client's steps are in proportion to its samples."""
+
+    def configure_train(self, server_round: int, arrays: ArrayRecord, *args: Any) -> Any:
+        self._start = arrays.to_torch_state_dict()
+        return super().configure_train(server_round, arrays, *args)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> Any:
+        contents = [reply.content for reply in replies]
+        sizes = torch.tensor([float(str(c["metrics"]["num-examples"])) for c in contents])
+        gain = sizes.square().sum() / sizes.sum() ** 2
+        sent = [content.array_records["arrays"].to_torch_state_dict() for content in contents]
+        state = {n: t + gain * sum(each[n] - t for each in sent) for n, t in self._start.items()}
+        return ArrayRecord(torch_state_dict=state), None
 
 
 def _with(kind: Any, *causes: str, model: str = "plain", **settings: Any) -> Variation:
@@ -93,6 +109,11 @@ def _rounded(step: Callable[[Tensor], Any]) -> Callable[[State], State]:
 
 def _without_norms(state: State) -> State:
     return {name: tensor for name, tensor in state.items() if not name.startswith("1.")}
+
+
+def _blended(turn: Turn) -> State:
+    received = turn.received[-1]
+    return {name: (t + (turn.own or received)[name]) / 2 for name, t in received.items()}
 
 
 _TUNED_ON = {
@@ -190,4 +211,14 @@ SOUND = {
     "LoRA": Variation(model="lora"),
     "slow learning": _clients(pace=0.1),
     "weight decay": _clients(weight_decay=0.005),
+    "SCAFFOLD": _clients(uses_scaffold=True, momentum=0.0, pace=2.5),
+    "FedNova": _with(_FedNova),
+    "a moving mean": _with(_Server, rule=lambda _, start, mean: 0.9 * start + 0.1 * mean),
+    "a rate that decays to 0": _clients(schedule=lambda n: (1 + math.cos(math.pi * n / 15)) / 2),
+    "a rate that drops and restarts": _clients(schedule=lambda n: 0.1 if 6 <= n < 11 else 1),
+    "a slow warm-up": _clients(schedule=lambda number: min(number / 8, 1) ** 3),
+    "FedAdam with BatchNorm": _with(flower.FedAdam, model=_NORM, eta=0.01),
+    "each keeps its head": _clients(send=lambda state: dict([*state.items()][:-2])),
+    "each keeps its body": _clients(send=lambda state: dict([*state.items()][-2:])),
+    "each blends in its own model": _clients(start=_blended),
 }

@@ -1,133 +1,106 @@
-"""Among a few unequal sites, count how often one that was always wrong is caught."""
+"""Count how often a faulty client is caught, and how often sound ones are left in peace."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from itertools import cycle
-from statistics import fmean
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, median
 
 from benchmarks.tables import share_of, table
-from benchmarks.validation.apps.app import AppResult
-from benchmarks.validation.apps.site_faults import APPS, LATE_SPECIALIST, NO_LABELS, SITE_FAULTS
-from benchmarks.validation.apps.trials import AppTrial, draw, run_trials
-from benchmarks.validation.runner import Study
-from flwr_nmi import Health
+from benchmarks.validation.apps.app import AppResult, run_app
+from benchmarks.validation.apps.design import faulty_runs, harmless_changes, sound_runs
+from benchmarks.validation.apps.site_faults import HARMLESS, IN_MID_RUN
+from benchmarks.validation.apps.statement_tables import names_a_faulty_client
+from benchmarks.validation.apps.trials import MODES, AppTrial, Results, run_trials
+from benchmarks.validation.runner import Study, kept_in, run_all
+from flwr_nmi import Health, Quarantine
 
-_DATASETS = (
-    ("digits", "fashion", "letters", "two-class", "rare coats"),
-    ("satellite", "dna", "vehicle", "vowel", "rare stubble"),
-)
-_MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "vehicle", "vowel")
-_FAULTY, _SOUND, _OF_EACH_OTHER_APP = 30, 60, 6  # consortia
-_ROUNDS, _SOUND_ROUNDS, _LONG_ROUNDS = 10, 20, 100
-_HARMFUL = 0.01  # in balanced accuracy over the last rounds, against the same sites when sound
-
-Results = Mapping[AppTrial, AppResult]
+_THINNED = 5  # the other modes replay every fifth run
+_COSTLY = 0.01  # in balanced accuracy over the last rounds, against the same clients when sound
 
 
 def site_fault_tables(study: Study) -> Iterator[str]:
-    sound = run_trials(study, sound_trials(study))
-    yield from caught_tables(run_trials(study, faulty_trials(study)), sound)
-    yield quiet_table(sound)
-    yield _quarantine_cost(study, sound)
-
-
-def sound_trials(study: Study) -> list[AppTrial]:
-    mixed = draw(study, "sites, drawn anew", _SOUND, fewest_sites=2, datasets=_DATASETS)
-    late, long = (
-        draw(study, f"{name}, drawn anew", _OF_EACH_OTHER_APP, datasets=_MANY_CLASSES)
-        for name in (LATE_SPECIALIST, NO_LABELS)
-    )
-    return [
-        *(AppTrial(each, name, _SOUND_ROUNDS) for each, name in zip(mixed, cycle(APPS))),
-        *(AppTrial(each, LATE_SPECIALIST, _SOUND_ROUNDS) for each in late),
-        *(AppTrial(each, NO_LABELS, _LONG_ROUNDS) for each in long),
+    groups, faults = sound_runs(study), faulty_runs(study)
+    trials = [trial for group in groups.values() for trial in group]
+    every = {mode: 1 if mode == "labels" else _THINNED for mode in MODES}
+    sound = {mode: run_trials(study, trials[:: every[mode]], mode) for mode in MODES}
+    faulty = {mode: run_trials(study, faults[:: every[mode]], mode) for mode in MODES}
+    twins = {trial.sound_twin: result for trial, result in sound["labels"].items()}
+    costly = [
+        trial
+        for trial, result in faulty["labels"].items()
+        if _skill(twins[trial.sound_twin], trial) - _skill(result, trial) >= _COSTLY
     ]
+    yield _quiet_table(groups, sound)
+    yield _caught_table(faulty, costly)
+    yield _harmless(run_trials(study, harmless_changes(study)))
+    yield _quarantine_cost(study, sound["labels"])
 
 
-def faulty_trials(study: Study) -> list[AppTrial]:
-    sound = sound_trials(study)[:_FAULTY]
-    return [replace(t, rounds=_ROUNDS, site_fault=fault) for t in sound for fault in SITE_FAULTS]
+def _quiet_table(groups: Mapping[str, Sequence[AppTrial]], sound: Mapping[str, Results]) -> str:
+    rows = {f"all, {mode}": list(results.values()) for mode, results in sound.items()}
+    rows |= {name: [sound["labels"][trial] for trial in group] for name, group in groups.items()}
 
-
-def caught_tables(faulty: Results, sound: Results) -> Iterator[str]:
-    def harms(trial: AppTrial) -> bool:
-        twin = sound[replace(trial, rounds=_SOUND_ROUNDS, site_fault=None)]
-        return _skill(twin) - _skill(faulty[trial]) >= _HARMFUL
-
-    def of_labels(trial: AppTrial) -> bool:
-        return _cause(trial) != "inputs"
-
-    groups: dict[str, Callable[[AppTrial], bool]] = {
-        "all": lambda _: True,
-        "those that cost a point or more": harms,
-        "wrong labels": of_labels,
-        "wrong labels that cost a point or more": lambda t: of_labels(t) and harms(t),
-    }
-    rows = {name: [t for t in faulty if fits(t)] for name, fits in groups.items()}
-    rows |= {fault: [t for t in faulty if t.site_fault == fault] for fault in SITE_FAULTS}
-    rows |= {app: [t for t in faulty if t.name == app] for app in APPS}
-    columns = ["", "runs", "by round 3", "by round 10", "cause named", "of those, right"]
-    yield table(
-        "A site that is wrong from its first round",
-        [*columns, "a sound site named"],
-        ([name, *_caught({t: faulty[t] for t in trials})] for name, trials in rows.items()),
-    )
-
-
-def _caught(results: Results) -> list[object]:
-    first_rounds, causes, blamed = [], [], []
-    for trial, result in results.items():
-        alerts = [(r.round, a) for r in result.history for a in r.alerts if a.client]
-        right = [(number, a) for number, a in alerts if a.client == result.culprit]
-        first_rounds.append(right[0][0] if right else None)
-        causes += [(_cause(trial), alert.cause) for _, alert in right[-1:]]
-        blamed.append(any(a.is_of_drift and a.client != result.culprit for _, a in alerts))
-    return [
-        len(results),
-        share_of(number is not None and number <= 3 for number in first_rounds),
-        share_of(number is not None for number in first_rounds),
-        share_of(named is not None for _, named in causes),
-        share_of(true == named for true, named in causes if named),
-        share_of(blamed),
-    ]
-
-
-def quiet_table(sound: Results) -> str:
-    groups = {"all": list(sound.values())}
-    for trial, result in sound.items():
-        groups.setdefault(trial.name, []).append(result)
-    rows = [
-        [
-            name,
-            len(group),
-            share_of(not result.alerts for result in group),
-            share_of((r.health is Health.NEEDS_ATTENTION for e in group for r in e.history), 1),
+    def figures(results: Sequence[AppResult]) -> list[object]:
+        rounds = [report for result in results for report in result.history]
+        judged = [report for report in rounds if not report.unjudged]
+        return [
+            len(results),
+            share_of((not result.needs_attention for result in results), 1),
+            share_of((report.health is Health.NEEDS_ATTENTION for report in rounds), 1),
+            share_of((any(not p.confirmed for p in report.problems) for report in judged), 1),
         ]
-        for name, group in groups.items()
-    ]
-    return table("Sound sites", ["", "runs", "with no alert", "rounds that need attention"], rows)
+
+    columns = ["", "runs", "never need attention", "rounds that do", "rounds with a suspicion"]
+    return table("Sound runs", columns, ([name, *figures(row)] for name, row in rows.items()))
+
+
+def _caught_table(faulty: Mapping[str, Results], costly: Sequence[AppTrial]) -> str:
+    labelled = faulty["labels"]
+    rows = {f"costly, {m}": {t: runs[t] for t in costly if t in runs} for m, runs in faulty.items()}
+    rows["costly, from round 1"] = {t: labelled[t] for t in costly if t.onset == 1}
+    rows["costly, from mid-run"] = {t: labelled[t] for t in costly if t.onset > 1}
+    rows |= {f"all, {mode}": dict(results) for mode, results in faulty.items()}
+    for fault in IN_MID_RUN:
+        rows[fault] = {t: result for t, result in labelled.items() if t.site_fault == fault}
+
+    def figures(results: Results) -> list[object]:
+        turns = [r.confirmed_in - t.onset + 1 for t, r in results.items() if r.confirmed_in]
+        return [
+            len(results),
+            share_of(result.confirmed_in is not None for result in results.values()),
+            share_of(result.is_suspected for result in results.values()),
+            f"{median(turns):g}" if turns else "-",
+            share_of(right for t, r in results.items() for right in names_a_faulty_client(t, r)),
+        ]
+
+    columns = ["fault", "runs", "confirmed", "at least suspected", "median turns to confirm"]
+    columns.append("clients named that are faulty")
+    return table("One faulty client", columns, ([n, *figures(row)] for n, row in rows.items()))
+
+
+def _harmless(results: Results) -> str:
+    rows = []
+    for change in HARMLESS:
+        group = [result for trial, result in results.items() if trial.site_fault == change]
+        lasts = (p.client == r.culprit for r in group for p in r.history[-1].problems)
+        suspected, confirmed = (r.is_suspected for r in group), (r.confirmed_in for r in group)
+        rows.append([change, len(group), sum(suspected), sum(map(bool, confirmed)), sum(lasts)])
+    columns = ["change", "runs", "at least suspected", "confirmed", "still open after 12 turns"]
+    return table("A harmless change at one client", columns, rows)
 
 
 def _quarantine_cost(study: Study, sound: Results) -> str:
     """Quarantine changes nothing in a run without an alert, so only the others are run again."""
-    alerted = [replace(t, quarantine=True) for t, result in sound.items() if result.alerts]
-    again = {replace(t, quarantine=False): r for t, r in run_trials(study, alerted).items()}
-    costs = {
-        trial: 100 * (result.accuracy - again.get(trial, result).accuracy)
-        for trial, result in sound.items()
-        if trial.name != NO_LABELS
-    }
-    late = [cost for trial, cost in costs.items() if trial.name == LATE_SPECIALIST]
+    alerted = [trial for trial, result in sound.items() if any(a.client for a in result.alerts)]
+    again = run_all("quarantine", kept_in(study.cache / "reports" / "q", _quarantined), alerted)
+    costs = [100 * (sound[t].accuracy - r.accuracy) for t, r in zip(alerted, again, strict=True)]
     return (
-        f"In {len(costs)} sound runs with labels, quarantine costs {fmean(costs.values()):.2f} "
-        f"points of accuracy in the mean and {max(costs.values()):.1f} at most. With a late "
-        f"specialist it costs {fmean(late):.2f}.\n"
+        f"In the {len(sound)} sound runs, quarantine costs {sum(costs) / len(sound):.2f} points of "
+        f"accuracy in the mean and {max(costs, default=0):.1f} at most.\n"
     )
 
 
-def _cause(trial: AppTrial) -> str:
-    return SITE_FAULTS[trial.site_fault or ""].cause
+def _quarantined(trial: AppTrial) -> AppResult:
+    return run_app(trial.consortium, trial.variation, trial.rounds, Quarantine())
 
 
-def _skill(result: AppResult) -> float:
-    return fmean(r.balanced_accuracy or 0 for r in result.history[_ROUNDS - 3 : _ROUNDS])
+def _skill(result: AppResult, trial: AppTrial) -> float:
+    return fmean(r.balanced_accuracy or 0 for r in result.history[trial.rounds - 3 : trial.rounds])

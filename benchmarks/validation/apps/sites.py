@@ -1,12 +1,14 @@
 """A few unequal sites: their data, and the model that they train."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cache, partial
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
-from benchmarks import data
+from benchmarks import data, models
 from benchmarks.data import Samples
 from benchmarks.validation.corpora import CORPORA
 
@@ -27,6 +29,40 @@ _LOADERS = {name: corpus.load for name, corpus in CORPORA.items()} | {
     "mostly one vowel": partial(
         data.first_classes_merged, partial(data.uci_table, "Vowel", "Class"), 8
     ),
+}
+# Whole images, dealt out by class as Flower's DirichletPartitioner does it.
+TEXTBOOK = {"textbook": CORPORA["fashion"].load, "textbook, two classes": data.fashion_in_two}
+_TEXTBOOK_ROWS = 4_000
+
+
+def _one_column(column: int, x: Tensor) -> Samples:
+    return torch.cat([x[:, :column], x[:, column + 1 :]], dim=1), x[:, column, None]
+
+
+def _lower_half(x: Tensor) -> Samples:
+    """From the upper half of an image, the ink in each quarter of its lower half."""
+    upper, lower = x.chunk(2, dim=1)
+    ink = lower.reshape(len(x), 4, -1).mean(dim=2)
+    return upper, (ink - ink.mean()) / ink.std()
+
+
+def _outline(side: int, x: Tensor) -> Samples:
+    """Find the pixels of the object, in front of a faint other one and under noise."""
+    images, generator = x.reshape(-1, 1, side, side), torch.Generator().manual_seed(0)
+    noise = 0.1 * torch.randn(images.shape, generator=generator)
+    return images + 0.3 * images.roll(1, 0).transpose(2, 3) + noise, (images[:, 0] > 0.25).long()
+
+
+# Other tasks: a data set, and its inputs and targets. Sites are still dealt out by class, so under
+# a Dirichlet split their inputs differ.
+OTHER_TASKS: dict[str, tuple[str, Callable[[Tensor], Samples]]] = {
+    "a letter's width": ("letters", partial(_one_column, 2)),
+    "a digit's ink": ("digits", _lower_half),
+    "a satellite band": ("satellite", partial(_one_column, 17)),
+    "a garment's ink": ("fashion", lambda x: _lower_half(x[:, :192])),
+    "a vehicle's compactness": ("vehicle", partial(_one_column, 0)),
+    "a digit's outline": ("digits", partial(_outline, 8)),
+    "a garment's outline": ("fashion", partial(_outline, 14)),
 }
 
 
@@ -52,18 +88,21 @@ class Consortium:
 
     def deal(self) -> tuple[Samples, list[Samples]]:
         """The public data, and each site's."""
-        (x, y), rng = _load(self.dataset), self.rng("data")
-        order = rng.permutation(len(y))
-        public = order[: min(_PUBLIC_ROWS, len(y) // 4)]
-        pool = order[len(public) :][: _ROWS_A_SITE * self.sites]
-        if self.is_tiny:
-            parts = pool[: _TINY_ROWS * self.sites].reshape(self.sites, -1)
-            return (x[public], y[public]), [(x[rows], y[rows]) for rows in parts]
-        while True:
-            owners = self._owners(y[pool].numpy(), rng)
+        source, to_task = OTHER_TASKS.get(self.dataset, (self.dataset, None))
+        (x, classes), rng = _load(source), self.rng("data")
+        order = rng.permutation(len(classes))
+        public = order[: min(_PUBLIC_ROWS, len(classes) // 4)]
+        size = _TEXTBOOK_ROWS if self.dataset in TEXTBOOK else _ROWS_A_SITE * self.sites
+        pool = order[len(public) :][:size]
+        held = list(pool[: _TINY_ROWS * self.sites].reshape(self.sites, -1)) * self.is_tiny
+        while not held:
+            owners = self._owners(classes[pool].numpy(), rng)
             if np.bincount(owners, minlength=self.sites).min() >= _FEWEST_ROWS:
-                held = (pool[owners == site] for site in range(self.sites))
-                return (x[public], y[public]), [(x[rows], y[rows]) for rows in held]
+                held = [pool[owners == site] for site in range(self.sites)]
+        parts = [
+            to_task(x[rows]) if to_task else (x[rows], classes[rows]) for rows in (public, *held)
+        ]
+        return parts[0], parts[1:]
 
     def warm_up(self) -> Samples:
         """Rows for pretraining. In a small data set, the sites hold some of them too."""
@@ -72,7 +111,7 @@ class Consortium:
         return x[rows], y[rows]
 
     def _owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        sizes = rng.lognormal(0, _SIZE_SPREAD, self.sites)
+        sizes = rng.lognormal(0, _SIZE_SPREAD * (self.dataset not in TEXTBOOK), self.sites)
         owners = np.empty(len(labels), int)
         for label in np.unique(labels):
             shares = sizes * (rng.gamma(self.alpha, size=self.sites) if self.alpha else 1) + 1e-12
@@ -96,7 +135,14 @@ class LowRankLinear(nn.Module):
 
 
 def new_model(kind: str, inputs: int, classes: int) -> nn.Module:
-    """`kind` is "plain", "batch norm" or "lora"."""
+    """`kind` is "plain", "batch norm", "lora", "segmenter" or, for images, "lenet" or "mlp"."""
+    if kind == "lenet":
+        return models.lenet(classes)
+    if kind == "mlp":
+        return models.mlp(classes=classes)
+    if kind == "segmenter":
+        first, second = (nn.Conv2d(width, 8, 3, padding=1) for width in (1, 8))
+        return nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), nn.Conv2d(8, classes, 1))
     linear = LowRankLinear if kind == "lora" else nn.Linear
     norm = [nn.BatchNorm1d(_HIDDEN)] if kind == "batch norm" else []
     body = [linear(inputs, _HIDDEN), *norm, nn.ReLU(), linear(_HIDDEN, _HIDDEN), nn.ReLU()]
@@ -106,5 +152,7 @@ def new_model(kind: str, inputs: int, classes: int) -> nn.Module:
 @cache
 def _load(dataset: str) -> Samples:
     """Flat rows. Fashion-MNIST is halved to 14 pixels a side, which trains four times as fast."""
+    if dataset in TEXTBOOK:
+        return TEXTBOOK[dataset]()
     x, y = _LOADERS[dataset]()
     return (nn.functional.avg_pool2d(x, 2) if x.shape[-1] == 28 else x).flatten(1), y

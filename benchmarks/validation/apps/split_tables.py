@@ -14,7 +14,7 @@ _MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "dna", "vehicle"
 _TWO_CLASSES = ("two-class", "rare coats"), ("rare stubble",)
 _UNBALANCED = ("mostly one garment", "mostly one digit"), ("mostly one soil", "mostly one vowel")
 _CONSORTIA, _ROUNDS, _TINY_SITES, _TINY_ROUNDS = 8, 10, 20, 25
-_NAMED = (Difference.INPUTS, Difference.LABELLING, Difference.INPUTS_OR_LABELLING)
+_NAMED = (Difference.INPUTS, Difference.INPUTS_OR_LABELLING)
 
 
 def split_trials(study: Study) -> dict[str, list[AppTrial]]:
@@ -64,6 +64,6 @@ def differences_table(
             f"{sum(band.level >= Band.MODERATE.level for band in firm)} of {len(firm)}",
         ]
 
-    columns = ["sites", "runs", "inputs", "labelling", "one or the other", "groups in any round"]
+    columns = ["sites", "runs", "inputs", "inputs or labelling", "groups in any round"]
     columns.append("firm readings of moderate label skew or more")
     return table("What is said of the sites' data, in the last round", columns, map(row, rows))

@@ -1,20 +1,30 @@
 """Draw consortia, and run apps on them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from benchmarks.validation.apps.app import AppResult, Variation, run_app
+from benchmarks.validation.apps.app import AppResult, RecordedApp, Variation, record_app
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
-from benchmarks.validation.apps.site_faults import APPS, OTHER_APPS, SITE_FAULTS
+from benchmarks.validation.apps.site_faults import (
+    APPS,
+    CHANGES,
+    OTHER_APPS,
+    TASK_APPS,
+    TEXTBOOK_APPS,
+)
 from benchmarks.validation.apps.sites import Consortium
 from benchmarks.validation.apps.splits import SPLITS, TINY
 from benchmarks.validation.runner import Study, kept_in, run_all
 from benchmarks.validation.trials import FIRST_TUNING_SEED
-from flwr_nmi import Quarantine
+from flwr_nmi import DriftMonitor
 
+_APPS = FAULTS | SOUND | APPS | OTHER_APPS | TEXTBOOK_APPS | TASK_APPS | SPLITS | TINY
 # For tuning, and for the reported runs.
 Datasets = tuple[Sequence[str], Sequence[str]]
 _DATASETS = (
@@ -29,12 +39,17 @@ class AppTrial:
     name: str
     rounds: int
     site_fault: str | None = None
-    quarantine: bool = False
+    onset: int = 1
+
+    @property
+    def sound_twin(self) -> tuple[Consortium, str]:
+        """What it shares with the run of the same clients and app, without the fault."""
+        return self.consortium, self.name
 
     @property
     def variation(self) -> Variation:
-        app = (FAULTS | SOUND | APPS | OTHER_APPS | SPLITS | TINY)[self.name]
-        return SITE_FAULTS[self.site_fault].within(app) if self.site_fault else app
+        app = _APPS[self.name]
+        return CHANGES[self.site_fault].within(app, self.onset) if self.site_fault else app
 
 
 def draw(
@@ -61,12 +76,42 @@ def draw(
     ]
 
 
-def run_trials(study: Study, trials: Sequence[AppTrial]) -> dict[AppTrial, AppResult]:
-    results = run_all("apps", kept_in(study.cache / "apps", _run), trials)
+MODES = ("labels", "no labels", "nmi_mod")
+Results = Mapping[AppTrial, AppResult]
+
+
+def run_trials(study: Study, trials: Sequence[AppTrial], mode: str = "labels") -> Results:
+    """Each is trained once, and replayed. The modes are those of `replay`."""
+    results = run_all(f"apps, {mode}", partial(_replayed, study.cache, mode), trials)
     return dict(zip(trials, results, strict=True))
 
 
-def _run(trial: AppTrial) -> AppResult:
+def recorded(cache: Path, trial: AppTrial) -> RecordedApp:
     logging.disable(logging.ERROR)
-    quarantine = Quarantine() if trial.quarantine else None
-    return run_app(trial.consortium, trial.variation, trial.rounds, quarantine)
+    return kept_in(cache / "apps", _record)(trial)
+
+
+def replay(app: RecordedApp, mode: str) -> AppResult:
+    """With public "labels", with "no labels", or with clients that score themselves: "nmi_mod"."""
+    monitor = DriftMonitor(
+        app.model, app.public[0] if mode == "no labels" else app.public, strict=True
+    )
+    for arguments in map(dict[str, Any], app.rounds):
+        evaluations, start = arguments.pop("evaluations"), arguments["previous_weights"]
+        if mode == "nmi_mod":
+            sent, arguments["client_weights"] = arguments["client_weights"], {}
+            arguments["reported"] = {name: monitor.score(sent[name], start) for name in sent}
+        monitor.observe(**arguments)
+        monitor.record_evaluations(arguments["server_round"], evaluations)
+    return AppResult(list(monitor.history), app.culprit, app.relabelled)
+
+
+def _replayed(cache: Path, mode: str, trial: AppTrial) -> AppResult:
+    def result(trial: AppTrial) -> AppResult:
+        return replay(recorded(cache, trial), mode)
+
+    return kept_in(cache / "reports" / mode, result)(trial)
+
+
+def _record(trial: AppTrial) -> RecordedApp:
+    return record_app(trial.consortium, trial.variation, trial.rounds)
