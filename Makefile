@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each worker takes a run of neighbouring tests, which share their training, then helps the other.
 PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(<D)/bin/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test setup test-oldest test-newest benchmarks validation
+.PHONY: demo test setup test-oldest test-newest test-frameworks benchmarks validation
 
 demo: .venv/demo.done
 	$(BIN)/flwr-nmi demo
@@ -23,7 +23,7 @@ demo: .venv/demo.done
 test: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart
+	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart examples/scikit-learn
 	$(PYTEST)
 
 setup: .venv/dev.done
@@ -31,6 +31,10 @@ setup: .venv/dev.done
 # ONLY may name the tests to run, such as tests/log.
 test-oldest test-newest: test-%: .venv-%/test.done
 	$(PYTEST) -m "not engine" $(ONLY)
+
+# The recipes for Keras and JAX, which are too large to install for every test run.
+test-frameworks: .venv/frameworks.done
+	$(PYTEST) tests/frameworks/*.py
 
 benchmarks: .venv/benchmarks.done
 	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -41,12 +45,13 @@ validation: .venv/benchmarks.done
 
 .venv/demo.done: EXTRAS := report
 .venv/dev.done: EXTRAS := dev
+.venv/frameworks.done: EXTRAS := dev,frameworks
 .venv/benchmarks.done: EXTRAS := dev,benchmarks
 .venv-oldest/test.done .venv-newest/test.done: EXTRAS := test
 .venv-oldest/test.done: PINS = $(OLDEST)
 .venv-newest/test.done: PINS := --upgrade --upgrade-strategy eager
 .venv-newest/test.done: PYTHON = $(NEWEST_PYTHON)
-.venv/demo.done .venv/dev.done .venv/benchmarks.done .venv-oldest/test.done .venv-newest/test.done: pyproject.toml
+.venv/demo.done .venv/dev.done .venv/frameworks.done .venv/benchmarks.done .venv-oldest/test.done .venv-newest/test.done: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile $(PINS) --editable ".[$(EXTRAS)]"
 	touch $@

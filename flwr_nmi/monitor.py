@@ -15,6 +15,7 @@ from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.reader import LoadFn, Weights
 from flwr_nmi.backend.probing.planning import ProbeOptions
 from flwr_nmi.backend.simulator import Calibration, ClientSimulator
+from flwr_nmi.findings.failures import ATTENDANCE
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
 from flwr_nmi.measuring.scorer import Scorer
@@ -57,9 +58,9 @@ class DriftMonitor:
 
     Parameters
     ----------
-    model : torch.nn.Module
+    model : torch.nn.Module or FunctionModel
         The architecture that the federation trains.
-    data : tensor, array, DataFrame, Dataset or DataLoader
+    data : tensor, array, (x, y), DataFrame, Dataset or DataLoader
         Public samples, prepared as for training. Read once. Labels are optional, and add
         the accuracy.
     layer : str or list of str, optional
@@ -120,6 +121,8 @@ class DriftMonitor:
         If false, every model gets plain forward passes. The log's header names those in use.
     tags : dict of text or numbers, optional
         For the log's header, such as a seed. Runs can be compared by them.
+    stand_in : bool
+        The data has the right shape and is not like the clients': noise, or another data set.
 
     Examples
     --------
@@ -162,6 +165,7 @@ class DriftMonitor:
         strict: bool = False,
         speedups: bool = True,
         tags: Mapping[str, str | float] | None = None,
+        stand_in: bool = False,
     ) -> None:
         self.settings = Settings(
             clustering=NMIRepresentations(n_clusters, clustering_method, random_state, average),
@@ -177,6 +181,7 @@ class DriftMonitor:
             sensitivity=sensitivity,
             label_mix=label_mix,
             class_names=as_class_names(class_names),
+            stand_in=stand_in,
         )
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
@@ -249,9 +254,16 @@ class DriftMonitor:
         self, claims: Mapping[str, object], presence: Presence | None = None
     ) -> dict[str, str]:
         """A lasting, distinct name for each node id, given the name that it claims, if any."""
+        presence, seen = presence or Presence(), ATTENDANCE.memory_in(self._state.memories).clients
+        # A node that has gone by its id so far keeps it, and with it its past.
+        registered = {
+            n: name for n, name in presence.registered.items() if self._key(n) not in seen
+        }
         if not self.settings.per_client:
             claims = {node: claim and pseudonym(claim) for node, claim in claims.items()}
-        roster, names = name_nodes(self._state.roster, claims, presence or Presence())
+            registered = {node: pseudonym(name) for node, name in registered.items()}
+        presence = replace(presence, registered=registered)
+        roster, names = name_nodes(self._state.roster, claims, presence)
         self._state = replace(self._state, roster=roster)
         return names
 

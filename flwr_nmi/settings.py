@@ -34,10 +34,12 @@ class Settings:
     sensitivity: float
     label_mix: bool = False
     class_names: Sequence[str] = ()
+    stand_in: bool = False
 
     def __post_init__(self) -> None:
         check_choice("updates", self.updates, ("weights", "delta"))
         check_choice("reference", self.reference, ("aggregated", "previous"))
+        check_choice("stand_in", self.stand_in, (True, False))
         check_count("every", self.every)
         for name in ("max_samples", "batch_size", "max_clients"):
             if getattr(self, name) is not None:

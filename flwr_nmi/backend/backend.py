@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from flwr_nmi.backend.function_model import FunctionModel
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightSampler, tensors_of
@@ -18,7 +20,7 @@ from flwr_nmi.backend.probing.readout import describe_readout, read_truth
 from flwr_nmi.backend.public_data.feeds import rescaled_feeds
 from flwr_nmi.backend.public_data.reading import read_public_data
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
-from flwr_nmi.backend.running.plan import Randomness
+from flwr_nmi.backend.running.plan import OUTPUT, Randomness
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.metrics.arrays import Floats, Labels
@@ -79,7 +81,7 @@ class Backend:
         return {
             "model": type(self._model).__name__,
             "layers": list(self.layers),
-            "call": str(self._plan.call),
+            "call": str(self._model if isinstance(self._model, FunctionModel) else self._plan.call),
             "output": readout and describe_readout(readout, self._plan.call),
             "task": readout.task.name if readout else EMBEDDING,
             "speedups": list(self._plan.speedups),
@@ -177,6 +179,14 @@ class Backend:
         model, device, seed = self._model, self._device, settings.clustering.random_state
         has_function = bool(options.embed_fn or options.output_fn)
         public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+        if isinstance(model, FunctionModel):
+            if has_function or set(options.layers) - {OUTPUT}:
+                raise ValueError(
+                    "a FunctionModel has no layers and makes its own calls; give it embed"
+                )
+            model.check(public.blocks[0])
+            options = replace(options, embed_fn=model.embed_fn, output_fn=FunctionModel.forward)
+            has_function = True
         is_sample = public.samples < public.total
         if not public.are_loader_batches:
             _check_enough(public.samples, is_sample, settings)
@@ -192,7 +202,7 @@ class Backend:
         is_default = not (options.layers or options.embed_fn)
         self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)
-        self.truth = read_truth(plan.readout, plan.feeds)
+        self.truth = None if settings.stand_in else read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 
         model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())

@@ -72,7 +72,9 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
         with self.monitor.guard("note the sampled clients"):
             sampled = (proxy.cid for proxy, _ in instructions or ())
-            self._open_round(server_round, sampled, client_manager.all())
+            self._open_round(
+                server_round, sampled, dict.fromkeys(map(str, client_manager.all()), "")
+            )
         return instructions
 
     def aggregate_fit(

@@ -83,7 +83,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             self._addressed = [message.metadata for message in messages]
             grid = next((a for a in (*args, *kwargs.values()) if hasattr(a, "get_node_ids")), None)
             sampled = (metadata.dst_node_id for metadata in self._addressed)
-            self._open_round(server_round, sampled, grid.get_node_ids() if grid else None)
+            self._open_round(server_round, sampled, _connected(grid) if grid else None)
         return messages
 
     def aggregate_train(
@@ -150,6 +150,13 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         metrics = {k: v for record in content.metric_records.values() for k, v in record.items()}
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))
         return Reply(node, payload, metrics.get(key), scalars_of(content), metrics=metrics)
+
+
+def _connected(grid: Any) -> dict[str, str]:
+    """Each node's id, and the name that it was registered with, where Flower gives one."""
+    if not hasattr(grid, "get_nodes"):
+        return dict.fromkeys(map(str, grid.get_node_ids()), "")
+    return {str(node.node_id): getattr(node, "name", "") for node in grid.get_nodes()}
 
 
 def _copy(message: Message) -> Message:

@@ -63,7 +63,7 @@ class OpenRound:
 
     number: int
     sampled: frozenset[str]
-    connected: frozenset[str] | None
+    presence: Presence
 
 
 class Wrapper(Generic[Inner]):
@@ -114,11 +114,11 @@ class Wrapper(Generic[Inner]):
             logger.info("%s", line)
 
     def _open_round(
-        self, number: int, sampled: Iterable[object], connected: Iterable[object] | None
+        self, number: int, sampled: Iterable[object], connected: Mapping[str, str] | None
     ) -> None:
+        """`connected` has each node's registered name, which may be empty."""
         if nodes := frozenset(map(str, sampled)):
-            known = None if connected is None else frozenset(map(str, connected))
-            self._open = OpenRound(number, nodes, known)
+            self._open = OpenRound(number, nodes, Presence(connected, registered=connected or {}))
 
     def _close_missed_round(self, current: Payload | None, next_round: int | None = None) -> None:
         """Log a round that is still open when the run moves on, with the model as it now is."""
@@ -140,7 +140,7 @@ class Wrapper(Generic[Inner]):
         replies = [*replies, *(Reply(node, TIMED_OUT, is_silence=True) for node in sorted(missing))]
         silent = {reply.node for reply in replies if reply.is_silence}
         claims = {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
-        presence = Presence(opened.connected if opened else None, silent)
+        presence = replace(opened.presence if opened else Presence(), silent=silent)
         names = self.monitor.name_nodes(claims, presence)
         return {names[reply.node]: reply for reply in replies if reply.node in names}
 

@@ -86,6 +86,9 @@ class GlobalModel:
             self.problem = UnscorableError(error.status, f"{self._role} model: {error}")
         except CollapsedError as error:
             self.problem = UnscorableError(Status.COLLAPSED, f"{self._role} model: {error}")
+            if self._role == "starting" and self.weights and not self.weights.norm():
+                reason = "the starting model is all zeros, as linear models often are at first"
+                self.problem = UnscorableError(Status.NOT_MEASURABLE, reason)
 
 
 def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:

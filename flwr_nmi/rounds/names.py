@@ -14,12 +14,14 @@ _ROUNDS_KEPT = 5  # the nodes of this many rounds are kept even beyond that limi
 class Node:
     """`awaits` is the name that it asked for, while another node that may be gone still holds it.
 
-    A node `is_replaced` once another has taken over its name.
+    A node `is_replaced` once another has taken over its name. If it `is_registered`, only
+    another registered node can.
     """
 
     name: str
     awaits: str | None = None
     is_replaced: bool = False
+    is_registered: bool = False
 
 
 Roster = Mapping[str, Node]  # by node id
@@ -27,10 +29,14 @@ Roster = Mapping[str, Node]  # by node id
 
 @dataclass(frozen=True)
 class Presence:
-    """The nodes that are connected, if that is known, and those that did not answer this round."""
+    """The nodes that are connected, if that is known, and those that did not answer this round.
+
+    `registered` has the names that the SuperLink knows nodes by, which no client can choose.
+    """
 
     connected: Container[str] | None = None
     silent: Container[str] = field(default_factory=frozenset)
+    registered: Mapping[str, str] = field(default_factory=dict)
 
     def is_gone(self, node: str, claims: Container[str]) -> bool:
         if node in claims:
@@ -43,8 +49,9 @@ def name_nodes(
 ) -> tuple[Roster, dict[str, str]]:
     """The new roster, and a distinct name for each node in `claims` that was not replaced.
 
-    A node keeps the first name that it claims, so its error replies are named too. A name whose
-    node is gone passes to the next node that claims it. One that is in use gains the node's id.
+    A node keeps the first name that it is registered with or claims, so its error replies are
+    named too. A name whose node is gone passes to the next node that claims it. One that is in
+    use, or registered for another node, gains the node's id.
     """
     nodes = dict(roster)
     holders = {entry.name: node for node, entry in nodes.items() if not entry.is_replaced}
@@ -57,14 +64,19 @@ def name_nodes(
         return name
 
     answered = {node for node in claims if node not in presence.silent}
-    for node in sorted(answered):  # not in reply order, which varies
-        if wanted := _wanted_name(nodes.get(node), claims[node]):
+    registered = {node: name for node, name in presence.registered.items() if name}
+    # Not in reply order, which varies. The registered come first, whether they were sampled or not.
+    for node in (*sorted(registered), *sorted(answered - registered.keys())):
+        if wanted := _wanted_name(nodes.get(node), registered.get(node) or claims[node]):
             holder = holders.get(wanted)
-            if holder and presence.is_gone(holder, claims):
+            is_reserved = holder and nodes[holder].is_registered and node not in registered
+            if holder and presence.is_gone(holder, claims) and not is_reserved:
                 nodes[holder] = replace(nodes[holder], is_replaced=True)
                 del holders[wanted]
             name = free_name(wanted, node)
-            nodes[node] = Node(name, awaits=None if name == wanted else wanted)
+            nodes[node] = Node(
+                name, None if name == wanted else wanted, is_registered=node in registered
+            )
             holders[name] = node
     for node, entry in nodes.items():
         if (
@@ -78,7 +90,9 @@ def name_nodes(
         if node not in nodes or not nodes[node].is_replaced
     }
     names |= {node: free_name(node, node) for node in answered - names.keys()}
-    return dict(list(nodes.items())[-max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) :]), names
+    return dict(
+        list(nodes.items())[-max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) - len(registered) :]
+    ), names
 
 
 def pseudonym(name: object) -> str:

@@ -74,7 +74,10 @@ def test_lora_with_real_peft():
         )
 
     adapters = peft.get_peft_model_state_dict(model)
-    assert "load_fn" in last_report(DriftMonitor(model, data), app, adapters).reason
+    plain = last_report(DriftMonitor(model, data), app, adapters)
+    assert_all_scored(plain)
+    as_lists = [[tensor + step for tensor in adapters.values()] for step in (0.1, 0)]
+    assert DriftMonitor(model, data).score(*as_lists).status == "ok"
     monitor = recipe("LoRA and other formats", model=model, public_data=data)["monitor"]
     assert_all_scored(last_report(monitor, app, adapters))
 

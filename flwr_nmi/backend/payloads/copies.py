@@ -15,7 +15,10 @@ from flwr_nmi.runtime.text import describe
 def private_copy(model: nn.Module) -> nn.Module:
     """`clone_model`, with an error that says what to do about a model that cannot be copied."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module instance, like Net(); got {model!r:.60}")
+        raise TypeError(
+            "model must be a torch.nn.Module instance, like Net(), or for another framework a "
+            f"FunctionModel(predict, weights); got {model!r:.60}"
+        )
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("model has lazy layers with no shape yet; run one batch through it first")
     try:

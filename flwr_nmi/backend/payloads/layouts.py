@@ -35,6 +35,8 @@ class PayloadLayouts:
         self._shapes = {name: tuple(value.shape) for name, value in tensors_of(model).items()}
         self._by_plain_name = {plain_name(name): name for name in self._shapes}
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
+        self._adapters = _adapter_names(model)
+        self._by_plain_name |= self._adapters
 
     def name(self, payload: Mapping[str, Tensor] | Sequence[Tensor]) -> dict[str, Tensor]:
         """Give the payload's tensors the model's names, or raise `UnscorableError`."""
@@ -103,6 +105,7 @@ class PayloadLayouts:
             [name for name in names if not name.endswith("num_batches_tracked")],
             [name for name, _ in self._model.named_parameters()],
             self._trainable,
+            list(self._adapters.values()),
             [name for name in names if name.rpartition(".")[0] not in norms],
             [name for name in names if "bn" not in name],  # FedBN, as its authors filter it
         ]
@@ -116,6 +119,17 @@ class PayloadLayouts:
                 if inside := [name for name in names if name.startswith(f"{part}.")]:
                     layouts += [inside, names[: names.index(inside[0])]]
         return layouts
+
+
+def _adapter_names(model: nn.Module) -> dict[str, str]:
+    """For a PEFT model: each key of `get_peft_model_state_dict`, with the model's name for it."""
+    if not hasattr(model, "peft_config"):
+        return {}
+    from peft import get_peft_model_state_dict
+
+    names = {tensor.data_ptr(): name for name, tensor in tensors_of(model).items()}
+    sent = get_peft_model_state_dict(model, save_embedding_layers=False)  # "auto" asks the Hub
+    return {key: names[t.data_ptr()] for key, t in sent.items() if t.data_ptr() in names}
 
 
 def _only(candidates: list[dict[str, Tensor]]) -> dict[str, Tensor]:

@@ -283,7 +283,9 @@ def _ignores_weights(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
     before = _vectors(model, plan, feed)
     floats = {t: t.data for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()}
     for tensor, values in floats.items():
-        tensor.data = 1.1 * values.abs() + 0.01  # positive, so that dead ReLUs respond too
+        # Positive, so that dead ReLUs respond too, and unequal, so that a softmax does.
+        ramp = torch.linspace(0.01, 0.02, values.numel()).reshape(values.shape)
+        tensor.data = 1.1 * values.abs() + ramp.to(values)
     pairs = zip(before, _vectors(model, plan, feed), strict=True)
     for tensor, values in floats.items():
         tensor.data = values

@@ -1,0 +1,22 @@
+"""FedAvg, with the monitor around it."""
+
+import numpy as np
+from flwr.app import ArrayRecord, Context
+from flwr.serverapp import Grid, ServerApp
+from flwr.serverapp.strategy import FedAvg
+
+from flwr_nmi import DriftMonitor, FunctionModel, NMIStrategy
+from skapp.task import CLASSES, PIXELS, build, public_data
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    start = [np.zeros((CLASSES, PIXELS)), np.zeros(CLASSES)]
+
+    model = FunctionModel(lambda weights, x: build(weights).decision_function(x), start)
+    monitor = DriftMonitor(model, public_data(), log_dir=str(context.run_config["log-dir"]))
+    strategy = NMIStrategy(FedAvg(fraction_evaluate=0), monitor)
+
+    strategy.start(grid, ArrayRecord(start), int(context.run_config["num-server-rounds"]))
