@@ -38,6 +38,7 @@ from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
 from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
 from flwr_nmi.rounds.summary import summarize
+from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import (
     ReferenceOption,
@@ -217,6 +218,19 @@ class DriftMonitor:
         """The log's absolute path, or `None` without `log_dir`."""
         return self._recorder.log.path if self._recorder.log else None
 
+    @property
+    def background(self) -> Background:
+        """Where a wrapper with `background=True` has rounds scored."""
+        return self._recorder.background
+
+    @property
+    def why_not_in_the_background(self) -> str | None:
+        return self._scorer.why_not_in_the_background
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.background.wait()
+        return vars(self)
+
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
         backend, simulator = self._scorer.backend, self._scorer.simulator
@@ -241,6 +255,7 @@ class DriftMonitor:
 
         It holds each client's recent measurements; with `per_client=False`, under a hash.
         """
+        self.background.wait()
         return save_state(self._state, self.describe())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -248,6 +263,7 @@ class DriftMonitor:
 
         Raises `ValueError` if it is from another model, other public data or other options.
         """
+        self.background.wait()
         self._state = load_state(state, self.describe())
 
     def name_nodes(
@@ -384,6 +400,7 @@ class DriftMonitor:
 
     def record_end(self, error: BaseException | None = None) -> None:
         """Record that the run has finished or, with `error`, that it died or was interrupted."""
+        self.background.wait(cancel=isinstance(error, KeyboardInterrupt))
         end = end_of_run(error, self.settings.per_client)
         if not self.history and end.reason:  # there is no round to add it to
             failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
@@ -397,6 +414,7 @@ class DriftMonitor:
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
+        self.background.wait()
         last = self._state.last_global
         start = read_start(self._scorer.backend, previous_weights, last)
         fetches = [lambda: weights]
@@ -408,6 +426,7 @@ class DriftMonitor:
 
         `weights` is a whole model. Raises `ValueError` if it does not fit, or gives NaN.
         """
+        self.background.wait()
         return self._scorer.embed(weights, self._state.last_global)
 
     def for_clients(self) -> "DriftMonitor":

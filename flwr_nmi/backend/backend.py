@@ -150,6 +150,19 @@ class Backend:
         """A trainable layer that is never exchanged, as under FedBN and FedPer."""
         return self.reader.find_local_layer({*sent, *received}, self.parameter_order)
 
+    @property
+    def why_not_in_the_background(self) -> str | None:
+        """What a pass changes for the whole process, or may share with the app's own thread."""
+        reasons = {
+            "the model has compiled parts": self._plan.is_compiled,
+            "the model draws random numbers": self._plan.randomness is not Randomness.NONE,
+            "a FunctionModel may share its state with the app": isinstance(
+                self._model, FunctionModel
+            ),
+            "load_fn may draw random numbers": self.reader.has_load_fn,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
     def eagerly(self) -> AbstractContextManager[None]:
         """For running a copy of the model. It affects other threads, so only where it must."""
         return running_eagerly() if self._plan.is_compiled else nullcontext()

@@ -7,7 +7,7 @@ cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise compete for
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from threadpoolctl import ThreadpoolController
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Snapshot
+from flwr_nmi.runtime.background import current_job
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
@@ -46,8 +47,11 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 def worker_pool(
     embedders: list[Embedder], prefix_cache: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
-    """A pool, and the function that embeds inside it. Thread settings are restored after."""
-    threads = torch.get_num_threads()
+    """A pool, and the function that embeds inside it. Thread settings are restored after.
+
+    In the background, those that hold for the whole process are left as the app has them.
+    """
+    threads, job = torch.get_num_threads(), current_job()
     share = max(1, threads // len(embedders))
     idle, own = list(embedders), threading.local()
 
@@ -55,11 +59,14 @@ def worker_pool(
         own.embedder = idle.pop()
         torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
         _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
-        torch.set_num_threads(share)
+        if not job:
+            torch.set_num_threads(share)
 
     def embed(
         weights: ModelWeights, base: ModelWeights | None = None, feeds: list[Feed] | None = None
     ) -> Snapshot:
+        if job:
+            job.stop_if_cancelled()
         if prefix_cache and base and not feeds:
             return Snapshot(
                 weights, prefix_cache.embed(own.embedder, weights.tensors, base.tensors)
@@ -67,12 +74,13 @@ def worker_pool(
         return Snapshot(weights, own.embedder.embed(weights.tensors, None, feeds))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
-    with _libraries().select(user_api="blas").limit(limits=1):
+    with nullcontext() if job else _libraries().select(user_api="blas").limit(limits=1):
         try:
             yield pool, embed
         finally:
             pool.shutdown(cancel_futures=True)
-            torch.set_num_threads(threads)
+            if not job:
+                torch.set_num_threads(threads)
 
 
 @cache

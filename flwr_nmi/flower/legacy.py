@@ -37,11 +37,16 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.server.strategy.Strategy`, and leaves its training as it is.
 
     Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy.
+    aggregate: it keeps the replies of harmful clients from the strategy. With `background`, a round
+    is scored while the clients work on the next.
     """
 
     def __init__(
-        self, strategy: Strategy, monitor: DriftMonitor, quarantine: Quarantine | None = None
+        self,
+        strategy: Strategy,
+        monitor: DriftMonitor,
+        quarantine: Quarantine | None = None,
+        background: bool = False,
     ) -> None:
         if isinstance(strategy, MessageStrategy):
             raise TypeError(
@@ -52,7 +57,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             raise TypeError(
                 f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
             )
-        super().__init__(strategy, monitor, quarantine)
+        super().__init__(strategy, monitor, quarantine, background)
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         self._open = None  # an earlier run may have been interrupted

@@ -32,11 +32,16 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.serverapp.strategy.Strategy`, and leaves its training as it is.
 
     Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy.
+    aggregate: it keeps the replies of harmful clients from the strategy. With `background`, a round
+    is scored while the clients work on the next.
     """
 
     def __init__(
-        self, strategy: Strategy, monitor: DriftMonitor, quarantine: Quarantine | None = None
+        self,
+        strategy: Strategy,
+        monitor: DriftMonitor,
+        quarantine: Quarantine | None = None,
+        background: bool = False,
     ) -> None:
         if isinstance(strategy, LegacyStrategy):
             raise TypeError(
@@ -49,20 +54,28 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             )
         self._addressed: list[Metadata] = []
         self._rounds_seen = 0
-        super().__init__(strategy, monitor, quarantine)
+        super().__init__(strategy, monitor, quarantine, background)
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
         self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
         with self._recording_errors(), rerouted(self.strategy, self, _MONITORED):
             result = self.strategy.start(*args, **kwargs)
+            self.wait()
         with self.monitor.guard("close the last round"):
             self._close_missed_round(None)
+            self._add_late_metrics(getattr(result, "train_metrics_clientapp", {}))
             if self._rounds_seen:
                 self.monitor.record_end()
             else:
                 self.monitor.guard.warn_once(f"no round was seen. If there were any, {BYPASSED}")
         return result
+
+    def _add_late_metrics(self, by_round: dict[int, MetricRecord]) -> None:
+        late, self._late_metrics = self._late_metrics, {}
+        for number, ours in late.items():
+            if ours:
+                by_round[number] = MetricRecord({**ours, **by_round.get(number, {})})
 
     def summary(self) -> None:
         own_method(self.strategy, "summary")()

@@ -24,6 +24,7 @@ from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.rounds.screening import FAILED, Screening
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe, printable
+from flwr_nmi.settings import check_choice
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
 
 Inner = TypeVar("Inner")
@@ -70,7 +71,11 @@ class Wrapper(Generic[Inner]):
     """Attributes that the wrapper lacks are read from, and set on, the inner strategy."""
 
     def __init__(
-        self, strategy: Inner, monitor: DriftMonitor, quarantine: Quarantine | None
+        self,
+        strategy: Inner,
+        monitor: DriftMonitor,
+        quarantine: Quarantine | None,
+        background: bool,
     ) -> None:
         if not isinstance(monitor, DriftMonitor):
             raise TypeError(f"monitor must be a DriftMonitor(model, data); got {monitor!r:.60}")
@@ -80,7 +85,17 @@ class Wrapper(Generic[Inner]):
             if not isinstance(quarantine, Quarantine):
                 raise TypeError(f"quarantine must be Quarantine() or None; got {quarantine!r:.60}")
             check_allows_quarantine(strategy)
-        self._quarantine = quarantine
+        check_choice("background", background, (True, False))
+        if background and quarantine:
+            raise ValueError(
+                "background=True cannot be used with quarantine, which must score a round before "
+                "it is aggregated; leave one of them out"
+            )
+        if background and (reason := monitor.why_not_in_the_background):
+            monitor.guard.warn_once(f"rounds are scored in the foreground, as {reason}")
+            background = False
+        self._quarantine, self._in_background = quarantine, background
+        self._late_metrics: dict[int, dict[str, float]] = {}
         self._sent: Payload | None = None
         self._open: OpenRound | None = None
         self._announced = False
@@ -103,6 +118,10 @@ class Wrapper(Generic[Inner]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.strategy!r})"
 
+    def wait(self) -> None:
+        """Return once every round is recorded, and its callbacks have run."""
+        self.monitor.background.wait()
+
     def _inner_option(self, name: str, default: Any) -> Any:
         """An attribute of the strategy, looking through wrappers such as the DP ones."""
         holders = (layer for layer in layers_of(self.strategy) if hasattr(layer, name))
@@ -123,8 +142,10 @@ class Wrapper(Generic[Inner]):
     def _close_missed_round(self, current: Payload | None, next_round: int | None = None) -> None:
         """Log a round that is still open when the run moves on, with the model as it now is."""
         missed, self._open = self._open, None
+        self.monitor.background.catch_up()
         if missed is None or (next_round is not None and next_round <= missed.number):
             return  # the round is tried again, or was interrupted and a new run has begun
+        self.wait()
         is_halted = current is not None and self._sent is not None and current.raw == self._sent.raw
         self.monitor.guard.warn_once(f"if no round halted, {BYPASSED}" if is_halted else BYPASSED)
         if self.monitor.is_due(missed.number):
@@ -136,6 +157,7 @@ class Wrapper(Generic[Inner]):
 
     def _name(self, replies: Sequence[Reply], opened: OpenRound | None) -> dict[str, Reply]:
         """Every sampled client's reply or silence, by name."""
+        self.wait()  # so that no more than one round is ever in hand
         missing = opened.sampled - {reply.node for reply in replies} if opened else ()
         replies = [*replies, *(Reply(node, TIMED_OUT, is_silence=True) for node in sorted(missing))]
         silent = {reply.node for reply in replies if reply.is_silence}
@@ -203,16 +225,32 @@ class Wrapper(Generic[Inner]):
         screening: Screening | None,
         error: Exception | None = None,
     ) -> dict[str, float]:
-        """Score a round, show it in Flower's log, and return the metrics to add."""
+        """Score a round now or in the background, and return the metrics that are known by now."""
         if not self._announced:
             self._announce()
         weights, options = self._monitor_arguments(replies)
         has_failure = any(score.status is Status.FAILED for score in options["reported"].values())
         if aggregate is None and error is None and has_failure and privacy_wrapper(self.strategy):
             options["not_aggregated"] = _SKIPPED_FOR_PRIVACY
-        report = self.monitor.observe(
-            server_round, aggregate, weights, screening=screening, error=error, **options
-        )
+
+        def score() -> dict[str, float]:
+            report = self.monitor.observe(
+                server_round, aggregate, weights, screening=screening, error=error, **options
+            )
+            return self._tell(report, screening)
+
+        if not self._in_background or error is not None:
+            return score()
+        self._in_order("report a round", lambda: self._late_metrics.update({server_round: score()}))
+        return {}
+
+    def _in_order(self, task: str, work: Callable[[], object]) -> None:
+        """Do the work now or, in the background, after the round in hand."""
+        guarded = self.monitor.guard(task)(work)
+        self.monitor.background.submit(guarded) if self._in_background else guarded()
+
+    def _tell(self, report: RoundReport, screening: Screening | None) -> dict[str, float]:
+        """Show a round in Flower's log, and return its metrics."""
         if report.status is Status.SKIPPED:
             if count := len(screening.left_out) if screening else 0:
                 logger.warning(
@@ -239,6 +277,12 @@ class Wrapper(Generic[Inner]):
         }
 
     def _record_evaluations(self, server_round: int, replies: Sequence[Reply]) -> None:
+        self.monitor.background.catch_up()
+        self._in_order(
+            "record the evaluations", lambda: self._add_evaluations(server_round, replies)
+        )
+
+    def _add_evaluations(self, server_round: int, replies: Sequence[Reply]) -> None:
         names = self.monitor.name_nodes(
             {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
         )

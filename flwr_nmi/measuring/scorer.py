@@ -41,6 +41,14 @@ class Scorer:
     guard: Guard
     simulator: ClientSimulator | None = None
 
+    @property
+    def why_not_in_the_background(self) -> str | None:
+        if self.simulator:
+            return "calibration seeds the random generators"
+        if self.settings.clustering.clustering_method != "anchored":
+            return "scikit-learn's clustering sets thread limits"
+        return self.backend.why_not_in_the_background
+
     def score_payloads(
         self,
         fetches: Sequence[Callable[[], Weights]],

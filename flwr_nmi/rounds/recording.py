@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_
 from flwr_nmi.log.writer import LogWriter, sidecar
 from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
+from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.guard import Guard, logger
 from flwr_nmi.runtime.random_state import isolated_random_state
 from flwr_nmi.runtime.text import describe, plural
@@ -29,12 +31,13 @@ class Recorder:
     keeps_state: bool
     log: LogWriter | None = None
     history: list[RoundReport] = field(default_factory=Rounds)
+    background: Background = field(default_factory=Background)
 
     def add(self, report: RoundReport, state: SaveState) -> RoundReport:
         report = replace(report, time=utc_now())
         self.history.append(report)
         self._write(lambda log: log.append(report), state)
-        self._call_back(report)
+        self.background.on_the_apps_thread(partial(self._call_back, report))
         return report
 
     def revise(self, report: RoundReport, state: SaveState) -> None:
@@ -42,7 +45,8 @@ class Recorder:
         before, self.history[-1] = self.history[-1], report
         self._write(lambda log: log.append_update(before, report), state)
         if alerts := report.alerts[len(before.alerts) :]:
-            self._call_back(replace(report, alerts=alerts))
+            news = replace(report, alerts=alerts)
+            self.background.on_the_apps_thread(partial(self._call_back, news))
 
     def flush(self, state: SaveState) -> None:
         """Try again to write what a failure, such as a full disk, has held up."""

@@ -35,7 +35,7 @@ class WeightReader:
     def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
         self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
         self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
-        self.batch_norms = BatchNorms(model)
+        self.batch_norms, self.has_load_fn = BatchNorms(model), load_fn is not None
         self._trainable = {name for name, p in model.named_parameters() if p.requires_grad}
         first = first_names(model)
         self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
