@@ -132,6 +132,12 @@ class Backend:
         outputs = self.labelled(output)
         return outputs.by_class(self.truth.labels) if outputs and self.truth else None
 
+    def figures(self, output: Floats | None) -> dict[str, float]:
+        if not (self.readout and self.readout.task.figures and self.truth):
+            return {}
+        outputs = self.labelled(output)
+        return self.readout.task.figures(outputs, self.truth.labels) if outputs else {}
+
     def labelled(self, output: Floats | None) -> Outputs | None:
         if output is None or self.truth is None:
             return None

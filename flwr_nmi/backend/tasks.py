@@ -15,6 +15,9 @@ from flwr_nmi.metrics.outputs import (
     LabelChances,
     Outputs,
     Predictions,
+    errors,
+    overlaps,
+    perplexity,
 )
 
 _LEAST_COMPLEMENT = 2.0**-24  # nearer to 1 than this, a float32 is 1
@@ -48,6 +51,8 @@ class Task:
         What one row of outputs belongs to. Where a sample has many, a fixed sample is compared.
     read : function (values, scale)
         Takes shape (n_units, n_outputs), and gives what two models are compared by.
+    figures : function (outputs, labels)
+        The figures that its field usually reports, besides accuracy and loss.
     channels_first : bool
         Where the outputs of a unit lie, if the model's last layer does not show it.
     """
@@ -55,6 +60,7 @@ class Task:
     name: str
     unit: str
     read: Callable[[Floats, Scale], Outputs]
+    figures: Callable[[Outputs, Floats], dict[str, float]] | None = None
     channels_first: bool = False
 
 
@@ -77,10 +83,10 @@ def _read_pixels(values: Floats, scale: Scale) -> Outputs:
 
 
 CLASSIFICATION = Task("classification", "sample", _read_classes)
-LANGUAGE = Task("language", "token", _read_classes)
+LANGUAGE = Task("language", "token", _read_classes, perplexity)
 MULTILABEL = Task("multilabel", "sample", _read_labels)
-REGRESSION = Task("regression", "sample", _read_estimates)
-SEGMENTATION = Task("segmentation", "pixel", _read_pixels, channels_first=True)
+REGRESSION = Task("regression", "sample", _read_estimates, errors)
+SEGMENTATION = Task("segmentation", "pixel", _read_pixels, overlaps, channels_first=True)
 TASKS = {t.name: t for t in (CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, LANGUAGE)}
 EMBEDDING = "embedding"  # no task: there are no outputs to read
 

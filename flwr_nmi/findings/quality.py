@@ -11,6 +11,7 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
+from flwr_nmi.records.figures import bounded
 from flwr_nmi.records.reports import Check, Evidence, RoundReport, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
@@ -52,7 +53,7 @@ def judge_model(
 ) -> Observed[QualityMemory]:
     """Add the accuracy, the loss, the figures by class and any damage."""
     backend, output = now.scorer.backend, now.aggregate.output
-    grade = backend.grade(output)
+    grade, report = backend.grade(output), replace(report, figures=bounded(backend.figures(output)))
     if figures := backend.by_class(output):
         report = _with_class_figures(report, figures, now.settings.class_names)
     if layer := now.local_layer:

@@ -146,20 +146,20 @@ class LabelChances(Outputs):
 
     def grade(self, labels: Floats) -> Grade:
         """The accuracy counts each label of each sample. The skill is their correlation."""
-        truth = self._by_label(labels)
+        truth = self.by_label(labels)
         accuracy = float(((self.values > 0) == (truth > 0.5)).mean())
         said, true = (each - each.mean(axis=1, keepdims=True) for each in (self.chances, truth))
         skill = float(np.vdot(said, true) / (np.linalg.norm(said) * np.linalg.norm(true) + _TINY))
         return Grade(accuracy, abs(float(self.losses(labels).mean())), skill, skill)
 
     def losses(self, labels: Floats) -> Floats:
-        each: Floats = np.logaddexp(0, self.values) - self._by_label(labels) * self.values
+        each: Floats = np.logaddexp(0, self.values) - self.by_label(labels) * self.values
         return np.asarray(each.mean(axis=0))
 
     def by_class(self, labels: Floats) -> ClassFigures:
-        return of_many_labels(self.values, self._by_label(labels) > 0.5)
+        return of_many_labels(self.values, self.by_label(labels) > 0.5)
 
-    def _by_label(self, labels: Floats) -> Floats:
+    def by_label(self, labels: Floats) -> Floats:
         is_numbered = labels.shape[1] != len(self.values)
         truth: Floats = (
             np.arange(len(self.values))[:, None] == labels.T if is_numbered else labels.T
@@ -217,3 +217,27 @@ def _chance_agreement(answers: Labels, truth: Labels) -> float:
     classes = max(answers.max(), truth.max()) + 1
     counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
     return float(counts[0] @ counts[1]) / len(truth) ** 2
+
+
+def errors(outputs: Outputs, labels: Floats) -> dict[str, float]:
+    """R² as a mean over the outputs that vary, and the root of the mean squared error."""
+    squares, variances = ((outputs.values - labels.T) ** 2).mean(axis=1), labels.var(axis=0)
+    varies = variances > 0
+    r2 = 1 - float((squares[varies] / variances[varies]).mean())
+    return {"r2": r2, "rmse": float(np.sqrt(squares.mean()))}
+
+
+def overlaps(outputs: Outputs, labels: Floats) -> dict[str, float]:
+    """Dice and IoU, as means over the regions that are marked or found. Class 0 is background."""
+    if isinstance(outputs, LabelChances):
+        found, marked = outputs.values > 0, outputs.by_label(labels) > 0.5
+    else:
+        regions = np.arange(1, len(outputs.values))[:, None]
+        found, marked = outputs.values.argmax(axis=0) == regions, class_numbers(labels) == regions
+    both, either = (found & marked).sum(axis=1), (found | marked).sum(axis=1)
+    iou = both[either > 0] / either[either > 0]
+    return {"dice": float((2 * iou / (1 + iou)).mean()), "iou": float(iou.mean())}
+
+
+def perplexity(outputs: Outputs, labels: Floats) -> dict[str, float]:
+    return {"perplexity": float(np.exp(outputs.grade(labels).loss))}

@@ -353,6 +353,7 @@ class RoundReport:
     skew_bounds: tuple[Share, ...] = ()
     skew_is_lower_bound: bool = False
     problems: tuple[Problem, ...] = ()
+    figures: Mapping[str, Number] = field(default_factory=dict)
 
     @property
     def has_died(self) -> bool:
@@ -409,6 +410,7 @@ class RoundReport:
             "nmi-loss": self.loss,
             "nmi-balanced-accuracy": self.balanced_accuracy,
             "nmi-auc": self.auc,
+            **{f"nmi-{metric_key(name)}": value for name, value in self.figures.items()},
             "nmi-health": self.health.level if self.health else None,
             "nmi-scored": self.counts.get(Status.OK, 0),
             "nmi-alerts": len(self.alerts),

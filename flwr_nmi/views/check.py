@@ -13,7 +13,7 @@ from flwr_nmi.views.verdict import Verdict, give_verdict
 
 _OF_THE_LAST_ROUND = (
     *("round", "time", "accuracy", "balanced_accuracy", "auc", "accuracy_reason"),
-    *("run_faults", "unchecked"),
+    *("run_faults", "unchecked", "figures"),
 )
 
 

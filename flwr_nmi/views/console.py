@@ -20,6 +20,7 @@ from flwr_nmi.views.phrases import (
 )
 
 _MOST = 3
+_NOT_STUDIED = "how often alerts are right has not been studied for this task"
 
 
 def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
@@ -32,6 +33,7 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
         f"  call: {printable(settings['call'])}",
         f"  predictions: {printable(settings['output'] or 'none are read')}",
         f"  task: {settings['task']}{assumed}",
+        *[f"  note: {_NOT_STUDIED}"] * (settings["task"] in ("multilabel", "embedding")),
         f"  clusters: {settings['n_clusters']}, {settings['clustering_method']}, "
         f"against the {settings['reference']} model",
         *([f"  calibration: {settings['calibration']}"] if settings["calibration"] else []),

@@ -22,6 +22,9 @@ _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
     "accuracy": (lambda r: r.accuracy, ".3f"),
     "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".3f"),
     "loss": (lambda r: r.loss if r.accuracy is None else None, ".3g"),
+    "R²": (lambda r: r.figures.get("r2"), ".3f"),
+    "Dice": (lambda r: r.figures.get("dice"), ".3f"),
+    "perplexity": (lambda r: r.figures.get("perplexity"), ".3g"),
     "NMI": (lambda r: r.nmi, ".2f"),
     "label skew": (lambda r: r.skew, ".2f"),
 }
@@ -143,7 +146,11 @@ def text_table(groups: Groups, by: Sequence[str]) -> list[list[str]]:
 def number_table(groups: Groups, by: Sequence[str]) -> list[list[Any]]:
     """The same for a spreadsheet, with a column for each number."""
     spreads = _spreads(groups)
-    names = (f"{n.lower().replace(' ', '_')}_{p}" for n in spreads for p in ("mean", "std", "runs"))
+    names = (
+        f"{n.lower().replace(' ', '_').replace('²', '2')}_{p}"
+        for n in spreads
+        for p in ("mean", "std", "runs")
+    )
     rows: list[list[Any]] = [[*by, "runs", *names, "need_attention"]]
     for key, logs in groups.items():
         found = (column[key] for column in spreads.values())

@@ -73,17 +73,19 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
     trained = _most_sent(score.metrics or {} for r in rounds for score in r.clients.values())
     evaluated = _most_sent(figures for r in rounds for figures in r.evaluations.values())
+    of_the_task = _most_sent(report.figures for report in rounds)
     header = [
         *("round", "client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers), "alerts"),
         *(*_ROUND_COLUMNS, *_LATER_COLUMNS, *_OUTCOME_COLUMNS),
         *(*(f"train[{name}]" for name in trained), *(f"evaluate[{name}]" for name in evaluated)),
+        *(f"round_{name}" for name in of_the_task),
         *["run"] * (len(logs) > 1),
     ]
     tags = list(dict.fromkeys(name for log in logs for name in log.tags))
     yield [*header, *(f"tag[{name}]" if name in header else name for name in tags)]
     for log, name in zip(logs, run_names(logs), strict=True):
         of_the_run = [*[name] * (len(logs) > 1), *(_tag_cell(log.tags.get(tag)) for tag in tags)]
-        for number, client, *rest in _rows(log.rounds, layers, trained, evaluated):
+        for number, client, *rest in _rows(log.rounds, layers, trained, evaluated, of_the_task):
             yield [
                 number,
                 show_name(client) if client and shows_names else client,
@@ -101,6 +103,7 @@ def _rows(
     layers: Sequence[str],
     trained: Sequence[str],
     evaluated: Sequence[str],
+    of_the_task: Sequence[str],
 ) -> Iterator[list[Any]]:
     """A round that names no client gets one row without one."""
     for report in rounds:
@@ -121,6 +124,7 @@ def _rows(
             evidence = "; ".join(filter(None, map(evidence_text, raised))) or None
             sent = [*map(((score and score.metrics) or {}).get, trained)]
             sent += map(report.evaluations.get(name, {}).get, evaluated)
+            sent += map(report.figures.get, of_the_task)
             row = (
                 report.round,
                 *cells,

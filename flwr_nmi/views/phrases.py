@@ -22,6 +22,8 @@ NOT_RECORDED = "not recorded in this log"
 WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trained"
 
 _MOST_MEMBERS = 3
+# Each task's own figures, with their keys in a report. The first of a task's is its main one.
+_KEYS = {"R²": "r2", "RMSE": "rmse", "Dice": "dice", "IoU": "iou", "perplexity": "perplexity"}
 
 SKEW_WORDS = {
     Band.IID: "none (the clients hold the same mix of classes)",
@@ -51,6 +53,10 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "model gets right",
     "balanced accuracy": "the mean over the classes of the share that the global model finds of "
     "each (its recall), so that a rare class counts as much as a common one",
+    "R²": "the share of the public targets' variance that the global model explains: 1 is perfect, "
+    "and 0 is no better than their mean",
+    "Dice": "how well the regions that the global model finds overlap the marked ones, from 0 to 1",
+    "perplexity": "among how many tokens the global model hesitates, in effect; lower is better",
     "loss": "the global model's error on the public data; lower is better",
     "groups": "clients that pull the model the same way, as those with another scanner or another "
     "labelling rule do",
@@ -80,12 +86,18 @@ class Measure:
         return self.term + " (not the clients' model)" * self.is_of_part
 
     def of(self, report: RoundReport) -> float | None:
+        if self.term in _KEYS:
+            return report.figures.get(_KEYS[self.term])
         value: float | None = getattr(report, self.term.replace(" ", "_"))
         return value
 
     @property
+    def should_fall(self) -> bool:
+        return self.term in ("loss", "perplexity")
+
+    @property
     def style(self) -> str:
-        return ".3g" if self.term == "loss" else ".2f"
+        return ".3g" if self.should_fall else ".2f"
 
     def show(self, report: RoundReport) -> str | None:
         value = self.of(report)
@@ -120,9 +132,15 @@ def calibration_text(report: RoundReport) -> str:
     return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
 
 
+def task_figures(report: RoundReport) -> dict[str, float]:
+    return {term: report.figures[key] for term, key in _KEYS.items() if key in report.figures}
+
+
 def quality_text(report: RoundReport) -> str:
     """Where classes are unbalanced, plain accuracy would hide the rare ones."""
     doubt = " (not the clients' model)" * bool(report.accuracy_reason)
+    if own := task_figures(report):
+        return f"Public {', '.join(f'{term} {value:.3g}' for term, value in own.items())}{doubt}."
     if report.is_unbalanced and report.balanced_accuracy is not None:
         auc = "" if report.auc is None else f", AUC {report.auc:.2f}"
         return f"Public balanced accuracy {report.balanced_accuracy:.2f}{auc}{doubt}."
@@ -136,13 +154,8 @@ def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
     last = next((report for report in reversed(rounds) if report.loss is not None), None)
     if last is None:
         return None
-    term = (
-        "balanced accuracy"
-        if last.is_unbalanced
-        else "loss"
-        if last.accuracy is None
-        else "accuracy"
-    )
+    plain = "loss" if last.accuracy is None else "accuracy"
+    term = next(iter(task_figures(last)), "balanced accuracy" if last.is_unbalanced else plain)
     return Measure(term, is_of_part=bool(last.accuracy_reason))
 
 

@@ -63,21 +63,21 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
 
 
 def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table:
-    shown = histories[:most]
+    shown, has_skew = histories[:most], any(history.skew for history in histories)
     rows = [
         [
             show_name(history.name),
             str(history.turns[-1][0]),
             show_nmi(history.last.nmi),
             show_nmi(history.mean),
-            history.skew_text,
+            *[history.skew_text] * has_skew,
             history.state,
         ]
         for history in shown
     ]
     title = f"Lowest clients, at their latest round ({len(shown):,} of {len(histories):,})"
     notes = _reasons((show_name(h.name), h.last) for h in shown)
-    return Table(title, ("client", "round", "NMI", "mean", "skew", ""), rows, notes)
+    return Table(title, ("client", "round", "NMI", "mean", *["skew"] * has_skew, ""), rows, notes)
 
 
 def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]) -> Table:

@@ -21,6 +21,7 @@ from flwr_nmi.views.phrases import (
     quality_measure,
     skew_text,
     state_text,
+    task_figures,
     what_it_lacks,
 )
 
@@ -197,12 +198,13 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
             "Model", text if last.health else f"its accuracy is {NOT_RECORDED}", None, remedy
         )
     graded = [report for report in rounds if measure.of(report) is not None] or [last]
-    sign = -1 if measure.term == "loss" else 1
+    sign = -1 if measure.should_fall else 1
     now, best = graded[-1], max(graded, key=lambda report: sign * (measure.of(report) or 0.0))
     peak = f"best {measure.show(best)}, in round {best.round}"
     peak = "its best so far" if measure.show(now) == measure.show(best) else peak
     text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
-    if now.is_unbalanced and now.auc is not None and now.accuracy is not None:
+    text += "".join(f"; {term} {value:.3g}" for term, value in [*task_figures(now).items()][1:])
+    if now.is_unbalanced and not now.figures and now.auc is not None and now.accuracy is not None:
         text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.2f}"
     if Cause.PUBLIC_DATA in last.run_faults:
         text += "; but the public data misleads"
