@@ -21,6 +21,7 @@ from flwr_nmi.views.experiments import (
     caveats,
     differences,
     group_runs,
+    leader,
     markdown,
     number_table,
     text_table,
@@ -77,7 +78,10 @@ def _parser() -> argparse.ArgumentParser:
     when.add_argument(
         "--follow", action="store_true", help="add rounds as they finish, until Ctrl-C"
     )
-    show.add_argument("--all", action="store_true", help="list every round, client and alert")
+    show.add_argument(
+        "--all", action="store_true", help="list every round, client, class and alert"
+    )
+    show.add_argument("--explain", action="store_true", help="say what each term means")
     show.set_defaults(run=_show)
 
     check = commands.add_parser(
@@ -139,14 +143,18 @@ def _demo(_: argparse.Namespace) -> None:
 def _show(arguments: argparse.Namespace) -> None:
     console, client = Console(highlight=False), arguments.client
     if arguments.follow:
-        parts = _follow(Path(arguments.log).expanduser(), client, arguments.all)
+        parts = _follow(Path(arguments.log).expanduser(), client, arguments.all, arguments.explain)
     else:
-        parts = render(_load(arguments.log), client, arguments.round, arguments.all)
+        parts = render(
+            _load(arguments.log), client, arguments.round, arguments.all, arguments.explain
+        )
     for part in parts:
         console.print(part)
 
 
-def _follow(path: Path, client: str | None, everything: bool) -> Iterator[RenderableType]:
+def _follow(
+    path: Path, client: str | None, everything: bool, explains: bool
+) -> Iterator[RenderableType]:
     try:
         find_log(path)
     except LogNotFoundError:
@@ -155,7 +163,8 @@ def _follow(path: Path, client: str | None, everything: bool) -> Iterator[Render
     for news in follow(path):
         if isinstance(news, Log):
             has_joined = any(client in report.clients for report in news.rounds)
-            yield from render(_warn_if_torn(news), client if has_joined else None, None, everything)
+            shown = client if has_joined else None
+            yield from render(_warn_if_torn(news), shown, None, everything, explains)
             before = next(reversed(news.rounds), None)
         else:
             yield from render_news(news, before, client)
@@ -218,7 +227,7 @@ def _compare(arguments: argparse.Namespace) -> None:
     else:
         header, *rows = text_table(groups, by)
         title = "Mean ± standard deviation, in each run's last round"
-        Console(highlight=False).print(*draw(Table(title, header, rows)))
+        Console(highlight=False).print(*draw(Table(title, header, rows, leader(groups))))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -204,7 +204,7 @@ class Backend:
                     "a FunctionModel has no layers and makes its own calls; give it embed"
                 )
             model.check(public.blocks[0])
-            options = replace(options, embed_fn=model.embed_fn, output_fn=FunctionModel.forward)
+            options = replace(options, embed_fn=model.embed_fn, output_fn=nn.Module.__call__)
             has_function = True
         is_sample = public.samples < public.total
         if not public.are_loader_batches:

@@ -13,7 +13,7 @@ from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
-from flwr_nmi.views.phrases import SKEW_WORDS, groups_text, skew_text
+from flwr_nmi.views.phrases import groups_text, skew_text
 
 _SPLITS = {"IID": 10, "5 classes": 5, "2 classes": 2, "1 class": 1}
 _ROUNDS, _FAULT_ROUNDS = 5, 14
@@ -35,12 +35,11 @@ def run_tour(folder: Path) -> Path:
 def _compare_splits(folder: Path) -> None:
     print(f"\nFedAvg on digits, with {CLIENTS} clients and {PUBLIC_SAMPLES} public samples.")
     print(f"\n1. How skewed is the data? After {_ROUNDS} rounds:\n")
-    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}label skew")
+    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}{'band':<10}label skew")
     for name, classes in _SPLITS.items():
         last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
-        figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.skew:.2f}"
-        skew = SKEW_WORDS[last.skew_band] if last.skew_band else skew_text(last)
-        print(f"{name:<13}{figures} {skew}", flush=True)
+        figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.band:<10}"
+        print(f"{name:<13}{figures}{skew_text(last, with_reason=False)}", flush=True)
 
 
 def _spoil_one_client(folder: Path) -> Path:

@@ -78,7 +78,7 @@ def _with_class_figures(
     recall, samples = figures.recall.tolist(), figures.samples.tolist()
     # A guess among many classes finds few of each, so "never" is below that too.
     never = min(th.NEVER_FOUND, 1 / len(recall))
-    known = (label for label in range(len(recall)) if samples[label] >= th.ENOUGH_SAMPLES)
+    known = (label for label in range(len(recall)) if samples[label])
     weakest = sorted((label for label in known if recall[label] < 1), key=recall.__getitem__)
     weak_classes = (
         WeakClass(
@@ -86,7 +86,7 @@ def _with_class_figures(
             recall[label],
             samples[label],
             show_class(other, names) if (other := int(figures.taken_for[label])) >= 0 else None,
-            is_missed=recall[label] < never,
+            is_missed=recall[label] < never and samples[label] >= th.ENOUGH_SAMPLES,
         )
         for label in weakest[:_MOST_WEAK_CLASSES]
     )
@@ -96,6 +96,7 @@ def _with_class_figures(
         recall=tuple(
             value if count else None for value, count in zip(recall, samples, strict=True)
         ),
+        class_samples=tuple(samples),
         auc=figures.auc,
         is_unbalanced=figures.is_unbalanced,
         weak_classes=tuple(weak_classes),

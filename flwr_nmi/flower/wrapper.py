@@ -25,7 +25,13 @@ from flwr_nmi.rounds.screening import FAILED, Screening
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.settings import check_choice
-from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, settings_lines
+from flwr_nmi.views.console import (
+    alert_lines,
+    quarantine_lines,
+    round_lines,
+    settings_lines,
+    watching_lines,
+)
 
 Inner = TypeVar("Inner")
 Result = TypeVar("Result", bound=tuple[Any, Any])
@@ -311,6 +317,8 @@ class Wrapper(Generic[Inner]):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
         for line in alert_lines(report) + quarantine_lines(report):
             logger.warning("%s", line)
+        for line in watching_lines(report):
+            logger.info("%s", line)
 
 
 def _with_odd_ones_marked(replies: Mapping[str, Reply]) -> dict[str, Reply]:

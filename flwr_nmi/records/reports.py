@@ -10,7 +10,8 @@ from typing import Annotated
 from msgspec import Meta
 
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.runtime.text import metric_key
+from flwr_nmi.runtime.text import metric_key, plural
+from flwr_nmi.thresholds import ENOUGH_SAMPLES
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
@@ -38,6 +39,11 @@ class Band(StrEnum):
     def level(self) -> int:
         """0 for IID to 4 for extreme."""
         return list(Band).index(self)
+
+    @property
+    def split_name(self) -> str:
+        """As a band of label skew: the split that it is named after."""
+        return "random" if SKEWS[self] is None else f"Dirichlet {SKEWS[self]:g}"
 
 
 # The Dirichlet concentration of the label split that each band of skew is named after.
@@ -242,9 +248,14 @@ class WeakClass:
     taken_for: str | None = None
     is_missed: bool = False  # it is all but never found, though it has enough public samples
 
+    @property
+    def is_uncertain(self) -> bool:
+        return self.samples < ENOUGH_SAMPLES
+
     def __str__(self) -> str:
         mistake = f", mostly taken for {self.taken_for}" if self.taken_for else ""
-        return f"{self.name} (recall {self.recall:.0%} of {self.samples:,} public samples{mistake})"
+        found = f"{self.recall:.0%} of its {plural(self.samples, 'public sample')} found"
+        return f"{self.name} ({found}{mistake}{', too few to trust' * self.is_uncertain})"
 
 
 @dataclass(frozen=True)
@@ -354,6 +365,7 @@ class RoundReport:
     skew_is_lower_bound: bool = False
     problems: tuple[Problem, ...] = ()
     figures: Mapping[str, Number] = field(default_factory=dict)
+    class_samples: tuple[Count, ...] = ()
 
     @property
     def has_died(self) -> bool:

@@ -14,7 +14,7 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.runtime.text import plural, show_name
+from flwr_nmi.runtime.text import plural, show_name, show_nmi
 
 _MOST_NAMED = 3
 
@@ -93,7 +93,7 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
     missed = [f"the model all but never finds {w}" for w in report.weak_classes if w.is_missed]
     missed = [] if report.accuracy_reason or report.damage or report.run_faults else missed[:1]
     if confirmed := [problem for problem in report.problems if problem.confirmed]:
-        return Health.NEEDS_ATTENTION, "; ".join([*_in_short(confirmed), *missed])
+        return Health.NEEDS_ATTENTION, "; ".join([*in_short(confirmed), *missed])
     is_checkpoint = not report.counts and report.loss is not None and not report.accuracy_reason
     if not (report.is_measured or is_checkpoint):
         return Health.CANNOT_TELL, f"round {report.round} was not scored"
@@ -101,7 +101,7 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
         return Health.CANNOT_TELL, f"in round {report.round}, {report.reason}"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
-    suspected = [f"watching {'; '.join(_in_short(report.problems))}"] * bool(report.problems)
+    suspected = [f"watching {'; '.join(in_short(report.problems))}"] * bool(report.problems)
     if doubts := [*suspected, *filter(None, [report.unjudged]), *missed]:
         return Health.CANNOT_TELL, "; ".join(doubts)
     if is_checkpoint:
@@ -109,7 +109,7 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
     return Health.HEALTHY, "; ".join(filter(None, [_why_healthy(report, totals), report.unchecked]))
 
 
-def _in_short(problems: Sequence[Problem]) -> list[str]:
+def in_short(problems: Sequence[Problem]) -> list[str]:
     """The run's own problems, and then the first problem of each of the first few clients."""
     of_clients: dict[str, str] = {}
     for problem in problems:
@@ -149,7 +149,11 @@ def _heterogeneity(report: RoundReport, lowest: LowestRound | None) -> str | Non
     if difference := report.data_difference:
         return f"the clients' {difference.words} seem to differ"
     if skew := report.skew_band or report.calibrated_band:
-        return f"the label skew is {skew}" if skew.level >= Band.MODERATE.level else None
+        return (
+            f"the labels are skewed like a {skew.split_name} split"
+            if skew.level >= Band.MODERATE.level
+            else None
+        )
     if lowest and lowest.band.level >= Band.MODERATE.level:
-        return f"drift was {lowest.band} in round {lowest.round}"
+        return f"NMI was down to {show_nmi(lowest.nmi)} in round {lowest.round}"
     return None

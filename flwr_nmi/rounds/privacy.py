@@ -13,7 +13,8 @@ ALLOWED = (
     *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
     *("skew", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
-    *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes", "figures"),
+    *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes", "class_samples"),
+    "figures",
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
     *("quarantine_is_on", "quarantine_reason"),
 )

@@ -9,7 +9,7 @@ from typing import Literal
 
 from flwr_nmi.log.reader import LogError
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.figures import mean_figures, training_figures
+from flwr_nmi.records.figures import by_metric, direction, mean_figures, training_figures
 from flwr_nmi.records.reports import (
     WITHHELD,
     Alert,
@@ -124,15 +124,16 @@ class ClientHistory:
         for problem in self.problems[:1]:
             cause = f" ({problem.cause})" if problem.cause and problem.is_of_drift else ""
             what = f"{problem.term}{cause}" if problem.confirmed else "suspected"
+            what = "badly served" if problem.kind is AlertKind.CLIENT_UNDERSERVED else what
             return f"{what} since round {problem.since}{held}"
         if not self.last.is_measured:
             return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
         if self.judged_in is None:
-            return f"not judged{held}"
+            return f"too early to tell{held}"
         recoveries = [
             f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"
         ]
-        return "".join([f"sound{self.dated(self.judged_in)}", *recoveries[-1:], held])
+        return "".join([f"no fault found{self.dated(self.judged_in)}", *recoveries[-1:], held])
 
     def dated(self, number: int) -> str:
         """What follows a finding of that round, unless it is the latest."""
@@ -231,7 +232,7 @@ def figures_text(rounds: Sequence[RoundReport]) -> str | None:
 def own_figures(history: ClientHistory) -> list[str]:
     """A line for the client's latest evaluation, and one for its latest training."""
     trained = [(number, score.metrics) for number, score in history.turns if score.metrics]
-    lines = []
+    lines = [sentence(text)] if (text := serving_text(history)) else []
     for when, turns in (("Evaluation", history.evaluations), ("Training", trained)):
         for number, figures in turns[-1:]:
             listed = ", ".join(f"{show_name(n)} {show_figure(v)}" for n, v in figures.items())
@@ -239,10 +240,34 @@ def own_figures(history: ClientHistory) -> list[str]:
     return lines
 
 
+def evaluation_series(history: ClientHistory) -> tuple[str, list[tuple[int, float]]] | None:
+    """The main figure by which a client evaluates the global model, and its value by round."""
+    latest = history.evaluations[-1][1] if history.evaluations else {}
+    for metric in by_metric({history.name: latest}):
+        return metric, [(n, own[metric]) for n, own in history.evaluations if metric in own]
+    return None
+
+
+def serving_text(history: ClientHistory) -> str | None:
+    """How the global model does at a client, and did at its best. It quotes no other client."""
+    if (found := evaluation_series(history)) is None:
+        return None
+    metric, series = found
+    (number, now), best = series[-1], max(series, key=lambda item: direction(metric) * item[1])
+    text = (
+        f"on its own data, the model's {show_name(metric)} is {show_figure(now)} in round {number}"
+    )
+    if show_figure(best[1]) == show_figure(now):
+        return f"{text}, its best so far"
+    return f"{text}, and was {show_figure(best[1])} in round {best[0]}"
+
+
 def show_figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+    return format(
+        value, ",.0f" if 100 <= abs(value) < 1e9 else "z.2f" if abs(value) < 100 else ".2g"
+    )
 
 
 def latest_figures(rounds: Sequence[RoundReport]) -> RoundReport | None:

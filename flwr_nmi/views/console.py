@@ -1,12 +1,12 @@
 """The few lines a round that go to Flower's log."""
 
-import heapq
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from flwr_nmi.records.causes import advice
-from flwr_nmi.records.reports import AlertKind, Check, RoundReport, Status
+from flwr_nmi.records.reports import AlertKind, RoundReport, Status
+from flwr_nmi.records.verdict import in_short
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 from flwr_nmi.views.clients import figures_text
 from flwr_nmi.views.phrases import (
@@ -42,51 +42,50 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
 
 
 def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[str]:
-    """A handful of lines, however many clients there are. `before` is the last round."""
-    title, reason = f"NMI round {report.round}", printable(report.reason or "")
-    if report.nmi is None:
-        lines = [
-            f"{title}: {report.status}: {reason.removesuffix('.')}. {quality_text(report)}".rstrip()
-        ]
-    else:
+    """One line for a quiet round, and a handful at most. `before` is the last round."""
+    outcome = f"{report.status}: {printable(report.reason or '').removesuffix('.')}"
+    lines = [f"  {outcome}"] if report.nmi is not None and report.reason else []
+    if report.nmi is not None:
         clients = plural(report.counts.get(Status.OK, 0), "client")
-        score = f"{show_nmi(report.nmi)} over {clients} (drift band: {report.band})"
-        lines = [f"{title}: {score}, in {report.seconds:.2f} s. {quality_text(report)}".rstrip()]
-        lines += [f"  {report.status}: {reason}"] if reason else []
+        outcome = f"{show_nmi(report.nmi)} ({report.band}) over {clients}"
+    skew = f"Label skew {skew_text(report, with_reason=False)}." if report.skew_band else ""
+    parts = f"NMI round {report.round}: {outcome}.", quality_text(report), skew
+    lines.insert(0, " ".join(filter(None, parts)))
     if report.accuracy_reason and (text := figures_text([before, report] if before else [report])):
         lines.append(f"  clients: {text}")
     if report.watches_outputs and not (before and before.watches_outputs):
         lines.append(f"  {WATCHES_OUTPUTS}")
     lines += _news_of_data(report, before)
     lines += [f"  recovered: {names_text(report.recovered)}"] if report.recovered else []
-    if report.calibrated_band or report.calibration_seconds is not None:
-        cost = (
-            f" (references took {report.calibration_seconds:.2f} s)"
-            if report.calibration_seconds
-            else ""
-        )
-        lines.append(f"  calibrated: {calibration_text(report)}{cost}")
-    scored = ((c.nmi, name, c.band) for name, c in report.clients.items() if c.nmi is not None)
-    if lowest := heapq.nsmallest(_MOST, scored):
-        listed = ", ".join(
-            f"{show_name(name)} {show_nmi(nmi)} ({band})" for nmi, name, band in lowest
-        )
-        lines.append(f"  lowest: {listed}")
+    if seconds := report.calibration_seconds:
+        lines.append(f"  calibrated: {calibration_text(report)} (it took {seconds:.2f} s)")
     unscored = ((status, n) for status, n in report.counts.items() if status != Status.OK)
     return lines + [_unscored_line(report, status, count) for status, count in unscored]
 
 
 def alert_lines(report: RoundReport) -> list[str]:
-    """Clients that failed are left out, as `round_lines` has them."""
+    """New alerts in full, and then what is still open. `round_lines` has those that failed."""
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
     lines = []
     for alert in alerts[:_MOST]:
-        lines.append(f"  {printable(alert.message)}")
+        lines.append(f"  Needs attention: {printable(alert.message)}")
         lines += [f"    Try: {advice(alert.cause)}"] * (alert.cause in report.run_faults)
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
-    lasting = (p for p in report.problems if p.check == Check.DAMAGE and p.since < report.round)
-    return lines + [f"  {printable(problem.message)}" for problem in lasting]
+    told = {(alert.client, alert.kind, alert.cause) for alert in alerts}
+    others = [
+        p for p in report.problems if not p.status and (p.client, p.kind, p.cause) not in told
+    ]
+    if lasting := [problem for problem in others if problem.confirmed]:
+        lines.append(f"  Still needs attention: {printable('; '.join(in_short(lasting)))}.")
+    return lines
+
+
+def watching_lines(report: RoundReport) -> list[str]:
+    """Beside a fault of the run, the suspicions that follow from it would only distract."""
+    suspected = [] if report.run_faults else [p for p in report.problems if not p.confirmed]
+    lines = [f"  Watching: {printable(problem.message)}" for problem in suspected[:_MOST]]
+    return lines + [f"  and {len(suspected) - _MOST:,} more"] * (len(suspected) > _MOST)
 
 
 def quarantine_lines(report: RoundReport) -> list[str]:
@@ -99,22 +98,16 @@ def quarantine_lines(report: RoundReport) -> list[str]:
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
-    """The skew, other differences and the groups, when they have changed."""
+    """Any doubt about the skew, other differences and the groups, when they have changed."""
     lines = []
-    if report.skew_reason or report.skew_band:
-        is_news = before is None or _skew_state(before) != _skew_state(report)
-        lines += [f"  label skew: {skew_text(report)}"] if is_news else []
+    if report.skew_reason and report.skew_reason != (before and before.skew_reason):
+        doubt = printable(report.skew_reason) if report.skew_band else skew_text(report)
+        lines.append(f"  label skew: {doubt}")
     if report.differences and report.data_difference != (before and before.data_difference):
         lines.append(f"  the clients seem to differ in: {differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):
         lines.append(f"  groups of like clients: {groups_text(report)}")
     return lines
-
-
-def _skew_state(report: RoundReport) -> tuple[object, ...]:
-    if report.skew_band is None:
-        return (report.skew_reason,)
-    return report.skew_band, report.skew_is_lower_bound, report.data_difference
 
 
 def _unscored_line(report: RoundReport, status: str, count: int) -> str:

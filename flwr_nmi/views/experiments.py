@@ -1,6 +1,7 @@
 """Set runs side by side: how they differ, and their mean and standard deviation by tag."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from typing import Any
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.verdict import give_verdict
 
 _COSMETIC = ("class_names", "label_mix", "speedups")
 NO_VALUE = "(none)"
@@ -28,14 +28,20 @@ _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
     "NMI": (lambda r: r.nmi, ".2f"),
     "label skew": (lambda r: r.skew, ".2f"),
 }
+_OF_THE_MODEL = ("R²", "Dice", "perplexity", "balanced accuracy", "accuracy", "loss")  # best first
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
 
 
 def run_names(logs: Sequence[Log]) -> list[str]:
-    """The folders' names if they tell the runs apart, else their tags, or else the files' names."""
+    """The tags that tell the runs apart, else their folders' names, or else the files' names."""
     paths = [log.path.resolve() for log in logs]
-    tags = [", ".join(f"{name} {value}" for name, value in log.tags.items()) for log in logs]
-    for names in ([path.parent.name for path in paths], tags, [path.stem for path in paths]):
+    keys = (
+        [key for key in logs[0].tags if _distinct([log.tags.get(key) for log in logs])[1:]]
+        if logs
+        else []
+    )
+    tags = [", ".join(f"{key} {log.tags[key]}" for key in keys if key in log.tags) for log in logs]
+    for names in (tags, [path.parent.name for path in paths], [path.stem for path in paths]):
         if len(set(names) - {""}) == len(logs):
             return names
     return [f"{number}: {path.stem}" for number, path in enumerate(paths, start=1)]
@@ -136,10 +142,10 @@ def _order(value: Any) -> tuple[bool, float, str]:
 def text_table(groups: Groups, by: Sequence[str]) -> list[list[str]]:
     """The header, and a row a group."""
     spreads = _spreads(groups)
-    rows = [[*map(show_name, by), "runs", *spreads, "need attention"]]
+    rows = [[*map(show_name, by), "runs", *spreads, "need attention", "cannot tell"]]
     for key, logs in groups.items():
         cells = (_shown(column[key], _FIGURES[n][1], len(logs)) for n, column in spreads.items())
-        rows.append([*key, str(len(logs)), *cells, str(_in_trouble(logs))])
+        rows.append([*key, str(len(logs)), *cells, *map(str, _verdicts(logs))])
     return rows
 
 
@@ -151,13 +157,13 @@ def number_table(groups: Groups, by: Sequence[str]) -> list[list[Any]]:
         for n in spreads
         for p in ("mean", "std", "runs")
     )
-    rows: list[list[Any]] = [[*by, "runs", *names, "need_attention"]]
+    rows: list[list[Any]] = [[*by, "runs", *names, "need_attention", "cannot_tell"]]
     for key, logs in groups.items():
         found = (column[key] for column in spreads.values())
         cells = (
             c for s in found for c in ((s.mean, s.deviation, s.runs) if s else (None, None, 0))
         )
-        rows.append([*key, len(logs), *cells, _in_trouble(logs)])
+        rows.append([*key, len(logs), *cells, *_verdicts(logs)])
     return rows
 
 
@@ -202,5 +208,26 @@ def _shown(spread: Spread | None, style: str, runs: int) -> str:
     )
 
 
-def _in_trouble(logs: Sequence[Log]) -> int:
-    return sum(give_verdict(log, []).health is Health.NEEDS_ATTENTION for log in logs)
+def _verdicts(logs: Sequence[Log]) -> tuple[int, int]:
+    """How many runs need attention, and of how many it cannot be told."""
+    found = [log.judged.health if log.rounds else Health.CANNOT_TELL for log in logs]
+    return found.count(Health.NEEDS_ATTENTION), found.count(Health.CANNOT_TELL)
+
+
+def leader(groups: Groups) -> list[str]:
+    """A sentence on which group has the best model, if they have a figure to be compared by."""
+    spreads = _spreads(groups)
+    if (name := next((name for name in _OF_THE_MODEL if name in spreads), None)) is None:
+        return []
+    known = [(", ".join(key), spread) for key, spread in spreads[name].items() if spread]
+    known.sort(key=lambda item: item[1].mean, reverse=name not in ("loss", "perplexity"))
+    if len(known) < 2:
+        return []
+    (first, best), (second, rival) = known[:2]
+    gap, style = abs(best.mean - rival.mean), _FIGURES[name][1]
+    text = f"{first} leads in {name}, by {gap:{style}} over {second}"
+    if best.deviation is None or rival.deviation is None:
+        return [f"{text}. It takes several runs of each to tell that from chance."]
+    spread = math.hypot(best.deviation, rival.deviation)
+    where = "within" if gap <= spread else "beyond"
+    return [f"{text}. That is {where} the spread between runs ({spread:{style}})."]

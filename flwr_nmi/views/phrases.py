@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import (
-    SKEWS,
     WITHHELD,
     Alert,
     AlertKind,
@@ -25,13 +24,6 @@ _MOST_MEMBERS = 3
 # Each task's own figures, with their keys in a report. The first of a task's is its main one.
 _KEYS = {"R²": "r2", "RMSE": "rmse", "Dice": "dice", "IoU": "iou", "perplexity": "perplexity"}
 
-SKEW_WORDS = {
-    Band.IID: "none (the clients hold the same mix of classes)",
-    Band.LOW: "low (the clients' mixes of classes differ a little)",
-    Band.MODERATE: "moderate (the clients' mixes of classes clearly differ)",
-    Band.HIGH: "high (the clients' mixes of classes differ widely)",
-    Band.EXTREME: "extreme (the clients have few classes in common)",
-}
 # How alike the clients' models and the global one are, in each drift band.
 LIKENESS = dict(
     zip(Band, ("very alike", "alike", "partly alike", "unlike", "unrelated"), strict=True)
@@ -40,12 +32,10 @@ LIKENESS = dict(
 TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "NMI": "normalized mutual information: whether a client's model groups the public data as the "
     "global model does, from 0 (unrelated) to 1 (the same)",
-    "drift": "how far one round of local training moves a client's model from the global one. It "
-    "shrinks as training converges, whatever the data",
     "drift band": "NMI on a fixed scale, from iid (very alike) to extreme (unrelated). It rises "
     "toward iid as training converges, so it is not the label skew",
-    "label skew": "how far a client's mix of labels lies from the federation's, from 0 (the same, "
-    "or iid) to 1 (no class in common), as estimated from its model. Papers simulate it with a "
+    "label skew": "how far a client's mix of labels lies from the federation's, from 0 (the same) "
+    "to 1 (no class in common), as estimated from its model. Papers simulate it with a "
     "Dirichlet split, whose number is the smaller the more it skews",
     "calibrated band": "the label skew of the simulated clients that drift as the real ones do",
     "peer NMI": "whether two clients' models group the public data alike, from 0 to 1",
@@ -57,6 +47,9 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "and 0 is no better than their mean",
     "Dice": "how well the regions that the global model finds overlap the marked ones, from 0 to 1",
     "perplexity": "among how many tokens the global model hesitates, in effect; lower is better",
+    "recall": "the share of a class's public samples that the global model gets right",
+    "AUC": "how well the model ranks a class's samples above the others, from 0.5 (a guess) to 1",
+    "suspected": "something unusual was measured, and no harm has been shown so far",
     "loss": "the global model's error on the public data; lower is better",
     "groups": "clients that pull the model the same way, as those with another scanner or another "
     "labelling rule do",
@@ -104,14 +97,12 @@ class Measure:
         return None if value is None else format(value, self.style)
 
 
-def skew_text(report: RoundReport) -> str:
+def skew_text(report: RoundReport, with_reason: bool = True) -> str:
     band, reason = report.skew_band, printable(report.skew_reason or "")
-    if band is None:
+    if band is None or report.skew is None:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
-    if report.skew_is_lower_bound:
-        return f"{band} {reason}"
-    like = "a random or iid split" if SKEWS[band] is None else f"a Dirichlet {SKEWS[band]:g} split"
-    return f"{SKEW_WORDS[band]}, like {like}" + (f"; {reason}" if reason else "")
+    text = f"{report.skew:.2f}{' or more' * report.skew_is_lower_bound}, like a {band.split_name} split"
+    return f"{text}; {reason}" if reason and with_reason else text
 
 
 def differences_text(report: RoundReport) -> str:
@@ -129,7 +120,9 @@ def groups_text(report: RoundReport) -> str:
 
 
 def calibration_text(report: RoundReport) -> str:
-    return report.calibrated_band or f"cannot tell, as {printable(report.calibration_reason or '')}"
+    if report.calibrated_band:
+        return f"like a {report.calibrated_band.split_name} split"
+    return f"cannot tell, as {printable(report.calibration_reason or '')}"
 
 
 def task_figures(report: RoundReport) -> dict[str, float]:

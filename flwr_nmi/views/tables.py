@@ -6,13 +6,14 @@ from statistics import median
 
 from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ClientScore, RoundReport, Status
-from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
+from flwr_nmi.thresholds import ENOUGH_SAMPLES
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
 from flwr_nmi.views.phrases import quality_measure
 
-_FIRST_ROUNDS, _LAST_ROUNDS = 3, 8
+_FIRST_ROUNDS, _LAST_ROUNDS = 1, 4
 _BAR = 20  # characters for an NMI of 1
-_SCORE_COLUMNS = ("NMI", "drift band", "AMI", "CKA", "update", "examples")
+_SCORE_COLUMNS = ("NMI", "band", "AMI", "CKA", "update", "examples")
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
     is_of_part = bool(measure and measure.is_of_part)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
         **({measure.term.split()[0] + "*" * is_of_part: measure.show} if measure else {}),
-        "label skew": lambda r: r.skew_band and f"{figure(r.skew)} {r.skew_band}",
-        "calibrated": lambda r: r.calibrated_band,
+        "label skew": lambda r: r.skew_band and f"{figure(r.skew)} ({r.skew_band.split_name})",
+        "calibrated": lambda r: r.calibrated_band and r.calibrated_band.split_name,
     }
     columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
 
@@ -46,18 +47,17 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
             *(cell(report) or "-" for cell in columns.values()),
             show_nmi(report.nmi),
             report.band or report.status,
-            show_nmi(report.nmi_min),
             f"{report.counts.get(Status.OK, 0)}/{sum(report.counts.values())}",
             plural(len(report.alerts), "alert") if report.alerts else "",
         ]
 
-    names = ("round", *columns, "NMI", "drift band", "min", "scored", "")
+    names = ("round", *columns, "NMI", "band", "scored", "")
     title, rows = "Rounds", [row(report) for report in rounds]
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["...", *[""] * (len(names) - 1)]]
     notes = ["* Not the clients' model: they keep a part of it to themselves."] * is_of_part
-    terms = [measure.term] if measure and measure.term != "accuracy" else []
+    terms = [measure.term] if measure else []
     terms += ["label skew"] * ("label skew" in columns)
     return Table(title, names, rows, notes, [*terms, "NMI", "drift band"])
 
@@ -120,6 +120,20 @@ def peers_table(report: RoundReport, name: str) -> Table:
     return Table(title, ("", "its own", "peers", ""), rows)
 
 
+def classes_table(report: RoundReport, class_names: Sequence[str]) -> Table:
+    """Every class, the weakest first. An old log has no counts."""
+    counts = report.class_samples or [None] * len(report.recall or ())
+    rows = []
+    for label, recall in sorted(enumerate(report.recall or ()), key=lambda item: item[1] or 0):
+        count = counts[label] if label < len(counts) else None
+        doubt = "too few to trust" * (count is not None and count < ENOUGH_SAMPLES)
+        rows.append(
+            [show_class(label, class_names), figure(recall, ".0%"), figure(count, ","), doubt]
+        )
+    title = f"Recall by class, in round {report.round}"
+    return Table(title, ("class", "recall", "public samples", ""), rows, terms=["recall"])
+
+
 def latest_with_layers(rounds: Sequence[RoundReport]) -> RoundReport | None:
     return next((report for report in reversed(rounds) if report.layers), None)
 
@@ -133,7 +147,7 @@ def layers_table(rounds: Sequence[RoundReport]) -> Table | None:
         lowest, name = min((each for each in found if each[0] is not None), default=(None, "-"))
         bar = "unchanged, or collapsed" if mean is None else "#" * round(_BAR * mean)
         rows.append([show_name(layer), show_nmi(mean), bar, show_nmi(lowest), show_name(name)])
-    title = f"Drift by layer, in round {report.round}"
+    title = f"NMI by layer, in round {report.round}"
     return Table(title, ("layer", "NMI", "", "min", "client"), rows)
 
 

@@ -22,7 +22,7 @@ from flwr_nmi.views.clients import (
     lowest_first,
     own_figures,
 )
-from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
+from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, watching_lines
 from flwr_nmi.views.phrases import explain, state_text
 from flwr_nmi.views.verdict import (
     Tone,
@@ -33,44 +33,61 @@ from flwr_nmi.views.verdict import (
     label_mix,
 )
 
-_CLIENTS, _EVENTS, _CLASSES, _FIGURE_ROWS, _FIGURE_COLUMNS = 5, 4, 10, 12, 5
+_CLIENTS, _EVENTS, _CLASSES, _FIGURE_ROWS, _FIGURE_COLUMNS = 3, 3, 10, 4, 5
 _LONGEST_HEADING = 10  # a longer one is a name that a client chose, and may wrap
+_MORE = "--explain says what the terms mean. --all lists every round, client and class."
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}
-_NUMBER = re.compile(r"[-+\d.,/e± ]*")
+_NUMBER = re.compile(r"[-+\d.,/e%± ]*")
 
 
 def render(
-    log: Log, client: str | None = None, number: int | None = None, everything: bool = False
+    log: Log,
+    client: str | None = None,
+    number: int | None = None,
+    everything: bool = False,
+    explains: bool = False,
 ) -> Iterator[RenderableType]:
-    """The whole log, or what concerns one client, one round or both."""
+    """The whole log, or what concerns one client, one round or both. `explains` adds a glossary."""
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
+    newest, log = next(reversed(log.rounds), None), replace(log, rounds=rounds)
     histories = client_histories(rounds)
-    shown = rounds if number is None else rounds[-1:]
     events = [event for event in events_of(rounds) if number in (None, event.round)]
     if client is not None:
         history = find_client(histories, client)
         events = [event for event in events if event.client == history.name]
-        yield from _story(replace(log, rounds=rounds), history, number)
+        parts = [*_story(log, history, number)]
     else:
-        newest = next(reversed(log.rounds), None)
-        verdict = give_verdict(replace(log, rounds=rounds), histories, newest)
-        yield _verdict(verdict.tone, verdict.headline, verdict.details)
-        yield from draw(tables.rounds_table(shown, everything))
-        if number is None:
-            yield from draw(tables.clients_table(histories, None if everything else _CLIENTS))
-        else:
-            scores = [(show_name(name), score) for name, score in lowest_first(shown[0])]
-            yield from draw(tables.scores_table(f"Clients in round {number}", "client", scores))
-        yield from draw(tables.layers_table(shown))
-        most = None if everything else _FIGURE_ROWS
-        yield from draw(tables.figures_table(shown, _FIGURE_COLUMNS, most))
-    yield from draw(tables.events_table(events, None if everything else _EVENTS))
-    yield Text(f"\nLog: {printable(str(log.path))}", "dim")
+        verdict = give_verdict(log, histories, newest)
+        parts = [_verdict(verdict.tone, verdict.headline, verdict.details)]
+        parts += filter(None, _tables(log, histories, number, everything) if rounds else ())
+    parts.append(tables.events_table(events, None if everything else _EVENTS))
+    terms: list[str] = []
+    for part in parts:
+        yield from draw(part) if isinstance(part, tables.Table) else [part]
+        terms += part.terms if isinstance(part, tables.Table) and part.rows else ()
+    glossary = map(explain, dict.fromkeys(terms)) if explains else [_MORE]
+    yield Text("\n".join(["", *glossary, f"Log: {printable(str(log.path))}"]), "dim")
 
 
-def draw(table: tables.Table | None) -> Iterator[RenderableType]:
+def _tables(
+    log: Log, histories: Sequence[ClientHistory], number: int | None, everything: bool
+) -> Iterator[tables.Table | None]:
+    shown = log.rounds if number is None else log.rounds[-1:]
+    yield tables.rounds_table(shown, everything)
+    if number is None:
+        yield tables.clients_table(histories, None if everything else _CLIENTS)
+    else:
+        scores = [(show_name(name), score) for name, score in lowest_first(shown[0])]
+        yield tables.scores_table(f"Clients in round {number}", "client", scores)
+    yield tables.layers_table(shown)
+    yield tables.figures_table(shown, _FIGURE_COLUMNS, None if everything else _FIGURE_ROWS)
+    if everything or number is not None:
+        yield tables.classes_table(shown[-1], log.class_names)
+
+
+def draw(table: tables.Table) -> Iterator[RenderableType]:
     """Every cell is `Text`, so that nothing is read as markup."""
-    if not (table and table.rows):
+    if not table.rows:
         return
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
@@ -87,7 +104,6 @@ def draw(table: tables.Table | None) -> Iterator[RenderableType]:
     yield Text(f"\n{table.title}", "bold")
     yield grid
     yield from map(Text, table.notes)
-    yield from (Text(explain(term), "dim") for term in dict.fromkeys(table.terms))
 
 
 def render_news(
@@ -104,9 +120,11 @@ def render_news(
         why_not = f"{score.status}: {printable(score.reason or '')}"
         outcome = f"{show_nmi(score.nmi)} ({score.band})" if score.band else why_not
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")
-    alerts = alert_lines(report if client is None else _only_client(report, client))
+    report = report if client is None else _only_client(report, client)
+    alerts = alert_lines(report)
     alerts += quarantine_lines(report) if client is None else []
     yield from (Text(line, _STYLES["bad"]) for line in alerts)
+    yield from map(Text, watching_lines(report))
 
 
 def _additions(report: RoundReport, before: RoundReport, client: str | None) -> Iterator[Text]:
@@ -124,7 +142,10 @@ def _additions(report: RoundReport, before: RoundReport, client: str | None) -> 
 
 
 def _only_client(report: RoundReport, name: str) -> RoundReport:
-    return replace(report, alerts=tuple(a for a in report.alerts if a.client == name))
+    alerts = tuple(alert for alert in report.alerts if alert.client == name)
+    return replace(
+        report, alerts=alerts, problems=tuple(p for p in report.problems if p.client == name)
+    )
 
 
 def _up_to(rounds: Sequence[RoundReport], number: int) -> list[RoundReport]:
@@ -139,14 +160,14 @@ def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
     return Text("\n").join([Text(headline, _STYLES[tone]), *map(Text, details)])
 
 
-def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[RenderableType]:
+def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
     """The client's latest turn beside its peers', what is known of its classes, and its rounds."""
     concern = about_a_client(history)
     details = [concern.text, *(f"  {note}" for note in concern.notes)] if concern else []
     yield _verdict(*client_verdict(history), details)
     latest, score = history.turns[-1]
     report = next(report for report in reversed(log.rounds) if report.round == latest)
-    yield from draw(tables.peers_table(report, history.name))
+    yield tables.peers_table(report, history.name)
     note, mix = label_mix(log, history)
     facts = {
         "It seems to label": ", ".join(confusions(history, log.class_names)),
@@ -163,6 +184,6 @@ def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Ren
         yield Text("\nIts own figures", "bold")
         yield from map(Text, lines)
     turns = [(str(n), score) for n, score in history.turns if number in (None, n)]
-    yield from draw(tables.scores_table("Rounds", "round", turns))
+    yield tables.scores_table("Rounds", "round", turns)
     if not turns:
         yield Text(f"It was not sampled in round {number}.")

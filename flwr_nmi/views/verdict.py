@@ -38,7 +38,8 @@ _FOR_SKEW = {
     Band.EXTREME: f"If accuracy stalls, try {_FEDPROX}, or personalize the model for each client.",
 }
 _FOR_UNDERSERVED = (
-    "Ask the client whether its data has changed, and see that it has a weight in the mean."
+    "Check whether the client's data has changed, or is prepared in another way than the others'. "
+    "If it just differs, fine-tune the model there."
 )
 _FOR_AN_OLD_LOG = "Ask the client what changed in its data or code. This log cannot say more."
 _FOR_DAMAGE = (
@@ -74,12 +75,16 @@ class Answer:
         notes = {"Evidence": self.evidence and f"{self.evidence}.", "Try": self.advice}
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
+    @property
+    def lines(self) -> list[str]:
+        return [f"{self.topic}: {self.text}.", *(f"  {note}" for note in self.notes)]
+
 
 def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     last = rounds[-1]
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
-        *_about_run_faults(last),
+        *_about_the_course(rounds),
         *(Answer("Old log", lacks) for lacks in [what_it_lacks(last)] if lacks),
         Answer("Label skew", skew_text(last), "label skew", remedy),
     ]
@@ -88,23 +93,15 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
-        answers.append(Answer("Weakest classes", printable("; ".join(map(str, last.weak_classes)))))
-    if last.groups:
-        remedy = "Ask what each group's clients share. Align their data, or train a model for each."
-        answers.append(Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy))
-    if last.quarantine_is_on:
-        text = _left_out(rounds)
-        reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
-        answers.append(Answer("Quarantine", text + reason, "quarantine"))
+        text = printable("; ".join(map(str, last.weak_classes)))
+        answers.append(Answer("Weakest classes", text, "recall"))
     if last.nmi is not None and last.band:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         text = (
             f"the clients' models and the global one are {LIKENESS[last.band]}: NMI "
             f"{show_nmi(last.nmi)} over {clients} in round {last.round}"
         )
-        answers.append(
-            Answer("Drift", text + f"; {WATCHES_OUTPUTS}" * last.watches_outputs, "drift")
-        )
+        answers.append(Answer("Drift", text + f"; {WATCHES_OUTPUTS}" * last.watches_outputs, "NMI"))
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
     if last.unchecked:
@@ -112,6 +109,19 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     if last.calibrated_band or last.calibration_reason:
         answers.append(Answer("Calibrated band", calibration_text(last), "calibrated band"))
     return answers
+
+
+def _about_the_course(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
+    """Groups, quarantine and restarts, if there were any."""
+    last = rounds[-1]
+    if last.groups:
+        remedy = "Ask what each group's clients share. Align their data, or train a model for each."
+        yield Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy)
+    if last.quarantine_is_on:
+        reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
+        yield Answer("Quarantine", _left_out(rounds) + reason, "quarantine")
+    if restarts := [report.round for report in rounds if report.restarted]:
+        yield Answer("Restarts", f"{len(restarts):,}, the last before round {restarts[-1]}")
 
 
 def _left_out(rounds: Sequence[RoundReport]) -> str:
@@ -129,11 +139,13 @@ def _left_out(rounds: Sequence[RoundReport]) -> str:
     return "; ".join(parts[:MOST_EXPLAINED]) + "; and more" * (len(parts) > MOST_EXPLAINED)
 
 
-def _about_run_faults(last: RoundReport) -> Iterator[Answer]:
+def about_run_faults(last: RoundReport) -> Iterator[Answer]:
     for problem in last.problems:
         if problem.client is None and problem.cause and problem.confirmed:
             text = f"{problem.cause}, since round {problem.since}"
             yield Answer("Cause", text, None, advice(problem.cause), None, _dated_evidence(problem))
+        elif problem.client is None and not problem.confirmed:
+            yield Answer("Watching", printable(problem.message).removesuffix("."), "suspected")
 
 
 def _dated_evidence(problem: Problem) -> str | None:
@@ -153,7 +165,8 @@ def about_a_client(history: ClientHistory) -> Answer | None:
         remedy = _FOR_UNDERSERVED
     else:
         remedy = advice(problem.cause) if problem.cause or evidence else _FOR_AN_OLD_LOG
-    return Answer(history.state, text, problem.term, remedy, history.name, evidence)
+    term = problem.term if problem.confirmed else "suspected"
+    return Answer(history.state, text, term, remedy, history.name, evidence)
 
 
 def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
@@ -161,12 +174,12 @@ def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
     if history.trouble:
         return "bad", f"{name} needs attention: {history.state}."
     if history.problems:
-        return "unknown", f"Cannot tell: {name} is {history.state}."
+        return "unknown", f"{name} is being watched: {history.state}."
     if not history.last.is_measured:
         return "unknown", f"Cannot tell: {name} was not scored in its last round."
     if history.judged_in is None:
         return "unknown", f"Cannot tell: {name} was in no round that could be judged."
-    return "good", f"{name} is {history.state}."
+    return "good", f"{name}: {history.state}."
 
 
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
@@ -205,7 +218,7 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
     text += "".join(f"; {term} {value:.3g}" for term, value in [*task_figures(now).items()][1:])
     if now.is_unbalanced and not now.figures and now.auc is not None and now.accuracy is not None:
-        text += f"; AUC {now.auc:.2f}, plain accuracy {now.accuracy:.2f}"
+        text += f"; plain accuracy {now.accuracy:.2f}; AUC {now.auc:.2f}, where a guess has 0.5"
     if Cause.PUBLIC_DATA in last.run_faults:
         text += "; but the public data misleads"
     if now.accuracy_reason:
@@ -246,15 +259,9 @@ def give_verdict(
         return Verdict(Health.CANNOT_TELL, "No round has finished yet", [])
     last = log.judged
     reason = printable(last.health_reason or "the log gives no reason", 1_000)
-    answers = [Answer("Run", state_text(newest or last)), *about_the_run(log.rounds)]
-    return Verdict(last.health or Health.CANNOT_TELL, reason, _details(answers, histories))
-
-
-def _details(answers: Sequence[Answer], histories: Sequence[ClientHistory]) -> list[str]:
-    lines = []
-    for answer in answers:
-        lines.append(f"{answer.topic}: {answer.text}.")
-        lines += [f"  {note}" for note in answer.notes]
+    details = [line for answer in about_run_faults(last) for line in answer.lines]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):
-        lines += [concern.text, *(f"  {note}" for note in concern.notes)]
-    return lines
+        details += [concern.text, *(f"  {note}" for note in concern.notes)]
+    for answer in (Answer("Run", state_text(newest or last)), *about_the_run(log.rounds)):
+        details += answer.lines
+    return Verdict(last.health or Health.CANNOT_TELL, reason, details)

@@ -129,7 +129,7 @@ def _from_little_effort(estimate: SkewEstimate, firm: SkewEstimate | None) -> Sk
     """Clients that barely train give a lower bound. A converged model keeps its last estimate."""
     to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
     if estimate.band and estimate.band.level > to_beat:
-        return replace(estimate, reason=f"at least, as {_BARELY}", is_lower_bound=True)
+        return replace(estimate, reason=_BARELY, is_lower_bound=True)
     return _last_firm(firm, _BARELY)
 
 

@@ -14,7 +14,6 @@ from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
 from flwr_nmi.views.experiments import Spread
 from flwr_nmi.views.markup import short_ids
-from flwr_nmi.views.phrases import LIKENESS
 
 BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 _GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"
@@ -44,7 +43,8 @@ def opener(name: str | None) -> str | None:
     return None if name is None or name == WITHHELD else short_ids(show_name(name))
 
 
-def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
+def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
+    """`what` labels the upright axis."""
     numbers = list(rounds)
     step = 1 if max(numbers) - min(numbers) < 12 else None
     return go.Figure(
@@ -54,7 +54,7 @@ def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
             "paper_bgcolor": _CLEAR,
             "plot_bgcolor": _CLEAR,
             "font": {"family": "system-ui, sans-serif", "size": 12},
-            "margin": {"l": 40, "r": 6, "t": 8, "b": 38},
+            "margin": {"l": 50, "r": 6, "t": 8, "b": 38},
             "dragmode": False,  # on a phone, a drag must scroll the page
             "hoverlabel": {"bgcolor": "#23272e", "font_color": "#fff", "namelength": -1},
             "legend": {
@@ -71,14 +71,19 @@ def new_figure(rounds: Iterable[int], height: int) -> go.Figure:
                 "showgrid": False,
                 "zeroline": False,
             },
-            "yaxis": {"gridcolor": "rgba(138, 143, 152, 0.25)", "zeroline": False},
+            "yaxis": {
+                "gridcolor": "rgba(138, 143, 152, 0.25)",
+                "zeroline": False,
+                "automargin": True,
+                "title": {"text": what, "standoff": 6},
+            },
         }
     )
 
 
-def series_chart(lines: Mapping[str, Series], style: str) -> go.Figure:
+def series_chart(lines: Mapping[str, Series], style: str, what: str) -> go.Figure:
     """One line a run."""
-    figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250)
+    figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250, label(what))
     figure.update_layout(hovermode="x unified", showlegend=True)
     figure.update_yaxes(tickformat=style, hoverformat=style)
     for (name, series), (colour, dash) in zip(lines.items(), _styles(), strict=False):
@@ -86,14 +91,17 @@ def series_chart(lines: Mapping[str, Series], style: str) -> go.Figure:
     return figure
 
 
-def spread_chart(lines: Mapping[str, Mapping[int, Spread | None]], style: str) -> go.Figure:
+def spread_chart(
+    lines: Mapping[str, Mapping[int, Spread | None]], style: str, what: str
+) -> go.Figure:
     """One line for each group of runs: its mean, in a band of one standard deviation."""
     figure = series_chart(
         {n: ([*s], [each.mean if each else None for each in s.values()]) for n, s in lines.items()},
         style,
+        what,
     )
     figure.layout.height += 60
-    for spreads, (colour, _) in zip(lines.values(), _styles(), strict=False):
+    for (name, spreads), (colour, _) in zip(lines.items(), _styles(), strict=False):
         known = [(n, s.mean, s.deviation) for n, s in spreads.items() if s and s.deviation]
         outline = [(n, mean + gap) for n, mean, gap in known]
         outline += [(n, mean - gap) for n, mean, gap in reversed(known)]
@@ -106,6 +114,7 @@ def spread_chart(lines: Mapping[str, Mapping[int, Spread | None]], style: str) -
             opacity=0.2,
             hoverinfo="skip",
             showlegend=False,
+            legendgroup=label(name),  # so that hiding the line hides its band
         )
     return figure
 
@@ -114,7 +123,7 @@ def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
     """The axis runs from 0 to 1, so that noise looks small. An old log has no `bounds`."""
     figure.update_yaxes(range=[0, 1], showgrid=not bounds)
     figure.layout.height += 50
-    names = ("none" if band is Band.IID else str(band) for band in Band)
+    names = (band.split_name for band in Band)
     return (
         _shaded(figure, zip(names, pairwise([0, *bounds, 1]), strict=False)) if bounds else figure
     )
@@ -123,8 +132,9 @@ def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
 def with_drift_bands(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
     figure.update_layout(height=320, hovermode="x unified", showlegend=True)
     ticks = [0, *thresholds, 1]
+    figure.update_yaxes(title_text="NMI")
     figure.update_yaxes(range=[0, 1.02], tickvals=ticks, hoverformat=".2f", showgrid=False)
-    return _shaded(figure, zip(LIKENESS.values(), pairwise([1, *thresholds, 0]), strict=True))
+    return _shaded(figure, zip(Band, pairwise([1, *thresholds, 0]), strict=True))
 
 
 def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]]) -> go.Figure:
@@ -220,6 +230,7 @@ def _add_line(
 ) -> None:
     figure.add_scatter(
         name=name,
+        legendgroup=name,
         x=series[0],
         y=series[1],
         mode="lines+markers",

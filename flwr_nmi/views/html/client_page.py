@@ -8,11 +8,17 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.causes import advice
-from flwr_nmi.records.reports import Alert, RoundReport
+from flwr_nmi.records.reports import Alert, AlertKind, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, own_figures
-from flwr_nmi.views.html.charts import Series, series_chart
+from flwr_nmi.views.clients import (
+    STORY_SIGNALS,
+    ClientHistory,
+    Event,
+    evaluation_series,
+    own_figures,
+    serving_text,
+)
+from flwr_nmi.views.html.charts import Series, mark_events, series_chart
 from flwr_nmi.views.html.elements import banner, card, chart, note
 from flwr_nmi.views.markup import tag, wrap
 from flwr_nmi.views.phrases import TERMS, show_time
@@ -32,6 +38,7 @@ _PEERS = (
     "The peers' line is the mean of the middle half of the other clients, in rounds with at least "
     f"{FEWEST_PEERS} of them."
 )
+_NOTHING_TO_DO = "None is needed. If the model disappoints there, tell whoever runs the server."
 _TOO_FEW = "The other clients are too few to sum up without giving one away, so they are not shown."
 
 
@@ -45,7 +52,7 @@ def client_sections(log: Log, history: ClientHistory) -> Iterator[str]:
     mix_note, mix = label_mix(log, history)
     has_peers = len(last.clients) > FEWEST_PEERS  # a mix is estimated against theirs
     yield from _listed("It seems to label", confusions(history, log.class_names))
-    yield from _listed("Its own figures", own_figures(history))
+    yield from _listed("Its own figures", own_figures(history)[bool(serving_text(history)) :])
     yield from _listed("Alerts and other events", [*map(_event, history.events)])
     yield from _listed("Missed rounds", [*missed])
     shares = [f"{name} {share:.0%}" for name, share in mix[:_MOST_CLASSES] if has_peers]
@@ -54,16 +61,21 @@ def client_sections(log: Log, history: ClientHistory) -> Iterator[str]:
 
 
 def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
-    if concern := about_a_client(history):
-        problem = history.problems[0]
+    concern, problem = about_a_client(history), next(iter(history.problems), None)
+    is_badly_served = problem and problem.kind is AlertKind.CLIENT_UNDERSERVED
+    if concern and problem and not is_badly_served:
         text = concern.text if problem.status else _without_peers(problem.alert, problem.since)
-        yield Answer("What is wrong", text, None, concern.advice)
-    for cause, since in log.rounds[-1].run_faults.items():
-        yield Answer(
-            "The whole run is at fault", f"{cause}, since round {since}", None, advice(cause)
-        )
+        yield Answer("What is wrong" if problem.confirmed else "What is unusual", text)
+    if served := serving_text(history):
+        is_worst = history.name in log.rounds[-1].served_worst
+        since = f" since round {problem.since}" if problem and is_badly_served else ""
+        served += f". That is far worse than at most clients{since}" * bool(is_worst or since)
+        yield Answer("How well the model serves it", served)
+    for cause, since_round in log.rounds[-1].run_faults.items():
+        yield Answer("The whole run is at fault", f"{cause}, since round {since_round}")
     model = about_the_model(log.rounds)
     yield Answer("The global model", model.text, model.term)
+    yield Answer("Next step", (concern and concern.advice) or _NOTHING_TO_DO)
 
 
 def _event(event: Event) -> str:
@@ -84,6 +96,11 @@ def _listed(title: str, lines: Sequence[str]) -> Iterator[str]:
 
 
 def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> Iterator[str]:
+    if found := evaluation_series(history):
+        metric, series = show_name(found[0]), ([n for n, _ in found[1]], [v for _, v in found[1]])
+        figure = series_chart({show_name(history.name): series}, ".2f", metric)
+        yield tag("h2", f"The model's {metric} on its own data")
+        yield chart(mark_events(figure, history.events))
     has_peers = False
     for signal in STORY_SIGNALS:
         own = [getattr(score, signal.name) for _, score in history.turns]
@@ -99,7 +116,8 @@ def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> Iterator[
         if any(value is not None for value in peers):
             lines["its peers"], has_peers = ([report.round for report in rounds], peers), True
         title = signal.title[:1].upper() + signal.title[1:]
-        yield tag("h2", title) + note(signal.title) + chart(series_chart(lines, ".3g"))
+        figure = mark_events(series_chart(lines, ".3g", signal.title), history.events)
+        yield tag("h2", title) + note(signal.title) + chart(figure)
     yield tag("p", _PEERS if has_peers else _TOO_FEW, "note")
 
 

@@ -6,6 +6,7 @@ import plotly.graph_objects as go
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.runtime.text import sentence
 from flwr_nmi.views.clients import ClientHistory, client_histories
 from flwr_nmi.views.experiments import (
     Groups,
@@ -15,19 +16,20 @@ from flwr_nmi.views.experiments import (
     differences,
     experiment_of,
     group_runs,
+    leader,
     run_names,
     text_table,
 )
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.elements import chart, note
-from flwr_nmi.views.html.sections import lowest_nmi, run_sections
+from flwr_nmi.views.html.sections import NMI_TITLE, lowest_nmi, run_sections
 from flwr_nmi.views.markup import draw, tag, wrap
 from flwr_nmi.views.phrases import Measure, quality_measure, skew_text, what_it_lacks
 from flwr_nmi.views.tables import Table
 from flwr_nmi.views.verdict import about_the_clients, about_the_model, give_verdict
 
 _NOT_A_RANKING = (
-    "Lower drift is not better: clients that barely learn drift least. Judge the runs by their "
+    "A higher NMI is not better: clients that barely learn score highest. Judge the runs by their "
     "accuracy."
 )
 _OTHER_REFERENCE = (
@@ -47,6 +49,7 @@ def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
     if by:
         groups = group_runs(logs, by)
         header, *rows = text_table(groups, by)
+        yield from (tag("p", text, "text") for text in leader(groups))
         yield draw(Table("", header, rows), "stacked labelled")
         yield tag(
             "p", "Means and bands show the mean ± one standard deviation over the runs.", "note"
@@ -80,19 +83,19 @@ def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[str]:
     measures = [measure for log in logs if (measure := quality_measure(log.rounds))]
     for term in dict.fromkeys(measure.term for measure in measures):
         measure = Measure(term, is_of_part=any(measure.is_of_part for measure in measures))
-        if figure := _lines(groups, measure.of, measure.style):
-            yield from (tag("h3", measure.title.capitalize()), note(term), chart(figure))
-    if figure := _lines(groups, lambda report: report.skew, ".2f"):
+        if figure := _lines(groups, measure.of, measure.style, term):
+            yield from (tag("h3", sentence(measure.title)[:-1]), note(term), chart(figure))
+    if figure := _lines(groups, lambda report: report.skew, ".2f", "label skew"):
         bounds = {r.skew_bounds for log in logs for r in log.rounds[-1:] if r.skew_bounds}
         figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
         yield from (tag("h3", "Label skew"), note("label skew"), chart(figure))
-    if figure := _lines(groups, lambda report: report.nmi, ".2f"):
+    if figure := _lines(groups, lambda report: report.nmi, ".2f", "NMI"):
         is_mixed = len({experiment_of(log)["quarantine"] for log in logs}) > 1
-        yield from (tag("h3", "Drift"), tag("p", _NOT_A_RANKING + _OTHER_REFERENCE * is_mixed))
-        yield note("drift", "NMI") + chart(charts.with_drift_bands(figure, logs[0].thresholds))
+        yield from (tag("h3", NMI_TITLE), tag("p", _NOT_A_RANKING + _OTHER_REFERENCE * is_mixed))
+        yield note("NMI", "drift band") + chart(charts.with_drift_bands(figure, logs[0].thresholds))
 
 
-def _lines(groups: Groups, figure: Figure, style: str) -> go.Figure | None:
+def _lines(groups: Groups, figure: Figure, style: str, what: str) -> go.Figure | None:
     lines = {}
     for key, logs in groups.items():
         by_run = [{report.round: figure(report) for report in log.rounds} for log in logs]
@@ -100,4 +103,4 @@ def _lines(groups: Groups, figure: Figure, style: str) -> go.Figure | None:
         spreads = {number: Spread.of([run.get(number) for run in by_run]) for number in numbers}
         if any(spreads.values()):
             lines[", ".join(key)] = spreads
-    return charts.spread_chart(lines, style) if lines else None
+    return charts.spread_chart(lines, style, what) if lines else None

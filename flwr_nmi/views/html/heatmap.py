@@ -88,7 +88,7 @@ def heat_map(
         range=[len(histories) - 0.5, -0.5],
         showticklabels=named,
         ticks="",
-        title=None if named else f"{len(histories):,} clients",
+        title="client" if named else f"{len(histories):,} clients",
         automargin=True,
         showgrid=False,
         ticklabelstandoff=6,

@@ -55,7 +55,7 @@ const COLUMNS = [
   { title: "label skew", key: (c) => c.skew, cell: (c) => c.skewText },
   { title: "group", key: (c) => c.group, cell: (c) => c.group ?? "-", className: "wide" },
   { title: "alerts", key: (c) => c.alerts.length, cell: (c) => c.alerts.length, className: "wide" },
-  { title: "turns", key: (c) => c.count, cell: (c) => c.count, className: "wide" },
+  { title: "rounds", key: (c) => c.count, cell: (c) => c.count, className: "wide" },
   { title: "last round", key: (c) => c.last, cell: (c) => c.last, className: "wide" },
 ];
 const naturally = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -70,10 +70,16 @@ function sorted(clients, column, direction) {
 
 const wordsIn = (text) => text.toLowerCase().split(/[\s\-_.:/]+/).filter(Boolean);
 
+// "group 2" finds that group's members, whatever digits their names hold.
+function matches(client, words) {
+  if (words[0] === "group" && client.group) return words.length === 1 || words[1] === `${client.group}`;
+  return words.every((word) => `${client.name} ${client.fullName} ${client.state}`.toLowerCase().includes(word));
+}
+
 // Returns functions that give and take the table's search, order and place.
 function buildTable(holder, clients) {
   const columns = COLUMNS.filter((column) => clients.some((client) => column.key(client) != null));
-  const search = element("input", { type: "search", placeholder: "Search by name, state or cause", ariaLabel: "Search clients" });
+  const search = element("input", { type: "search", placeholder: "Search by name, state, cause or group", ariaLabel: "Search clients" });
   const count = element("span", { className: "note", role: "status" });
   const more = element("button", { className: "link" }, "Show more");
   const body = element("tbody");
@@ -90,9 +96,11 @@ function buildTable(holder, clients) {
   function show(changes, top = 0) {
     view = { ...view, ...changes };
     const words = wordsIn(search.value);
-    const found = clients.filter((c) => words.every((word) => `${c.name} ${c.fullName} ${c.state}`.toLowerCase().includes(word)));
+    const found = clients.filter((client) => matches(client, words));
     const by = columns.find((column) => column.title === view.by);
-    body.replaceChildren(...sorted(found, by, view.direction).slice(0, view.limit).map((c) => (c.row ??= rowOf(c))));
+    const isExact = (client) => [client.name, client.fullName].some((name) => `${wordsIn(name)}` === `${words}`);
+    const rows = sorted(found, by, view.direction).toSorted((a, b) => isExact(b) - isExact(a));
+    body.replaceChildren(...rows.slice(0, view.limit).map((c) => (c.row ??= rowOf(c))));
     heads.forEach((head, index) => (head.ariaSort = columns[index] !== by ? "none" : view.direction > 0 ? "ascending" : "descending"));
     count.textContent = `${found.length.toLocaleString()} of ${clients.length.toLocaleString()} clients. Choose one to see its story.`;
     more.hidden = found.length <= view.limit;
@@ -105,10 +113,13 @@ function buildTable(holder, clients) {
   holder.append(search, count, scroller);
   show({});
   return {
-    save: () => ({ view, search: search.value, top: scroller.scrollTop }),
+    save: () => ({ view, search: search.value, top: scroller.scrollTop, caret: document.activeElement === search ? search.selectionStart : null }),
     restore: (saved) => {
       search.value = saved.search;
       show(saved.view, saved.top);
+      if (saved.caret == null) return;
+      search.focus({ preventScroll: true });
+      search.setSelectionRange(saved.caret, saved.caret);
     },
   };
 }
@@ -120,7 +131,7 @@ function turnsOf(client, run) {
   return (column) => Array.from({ length: client.count }, (_, row) => numbers[row * width + column]);
 }
 
-function drawSignal(holder, client, rounds, values, peers) {
+function drawSignal({ holder, title, values, peers }, client, rounds) {
   const [x, low, middle, high] = [0, 1, 2, 3].map((index) => peers.map((row) => row[index]));
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip", showlegend: false };
   const alerted = client.alerts.map((round) => values[rounds.lastIndexOf(round)]);
@@ -142,7 +153,7 @@ function drawSignal(holder, client, rounds, values, peers) {
     hoverlabel: { bgcolor: "#23272e", font: { color: "#fff" } },
     legend: { orientation: "h", y: 1, yanchor: "bottom", traceorder: "normal" },
     xaxis: { title: { text: "round" }, showgrid: false, zeroline: false, dtick: x.at(-1) - x[0] < 8 ? 1 : undefined },
-    yaxis: { gridcolor: "rgba(138, 143, 152, 0.25)", zeroline: false, hoverformat: ".3g" },
+    yaxis: { title: { text: title, standoff: 6 }, automargin: true, gridcolor: "rgba(138, 143, 152, 0.25)", zeroline: false, hoverformat: ".3g" },
   };
   Plotly.newPlot(holder, data, layout, CHART_OPTIONS);
 }
@@ -188,14 +199,20 @@ function openStory(client, run) {
   );
   dialog.showModal();
   dialog.scrollTop = 0;
-  for (const { holder, values, peers } of signals) drawSignal(holder, client, column(0), values, peers);
+  for (const signal of signals) drawSignal(signal, client, column(0));
 }
 
 // A watched report is rewritten after each round. A page from a file may not fetch that file, but
 // it may run a script beside it, which says whether the report has changed.
 function watch(address, ours) {
   const folds = () => [...document.querySelectorAll("main details")];
-  const titles = () => folds().map((fold) => fold.firstChild.textContent.replace(/\d+/g, ""));
+  const withoutNumbers = (node) => node.textContent.replace(/\d+/g, "");
+  const titles = () => folds().map((fold) => withoutNumbers(fold.firstChild));
+  const headings = () => [...document.querySelectorAll("main :is(h2, h3)")].filter((each) => each.offsetParent);
+  const status = element("p", { className: "updated note", role: "status" });
+  const loaded = `Updated at ${new Date(document.lastModified).toLocaleTimeString()}.`;
+  status.textContent = loaded;
+  document.body.append(status);
   const saved = history.state?.place;
   if (saved) {
     const open = [...saved.open];
@@ -205,20 +222,26 @@ function watch(address, ours) {
     });
     drawVisibleCharts();
     saved.tables.forEach((table, index) => runs[index]?.table.restore(table));
-    scrollTo(0, saved.top);
+    // New cards above the reader move everything down, so the place is kept by a heading.
+    const anchor = headings().filter((each) => withoutNumbers(each) === saved.anchor?.title)[saved.anchor?.index];
+    scrollTo(0, anchor && saved.top ? scrollY + anchor.getBoundingClientRect().top - saved.anchor.top : saved.top);
     dialog.scrollTop = saved.storyTop;
   }
   window.reportIs = (stamp) => {
     if (stamp === ours) return;
     const open = titles().map((title, index) => [title, folds()[index].open]);
-    const place = { open, tables: runs.map((run) => run.table.save()), top: scrollY, storyTop: dialog.scrollTop };
+    const heading = headings().findLast((each) => each.getBoundingClientRect().top < innerHeight / 2);
+    const alike = heading && headings().filter((each) => withoutNumbers(each) === withoutNumbers(heading));
+    const anchor = heading && { title: withoutNumbers(heading), index: alike.indexOf(heading), top: heading.getBoundingClientRect().top };
+    const place = { anchor, open, tables: runs.map((run) => run.table.save()), top: scrollY, storyTop: dialog.scrollTop };
     history.scrollRestoration = "manual";
     history.replaceState({ ...history.state, place }, "");
     location.reload();
   };
   const ask = () => {
     const script = element("script", { src: `${address}?${Date.now()}` });
-    script.onload = () => {
+    script.onload = script.onerror = ({ type }) => {
+      status.textContent = type === "error" ? `${loaded} The report cannot be reached; trying again.` : loaded;
       script.remove();
       setTimeout(ask, WATCH_MILLISECONDS);
     };

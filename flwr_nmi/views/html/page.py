@@ -57,7 +57,7 @@ def _body(logs: Sequence[Log], by: Sequence[str], client: str | None) -> tuple[s
     histories = client_histories(log.rounds)
     if client is not None:
         history = find_client(histories, client)
-        return f"Report for {show_name(history.name)}", client_sections(log, history)
+        return f"Report for {show_name(history.name)} · Run {name}", client_sections(log, history)
     tags = (
         str(value) if key == "strategy" else f"{key} {value}" for key, value in log.tags.items()
     )

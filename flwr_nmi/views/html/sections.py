@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import WITHHELD
+from flwr_nmi.records.reports import WITHHELD, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, events_of, own_figures
 from flwr_nmi.views.experiments import experiment_of, scoring_of, show_setting
@@ -27,10 +27,11 @@ from flwr_nmi.views.html.elements import (
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
 from flwr_nmi.views.markup import NODE_ID, draw, html_table, short_ids, tag, wrap
 from flwr_nmi.views.phrases import evidence_text, explain, quality_measure, state_text
-from flwr_nmi.views.tables import figures_table, latest_with_layers
+from flwr_nmi.views.tables import Table, classes_table, figures_table, latest_with_layers
 from flwr_nmi.views.verdict import (
     Answer,
     about_a_client,
+    about_run_faults,
     about_the_run,
     confusions,
     give_verdict,
@@ -39,6 +40,8 @@ from flwr_nmi.views.verdict import (
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
 _FIGURE_COLUMNS = 8
+NMI_TITLE = "NMI between the clients' models and the global one"
+_TREND_ROUNDS = 6
 _USUAL_FLOOR = 0.6
 _MARKS = (
     '<span><i class="unscored">&times;</i>not measured</span><span><i></i>not sampled</span>'
@@ -68,25 +71,58 @@ def run_sections(
     if log.rounds:
         events, answers = events_of(log.rounds), about_the_run(log.rounds)
         yield tag("p", f"Run: {state_text(log.rounds[-1])}.", "note")
-        yield from _concerns(histories, heading)
-        shown = (answer for answer in answers if answer.term != "groups")
-        yield wrap("div", map(card, shown), "answers")
+        yield wrap("div", _key_figures(log.rounds), "figures")
+        yield from _concerns(log.rounds[-1], histories, heading)
         yield from _groups(log, answers, heading)
-        yield from _own_figures(log, heading)
+        yield wrap(
+            "div", (card(answer) for answer in answers if answer.term != "groups"), "answers"
+        )
         yield from _charts(log, histories, events, heading)
+        yield from _table(classes_table(log.rounds[-1], log.class_names), heading)
+        yield from _table(figures_table(log.rounds, _FIGURE_COLUMNS, _MOST_LISTED), heading)
         yield from _clients(name, log, histories, heading, floor)
         yield from _peers(log, heading, floor)
         yield from _events(events, {history.name for history in histories}, heading)
     yield _settings(log)
 
 
-def _concerns(histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
-    cards = [card(concern) for concern in map(about_a_client, histories[:_MOST_LISTED]) if concern]
-    if cards:
-        yield tag(heading, "Who needs attention")
-        yield wrap("div", cards[:_OPEN_CONCERNS], "concerns")
-    if rest := cards[_OPEN_CONCERNS:]:
-        yield folded(plural(len(rest), "more client"), wrap("div", rest, "concerns"))
+def _key_figures(rounds: Sequence[RoundReport]) -> Iterator[str]:
+    """Each is large, with where it stood a few rounds before."""
+    figures: dict[str, Callable[[RoundReport], str | None]] = {
+        **({measure.title: measure.show} if (measure := quality_measure(rounds)) else {}),
+        "NMI": lambda r: None if r.nmi is None else show_nmi(r.nmi),
+        "label skew": lambda r: None if r.skew is None else f"{r.skew:.2f}",
+        "clients scored": lambda r: str(r.counts.get(Status.OK, 0)),
+    }
+    for title, show in figures.items():
+        if known := [(r.round, text) for r in rounds[-_TREND_ROUNDS:] if (text := show(r))]:
+            (then, before), (number, now) = known[0], known[-1]
+            arrow = "▲ up from" if float(now) > float(before) else "▼ down from"
+            trend = f"as in round {then}" if now == before else f"{arrow} {before} in round {then}"
+            is_single = len(known) == 1
+            parts = (
+                tag("span", title, "topic"),
+                tag("strong", now),
+                tag("span", f"in round {number}" if is_single else trend, "note"),
+            )
+            yield wrap("div", parts, "card")
+
+
+def _concerns(last: RoundReport, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
+    """The confirmed problems, and then the suspected ones."""
+    answers = [
+        *about_run_faults(last),
+        *filter(None, map(about_a_client, histories[:_MOST_LISTED])),
+    ]
+    for title, style, is_suspected in (
+        ("What needs attention", "concerns", False),
+        ("Being watched", "concerns suspected", True),
+    ):
+        cards = [card(a) for a in answers if (a.term == "suspected") is is_suspected]
+        if cards:
+            yield tag(heading, title) + wrap("div", cards[:_OPEN_CONCERNS], style)
+        if rest := cards[_OPEN_CONCERNS:]:
+            yield folded(plural(len(rest), "more client"), wrap("div", rest, style))
 
 
 def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
@@ -108,13 +144,10 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
     yield tag("p", f"Try: {answer.advice}")
 
 
-def _own_figures(log: Log, heading: str) -> Iterator[str]:
-    if clients := figures_table(log.rounds, _FIGURE_COLUMNS, _MOST_LISTED):
-        yield tag(heading, clients.title)
-        yield wrap("div", [draw(clients)], "scroller clients")
-        yield tag(
-            "p", "As the clients reported them, the worst first. Nothing checks them.", "note"
-        )
+def _table(table: Table | None, heading: str) -> Iterator[str]:
+    if table and table.rows:
+        yield tag(heading, table.title) + note(*table.terms)
+        yield wrap("div", [draw(table)], "scroller")
 
 
 def _charts(
@@ -123,23 +156,25 @@ def _charts(
     rounds, numbers = log.rounds, [report.round for report in log.rounds]
     if measure := quality_measure(rounds):
         line = {measure.term: (numbers, [measure.of(report) for report in rounds])}
-        figure = charts.mark_events(charts.series_chart(line, measure.style), events)
-        yield from (tag(heading, measure.title.capitalize()), note(measure.term), chart(figure))
+        figure = charts.mark_events(charts.series_chart(line, measure.style, measure.term), events)
+        yield from (tag(heading, sentence(measure.title)[:-1]), note(measure.term), chart(figure))
     if any(report.skew is not None for report in rounds):
-        figure = charts.series_chart({"label skew": (numbers, [r.skew for r in rounds])}, ".2f")
+        figure = charts.series_chart(
+            {"label skew": (numbers, [r.skew for r in rounds])}, ".2f", "label skew"
+        )
         bounds = next((r.skew_bounds for r in reversed(rounds) if r.skew_bounds), ())
         figure = charts.mark_events(charts.with_skew_bands(figure, bounds), events)
         yield from (tag(heading, "Label skew"), note("label skew"), chart(figure))
-    yield from (tag(heading, "Drift"), note("drift", "NMI"))
+    yield from (tag(heading, NMI_TITLE), note("NMI", "drift band"))
     yield chart(charts.mark_events(charts.rounds_chart(rounds, histories, log.thresholds), events))
     if latest := latest_with_layers(rounds):
-        yield tag(heading, f"Drift by layer, in round {latest.round}")
+        yield tag(heading, f"NMI by layer, in round {latest.round}")
         yield tag("p", "The thick line is the mean NMI, and each thin one a client's.", "note")
         yield chart(charts.depth_chart(latest, log.thresholds))
         lines = {
             n: (numbers, [(r.layers or {}).get(n) for r in rounds]) for n in latest.layers or ()
         }
-        figure = charts.with_drift_bands(charts.series_chart(lines, ".2f"), log.thresholds)
+        figure = charts.with_drift_bands(charts.series_chart(lines, ".2f", "NMI"), log.thresholds)
         yield from (tag(heading, "NMI by layer and round"), chart(figure))
 
 
