@@ -6,6 +6,7 @@ from benchmarks.tables import machine
 from benchmarks.validation.apps.run_tables import run_fault_tables
 from benchmarks.validation.apps.site_tables import site_fault_tables
 from benchmarks.validation.apps.split_tables import split_tables
+from benchmarks.validation.apps.stand_in_tables import stand_in_tables
 from benchmarks.validation.apps.statement_tables import statement_tables
 from benchmarks.validation.apps.task_tables import task_tables
 from benchmarks.validation.group_tables import group_tables
@@ -21,6 +22,7 @@ _TOPICS = {
     "site-faults": site_fault_tables,
     "run-faults": run_fault_tables,
     "tasks": task_tables,
+    "stand-in": stand_in_tables,
     "noise": noise_tables,
 }
 

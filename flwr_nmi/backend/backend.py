@@ -221,6 +221,7 @@ class Backend:
         is_default = not (options.layers or options.embed_fn)
         self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)
+        self.is_stand_in = settings.stand_in
         self.truth = None if settings.stand_in else read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 

@@ -140,7 +140,9 @@ GROUPS: Finding[GroupMemory] = Finding(
     "groups",
     "look for groups",
     GroupMemory,
-    lambda memory, now, report: find_groups(memory, report, now.profiles),
+    lambda memory, now, report: (
+        (memory, report) if now.settings.stand_in else find_groups(memory, report, now.profiles)
+    ),
 )
 
 

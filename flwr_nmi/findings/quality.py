@@ -67,7 +67,7 @@ def judge_model(
     if grade:
         start = None if memory.peak else backend.grade(now.start.output)
         return judge_by_labels(memory, now.tracker, report, grade, start)
-    if isinstance(outputs := backend.read(output), Predictions):
+    if isinstance(outputs := backend.read(output), Predictions) and not backend.is_stand_in:
         return judge_by_answers(memory, now.tracker, report, outputs)
     return memory, report, []
 

@@ -170,7 +170,7 @@ class Reference:
             profile = self.profiler(outputs.client)
             pairs = self._pair_grader(outputs.client) if self._pair_grader else None
         local_layer = self._backend.find_local_layer(client.weights.sent, self._received)
-        harm = None if local_layer else self._harm(client, outputs)
+        harm = None if local_layer or self._backend.is_stand_in else self._harm(client, outputs)
         signals = Comparison(embeddings, update, outputs, profile, harm).signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))

@@ -101,7 +101,8 @@ def skew_text(report: RoundReport, with_reason: bool = True) -> str:
     band, reason = report.skew_band, printable(report.skew_reason or "")
     if band is None or report.skew is None:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
-    text = f"{report.skew:.2f}{' or more' * report.skew_is_lower_bound}, like a {band.split_name} split"
+    or_more = " or more" * report.skew_is_lower_bound
+    text = f"{report.skew:.2f}{or_more}, like a {band.split_name} split"
     return f"{text}; {reason}" if reason and with_reason else text
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from benchmarks.validation.apps.app import AppResult, RecordedApp, Variation, record_app
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
@@ -20,6 +22,7 @@ from benchmarks.validation.apps.site_faults import (
 )
 from benchmarks.validation.apps.sites import Consortium
 from benchmarks.validation.apps.splits import SPLITS, TINY
+from benchmarks.validation.corpora import CORPORA
 from benchmarks.validation.runner import Study, kept_in, run_all
 from benchmarks.validation.trials import FIRST_TUNING_SEED
 from flwr_nmi import DriftMonitor
@@ -76,6 +79,18 @@ def draw(
     ]
 
 
+def _noise(x: Tensor) -> Tensor:
+    shares = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
+    return torch.lerp(x.min(), x.max(), shares)
+
+
+def _enlarged_digits(x: Tensor) -> Tensor:
+    digits = CORPORA["digits"].load()[0][: len(x)].reshape(-1, 1, 8, 8)
+    enlarged: Tensor = nn.functional.interpolate(digits, x.shape[-2:], mode="bilinear")
+    return enlarged
+
+
+STAND_INS = {"noise": _noise, "digits": _enlarged_digits}
 MODES = ("labels", "no labels", "nmi_mod")
 Results = Mapping[AppTrial, AppResult]
 
@@ -92,10 +107,11 @@ def recorded(cache: Path, trial: AppTrial) -> RecordedApp:
 
 
 def replay(app: RecordedApp, mode: str) -> AppResult:
-    """With public "labels", with "no labels", or with clients that score themselves: "nmi_mod"."""
-    monitor = DriftMonitor(
-        app.model, app.public[0] if mode == "no labels" else app.public, strict=True
-    )
+    """With public "labels" or "no labels", through "nmi_mod", or with one of the `STAND_INS`."""
+    public: Any = app.public[0] if mode == "no labels" else app.public
+    if mode in STAND_INS:
+        public = STAND_INS[mode](app.public[0])
+    monitor = DriftMonitor(app.model, public, stand_in=mode in STAND_INS, strict=True)
     for arguments in map(dict[str, Any], app.rounds):
         evaluations, start = arguments.pop("evaluations"), arguments["previous_weights"]
         if mode == "nmi_mod":

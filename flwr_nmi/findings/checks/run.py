@@ -44,6 +44,7 @@ _UNSEEN = (
     "whether the model learns at all is not checked, as that takes public labels for the whole "
     "model, or an accuracy or a loss from the clients"
 )
+_STAND_IN = "harm, damage and groups cannot be checked with stand-in data"
 _WEIGHT_CHECKS = "aggregation, wrong-start, identical-replies and growing weights"
 
 
@@ -72,6 +73,7 @@ def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Obse
         memory = replace(memory, rescaling=public_data.try_other_scales(run))
         run = replace(run, rescaling=memory.rescaling)
     unchecked = [_why_unchecked(now), _UNSEEN if report.is_measured and not standing else None]
+    unchecked.append(_STAND_IN if now.settings.stand_in else None)
     report = replace(report, unchecked="; ".join(filter(None, unchecked)) or None)
     if {score.update_norm for score in report.clients.values() if score.is_measured} == {0}:
         report = replace(report, unjudged=report.unjudged or "no client changed the model")

@@ -180,6 +180,8 @@ def _find(
     )
     if cause:  # extreme skew can itself keep a model from learning, so the estimate stays
         return memory, replace(report, skew_reason=doubt)
+    if now.settings.stand_in:
+        report = _doubted(report, "it is read from stand-in data, and may be a band off")
     return memory, _with_doubt(report, now.scorer.backend.classes)
 
 
@@ -201,6 +203,10 @@ def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
         )
     else:
         return report
+    return _doubted(report, doubt)
+
+
+def _doubted(report: RoundReport, doubt: str) -> RoundReport:
     return replace(report, skew_reason="; ".join(filter(None, (report.skew_reason, doubt))))
 
 
