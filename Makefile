@@ -37,7 +37,7 @@ test-frameworks: .venv/frameworks.done
 	$(PYTEST) tests/frameworks/*.py
 
 benchmarks: .venv/benchmarks.done
-	for name in speed scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in speed background scaling overheads metrics views example; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 validation: .venv/benchmarks.done
 	$(BIN)/python -m benchmarks.validation
