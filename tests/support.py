@@ -167,3 +167,8 @@ def is_within(old, new):
     if isinstance(old, list):
         return len(old) == len(new) and all(map(is_within, old, new))
     return old == new
+
+
+def without_harm(score):
+    """It is the one signal that the public labels change."""
+    return replace(score, harm=None)

@@ -1,15 +1,16 @@
 """What a client sent: its serialized weights, or why there are none, in words."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from io import BytesIO
 from typing import Any
 
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, RecordDict
 from flwr.common import Parameters
+from numpy.typing import NDArray
 
 from flwr_nmi.backend.payloads.reader import is_numbered
 from flwr_nmi.records.reports import ClientScore, Status
@@ -26,6 +27,10 @@ _UNAVAILABLE = re.compile(
     r"|Reply message objects are unavailable)[^)]*)"
 )
 _READ_CHARACTERS = 20_000
+_NPY_HEADER = re.compile(
+    rb"(?s:.{10}|.{12})\{'descr': '(?P<type>[^']+)', 'fortran_order': (?P<fortran>True|False), "
+    rb"'shape': \((?P<shape>[\d, ]{0,400})\), \} *\n"
+)
 
 
 class Payload(Mapping[str, Any]):
@@ -46,7 +51,7 @@ class Payload(Mapping[str, Any]):
             if self._decode_other is None:
                 raise ValueError("an array is not in NumPy's format")
             return self._decode_other(data)
-        array = np.lib.format.read_array(BytesIO(data), allow_pickle=False)
+        array = _decode(data)
         return array if self._is_list else torch.from_numpy(array)
 
     def __iter__(self) -> Iterator[str]:
@@ -54,6 +59,18 @@ class Payload(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.raw)
+
+
+def _decode(data: bytes) -> NDArray[Any]:
+    """As `np.load`, which reads the header with `ast`. Python 3.11 cannot do that on two threads.
+
+    The one that raises SystemError may be the app's, as Flower decodes arrays meanwhile.
+    """
+    if (header := _NPY_HEADER.match(data)) is None:
+        raise ValueError("an array has a header that NumPy would not write for plain numbers")
+    shape = [int(size) for size in re.findall(rb"\d+", header["shape"])]
+    values = np.frombuffer(data, header["type"].decode(), math.prod(shape), header.end())
+    return values.reshape(shape, order="F" if header["fortran"] == b"True" else "C").copy()
 
 
 def from_record(record: ArrayRecord) -> Payload:

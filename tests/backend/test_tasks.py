@@ -174,14 +174,20 @@ FEDERATIONS = {  # the model, its samples, its loss, the fault, and the monitor'
 }
 
 
-@pytest.mark.parametrize("name", FEDERATIONS)
-def test_a_faulty_client_is_named(name):
+CONFIRMED_BY_LABELS = ["classification", "multilabel", "regression", "segmentation"]
+
+
+@pytest.mark.parametrize(
+    ("name", "labelled"),
+    [*((name, False) for name in FEDERATIONS), *((name, True) for name in CONFIRMED_BY_LABELS)],
+)
+def test_a_faulty_client_is_suspected_and_labels_confirm_it(name, labelled):
     build, samples, loss, spoil, options = FEDERATIONS[name]
     model, (x, y) = build(), samples()
     if isinstance(options, str):
         monitor = recipe(options, model=model, public_data=x[:200], shape=(64,))["monitor"]
     else:
-        monitor = DriftMonitor(model, x[:200], **options)
+        monitor = DriftMonitor(model, (x[:200], y[:200]) if labelled else x[:200], **options)
     for number in range(1, 10):
         start, sent = weights(model), {}
         for client in range(5):
@@ -190,6 +196,8 @@ def test_a_faulty_client_is_named(name):
             sent[f"c{client}"] = train(copy.deepcopy(model), x[rows], labels, loss)
         model.load_state_dict(mean(sent.values()))
         monitor.observe(number, weights(model), sent, previous_weights=start)
-    assert monitor.history[6].health is Health.HEALTHY
+    misses_a_class = any(weak.is_missed for weak in monitor.history[6].weak_classes)
+    assert monitor.history[6].health is (Health.CANNOT_TELL if misses_a_class else Health.HEALTHY)
     assert all(score.output_shift > 0 for score in monitor.history[-1].clients.values())
-    assert {alert.client for report in monitor.history for alert in report.alerts} == {"c2"}
+    assert {problem.client for report in monitor.history for problem in report.problems} == {"c2"}
+    assert not labelled or "c2" in monitor.history[-1].ongoing

@@ -27,12 +27,12 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     alerts = [alert.message for report in reports for alert in report.alerts]
     assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
     assert reports[-1].quarantined == ("partition-2",)
-    assert "label skew: " in output
+    assert "label skew" in output.lower()
     assert "Public accuracy" in output
-    assert main(["show", str(tmp_path / "logs")]) == 0
+    assert main(["show", "--all", str(tmp_path / "logs")]) == 0
     table = capsys.readouterr().out.split("Each client's own figures")[1]
     for name, figures in reports[-1].evaluations.items():
-        assert re.search(rf"{name} +{figures['accuracy']:.3g} ", table)
+        assert re.search(rf"{name} +{figures['accuracy']:.2f} ", table)
     assert (len(reports[-1].evaluations), reports[-1].end.state) == (4, "finished")
 
 

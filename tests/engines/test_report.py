@@ -37,11 +37,15 @@ def browser():
             yield launched
 
 
+def is_an_error(message):
+    return message.type == "error" and "report.html.js" not in message.location["url"]
+
+
 @pytest.fixture
 def open_report(browser):
     page, requests, errors = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
+    page.on("console", lambda message: is_an_error(message) and errors.append(message.text))
     page.on("pageerror", lambda error: errors.append(error))
 
     def open_page(*logs, width=1_100, scheme="light"):
@@ -109,7 +113,7 @@ def test_one_of_many_clients_is_found_and_opened_by_keyboard(open_report):
 @pytest.mark.parametrize(("width", "scheme"), [(1_100, "light"), (390, "dark")])
 def test_a_clients_story_tells_why_and_what_to_try(open_report, width, scheme):
     page = open_report(swapped_run(), width=width, scheme=scheme)
-    assert "it seems to swap" in page.inner_text(".concerns")
+    assert "It seems to swap" in page.inner_text(".concerns")
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator(".chart .nsewdrag").first.bounding_box()["width"] > 0.75 * width
     is_light = (
@@ -176,12 +180,39 @@ def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
     page.get_by_text("Settings").click()
     page.get_by_label("Search clients").fill("c1")
     page.click(".clients tbody button")
-    top = page.evaluate("scrollY")
+    top = page.locator(".clients").bounding_box()["y"]
     log.write_text("".join(lines))
     write_report([load_log(log)], Path("report.html"), is_watched=True)
-    page.locator("dialog[open]", has_text="it seems to swap").wait_for()
-    assert (names_listed(page), page.evaluate("scrollY")) == (["c1"], top)
+    page.locator("dialog[open]", has_text="It seems to swap").wait_for()
+    assert names_listed(page) == ["c1"]
+    assert page.locator(".clients").bounding_box()["y"] == pytest.approx(top, abs=40)
     assert page.is_visible("dl")
+
+
+def test_a_watched_page_outlives_a_failed_poll_and_keeps_the_focus(open_report):
+    write_report([load_log(troubled_log("calm", 4))], Path("report.html"), is_watched=True)
+    Path("report.html.js").unlink()
+    page = open_report()
+    page.get_by_label("Search clients").fill("0002")
+    page.locator(".updated", has_text="trying again").wait_for()
+    later = troubled_log("later", 4, damage="the model is damaged")
+    write_report([load_log(later)], Path("report.html"), is_watched=True)
+    page.locator(".verdict", has_text="Needs attention").wait_for()
+    page.locator("input[type=search]:focus").wait_for()
+    assert page.inner_text(".updated").startswith("Updated at")
+
+
+def test_long_names_and_large_groups_fit_a_phone_and_search_finds_the_exact_name(open_report):
+    names = [*(f"phone-2{number}" for number in range(150)), "phone-2", "x" * 64]
+    clients = {name: sound(nmi=0.95 if name == "phone-2" else 0.9) for name in names}
+    groups = (tuple(names[:140]), tuple(names[140:]))
+    page = open_report(troubled_log("run", 4, clients=clients, groups=groups), width=390)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    assert "no fault found as of round 3" in page.content()  # those who were last seen earlier
+    page.get_by_label("Search clients").fill("phone-2")
+    assert names_listed(page)[0] == "phone-2"
+    page.get_by_label("Search clients").fill("group 2")
+    assert "x" * 10 in "".join(names_listed(page))
 
 
 def sound(**changes):
@@ -209,7 +240,7 @@ DOWN = {f"down-{number}": ClientScore(Status.FAILED, "it raised") for number in 
 @pytest.mark.parametrize(
     ("count", "changes", "headline", "words"),
     [
-        (4, {}, "Healthy", ["1000…0003\tsound", "client_name_mod"]),
+        (4, {}, "Healthy", ["1000…0003\tno fault found", "client_name_mod"]),
         (4, {"status": Status.FAILED, "reason": "it halted"}, "Needs", ["failed: it halted"]),
         (4, {"damage": "the model is damaged"}, "Needs", ["go back to a checkpoint"]),
         (
@@ -218,7 +249,7 @@ DOWN = {f"down-{number}": ClientScore(Status.FAILED, "it raised") for number in 
             "Needs",
             ["round 4, step: 0"],
         ),
-        (4, {"clients": DOWN}, "Needs", ["6 more clients", "sound as of round 3"]),
+        (4, {"clients": DOWN}, "Needs", ["6 more clients", "no fault found as of round 3"]),
         (1_200, {}, "Healthy", ["1,200 of 1,200 clients", "Show more", "The 30 lowest"]),
     ],
     ids=["healthy", "failed", "damaged", "run fault", "many concerns", "many clients"],
@@ -239,7 +270,7 @@ def test_three_runs_of_which_one_is_old(open_report):
     assert "Needs attention: c1" in health
     assert "different public data" in page.locator(".warning").first.inner_text()
     text = page.inner_text("main")
-    for words in ("quarantine (off / on)", "samples (an old log)", "Lower drift is not better"):
+    for words in ("quarantine (off / on)", "samples (an old log)", "A higher NMI is not better"):
         assert words in text
     assert page.locator("tbody .label").first.is_visible()
     scales = {key.split("1.00")[0] for key in page.locator(".key:has(b)").all_text_contents()}

@@ -33,7 +33,7 @@ def test_a_class_that_is_never_found_is_named_with_what_it_is_taken_for(capsys):
     model = trained(torch.where(Y == 8, 3, Y))
     report = steady(model, (PUBLIC, Y), class_names=list("abcdefghij"), log_dir="logs")
     assert (report.accuracy > 0.85, report.health) == (True, Health.CANNOT_TELL)
-    words = '"i" (recall 0% of 19 public samples, mostly taken for "d")'
+    words = '"i" (0% of its 19 public samples found, mostly taken for "d")'
     assert words in report.health_reason
     main(["check", "logs"])
     assert f"Weakest classes: {words}" in capsys.readouterr().out

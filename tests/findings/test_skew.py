@@ -83,12 +83,7 @@ def test_another_task_gets_a_reason():
     assert "the task is regression" in report.skew_reason
 
 
-def test_the_console_gives_the_skew_when_it_changes():
-    report = federate(digits(0.3), 4).history[-1]
-    report = replace(report, skew_band=Band.HIGH)
-    line = (
-        "  label skew: high (the clients' mixes of classes differ widely), "
-        "like a Dirichlet 0.3 split"
-    )
-    assert line in round_lines(report, replace(report, skew_band=Band.LOW))
-    assert line not in round_lines(report, report)
+def test_a_quiet_round_is_one_line_with_the_skew_as_a_number_and_a_split():
+    report = replace(federate(digits(0.3), 4).history[-1], skew=0.44, skew_band=Band.HIGH)
+    (line,) = round_lines(report, report)
+    assert line.endswith("over 8 clients. Label skew 0.44, like a Dirichlet 0.3 split.")

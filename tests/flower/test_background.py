@@ -6,6 +6,7 @@ import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from flwr.app import ArrayRecord
@@ -16,6 +17,7 @@ from threadpoolctl import threadpool_info
 
 from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, Quarantine, read_log
 from flwr_nmi.backend.running.passes import Embedder
+from flwr_nmi.flower.replies import from_record
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow, seed_all, start
 from tests.support import LABELS, PUBLIC, net, random_fingerprint, untimed
 
@@ -126,3 +128,15 @@ def test_a_wrapper_pickles_with_a_round_in_hand():
     strategy = LegacyNMIStrategy(LegacyFedAvg(), DriftMonitor(model, PUBLIC), background=True)
     run_workflow(strategy, ClientApp(client_fn=legacy_client_fn(model)), 1)
     assert len(pickle.loads(pickle.dumps(strategy)).monitor.history) == 1
+
+
+@pytest.mark.parametrize(
+    "array",
+    [np.arange(6.0).reshape(2, 3).T, np.array(7), np.zeros((0, 4), np.float16), np.ones(3, bool)],
+)
+def test_arrays_are_decoded_as_numpy_does_but_without_ast(array, monkeypatch):
+    payload = from_record(ArrayRecord([array]))
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.literal_eval")
+        (decoded,) = payload.values()
+    np.testing.assert_array_equal(decoded, array, strict=True)

@@ -40,7 +40,11 @@ def test_scores_reach_the_result_the_console_and_the_log(model, caplog):
     assert set(metrics) == {"train_loss", "nmi-mean", "nmi-min", "nmi-max", "nmi-std", "nmi-band"}
     assert (metrics["nmi-mean"], metrics["nmi-band"]) == (report.nmi, report.band.level)
     assert report.clients["partition-0"].num_examples == 100
-    for text in ("input of head", str(monitor.log_path), "NMI round 2", "lowest: partition-"):
+    for text in (
+        "input of head",
+        str(monitor.log_path),
+        f"NMI round 2: {report.nmi:.2f} ({report.band}) over 3 clients",
+    ):
         assert text in caplog.text
     assert read_log("runs/nmi") == monitor.history
 

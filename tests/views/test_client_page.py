@@ -7,10 +7,19 @@ from pathlib import Path
 
 import pytest
 
-from flwr_nmi import Alert, AlertKind, Cause, ClientScore, Evidence, RoundReport, Status
+from flwr_nmi import (
+    Alert,
+    AlertKind,
+    Cause,
+    ClientScore,
+    DriftMonitor,
+    Evidence,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.cli import main
 from flwr_nmi.log.writer import LogWriter
-from tests.support import as_from_an_old_log
+from tests.support import PUBLIC, as_from_an_old_log, net, observe, one_round
 
 VALUES = [0.1357, 0.2468, 0.4791, 0.8642, 0.9753]
 
@@ -44,5 +53,21 @@ def test_it_holds_nothing_of_any_other_client(peers):
     (chart,) = re.findall(r'application/json">(.*?)</script>', page)
     lines = {line["name"]: line["y"] for line in json.loads(chart)["data"]}
     middle = {"its peers": [pytest.approx(sum(VALUES[1:4]) / 3)]}
-    assert lines == {"ours": [0.55]} | (middle if peers == 5 else {})
+    assert lines == {"ours": [0.55], "alert": [0]} | (middle if peers == 5 else {})
     assert ("too few" in page) is (peers < 5)
+
+
+def test_a_badly_served_client_is_told_so_without_anothers_figure():
+    model = net()
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs")
+    played = one_round(model)
+    for number in range(1, 6):
+        observe(monitor, *played, number)
+        figures = {"c0": 0.26, "c1": 0.97, "c2": 0.98}
+        monitor.record_evaluations(number, {n: {"accuracy": v} for n, v in figures.items()})
+    assert main(["report", "logs", "--client", "c0", "-o", "client.html"]) == 0
+    page = Path("client.html").read_text()
+    text = re.sub(r"<script.*?</script>", "", page[page.index("<main>") :], flags=re.DOTALL)
+    for words in ("badly served since round", "accuracy is 0.26", "fine-tune the model"):
+        assert words in text
+    assert [words for words in ("no fault found", "0.97", "0.98") if words in text] == []

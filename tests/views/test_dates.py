@@ -58,9 +58,9 @@ def test_an_open_finding_has_its_round():
 def test_a_recovered_client_is_sound_and_one_that_was_never_judged_is_not():
     _, histories = run(9)
     assert {name: history.state for name, history in histories.items()} == {
-        "a": "sound, recovered in round 7",
-        "b": "not judged",
-        "c": "sound",
+        "a": "no fault found, recovered in round 7",
+        "b": "too early to tell",
+        "c": "no fault found",
     }
     assert (about_a_client(histories["a"]), confusions(histories["a"], [])) == (None, [])
 

@@ -77,8 +77,8 @@ def test_a_large_run_still_takes_few_lines(show):
         ([], {}, "No round has finished"),
         ([GOOD], {}, "Healthy: no alerts in 1 round"),
         ([GOOD], {"sensitivity": 0}, "alerts were off"),
-        ([replace(GOOD, nmi=0.3, band=Band.HIGH), GOOD], {}, "drift was high in round 1"),
-        ([replace(GOOD, calibrated_band=Band.EXTREME)], {}, "skew is extreme"),
+        ([replace(GOOD, nmi=0.3, band=Band.HIGH), GOOD], {}, "NMI was down to 0.30 in round 1"),
+        ([replace(GOOD, calibrated_band=Band.EXTREME)], {}, "skewed like a Dirichlet 0.1 split"),
         ([replace(GOOD, ongoing={WITHHELD: 1})], {}, "an unnamed client since round 1"),
         ([RoundReport(1, Status.NOT_MEASURABLE)], {}, "Cannot tell"),
         ([GOOD, *(RoundReport(n, Status.NON_FINITE) for n in (2, 3))], {}, "since round 2"),
@@ -107,8 +107,9 @@ def test_every_listed_client_that_was_not_scored_has_its_reason(show):
     clients = {f"c{i}": ClientScore(Status.INCOMPATIBLE, f"reason number {i}") for i in range(5)}
     log = LogWriter("broken", {"settings": {}, "data": {}})
     log.append(RoundReport(1, Status.INCOMPATIBLE, clients=clients))
-    text = show(log.path)
-    assert [text.count(f"reason number {i}") for i in range(5)] == [1] * 5
+    for options, listed in (((), 3), (("--all",), 5)):
+        text = show(log.path, *options)
+        assert [text.count(f"reason number {i}") for i in range(listed)] == [1] * listed
 
 
 def test_the_clients_that_the_headline_names_are_the_ones_explained():
@@ -126,6 +127,6 @@ def test_the_clients_that_the_headline_names_are_the_ones_explained():
 def test_drift_by_layer(show):
     monitor = DriftMonitor(net(), PUBLIC, layer=["body", "output"], log_dir="logs")
     report = observe(monitor, *one_round(net()))
-    rows = show("logs").split("Drift by layer, in round 1")[1]
+    rows = show("logs").split("NMI by layer, in round 1")[1]
     for layer, value in report.layers.items():
         assert re.search(rf"{layer} +{show_nmi(value)} +#+ ", rows)

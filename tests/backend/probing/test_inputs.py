@@ -19,7 +19,7 @@ from tests.backend.cases import (
     texts,
     variation,
 )
-from tests.support import Custom
+from tests.support import Custom, without_harm
 
 X, SIDE = torch.randn(2, 100, 8, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(100) * 7 % 4
@@ -164,7 +164,8 @@ def test_tables_and_tensor_subclasses():
         (frame, pd.Series(Y.numpy())),
         [{"image": row.as_subclass(Marked)} for row in X],
     ]
-    assert [scored(model, client, form) for form in forms] == [scored(model, client, X)] * 5
+    expected, *scores = (without_harm(scored(model, client, form)) for form in (X, *forms))
+    assert scores == [expected] * 5
     with pytest.raises(ValueError, match="columns are not numbers: city"):
         DriftMonitor(model, frame.assign(city="Oslo"))
 

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from flwr_nmi import DriftMonitor
 from flwr_nmi.backend.public_data.reading import read_public_data
-from tests.support import LABELS, PUBLIC, net, observe, one_round
+from tests.support import LABELS, PUBLIC, net, observe, one_round, without_harm
 
 PAIRS = TensorDataset(PUBLIC, LABELS[:200])
 DICTS = [{"img": x, "label": int(y), "id": f"row {y}"} for x, y in PAIRS]
@@ -41,8 +41,10 @@ class Augmented(Dataset):
 def test_every_form_of_the_same_data_gives_the_same_scores(data):
     model = net()
     played = one_round(model)
-    expected = observe(DriftMonitor(model, PUBLIC), *played).clients
-    assert observe(DriftMonitor(model, data), *played).clients == expected
+    expected, found = (
+        observe(DriftMonitor(model, each), *played).clients for each in (PUBLIC, data)
+    )
+    assert [*map(without_harm, found.values())] == [*map(without_harm, expected.values())]
 
 
 def test_a_shuffling_augmenting_loader_is_frozen_and_its_generator_left_alone():
