@@ -111,36 +111,39 @@ def started_from_its_own_model(now: Measurements) -> Found:
         return  # from the same start as before, a sound client returns to the very same place
     for name, change in zip(updates.names, updates.changes, strict=True):
         if (last := now.recent.replies.get(name)) is not None:
-            places = _places(change, updates.start, last)
-            yield name, _wrong_start("the client's own last model", places)
+            ((usual, stayed, _),) = _whereabouts(change[None], updates.start, last)
+            yield name, _wrong_start("the client's own last model", usual, stayed)
 
 
 def started_from_an_old_model(now: Measurements) -> Found:
     """Only a few are kept, so a client whose weights lie further back than any is not cleared."""
     if (updates := now.updates) is None or not now.recent.starts:
         return
-    for name, change in zip(updates.names, updates.changes, strict=True):
-        by_model = [_places(change, updates.start, old) for old in now.recent.starts.values()]
-        faults = (_wrong_start("an older global model", places) for places in by_model)
+    found = [_whereabouts(updates.changes, updates.start, m) for m in now.recent.starts.values()]
+    for name, *by_model in zip(updates.names, *found, strict=True):
+        faults = (_wrong_start("an older global model", a, b) for a, b, _ in by_model)
         fault = next(filter(None, faults), None)
-        if fault or any(np.mean(places < 0.5) > 0.5 for places in by_model):
+        if fault or any(nearer > 0.5 for *_, nearer in by_model):
             yield name, fault
 
 
-def _places(change: Floats, start: Floats, other: Floats) -> Floats:
-    """Where each of a client's weights lies, from 0 at the global model to 1 at the `other`."""
+def _whereabouts(changes: Floats, start: Floats, other: Floats) -> list[list[float]]:
+    """Each client's share of weights at the global model, at the `other`, and nearer the global."""
     gaps = other - start
     differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
-    is_enough = np.count_nonzero(differ) >= th.ENOUGH_TO_COMPARE
-    return change[differ] / gaps[differ] if is_enough else np.zeros(1)
+    if np.count_nonzero(differ) < th.ENOUGH_TO_COMPARE:
+        return [[1.0, 0.0, 1.0]] * len(changes)
+    places = changes.compress(differ, axis=1) / gaps[differ]
+    tests = np.abs(places) < th.AT_A_MODEL, np.abs(places - 1) < th.AT_A_MODEL, places < 0.5
+    shares: list[list[float]] = np.mean(tests, axis=2).T.tolist()
+    return shares
 
 
-def _wrong_start(model: str, places: Floats) -> Fault | None:
+def _wrong_start(model: str, usual: float, stayed: float) -> Fault | None:
     """Training leaves some weights all but exactly where they began, which shows where that was.
 
     A sound client under skew also ends near its last model, but not exactly at it.
     """
-    usual, stayed = (float(np.mean(np.abs(places - end) < th.AT_A_MODEL)) for end in (0, 1))
     if stayed - usual <= th.LEAD_OF_ANOTHER_START:
         return None
     text = (
