@@ -158,7 +158,7 @@ FAR_BEHIND = {1: 0.75, -1: 0.5}  # the ratio to the median client: a client is s
 DEVIATIONS = 4.5  # median absolute deviations that it must also lie from that median
 WORSENED = {1: 0.9, -1: 0.8}  # the ratio to its own earlier figure, while the others improved
 EVALUATIONS_KEPT = 5  # how far back that earlier figure lies
-SERVED = 0.5  # the least that a client's figure was before it can collapse; a poor model's swings
+SERVED = 0.5  # the median client's figure, below which a model is poor and swings between clients
 COLLAPSED = 0.4  # of both its own best and the median: the model fails a client
 
 # Label skew

@@ -108,7 +108,7 @@ class _Peers:
         recent, name = client.values[-2:], f"its own {self._name}"
         if self._direction < 0 or max(recent) >= th.COLLAPSED * self._median:
             return None
-        was_served = client.best >= max(th.FAR_BEHIND[1] * self._median, th.SERVED)
+        was_served = client.best >= th.FAR_BEHIND[1] * self._median and self._median >= th.SERVED
         if was_served and max(recent) < th.COLLAPSED * client.best:
             why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
             return why, Evidence(name, recent[-1], client.best), True

@@ -113,7 +113,7 @@ def test_one_of_many_clients_is_found_and_opened_by_keyboard(open_report):
 @pytest.mark.parametrize(("width", "scheme"), [(1_100, "light"), (390, "dark")])
 def test_a_clients_story_tells_why_and_what_to_try(open_report, width, scheme):
     page = open_report(swapped_run(), width=width, scheme=scheme)
-    assert "It seems to swap" in page.inner_text(".concerns")
+    assert "Its model mixes up" in page.inner_text(".concerns")
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.locator(".chart .nsewdrag").first.bounding_box()["width"] > 0.75 * width
     is_light = (
@@ -183,7 +183,7 @@ def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
     top = page.locator(".clients").bounding_box()["y"]
     log.write_text("".join(lines))
     write_report([load_log(log)], Path("report.html"), is_watched=True)
-    page.locator("dialog[open]", has_text="It seems to swap").wait_for()
+    page.locator("dialog[open]", has_text="Its model mixes up").wait_for()
     assert names_listed(page) == ["c1"]
     assert page.locator(".clients").bounding_box()["y"] == pytest.approx(top, abs=40)
     assert page.is_visible("dl")

@@ -34,7 +34,7 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
         "iid",
         "extreme",
     ]
-    assert re.search(r"partition-3 changed in round 9: .* It seems to swap", output)
+    assert re.search(r"partition-3 changed in round 9: .* Its model mixes up", output)
     assert not any(report.alerts for split in splits for report in read_log(f"runs/demo/{split}"))
     assert len(read_log("runs/demo/groups")[-1].groups) == 3
     left_in, left_out = (

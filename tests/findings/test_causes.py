@@ -52,7 +52,7 @@ def test_a_swap_is_told_with_its_classes_and_its_cost():
     monitor = federate(digits(clients=3), 8, spoiled(SWAP), labelled=True, class_names=NAMES)
     (alert,) = (alert for alert in alerts_of(monitor) if alert.client)
     assert set(alert.classes) == {(3, 7), (7, 3)}
-    assert "It seems to swap" in alert.message
+    assert "Its model mixes up" in alert.message
     assert '"three"' in alert.message
     assert alert.message.endswith(("of accuracy.", "to speak of."))
 

@@ -134,9 +134,9 @@ def by_labels(
 
 
 def _with_cause(alarm: Alarm, own: OwnPairs, turned: Floats, usual: float) -> Alarm:
-    """Wrong inputs spoil every class. A swap turns one pair round, and leaves the others alone."""
+    """A swap turns one pair round and leaves the others alone. Inverted inputs turn all."""
     if len(own.weights) > 1 and own.response < th.NEGATED:
-        return replace(alarm, cause=Cause.INPUTS)
+        return alarm
     worst = int(turned.argmax())
     others = ~np.isin(own.classes, own.classes[worst]).any(axis=1) & (own.weights > th.HELD / 2)
     if turned[worst] > th.MIXED_UP[0] and others.any():

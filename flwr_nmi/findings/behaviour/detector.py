@@ -44,7 +44,7 @@ class BehaviourMemory:
 class Turn:
     """All that one round shows of a client. A part is `None` if it could not be measured.
 
-    Harm proves nothing where the model does not know the client's classes yet.
+    A model near chance proves nothing by itself, nor does harm to classes that the model lacks.
     """
 
     plain: Alarm | None
@@ -55,7 +55,7 @@ class Turn:
     own_loss: Alarm | None
     has_a_past: bool
     teaches_a_class: bool
-    model_is_untrained: bool
+    model_is_near_chance: bool
 
     @property
     def fails_the_labels(self) -> bool:
@@ -64,8 +64,9 @@ class Turn:
     @property
     def proof(self) -> Alarm | None:
         """What confirms a suspicion. The labels are evidence themselves, so they need less harm."""
-        is_excused = self.teaches_a_class or (self.model_is_untrained and not self.fails_the_labels)
-        if self.plain or is_excused:
+        if self.model_is_near_chance and not self.fails_the_labels:
+            return None
+        if self.plain or self.teaches_a_class:
             return self.plain
         needed = th.SLIGHT_HARM if (self.labels or _NOTHING).level > 1 else 1
         found = (self.harm, needed), (self.own_loss, 1)
@@ -85,7 +86,7 @@ class BehaviourDetector:
     test: HarmTest = BY_LABELS
     class_names: Sequence[str] = ()
     run_is_suspect: bool = False
-    model_is_untrained: bool = False
+    model_is_near_chance: bool = False
 
     def observe(
         self, past: BehaviourMemory, report: RoundReport, profiles: Profiles
@@ -133,21 +134,20 @@ class BehaviourDetector:
         outliers = by_score(z_scores, False, strictness, past.accepted)
         if not past.rounds:  # the usual spread between clients is not yet known
             outliers = {name: replace(alarm, at_once=False) for name, alarm in outliers.items()}
-        plain, losses = plain_faults(z_scores), own_losses(report)
+        # A classifier's loss says little: it goes by how many classes a client holds, and which.
+        plain, losses = plain_faults(z_scores), own_losses(report) if self.test is BY_LOSS else {}
         harm, turns = self.test.judge(report.clients), {}
         for name, earlier in zip(names, z_scores.turns.max(axis=1), strict=True):
-            has_a_past = earlier >= th.SOUND_TURNS
             turn = Turn(
                 plain=plain.get(name),
                 labels=labels.get(name),
                 changed=changed.get(name),
                 outlier=outliers.get(name),
                 harm=harm.get(name),
-                # A classifier's newcomer may just bring classes that are hard or new.
-                own_loss=losses.get(name) if has_a_past or self.test is BY_LOSS else None,
-                has_a_past=has_a_past,
+                own_loss=losses.get(name),
+                has_a_past=earlier >= th.SOUND_TURNS,
                 teaches_a_class=_teaches_a_class(name, profiles, past.prior),
-                model_is_untrained=self.model_is_untrained,
+                model_is_near_chance=self.model_is_near_chance,
             )
             is_accepted = name in past.accepted and turn.outlier and not turn.proof
             turns[name] = replace(turn, outlier=_NOTHING) if is_accepted else turn
@@ -196,9 +196,7 @@ class BehaviourDetector:
         message = f"{show_name(seen.client or '')} {how} round {since}: {shown[0].text}."
         if told.classes:
             pair = " and ".join(show_class(label, self.class_names) for label in told.classes[0])
-            message += f" It seems to swap {pair}."
-        elif told.cause is Cause.INPUTS and not turn.plain:
-            message += " Its inputs seem to be wrong."
+            message += f" Its model mixes up {pair}, as if their labels were swapped."
         elif not (is_confirmed or turn.proof):
             message += " " + sentence(
                 "no harm is proven so far" if turn.harm else "harm cannot be measured here"
@@ -347,10 +345,9 @@ def _find(
     test = BY_LOSS if backend.why_no_profile else BY_LABELS if backend.truth else BY_ANSWERS
     is_suspect = bool(now.tracker.root_causes or REPLIES.memory_in(now.memories).common)
     progress = RUN_CHECKS.memory_in(now.memories).progress
-    has_never_learned = progress.is_near_chance and progress.best_skill < th.LEARNED
-    is_untrained = has_never_learned and test is not BY_LOSS
+    is_near_chance = progress.is_near_chance and test is not BY_LOSS
     detector = BehaviourDetector(
-        now.tracker, settings.sensitivity, test, settings.class_names, is_suspect, is_untrained
+        now.tracker, settings.sensitivity, test, settings.class_names, is_suspect, is_near_chance
     )
     return detector.observe(memory, report, now.profiles)
 

@@ -163,7 +163,6 @@ CHECKS = {
     Check.OWN_START: started_from_its_own_model,
     Check.OLD_START: started_from_an_old_model,
 }
-_PLAIN_FACTS = (Check.COUNT, Check.NEW_START, Check.BLOW_UP)  # true whatever the server does
 _OF_THE_RUN_TOO = {
     Cause.WRONG_START: (Check.NEW_START, Check.OWN_START, Check.OLD_START),
     Cause.DIVERGED: (Check.BLOW_UP,),
@@ -191,13 +190,17 @@ def check_replies(
     for faults in reversed(found.values()):
         first |= {name: fault for name, fault in faults.items() if fault}
     common = _common_fault(first, len(now.updates.names) if now.updates else 0)
+    at_fault = {seen.client for seen in now.tracker.confirmed if seen.check == Check.BEHAVIOUR}
     observations = []
     for check, faults in found.items():
         observations += now.tracker.nothing_found(check, {n for n in faults if not faults[n]})
-        may_follow = check not in _PLAIN_FACTS and bool(common or now.tracker.root_causes)
+        # A model that the run has spoiled makes sound training blow up, or turn it right round.
+        may_follow = check is not Check.COUNT and bool(common or now.tracker.root_causes)
         for name, fault in sorted(faults.items()):
             if fault:
-                is_its_own = fault is first[name] and not (common and common.cause is fault.cause)
+                # Training on wrong data can return to the very same weights in each round.
+                is_explained = check is Check.OWN_START and name in at_fault
+                is_its_own = fault is first[name] and not is_explained
                 observations.append(
                     _observe(now, name, check, fault, is_its_own and not may_follow)
                 )
