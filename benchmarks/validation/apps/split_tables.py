@@ -30,7 +30,7 @@ def split_trials(study: Study) -> dict[str, list[AppTrial]]:
         "a random split": trials(both[ALIKE], None, _MANY_CLASSES),
         "Dirichlet 0.3": trials(both[ALIKE], 0.3, _MANY_CLASSES),
         "a random split, one class most of the data": trials(both[ALIKE], None, _UNBALANCED),
-        "a random split, 20 samples a site": [
+        "a random split, 20 samples a client": [
             AppTrial(
                 replace(each, sites=_TINY_SITES, adam=True, is_tiny=True), "tiny", _TINY_ROUNDS
             )
@@ -64,6 +64,6 @@ def differences_table(
             f"{sum(band.level >= Band.MODERATE.level for band in firm)} of {len(firm)}",
         ]
 
-    columns = ["sites", "runs", "inputs", "inputs or labelling", "groups in any round"]
+    columns = ["clients", "runs", "inputs", "inputs or labelling", "groups in any round"]
     columns.append("firm readings of moderate label skew or more")
-    return table("What is said of the sites' data, in the last round", columns, map(row, rows))
+    return table("What is said of the clients' data, in the last round", columns, map(row, rows))

@@ -146,9 +146,8 @@ def _with_cause(alarm: Alarm, own: OwnPairs, turned: Floats, usual: float) -> Al
         )
         if now > max(th.INTACT_AUC, before - th.NO_GAIN):
             first, second = own.classes[worst].tolist()
-            evidence = Evidence(
-                "AUC on those two classes (0.5 is a guess)", ndtr(own.client[worst]), usual
-            )
+            auc = round(float(ndtr(own.client[worst])), 2)
+            evidence = Evidence("AUC on those two classes (0.5 is a guess)", auc, usual)
             pairs = (first, second), (second, first)
             return replace(alarm, evidence=(evidence,), cause=Cause.RELABELLED, classes=pairs)
     return alarm
