@@ -21,7 +21,7 @@ from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, read_log, to_
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.cli import main
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow
-from tests.support import LABELS, PUBLIC, mean, net, one_round, weights
+from tests.support import LABELS, PUBLIC, mean, net, observe, one_round, weights
 
 SITES = Consortium("digits", sites=4, alpha=1.0, adam=False, evaluates=False, seed=0)
 LABELLED = TensorDataset(PUBLIC, LABELS[:200])
@@ -71,6 +71,21 @@ def test_a_sound_run_has_no_fault(name):
 def test_a_slow_start_under_skew_accuses_nobody(seed):
     consortium = Consortium("digits", 6, 1.0, adam=False, evaluates=True, seed=seed)
     assert not run_app(consortium, Variation(client=Client(pace=0.25, epochs=1)), 8).alerts
+
+
+def test_clients_that_take_one_step_of_adam_do_not_seem_to_start_elsewhere():
+    model, x, y = net(), PUBLIC, LABELS[:200]
+    monitor = DriftMonitor(model, x, strict=True)
+    for number in range(1, 7):
+        start, replies = weights(model), {}
+        for client in range(4):
+            model.load_state_dict(start)
+            model.zero_grad()
+            torch.nn.functional.cross_entropy(model(x[client::4]), y[client::4]).backward()
+            torch.optim.Adam(model.parameters(), 0.01).step()
+            replies[f"c{client}"] = weights(model)
+        model.load_state_dict(mean(replies.values()))
+        assert observe(monitor, start, weights(model), replies, number).problems == ()
 
 
 def test_a_slow_learner_is_neither_healthy_nor_at_fault():

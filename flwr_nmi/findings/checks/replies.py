@@ -133,7 +133,11 @@ def _whereabouts(changes: Floats, start: Floats, other: Floats) -> list[list[flo
     differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
     if np.count_nonzero(differ) < th.ENOUGH_TO_COMPARE:
         return [[1.0, 0.0, 1.0]] * len(changes)
-    places = changes.compress(differ, axis=1) / gaps[differ]
+    changes = changes.compress(differ, axis=1)
+    places, steps = changes / gaps[differ], np.abs(changes)
+    # One step of Adam moves each weight equally far, so many land on another model by chance.
+    usual_step = np.median(steps, axis=1, keepdims=True)
+    places[np.mean(np.abs(steps - usual_step) < th.AT_A_MODEL * usual_step, axis=1) > 0.5] = 0
     tests = np.abs(places) < th.AT_A_MODEL, np.abs(places - 1) < th.AT_A_MODEL, places < 0.5
     shares: list[list[float]] = np.mean(tests, axis=2).T.tolist()
     return shares
