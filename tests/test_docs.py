@@ -34,7 +34,7 @@ def test_the_viewing_commands():
         shutil.copy(SAMPLE_LOG, Path("runs/demo", run))
     page = (ROOT / "docs" / "viewing.md").read_text().replace("partition-3", "clinic-b")
     commands = re.findall(r"^flwr-nmi ([^>\n]*)", page.replace("--round 9", "--round 5"), re.M)
-    assert [main(shlex.split(command)) for command in commands] == [0] * 7
+    assert [main(shlex.split(command)) for command in commands] == [0] * 8
     assert len(recipe("CSV and pandas", "docs/viewing.md")["frame"]) == 23
 
 

@@ -57,7 +57,11 @@ class Unreliable(LocalGrid):
 def wrapped(api, model, **options):
     monitor = DriftMonitor(model, PUBLIC, strict=True, **options)
     if api == "legacy":
-        strategy = LegacyNMIStrategy(LegacyFedAvg(fraction_evaluate=0), monitor)
+        # Without these, Flower asks a random client for them, which may be the one that fails.
+        initial = ndarrays_to_parameters([t.numpy() for t in model.state_dict().values()])
+        strategy = LegacyNMIStrategy(
+            LegacyFedAvg(fraction_evaluate=0, initial_parameters=initial), monitor
+        )
         return strategy, ClientApp(legacy_client_fn(model), [client_name_mod])
     return NMIStrategy(FedAvg(fraction_evaluate=0), monitor), message_app(model, [client_name_mod])
 
