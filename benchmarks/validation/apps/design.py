@@ -39,8 +39,8 @@ _SOUND_ROUNDS, _RUN_FAULT_ROUNDS, _LONG_ROUNDS = 20, 10, 300
 
 
 def sound_runs(study: Study) -> dict[str, list[AppTrial]]:
-    mixed = draw(study, "sites, drawn anew", 60, fewest_sites=2, datasets=_MIXED)
-    late = draw(study, f"{LATE_SPECIALIST}, drawn anew", 6, datasets=_MANY_CLASSES)
+    mixed = draw(study, "sites", 60, fewest_sites=2, datasets=_MIXED)
+    late = draw(study, LATE_SPECIALIST, 6, datasets=_MANY_CLASSES)
     long = draw(study, LONG, 2 if study.tuning else 6, _SKEWS[:3], 5, _MANY_CLASSES)
     each = 3 if study.tuning else 5
     return {

@@ -28,6 +28,8 @@ from benchmarks.validation.trials import FIRST_TUNING_SEED
 from flwr_nmi import DriftMonitor
 
 _APPS = FAULTS | SOUND | APPS | OTHER_APPS | TEXTBOOK_APPS | TASK_APPS | SPLITS | TINY
+# Once a rule has been chosen by the reported runs, they say no more of it: take new seeds then.
+_FIRST_REPORTED_SEED = 5_000
 # For tuning, and for the reported runs.
 Datasets = tuple[Sequence[str], Sequence[str]]
 _DATASETS = (
@@ -64,7 +66,8 @@ def draw(
     datasets: Datasets = _DATASETS,
 ) -> list[Consortium]:
     """The data sets are dealt out in turn, and the rest is drawn at random."""
-    rng = np.random.default_rng(list(f"{purpose} {study.tuning}".encode()))
+    first_seed = FIRST_TUNING_SEED if study.tuning else _FIRST_REPORTED_SEED
+    rng = np.random.default_rng([*purpose.encode(), first_seed])
     names = datasets[0 if study.tuning else 1]
     return [
         Consortium(
@@ -73,7 +76,7 @@ def draw(
             alpha=alphas[int(rng.integers(len(alphas)))],
             adam=bool(rng.integers(2)),
             evaluates=bool(rng.integers(2)),
-            seed=number + FIRST_TUNING_SEED * study.tuning,
+            seed=first_seed + number,
         )
         for number in range(count)
     ]
