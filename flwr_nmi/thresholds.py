@@ -80,23 +80,24 @@ TRAINED_AUC = 0.75  # that the peers need before the labels judge anyone
 HELD = 0.3  # a pair's weight from which the client counts as holding both classes
 NO_GAIN = 0.02  # in AUC: a client that gains more does not lag
 FEW_SAMPLES = 75  # a smaller client gets higher thresholds
-NEGATED = -0.7  # an output's response to its own class, over its best: inputs are inverted
-INTACT_AUC = 0.9  # that its other pairs must keep, for one that is turned round to be a swap
+INTACT = 0.7  # the share of its other classes that it answers right, for a pair to be a swap
 
 # What confirms a suspicion
-HARM = 0.1  # the rise in a classifier's Brier score on data like the client's, beyond its peers'
-HARM_WITHOUT_LABELS = 0.15  # the same, against the starting model's own answers
-RISE_IN_LOSS = 0.2  # for other tasks: the share by which the loss rises on every part of the data
-SLIGHT_HARM = 0.3  # of those limits: less is no harm, and as much below 0 is a clear gain
+RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
+HARM = 0.15  # for a classifier: the rise in its Brier score on data like the client's own
+HARM_BESIDE_LABELS = 0.65  # of that limit is enough where the client's model fails the labels too
+SLIGHT_HARM = 0.2  # of those limits: less is no harm, and as much below 0 is a clear gain
 OWN_LOSS = 10.0  # times the highest training loss that any other client reports
 TURNS_TO_LAPSE = 3  # after which a suspicion without harm is the client's new normal
+DOMINANT = 0.5  # of the weight in the mean: the model may be as one client's data makes it
 DROPPED = 0.25  # of the weight that its size would give a reply: the strategy left it out
 
 # A client's reply
-BLOWN_UP = 10.0  # times the norm of the starting weights; hard, sound training can triple it
-NEW_MODEL = 3.0  # the most times that norm that a new model has
+BLOWN_UP = 10.0  # times the norm of the starting weights: local training has blown up
+HARD_TRAINING = 3.0  # the most times that norm that sound training, or a new model, gives
+SHRUNK = 0.1  # of the first model's weights: smaller ones have decayed, and are no new model
 FAR_LARGER = 20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
-UNRELATED = 0.25  # a cosine with the global weights; sound clients stay above 0.7
+UNRELATED = 0.12  # a cosine with the global weights: a new model's lies within this of 0
 ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
 AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one
 LEAD_OF_ANOTHER_START = 0.08  # the share of the weights at it, less that at the global model
@@ -120,7 +121,6 @@ SAME_UPDATE = 1e-3  # the distance between two updates, over their length
 UNCHANGED = 1e-6  # an update, over the weights: nobody trains
 ALL_BUT_UNCHANGED = 2e-4  # the same, while the model does badly
 FEW_VALUES = 0.05  # distinct values, over the weights: they are rounded
-ENOUGH_TO_COUNT = 500  # sampled weights, for their distinct values to be counted
 MOSTLY_STILL = 0.6  # the share of the weights that move less than one step of that rounding
 RUNAWAY_LOSS = 5.0  # times the loss of a uniform guess
 GROWING = 1.03  # the factor by which the weights grow in a round, while the loss runs away

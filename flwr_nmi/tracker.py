@@ -12,15 +12,9 @@ from typing import Literal
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import (
-    LARGEST,
-    AlertKind,
-    Evidence,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.reports import LARGEST, AlertKind, Evidence, Problem, RoundReport, Status
 from flwr_nmi.records.verdict import with_problems
+from flwr_nmi.runtime.text import show_name
 
 CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
 
@@ -109,6 +103,17 @@ class Tracker:
         """The round in which a finding of round `number` began."""
         return track.since if (track := self.get(client, check)) else number
 
+    def of_drift(
+        self, client: str, check: str, number: int, has_changed: bool, text: str
+    ) -> Observation:
+        """A finding about a client's updates, with the kind and the round that it began with."""
+        kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
+        if track := self.get(client, check):
+            kind, number = track.last.kind, track.since
+        how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "stands apart since"
+        message = f"{show_name(client)} {how} round {number}: {text}"
+        return Observation(client, check, CERTAIN, kind, message)
+
     def of_check(self, check: str) -> dict[str, Track]:
         """By client."""
         found = (track for track in self.tracks if track.last.check == check)
@@ -138,7 +143,13 @@ class Tracker:
     @property
     def root_causes(self) -> set[Cause]:
         """The run's faults that distort every client's training, and so may explain any of it."""
-        causes = {seen.cause for seen in self.confirmed if seen.client is None and seen.cause}
+        return self.early_signs & {seen.cause for seen in self.confirmed if seen.client is None}
+
+    @property
+    def early_signs(self) -> set[Cause]:
+        """As `root_causes`, with those that have yet to show often enough to be open."""
+        found = (track.last for track in self.tracks if track.last.confirmed)
+        causes = {seen.cause for seen in found if seen.client is None and seen.cause}
         return causes - {Cause.IDENTICAL_REPLIES}
 
     def update(
@@ -155,7 +166,7 @@ class Tracker:
         for seen in observations:
             before = tracks.get(key := (seen.client, seen.check))
             told = before.problem if before and before.is_confirmed else None
-            if after := _follow(before, seen, report.round):
+            if after := follow(before, seen, report.round):
                 tracks[key] = after
                 is_new_cause = tells_causes and told and seen.cause not in (None, told.cause)
                 if after.is_confirmed and (not told or is_new_cause):
@@ -179,7 +190,7 @@ class Tracker:
         return {(track.last.client, track.last.check): track for track in self.tracks}
 
 
-def _follow(before: Track | None, seen: Observation, number: int) -> Track | None:
+def follow(before: Track | None, seen: Observation, number: int) -> Track | None:
     """What is confirmed stays so for as long as it is open."""
     if before and before.is_open:
         if seen.level < th.CALM:

@@ -93,14 +93,9 @@ def _of_clients(now: Measurements, report: RoundReport) -> Iterator[Observation]
     )
     yield from tracker.nothing_found(Check.WEIGHTS, replied - faulty.keys())
     are_few = sum(s.is_silent for s in faulty.values()) < th.MANY_SILENT * len(report.clients)
-    # NaN at a client may only follow from a run, or a global model, that had gone wrong before.
-    had_diverged = any(
-        seen.cause is Cause.DIVERGED and seen.kind.is_of_drift
-        if seen.client
-        else seen.status in _DIVERGED
-        for seen in tracker.confirmed
-    )
-    may_follow = bool(tracker.root_causes) or (had_diverged and report.status in _DIVERGED)
+    # What most clients have is the run's fault, and a spoiled model may cause it at any.
+    are_most = 2 * sum(score.status in _DIVERGED for score in faulty.values()) > len(replied)
+    may_follow = are_most or now.start_may_be_spoiled
     for name, score in faulty.items():
         has_diverged = score.status in _DIVERGED
         seen = Observation(

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
-from flwr_nmi.metrics.weight_samples import WeightSample
+from flwr_nmi.metrics.weight_samples import WeightSample, norm
+from flwr_nmi.records.causes import Cause
 from flwr_nmi.settings import Settings
 from flwr_nmi.tracker import Tracker
 
 _STARTS_KEPT, _REPLIES_KEPT = 5, 300
+_THINNED = 10  # one weight in so many is enough for a quartile
 
 
 class SampledUpdates:
@@ -55,6 +58,27 @@ class SampledUpdates:
         """`start` and `replies` where any client moved them. Frozen weights would hide a fault."""
         moved = (np.abs(self.changes) > th.NO_UPDATE * np.abs(self.start)).any(axis=0)
         return self.start[moved], self.replies[:, moved]
+
+    @cached_property
+    def are_rounded(self) -> bool:
+        """Weights that take few values coincide by chance, so that proves nothing."""
+        count = len(self.start)
+        return (
+            count >= th.ENOUGH_TO_COMPARE
+            and len(np.unique(self.replies[0])) < th.FEW_VALUES * count
+        )
+
+    @cached_property
+    def with_own_steps(self) -> set[str]:
+        """The clients whose weights can show where they began, as each took a step of its own.
+
+        Rounding, or a single step of Adam, moves many by the same amount.
+        """
+        steps = np.sort(np.abs(self.changes[:, self.changes.any(axis=0)][:, ::_THINNED]), axis=1)
+        if self.are_rounded or not steps.size:
+            return set()
+        low, high = steps[:, steps.shape[1] // 4], steps[:, 3 * steps.shape[1] // 4]
+        return set(compress(self.names, low <= (1 - 2 * th.AT_A_MODEL) * high))
 
     @cached_property
     def norms(self) -> Floats:
@@ -167,6 +191,18 @@ class Measurements:
     def aggregate_sample(self) -> WeightSample | None:
         weights = self.aggregate.weights
         return self.scorer.backend.sample(weights) if weights else None
+
+    @property
+    def start_may_be_spoiled(self) -> bool:
+        """A spoiled model makes sound training blow up, turn it right round or kill it."""
+        before, updates = self.recent.last_start, self.updates
+        if (
+            updates
+            and before is not None
+            and 0 < th.HARD_TRAINING * norm(before) < norm(updates.start)
+        ):
+            return True
+        return bool(self.tracker.early_signs - {Cause.PUBLIC_DATA})
 
     @property
     def local_layer(self) -> str | None:

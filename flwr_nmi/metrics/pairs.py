@@ -11,7 +11,6 @@ from flwr_nmi.metrics.outputs import Predictions
 
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
-_MAIN_CLASS = 0.4  # of how often it predicts its commonest class
 _MOST_BY_CHANCE, _UNDONE = 1.5, 0.3  # separations
 _TINY = 1e-12
 
@@ -28,16 +27,15 @@ class OwnPairs:
         With two classes, that is as a share of the same ratio in the public labels, up to 1.
     client, start : arrays of shape (n_pairs,)
         Each pair's separation, in standard deviations. Below 0, the two are mixed up.
-    response : float
-        How far the outputs for its main classes stand out on those classes' own samples, as a
-        share of how far they do on any class. At -1, they answer least to their own.
+    answers : array of shape (n_classes,)
+        For each class, the output that stands out most on its samples.
     """
 
     classes: Labels
     weights: Floats
     client: Floats
     start: Floats
-    response: float
+    answers: Labels
 
     def turned(self, is_trained: bool) -> Floats:
         """How far the client has brought each pair's separation below 0, times its weight.
@@ -83,16 +81,10 @@ class PairGrader:
         logits = client.values.take(self._rows, axis=1)
         ours = self._separations(logits, own)[first, second]
         pairs = np.column_stack([own[first], own[second]])
-        main = own if len(own) == 2 else own[held[own] >= _MAIN_CLASS * held[own].max()]
+        by_class = logits[own] @ self._means.T
+        answers = own[(by_class - by_class[:, own].mean(axis=1, keepdims=True)).argmax(axis=0)]
         weights = np.minimum(weights / held.max() / self._balance, 1)
-        return OwnPairs(pairs, weights, ours, theirs, self._response(logits, main))
-
-    def _response(self, logits: Floats, main: Labels) -> float:
-        centred = logits[main] - logits[main].mean(axis=1, keepdims=True, dtype=np.float64)
-        by_class = centred @ self._means.T
-        clarity = by_class / ((centred - by_class[:, self._truth]).std(axis=1)[:, None] + _TINY)
-        own, best = clarity[np.arange(len(main)), main], clarity[:, self._known].max(axis=1)
-        return float(own.mean() / (best.mean() + _TINY))
+        return OwnPairs(pairs, weights, ours, theirs, answers)
 
     def _separations(self, logits: Floats, own: Labels) -> Floats:
         """At [a, b]: how far `logit a - logit b` lies higher on class a than on class b.

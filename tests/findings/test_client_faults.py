@@ -55,6 +55,21 @@ def test_no_client_is_blamed_for_two_classes_that_our_own_labels_swap():
     assert [(alert.client, alert.cause) for alert in result.alerts] == [(None, "public-data")]
 
 
+@pytest.mark.parametrize("fault", ["labels shifted by one", "columns out of place"])
+def test_what_is_no_swap_names_no_pair(fault):
+    alerts = run(fault, "pretrained, frozen", rounds=4).alerts
+    assert {(alert.cause, alert.classes) for alert in alerts if alert.client} == {(None, ())}
+
+
+@pytest.mark.parametrize(
+    "name", ["FedAdam at a rate of 1", "a huge weight decay", "weights rounded to a tenth"]
+)
+def test_the_effects_of_a_bug_in_the_run_are_not_told_as_causes(name):
+    consortium = Consortium("digits", 7, 0.3, adam=False, evaluates=False, seed=1)
+    causes = {alert.cause for alert in run_app(consortium, FAULTS[name], 6).alerts}
+    assert causes <= {None, *FAULTS[name].causes}
+
+
 def test_batch_norm_statistics_show_inputs_on_another_scale():
     result = run("inputs times 255", "BatchNorm", quarantine=Quarantine())
     (alert,) = result.alerts

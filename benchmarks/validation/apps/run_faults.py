@@ -155,7 +155,8 @@ _TUNED_ON = {
     ),
 }
 _HELD_OUT = {
-    "the first model is sent every round": _with(_Forgetful, "aggregation"),
+    # The wrapper sees the same as when "all start from the first model".
+    "the first model is sent every round": _with(_Forgetful, "aggregation", "wrong-start"),
     "the mean is divided again": _server(lambda _, start, mean: mean / 5),
     "only biases are averaged": _server(lambda n, start, mean: mean if "bias" in n else start),
     "adaptive clipping with heavy noise": _adaptively_private(1.5, "aggregation"),

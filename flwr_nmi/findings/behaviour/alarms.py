@@ -1,14 +1,14 @@
 """What is unusual about one turn of a client: by its past, by its peers and by the labels."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtr
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.behaviour.baselines import ZScores
+from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, ZScores
 from flwr_nmi.findings.behaviour.readings import NAMES
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
@@ -18,6 +18,7 @@ from flwr_nmi.records.reports import Evidence
 _WEIGHTS = np.array([th.SCORE_WEIGHTS[name] for name in NAMES])
 _FALLS_TOO = np.array([name == "entropy_change" for name in NAMES])  # of others, rises count
 _NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
+_ROUNDS_BEFORE = 3  # that a jump in the common level is set against
 _WORDS = {  # for a reading that stands out
     "nmi": "its model groups the public data less as the global one does",
     "cka": "its model sees the public data less as the global one does",
@@ -72,11 +73,27 @@ def by_score(
         text = f"{_WORDS[reading]}, compared with {'its own past' if by_past else 'its peers'}"
         if by_past and reading == "update_norm":
             text = f"its update is {math.exp(z_scores.growth(_NORM)[row]):.3g} times its usual size"
-        evidence = Evidence(
-            "how unusual, in standard deviations", score, limits[0] * strictness, True
-        )
-        alarms[z_scores.readings.names[row]] = Alarm.of(score / strictness, limits, text, evidence)
+        alarms[z_scores.readings.names[row]] = _unusual(score, limits, strictness, text)
     return alarms
+
+
+def by_common_level(
+    levels: Mapping[str, Sequence[float]], z_scores: ZScores, strictness: float
+) -> Alarm:
+    """Most clients may move at once, which no comparison between them can show."""
+    rises = []
+    for name in ("update_norm", "reversal"):  # one bad client cannot move these for the others
+        *before, now = levels.get(name, [0.0])
+        if len(before) >= _ROUNDS_BEFORE and np.isfinite(z_scores.common[NAMES.index(name)]):
+            usual_step = MAD_TO_SD * np.median(np.abs(np.diff(before)))
+            rise = now - np.median(before[-_ROUNDS_BEFORE:])
+            rises.append(max(rise, 0.0) / math.hypot(usual_step, th.USUAL_NOISE[name]))
+    return _unusual(math.hypot(*rises), th.SHIFTED, strictness, "most clients moved at once")
+
+
+def _unusual(score: float, limits: tuple[float, float], strictness: float, text: str) -> Alarm:
+    evidence = Evidence("how unusual, in standard deviations", score, limits[0] * strictness, True)
+    return Alarm.of(score / strictness, limits, text, evidence)
 
 
 def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
@@ -129,28 +146,25 @@ def by_labels(
             text = "its model tells some of its own classes apart the wrong way round"
             mixed_up = Alarm.of(turned.max(), limits, text, evidence)
             alarm = max(lagging, mixed_up, key=lambda each: (each.at_once, each.level))
-            alarms[name] = _with_cause(alarm, own, turned, usual) if alarm.level > 1 else alarm
+            alarms[name] = _with_any_swap(alarm, own, usual) if alarm.level > 1 else alarm
     return alarms
 
 
-def _with_cause(alarm: Alarm, own: OwnPairs, turned: Floats, usual: float) -> Alarm:
-    """A swap turns one pair round and leaves the others alone. Inverted inputs turn all."""
-    if len(own.weights) > 1 and own.response < th.NEGATED:
+def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
+    """A swap has each of two classes answered as the other, and most others answered right.
+
+    It takes a third class to tell that from inputs that are inverted.
+    """
+    is_held = own.weights > th.HELD / 2
+    is_swapped = is_held & (own.answers[own.classes] == own.classes[:, ::-1]).all(axis=1)
+    others = np.setdiff1d(own.classes[is_held], own.classes[is_swapped])
+    if is_swapped.sum() != 1 or (own.answers[others] == others).sum() <= th.INTACT * len(others):
         return alarm
-    worst = int(turned.argmax())
-    others = ~np.isin(own.classes, own.classes[worst]).any(axis=1) & (own.weights > th.HELD / 2)
-    if turned[worst] > th.MIXED_UP[0] and others.any():
-        now, before = (
-            np.average(ndtr(s[others]), weights=own.weights[others])
-            for s in (own.client, own.start)
-        )
-        if now > max(th.INTACT_AUC, before - th.NO_GAIN):
-            first, second = own.classes[worst].tolist()
-            auc = round(float(ndtr(own.client[worst])), 2)
-            evidence = Evidence("AUC on those two classes (0.5 is a guess)", auc, usual)
-            pairs = (first, second), (second, first)
-            return replace(alarm, evidence=(evidence,), cause=Cause.RELABELLED, classes=pairs)
-    return alarm
+    first, second = own.classes[is_swapped][0].tolist()
+    auc = round(float(ndtr(own.client[is_swapped][0])), 2)
+    evidence = Evidence("AUC on those two classes (0.5 is a guess)", auc, usual)
+    pairs = (first, second), (second, first)
+    return replace(alarm, evidence=(evidence,), cause=Cause.RELABELLED, classes=pairs)
 
 
 def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:

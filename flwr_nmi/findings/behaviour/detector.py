@@ -3,17 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.behaviour.alarms import Alarm, by_labels, by_score, plain_faults
-from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, Baselines, ZScores
+from flwr_nmi.findings.behaviour.alarms import (
+    Alarm,
+    by_common_level,
+    by_labels,
+    by_score,
+    plain_faults,
+)
+from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores
 from flwr_nmi.findings.behaviour.harm import BY_ANSWERS, BY_LABELS, BY_LOSS, HarmTest, own_losses
-from flwr_nmi.findings.behaviour.readings import NAMES, read
+from flwr_nmi.findings.behaviour.readings import read
 from flwr_nmi.findings.checks.replies import CHECKS, REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.finding import Finding, Observed
@@ -21,12 +26,11 @@ from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Check, ClientScore, Evidence, RoundReport, Status
-from flwr_nmi.runtime.text import sentence, show_class, show_name
-from flwr_nmi.tracker import Observation, Track, Tracker
+from flwr_nmi.records.reports import AlertKind, Check, ClientScore, RoundReport, Status
+from flwr_nmi.runtime.text import sentence, show_class
+from flwr_nmi.tracker import Observation, Track, Tracker, follow
 
 _NOTHING = Alarm(0.0)
-_ROUNDS_BEFORE_A_SHIFT = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +72,7 @@ class Turn:
             return None
         if self.plain or self.teaches_a_class:
             return self.plain
-        needed = th.SLIGHT_HARM if (self.labels or _NOTHING).level > 1 else 1
+        needed = th.HARM_BESIDE_LABELS if (self.labels or _NOTHING).level > 1 else 1
         found = (self.harm, needed), (self.own_loss, 1)
         return next((alarm for alarm, limit in found if alarm and alarm.level > limit), None)
 
@@ -161,7 +165,7 @@ class BehaviourDetector:
         counts_harm = self.test.stands_alone or is_confirmed
         scores = [turn.changed, turn.outlier]
         if track and is_open:
-            scores = [_score_of_today(track, turn, number)]
+            scores = [_score_while_open(track, turn, number)]
         measured = [turn.plain, turn.labels, *scores, turn.harm if counts_harm else None]
         if not (alarms := list(filter(None, measured))):
             return None
@@ -177,38 +181,33 @@ class BehaviourDetector:
             return Observation(name, Check.BEHAVIOUR, ending="accepted")
         has_changed = (turn.changed or _NOTHING).level > 1
         has_changed |= turn.has_a_past and alarm is not turn.outlier
-        kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
-        seen = Observation(name, Check.BEHAVIOUR, alarm.level, track.last.kind if track else kind)
         confirmed = bool(turn.proof) and not (self.run_is_suspect or is_explained)
-        seen = replace(seen, confirmed=confirmed, turns_to_open=1 if alarm.at_once else 2)
-        return self._described(seen, track, turn, alarm, number)
-
-    def _described(
-        self, seen: Observation, track: Track | None, turn: Turn, alarm: Alarm, number: int
-    ) -> Observation:
-        """What was measured. A cause is named only of a confirmed problem, and then stays."""
-        is_confirmed = seen.confirmed or bool(track and track.is_confirmed)
-        named = (turn.plain or turn.labels or _NOTHING) if is_confirmed else _NOTHING
-        told = named if named.cause or not track else track.last
-        shown = [turn.proof or alarm, named if named.cause else alarm]
-        how = "changed in" if seen.kind is AlertKind.CLIENT_CHANGED else "stands apart since"
-        since = track.since if track else number
-        message = f"{show_name(seen.client or '')} {how} round {since}: {shown[0].text}."
-        if told.classes:
-            pair = " and ".join(show_class(label, self.class_names) for label in told.classes[0])
-            message += f" Its model mixes up {pair}, as if their labels were swapped."
-        elif not (is_confirmed or turn.proof):
-            message += " " + sentence(
-                "no harm is proven so far" if turn.harm else "harm cannot be measured here"
-            )
+        # A cause is named only of a confirmed problem, and then stays.
+        is_confirmed |= confirmed
+        causes = (turn.plain, turn.labels) if is_confirmed else ()
+        explanation = next((each for each in causes if each and each.cause), None)
+        latest = explanation or (track.last if track else _NOTHING)
+        text = self._describe(turn, alarm, latest.classes, is_confirmed)
+        evidence = (*(turn.proof or alarm).evidence, *(explanation or alarm).evidence)
         return replace(
-            seen,
-            message=message,
-            evidence=tuple(dict.fromkeys(each for alarm in shown for each in alarm.evidence)),
-            cause=told.cause,
-            classes=told.classes,
-            is_harmful=is_confirmed and told.cause is not Cause.STALLED,
+            self.tracker.of_drift(name, Check.BEHAVIOUR, number, has_changed, text),
+            level=alarm.level,
+            evidence=tuple(dict.fromkeys(evidence)),
+            cause=latest.cause,
+            classes=latest.classes,
+            confirmed=confirmed,
+            is_harmful=is_confirmed and latest.cause is not Cause.STALLED,
+            turns_to_open=1 if alarm.at_once else 2,
         )
+
+    def _describe(
+        self, turn: Turn, alarm: Alarm, swapped: Sequence[tuple[int, int]], is_confirmed: bool
+    ) -> str:
+        text = f"{(turn.proof or alarm).text}."
+        if swapped:
+            pair = " and ".join(show_class(label, self.class_names) for label in swapped[0])
+            return f"{text} Its model mixes up {pair}, as if their labels were swapped."
+        return text if is_confirmed or turn.proof else f"{text} {_no_harm(turn.harm is not None)}"
 
     def _learn(
         self,
@@ -219,12 +218,12 @@ class BehaviourDetector:
     ) -> BehaviourMemory:
         """Add the round to the baselines of all who are not under suspicion after it."""
         names, before = z_scores.readings.names, self.tracker.of_check(Check.BEHAVIOUR)
-        tracker, _ = self.tracker.update(RoundReport(number, Status.OK), observations)
-        after = tracker.of_check(Check.BEHAVIOUR)
+        after: dict[str | None, Track | None] = dict(before.items())
+        after |= {s.client: follow(after.get(s.client), s, number) for s in observations}
         normal = [seen.client or "" for seen in observations if seen.ending == "accepted"]
-        ended = (name for name, track in before.items() if track.is_open and name not in after)
+        ended = (name for name, track in before.items() if track.is_open and not after[name])
         renewed = {*normal, *(name for name in ended if _has_no_usable_past(before[name], number))}
-        is_trusted = np.array([name not in after for name in names])
+        is_trusted = np.array([not after.get(name) for name in names])
         baselines = z_scores.learned(
             past.rounds, is_trusted, np.array([n in renewed for n in names])
         )
@@ -234,45 +233,32 @@ class BehaviourDetector:
     def _observe_shift(
         self, memory: BehaviourMemory, z_scores: ZScores, report: RoundReport
     ) -> Observation:
-        """Most clients may move at once, which no comparison between them can show."""
-        rise = _common_rise(memory.baselines.common, z_scores.common)
         strictness = _allowance_for_noise(z_scores) / self.sensitivity
+        alarm = by_common_level(memory.baselines.common, z_scores, strictness)
         track = self.tracker.get(None, Check.SHIFT)
-        alarm = Alarm.of(rise / strictness, th.SHIFTED, "")
         if alarm.level <= 1 or (track and track.is_open):  # the new level needs time to settle
             return Observation(None, Check.SHIFT)
-        is_harmful = self.test.is_common(report.clients)
-        since = track.since if track else report.round
+        harms = [score.harm for score in report.clients.values() if score.harm is not None]
+        is_harmful = median(harms or [0]) > self.test.limit
         what = (
-            "their training now works against the model" if is_harmful else "no harm shows so far"
+            "Their training now works against the model." if is_harmful else _no_harm(bool(harms))
         )
+        since = track.since if track else report.round
         return Observation(
             None,
             Check.SHIFT,
             alarm.level,
             AlertKind.FEDERATION_SHIFTED,
-            f"Most clients moved at once in round {since}, and {what}.",
-            (
-                Evidence(
-                    "how unusual, in standard deviations", rise, th.SHIFTED[0] * strictness, True
-                ),
-            ),
+            f"{sentence(f'{alarm.text} in round {since}')} {what}",
+            alarm.evidence,
             confirmed=is_harmful and not self.run_is_suspect,
             turns_to_open=1 if alarm.at_once else 2,
             turns_to_close=th.SHIFT_ROUNDS if is_harmful else th.TURNS_TO_CLOSE,
         )
 
 
-def _common_rise(common: Mapping[str, Sequence[float]], latest: Floats) -> float:
-    """How far the level common to all clients has jumped, in standard deviations."""
-    rises = []
-    for name in ("update_norm", "reversal"):  # one bad client cannot move these for the others
-        *before, now = common.get(name, [0.0])
-        if len(before) >= _ROUNDS_BEFORE_A_SHIFT and np.isfinite(latest[NAMES.index(name)]):
-            usual_step = MAD_TO_SD * median(abs(b - a) for a, b in pairwise(before))
-            rise = now - median(before[-_ROUNDS_BEFORE_A_SHIFT:])
-            rises.append(max(rise, 0.0) / math.hypot(usual_step, th.USUAL_NOISE[name]))
-    return math.hypot(*rises)
+def _no_harm(is_measured: bool) -> str:
+    return "No harm is proven so far." if is_measured else "Harm cannot be measured here."
 
 
 def _allowance_for_noise(z_scores: ZScores) -> float:
@@ -287,7 +273,7 @@ def _has_no_usable_past(track: Track, number: int) -> bool:
     return track.last.kind is AlertKind.CLIENT_OUTLIER or number - track.since >= th.STALE_ROUNDS
 
 
-def _score_of_today(track: Track, turn: Turn, number: int) -> Alarm | None:
+def _score_while_open(track: Track, turn: Turn, number: int) -> Alarm | None:
     """Without a usable past, it must stand apart from its peers, by as much as a change needs."""
     if turn.outlier and _has_no_usable_past(track, number):
         factor = th.AGAINST_ITS_PEERS[0] / th.AGAINST_ITS_PAST[0] if track.is_confirmed else 1
@@ -343,7 +329,8 @@ def _find(
 ) -> Observed[BehaviourMemory]:
     backend, settings = now.scorer.backend, now.settings
     test = BY_LOSS if backend.why_no_profile else BY_LABELS if backend.truth else BY_ANSWERS
-    is_suspect = bool(now.tracker.root_causes or REPLIES.memory_in(now.memories).common)
+    common = REPLIES.memory_in(now.memories).common
+    is_suspect = bool(common or now.tracker.root_causes or now.start_may_be_spoiled)
     progress = RUN_CHECKS.memory_in(now.memories).progress
     is_near_chance = progress.is_near_chance and test is not BY_LOSS
     detector = BehaviourDetector(

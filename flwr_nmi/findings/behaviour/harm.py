@@ -3,7 +3,6 @@
 import heapq
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
@@ -38,9 +37,6 @@ class HarmTest:
             for name, value in zip(harms, beyond.tolist(), strict=True)
         }
 
-    def is_common(self, clients: Mapping[str, ClientScore]) -> bool:
-        return median([s.harm for s in clients.values() if s.harm is not None] or [0]) > self.limit
-
 
 BY_LABELS = HarmTest(
     th.HARM,
@@ -48,7 +44,7 @@ BY_LABELS = HarmTest(
     "rise in the error on such data (Brier score)",
 )
 BY_ANSWERS = HarmTest(
-    th.HARM_WITHOUT_LABELS,
+    th.HARM,
     "its training overturns the global model's answers on data like its own",
     "change in those answers (Brier score)",
 )

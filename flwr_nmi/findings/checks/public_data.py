@@ -16,7 +16,7 @@ from flwr_nmi.runtime.text import show_class
 def try_other_scales(run: RunView) -> Fault | None:
     """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
     grade, weights = run.grade, run.now.aggregate.weights
-    if grade is None or weights is None:
+    if grade is None or weights is None or run.progress.is_improving:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
     needed = max(max(run.progress.best_skill, grade.fair_skill) + th.MENDED_GAIN, th.MENDED_SKILL)
@@ -51,7 +51,10 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     confusion = np.zeros((len(outputs.values),) * 2)
     np.add.at(confusion, (answers, truth), 1)
     _, renamed = linear_sum_assignment(confusion, maximize=True)
-    if kappa(renamed[answers], truth) < needed:
+    # A common class that is taken for a rare one gains in accuracy too, but not in mean recall.
+    recalls = confusion / np.maximum(confusion.sum(axis=0), 1)
+    gains = recalls[np.arange(len(renamed)), renamed] - recalls.diagonal()
+    if kappa(renamed[answers], truth) < needed or gains.mean() < th.MENDED_GAIN:
         return None
     ours, theirs = float((answers == truth).mean()), float((renamed[answers] == truth).mean())
     np.fill_diagonal(confusion, 0)

@@ -13,9 +13,9 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
+from flwr_nmi.records.reports import Check, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
-from flwr_nmi.tracker import CERTAIN, Observation
+from flwr_nmi.tracker import Observation
 
 _TINY = 1e-30
 
@@ -71,11 +71,12 @@ def inputs_are_far_larger(now: Measurements) -> Found:
 
 
 def started_from_a_new_model(now: Measurements) -> Found:
-    """Training turns the weights a little. A new model is unrelated to them, and not far larger."""
+    """Training turns the weights a little. A new model is unrelated, and of a usual size."""
     for name, start, reply in _trained_weights(now):
-        if (alike := cosine(reply, start)) >= th.UNRELATED:
+        first = next(iter(now.recent.starts.values()), start)
+        if abs(alike := cosine(reply, start)) >= th.UNRELATED:
             yield name, None
-        elif 0 < norm(reply) <= th.NEW_MODEL * norm(start):
+        elif th.SHRUNK * first.std() < reply.std() <= th.HARD_TRAINING * start.std():
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -110,51 +111,46 @@ def started_from_its_own_model(now: Measurements) -> Found:
     if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
         return  # from the same start as before, a sound client returns to the very same place
     for name, change in zip(updates.names, updates.changes, strict=True):
-        if (last := now.recent.replies.get(name)) is not None:
-            ((usual, stayed, _),) = _whereabouts(change[None], updates.start, last)
-            yield name, _wrong_start("the client's own last model", usual, stayed)
+        if name in updates.with_own_steps and (last := now.recent.replies.get(name)) is not None:
+            yield name, _started_from("the client's own last model", last, updates.start, change)
 
 
 def started_from_an_old_model(now: Measurements) -> Found:
     """Only a few are kept, so a client whose weights lie further back than any is not cleared."""
     if (updates := now.updates) is None or not now.recent.starts:
         return
-    found = [_whereabouts(updates.changes, updates.start, m) for m in now.recent.starts.values()]
-    for name, *by_model in zip(updates.names, *found, strict=True):
-        faults = (_wrong_start("an older global model", a, b) for a, b, _ in by_model)
-        fault = next(filter(None, faults), None)
-        if fault or any(nearer > 0.5 for *_, nearer in by_model):
-            yield name, fault
+    olds = np.array(list(now.recent.starts.values()))
+    gaps = olds - updates.start
+    near = (th.AT_A_MODEL * np.abs(gaps)).astype(np.float32)
+    are_past_halfway = (updates.changes @ gaps.T > (gaps**2).sum(axis=1) / 2).all(axis=1)
+    for name, change, is_far in zip(updates.names, updates.changes, are_past_halfway, strict=True):
+        if name in updates.with_own_steps:
+            likeliest = (np.abs(updates.samples[name].values - olds) < near).sum(axis=1).argmax()
+            fault = _started_from("an older global model", olds[likeliest], updates.start, change)
+            if fault or not is_far:
+                yield name, fault
 
 
-def _whereabouts(changes: Floats, start: Floats, other: Floats) -> list[list[float]]:
-    """Each client's share of weights at the global model, at the `other`, and nearer the global."""
-    gaps = other - start
-    differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
-    if np.count_nonzero(differ) < th.ENOUGH_TO_COMPARE:
-        return [[1.0, 0.0, 1.0]] * len(changes)
-    changes = changes.compress(differ, axis=1)
-    places, steps = changes / gaps[differ], np.abs(changes)
-    # One step of Adam moves each weight equally far, so many land on another model by chance.
-    usual_step = np.median(steps, axis=1, keepdims=True)
-    places[np.mean(np.abs(steps - usual_step) < th.AT_A_MODEL * usual_step, axis=1) > 0.5] = 0
-    tests = np.abs(places) < th.AT_A_MODEL, np.abs(places - 1) < th.AT_A_MODEL, places < 0.5
-    shares: list[list[float]] = np.mean(tests, axis=2).T.tolist()
-    return shares
-
-
-def _wrong_start(model: str, usual: float, stayed: float) -> Fault | None:
+def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fault | None:
     """Training leaves some weights all but exactly where they began, which shows where that was.
 
     A sound client under skew also ends near its last model, but not exactly at it.
     """
+    gaps = other - start
+    differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
+    if (count := np.count_nonzero(differ)) < th.ENOUGH_TO_COMPARE:
+        return None
+    near = th.AT_A_MODEL * np.abs(gaps) * differ
+    usual, stayed = (
+        np.count_nonzero(np.abs(each) < near) / count for each in (change, change - gaps)
+    )
     if stayed - usual <= th.LEAD_OF_ANOTHER_START:
         return None
     text = (
-        f"training seems to start from {model}, as {stayed:.0%} of the weights that tell the two "
+        f"training seems to start from {what}, as {stayed:.0%} of the weights that tell the two "
         f"apart lie at that model and {usual:.0%} at the global one"
     )
-    evidence = (Evidence(f"share of weights at {model}", stayed, usual),)
+    evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
     return Fault(Cause.WRONG_START, text, evidence, turns=2)
 
 
@@ -198,8 +194,7 @@ def check_replies(
     observations = []
     for check, faults in found.items():
         observations += now.tracker.nothing_found(check, {n for n in faults if not faults[n]})
-        # A model that the run has spoiled makes sound training blow up, or turn it right round.
-        may_follow = check is not Check.COUNT and bool(common or now.tracker.root_causes)
+        may_follow = check is not Check.COUNT and bool(common or now.start_may_be_spoiled)
         for name, fault in sorted(faults.items()):
             if fault:
                 # Training on wrong data can return to the very same weights in each round.
@@ -231,17 +226,15 @@ def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
 def _observe(
     now: Measurements, name: str, check: Check, fault: Fault, confirmed: bool
 ) -> Observation:
-    track = now.tracker.get(name, check)
-    had_sound_turns = (
-        ATTENDANCE.memory_in(now.memories).clients.turns_of([name])[0] > th.SOUND_TURNS
-    )
-    kind = AlertKind.CLIENT_CHANGED if had_sound_turns else AlertKind.CLIENT_OUTLIER
-    kind, since = (track.last.kind, track.since) if track else (kind, now.replies.round)
-    how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "is at fault since"
-    message = f"{show_name(name)} {how} round {since}: {fault.text}."
-    found = Observation(name, check, CERTAIN, kind, message, fault.evidence, fault.cause)
+    (turns,) = ATTENDANCE.memory_in(now.memories).clients.turns_of([name])
+    number, text = now.replies.round, f"{fault.text}."
     return replace(
-        found, confirmed=confirmed, is_harmful=fault.is_harmful, turns_to_open=fault.turns
+        now.tracker.of_drift(name, check, number, turns > th.SOUND_TURNS, text),
+        evidence=fault.evidence,
+        cause=fault.cause,
+        confirmed=confirmed,
+        is_harmful=fault.is_harmful,
+        turns_to_open=fault.turns,
     )
 
 

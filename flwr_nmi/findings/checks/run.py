@@ -144,7 +144,8 @@ def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
     at_fault = [track.last for track in suspects if track.is_confirmed]
     is_spoiled = any(seen.is_harmful and seen.check in CHECKS for seen in at_fault)
     found = [(check(run), is_spoiled) for check in DIRECT_CHECKS]
-    found += [(check(run), bool(suspects)) for check in OUTCOME_CHECKS]
+    is_dominated = bool(now.updates and now.updates.shares.max() > th.DOMINANT)
+    found += [(check(run), bool(suspects) or is_dominated) for check in OUTCOME_CHECKS]
     found.append((_not_learning(run), bool(at_fault or run.report.damage or run.report.run_faults)))
     faults: dict[Cause, tuple[Fault, bool]] = {}
     for fault, is_of_a_client in found:

@@ -36,13 +36,12 @@ def nobody_trains(run: RunView) -> Fault | None:
 def weights_are_rounded(run: RunView) -> Fault | None:
     """Steps smaller than the grid's are lost. A model that learns on a coarse grid is no fault."""
     updates = run.now.updates
-    if updates is None or len(updates.start) < th.ENOUGH_TO_COUNT or not run.is_going_badly:
+    if not (updates and run.is_going_badly and updates.are_rounded):
         return None
     reply = updates.replies[0]
     grid = np.unique(reply)
     steps = np.abs(updates.changes) / max(float(np.ptp(reply)), 1e-300) * len(grid)
-    still = float((steps < 1).mean())
-    if len(grid) < th.FEW_VALUES * len(reply) and still > th.MOSTLY_STILL:
+    if (steps < 1).mean() > th.MOSTLY_STILL:
         text = (
             f"the weights seem to be rounded so coarsely that training is lost, as {len(reply):,} "
             f"of them take {len(grid):,} values"
@@ -54,7 +53,7 @@ def weights_are_rounded(run: RunView) -> Fault | None:
 
 def replies_are_identical(run: RunView) -> Fault | None:
     """Equal updates are equally long, so only neighbours in length need comparing."""
-    if (updates := run.now.updates) is None:
+    if (updates := run.now.updates) is None or updates.are_rounded:
         return None
     order = [row for row in np.argsort(updates.norms) if updates.norms[row] > 0]
     twins: dict[str, None] = {}
