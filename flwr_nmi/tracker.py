@@ -23,35 +23,22 @@ CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
 class Observation:
     """What one check saw of one client, or of the run, in one round. By default that is nothing.
 
-    Parameters
-    ----------
-    level : float
-        The measurement over its threshold. Above 1, something was found.
-    kind, message, evidence, cause, classes, status
-        As in the `Problem` that it opens.
-    confirmed : bool
-        False if the finding is only suspected, as when another open problem may explain it.
-    is_harmful : bool
-        Whether the client's reply spoils the average.
-    turns_to_open, turns_to_close : int
-        How many observations in a row that takes.
-    ending : {"recovered", "departed", "accepted"}
-        Why nothing was found. A client that has left, or whose change has become its new normal,
-        has its problem closed at once.
+    From `kind` to `status`, its fields are those of the `Problem` that it opens. `ending` says why
+    nothing was found: a departure, or a change that is accepted as normal, closes that at once.
     """
 
     client: str | None
     check: str
-    level: float = 0.0
+    level: float = 0.0  # the measurement over its threshold: above 1, something was found
     kind: AlertKind = AlertKind.RUN_FAULT
     message: str = ""
     evidence: tuple[Evidence, ...] = ()
     cause: Cause | None = None
     classes: tuple[tuple[int, int], ...] = ()
     status: Status | None = None
-    confirmed: bool = True
-    is_harmful: bool = False
-    turns_to_open: int = 1
+    confirmed: bool = True  # false for a suspicion, as when another problem may explain it
+    is_harmful: bool = False  # the client's reply spoils the average
+    turns_to_open: int = 1  # observations in a row
     turns_to_close: int | None = None
     ending: Literal["recovered", "departed", "accepted"] = "recovered"
 

@@ -41,27 +41,13 @@ class Scale(StrEnum):
 
 @dataclass(frozen=True)
 class Task:
-    """One kind of output.
+    """One kind of output. `read` takes values of shape (n_units, n_outputs)."""
 
-    Parameters
-    ----------
-    name : str
-        As in `DriftMonitor(task=...)`.
-    unit : str
-        What one row of outputs belongs to. Where a sample has many, a fixed sample is compared.
-    read : function (values, scale)
-        Takes shape (n_units, n_outputs), and gives what two models are compared by.
-    figures : function (outputs, labels)
-        The figures that its field usually reports, besides accuracy and loss.
-    channels_first : bool
-        Where the outputs of a unit lie, if the model's last layer does not show it.
-    """
-
-    name: str
-    unit: str
+    name: str  # as in `DriftMonitor(task=...)`
+    unit: str  # what a row of outputs belongs to; of a sample's many, a fixed few are compared
     read: Callable[[Floats, Scale], Outputs]
-    figures: Callable[[Outputs, Floats], dict[str, float]] | None = None
-    channels_first: bool = False
+    figures: Callable[[Outputs, Floats], dict[str, float]] | None = None  # its field's usual ones
+    channels_first: bool = False  # where the outputs lie, if the last layer does not show it
 
 
 def _read_classes(values: Floats, scale: Scale) -> Predictions:

@@ -31,18 +31,11 @@ def _no_counts() -> Counts:
 
 @dataclass(frozen=True, eq=False)
 class ClientTable:
-    """The rows run from the client that was seen longest ago to the latest.
-
-    Parameters
-    ----------
-    turns, last_seen : arrays of shape (n_clients,)
-        How often each row was written, and in which round last.
-    columns : mapping of name to array of shape (n_clients, ...)
-    """
+    """The rows run from the client that was seen longest ago to the latest."""
 
     names: tuple[str, ...] = ()
-    turns: Counts = field(default_factory=_no_counts)
-    last_seen: Counts = field(default_factory=_no_counts)
+    turns: Counts = field(default_factory=_no_counts)  # how often each row was written
+    last_seen: Counts = field(default_factory=_no_counts)  # the round in which it last was
     columns: Mapping[str, Floats] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -21,36 +21,20 @@ class NoMemory:
 class Finding(Generic[Memory]):
     """Something that is concluded from a round's measurements. `registry.py` lists them all.
 
-    Parameters
-    ----------
-    name : str
-        The key of its memory in the saved state.
-    task : str
-        Completes "the monitor could not ...", if it fails.
-    memory : frozen dataclass whose fields all have defaults
-        What it carries from round to round. It is saved and restored by its type hints.
-    find : function (memory, measurements, report)
-        Returns the next memory, the report with its fields filled in and, if it is a detector, its
-        observations. It is called in every logged round, also if nothing could be measured.
-    before_aggregation : bool
-        Run it before the aggregate is known, so that quarantine can act on it.
-    decides_health : bool
-        If it fails, the run is not called healthy.
-    is_saved : bool
-        False if its memory is only for the later findings of the same round.
-    after_evaluation : function (memory, tracker, report), optional
-        As `find`, once the round's `evaluations` have arrived, which is after it was logged.
+    `find` is called in every logged round, also if nothing could be measured. It returns the next
+    memory, the report with its fields filled in and, if it is a detector, its observations.
+    `after_evaluation` does the same once the round's `evaluations` have arrived.
     """
 
-    name: str
-    task: str
-    memory: type[Memory]
+    name: str  # the key of its memory in the saved state
+    task: str  # completes "the monitor could not ...", if it fails
+    memory: type[Memory]  # a frozen dataclass with defaults, saved and restored by its type hints
     find: Callable[
         [Memory, Measurements, RoundReport], tuple[Memory, RoundReport] | Observed[Memory]
     ]
-    before_aggregation: bool = False
-    decides_health: bool = False
-    is_saved: bool = True
+    before_aggregation: bool = False  # so that quarantine can act on it
+    decides_health: bool = False  # if it fails, the run is not called healthy
+    is_saved: bool = True  # false if its memory is only for later findings of the same round
     after_evaluation: Callable[[Memory, Tracker, RoundReport], Observed[Memory]] | None = None
 
     def memory_in(self, memories: Mapping[str, Any]) -> Memory:

@@ -69,29 +69,15 @@ class Comparison:
 
 @dataclass(frozen=True)
 class ClientMeasurement:
-    """What is reported of a client, and what only the findings get to see.
-
-    Parameters
-    ----------
-    outputs : array of shape (n_units, n_outputs), optional
-        Its model's raw predictions on the public data.
-    partition : array of shape (n_samples,), optional
-        Each public sample's cluster in its embedding.
-    local_layer : str, optional
-        A layer that it seems to train and not to send.
-    sample : WeightSample, optional
-        A few of its weights.
-    pairs : OwnPairs, optional
-        How well it tells its own classes apart, where there are public labels.
-    """
+    """What is reported of a client, and what only the findings get to see."""
 
     score: ClientScore
     profile: Profile | None = None
-    outputs: Floats | None = None
-    partition: Labels | None = None
-    local_layer: str | None = None
+    outputs: Floats | None = None  # its model's raw predictions on the public data
+    partition: Labels | None = None  # each public sample's cluster in its embedding
+    local_layer: str | None = None  # one that it seems to train and not to send
     sample: WeightSample | None = None
-    pairs: OwnPairs | None = None
+    pairs: OwnPairs | None = None  # where there are public labels
 
     def within(self, limit: int) -> "ClientMeasurement":
         """With every n-th row of each array, so that neither takes more than `limit` bytes.

@@ -19,19 +19,12 @@ from flwr_nmi.records.reports import Status, UnscorableError
 class SavedGlobalModel:
     """What the state holds of the last sound global model.
 
-    Parameters
-    ----------
-    clustering : SavedClustering, optional
-        For `global_nmi` in a round that has no `previous_weights`.
-    inherited : mapping of tensor name to checksum
-        Tensors that arrived in an earlier round only, such as a frozen body that was sent once.
-    watches_outputs : bool
-        Whether its outputs were clustered in place of the default layer, which did not change.
+    `inherited` tensors arrived in an earlier round only, such as a frozen body that was sent once.
     """
 
-    clustering: SavedClustering | None = None
-    inherited: Mapping[str, str] = field(default_factory=dict)
-    watches_outputs: bool = False
+    clustering: SavedClustering | None = None  # for `global_nmi` without `previous_weights`
+    inherited: Mapping[str, str] = field(default_factory=dict)  # their checksums, by name
+    watches_outputs: bool = False  # in place of the default layer, which did not change
 
 
 @dataclass(frozen=True)

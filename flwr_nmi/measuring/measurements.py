@@ -28,12 +28,7 @@ _THINNED = 10  # one weight in so many is enough for a quartile
 class SampledUpdates:
     """What the clients did to the starting model, at the sampled weights.
 
-    Attributes
-    ----------
-    names : the clients whose weights were read
-    start : array of shape (n_weights,)
-    replies, changes : arrays of shape (n_clients, n_weights)
-    shares : each client's weight in FedAvg's mean
+    `replies` and `changes` have a row a client, and `shares` its weight in FedAvg's mean.
     """
 
     def __init__(
@@ -93,19 +88,11 @@ class SampledUpdates:
 
 @dataclass(frozen=True, eq=False)
 class RecentWeights:
-    """They are never saved, as the state holds no weights. After a restart they build up anew.
+    """Samples of earlier models. The state holds no weights, so a restart builds them anew."""
 
-    Parameters
-    ----------
-    starts : mapping of round to the model that it started from
-        The first round's, and the last few.
-    replies : mapping of name to that client's last reply
-    aggregate : the last round's
-    """
-
-    starts: Mapping[int, Floats] = field(default_factory=dict)
-    replies: Mapping[str, Floats] = field(default_factory=dict)
-    aggregate: Floats | None = None
+    starts: Mapping[int, Floats] = field(default_factory=dict)  # the first round's and the latest
+    replies: Mapping[str, Floats] = field(default_factory=dict)  # each client's last
+    aggregate: Floats | None = None  # the last round's
 
     def after(
         self, number: int, updates: SampledUpdates | None, aggregate: WeightSample | None
@@ -144,44 +131,19 @@ class Profiles:
 
 @dataclass(frozen=True)
 class Measurements:
-    """One round. Its parts are empty where there was nothing to measure.
+    """One round. Its parts are empty where there was nothing to measure."""
 
-    Parameters
-    ----------
-    scorer : Scorer
-        For the few findings that run further models.
-    memories : mapping of finding's name to its memory
-        As of this round for the findings that have run, and as of the last for the others.
-    replies : Replies
-        What the clients sent.
-    clients : mapping of name to ClientMeasurement
-        The clients that the server scored: each one's score, outputs and partition.
-    start, aggregate : GlobalModel
-        The models before and after the round. Before aggregation, the second is unknown.
-    reference : Reference, optional
-        What the clients' embeddings were compared with.
-    recent : RecentWeights
-        Samples of the models of the rounds before.
-    updates : SampledUpdates, optional
-        Samples of this round's, if the starting model and any client's weights are known. After
-        aggregation, those in quarantine are left out.
-    tracker : Tracker
-        The problems that are open, after the findings that have run.
-    left_out : tuple of str
-        The clients that quarantine kept from the aggregate.
-    """
-
-    scorer: Scorer
-    memories: Mapping[str, Any]
+    scorer: Scorer  # for the few findings that run further models
+    memories: Mapping[str, Any]  # by finding: of this round if it has run, else of the last
     replies: Replies
-    clients: Mapping[str, ClientMeasurement] = field(default_factory=dict)
+    clients: Mapping[str, ClientMeasurement] = field(default_factory=dict)  # scored by the server
     start: GlobalModel = field(default_factory=lambda: GlobalModel("starting"))
     aggregate: GlobalModel = field(default_factory=lambda: GlobalModel("global"))
-    reference: Reference | None = None
+    reference: Reference | None = None  # what the clients' embeddings were compared with
     recent: RecentWeights = field(default_factory=RecentWeights)
-    updates: SampledUpdates | None = None
-    tracker: Tracker = field(default_factory=Tracker)
-    left_out: tuple[str, ...] = ()
+    updates: SampledUpdates | None = None  # after aggregation, without those in quarantine
+    tracker: Tracker = field(default_factory=Tracker)  # after the findings that have run
+    left_out: tuple[str, ...] = ()  # by quarantine
 
     @property
     def settings(self) -> Settings:

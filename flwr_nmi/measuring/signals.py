@@ -19,22 +19,15 @@ _DECIMALS = 5  # more would only lengthen the log
 class Signal:
     """One number about a client in a round.
 
-    Parameters
-    ----------
-    name, title, meaning : str
-        Its field of `ClientScore`, its name in a sentence, and what it tells.
-    reads : {"embeddings", "update", "outputs", "profile", "harm"}
-        The part of a `Comparison` that `measure` is given. Embeddings are set against the
-        reference model's, and all else against the starting model.
-    measure : function
-        Computes it, or gives `None` where it is undefined.
+    `measure` is given the part of a `Comparison` that it `reads`. Embeddings are set against the
+    reference model's, and all else against the starting model.
     """
 
-    name: str
-    title: str
+    name: str  # its field of `ClientScore`
+    title: str  # its name in a sentence
     meaning: str
     reads: Literal["embeddings", "update", "outputs", "profile", "harm"]
-    measure: Callable[[Any], float | None]
+    measure: Callable[[Any], float | None]  # `None` where it is undefined
 
     @cached_property
     def bounds(self) -> tuple[float, float]:

@@ -13,23 +13,14 @@ _UNBALANCED = 0.15  # total variation from equal shares, beyond what sampling ex
 
 @dataclass(frozen=True)
 class ClassFigures:
-    """Each array has one value a class.
+    """Each array has one value a class."""
 
-    Parameters
-    ----------
-    samples : the public samples of each class
-    recall : the share of them that the model finds; NaN without any
-    taken_for : the commonest wrong answer for them; -1 without one
-    auc : the mean over classes of one against the rest
-    is_unbalanced : whether plain accuracy would hide how the rarer classes fare
-    """
-
-    samples: Labels
-    recall: Floats
-    taken_for: Labels
+    samples: Labels  # in the public data
+    recall: Floats  # the share of them that the model finds; NaN without any
+    taken_for: Labels  # the commonest wrong answer for them; -1 without one
     balanced_accuracy: float | None
-    auc: float | None
-    is_unbalanced: bool
+    auc: float | None  # the mean over classes of one against the rest
+    is_unbalanced: bool  # plain accuracy would hide how the rarer classes fare
 
 
 def of_one_class_each(logits: Floats, truth: Labels) -> ClassFigures:

@@ -19,23 +19,15 @@ _TINY = 1e-12
 class OwnPairs:
     """A client's model and the starting model, on the pairs of classes that the client holds.
 
-    Parameters
-    ----------
-    classes : array of shape (n_pairs, 2)
-    weights : array of shape (n_pairs,)
-        How often its model predicts the rarer of the two, over how often its commonest class.
-        With two classes, that is as a share of the same ratio in the public labels, up to 1.
-    client, start : arrays of shape (n_pairs,)
-        Each pair's separation, in standard deviations. Below 0, the two are mixed up.
-    answers : array of shape (n_classes,)
-        For each class, the output that stands out most on its samples.
+    A pair's weight is how often the model predicts the rarer of the two, over how often its
+    commonest class. With two classes, that is as a share of the same ratio in the public labels.
     """
 
-    classes: Labels
+    classes: Labels  # of shape (n_pairs, 2)
     weights: Floats
-    client: Floats
-    start: Floats
-    answers: Labels
+    client: Floats  # each pair's separation in standard deviations: below 0, the two are mixed up
+    start: Floats  # the same for the starting model
+    answers: Labels  # for each class, the output that stands out most on its samples
 
     def turned(self, is_trained: bool) -> Floats:
         """How far the client has brought each pair's separation below 0, times its weight.

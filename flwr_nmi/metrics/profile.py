@@ -23,29 +23,16 @@ _TINY = 1e-12
 class Profile:
     """One client against the starting model. It shows the label mix, so it is never logged.
 
-    Parameters
-    ----------
-    offsets : array of shape (n_classes,)
-        The change of logits that explains the client's mean predictions. They sum to 0.
-    share_change, logit_change : arrays of shape (n_classes,)
-        The change in each class's mean probability, and in its mean logit.
-    own_change : array of shape (n_classes,)
-        The change in each class's probability, where the starting model saw that class.
-    sketch : array of shape (256,)
-        A random projection of the change in logits, less what a label mix explains.
-    unexplained : float in [0, 1]
-        The share of probability that moved, once the offsets are taken out.
-    entropy_change : float in [-1, 1]
-        How much less sure the model has become without the offsets, as a share of the most.
+    All arrays but the sketch have one value a class.
     """
 
-    offsets: Floats
-    share_change: Floats
-    logit_change: Floats
-    own_change: Floats
-    sketch: Floats
-    unexplained: float
-    entropy_change: float
+    offsets: Floats  # the change of logits that explains its mean predictions; they sum to 0
+    share_change: Floats  # in a class's mean probability
+    logit_change: Floats  # in its mean logit
+    own_change: Floats  # in its probability, where the starting model saw that class
+    sketch: Floats  # a random projection of the change in logits, less what a label mix explains
+    unexplained: float  # the share of probability that moved, once the offsets are taken out
+    entropy_change: float  # how much less sure it has become without them, from -1 to 1
 
 
 class Profiler:

@@ -9,19 +9,11 @@ from flwr_nmi.metrics.arrays import Floats
 
 @dataclass(frozen=True, eq=False)
 class WeightSample:
-    """The same places of every model.
+    """The same places of every model."""
 
-    Parameters
-    ----------
-    values : array of shape (n_weights,)
-        An equal number from each weight matrix.
-    means, variances : arrays of shape (n_channels,)
-        The running statistics of the first BatchNorm layer. Without one, they are empty.
-    """
-
-    values: Floats
-    means: Floats
-    variances: Floats
+    values: Floats  # an equal number from each weight matrix
+    means: Floats  # the running ones of the first BatchNorm layer; empty without one
+    variances: Floats  # likewise
 
 
 def norm(values: Floats) -> float:

@@ -148,32 +148,18 @@ class Randomness(Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """How to run one architecture: settled once, then the same for every model.
-
-    Parameters
-    ----------
-    call, feeds, taps, readout
-        How to call the model, on which batches, where to watch it, and how to read its predictions.
-    copies_input : bool
-        The call changes its batch, so each pass gets a copy.
-    is_compiled : bool
-        A pass reaches code that the app has given to `torch.compile`.
-    parameter_order : tuple of str
-        The parameters, by their first use in a pass.
-    speedups : tuple of str
-        The names of those in use. They set the fields after this one.
-    """
+    """How to run one architecture: settled once, then the same for every model."""
 
     call: Call
     feeds: list[Feed]
-    taps: list[Tap]
-    readout: Readout | None
-    copies_input: bool
+    taps: list[Tap]  # where to watch it
+    readout: Readout | None  # how to read its predictions
+    copies_input: bool  # the call changes its batch, so each pass gets a copy
     randomness: Randomness
     seed: int
-    is_compiled: bool = False
-    parameter_order: tuple[str, ...] = ()
-    speedups: tuple[str, ...] = ()
+    is_compiled: bool = False  # a pass reaches code that the app has given to `torch.compile`
+    parameter_order: tuple[str, ...] = ()  # by their first use in a pass
+    speedups: tuple[str, ...] = ()  # the names of those in use, which set the fields below
     stops_early: bool = False  # after the last watched layer
     tunings: tuple[Callable[[nn.Module], object], ...] = ()  # applied to each working copy
     head: str | None = None  # a last layer that is applied to the compared positions alone

@@ -30,25 +30,15 @@ class UnsuitableError(Exception):
 
 @dataclass(frozen=True)
 class Trial:
-    """What a speed-up is tried on.
-
-    Parameters
-    ----------
-    feed, blocks, masking
-        A few samples, all of the public data, and how both show their padding.
-    modules_run : sequence of str
-        The modules that a pass calls, in the order in which they finish.
-    has_user_function : bool
-        Whether `embed_fn` or `output_fn` makes the call, and so may do anything.
-    """
+    """What a speed-up is tried on."""
 
     model: nn.Module
     device: torch.device
-    feed: Feed
-    blocks: Sequence[Batch]
+    feed: Feed  # a few samples
+    blocks: Sequence[Batch]  # all of the public data
     masking: Masking
-    modules_run: Sequence[str]
-    has_user_function: bool
+    modules_run: Sequence[str]  # in the order in which they finish
+    has_user_function: bool  # `embed_fn` or `output_fn` makes the call, and may do anything
 
     def run(self, plan: Plan) -> object:
         return plan.call(self.model, batches.duplicate(self.feed.batch))

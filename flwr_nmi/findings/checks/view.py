@@ -16,25 +16,15 @@ from flwr_nmi.records.reports import RoundReport
 
 @dataclass(frozen=True)
 class RunView:
-    """A round, with what is known of the run so far.
-
-    Parameters
-    ----------
-    grade : Grade, optional
-        The aggregate's, if there are public labels and we hold the whole model.
-    evaluations : tuple of mapping
-        The clients' mean figures, in their first evaluation and in their latest.
-    common, rescaling : Fault, optional
-        What most clients' replies showed, and what the last trial of other input scales did.
-    """
+    """A round, with what is known of the run so far."""
 
     now: Measurements
     report: RoundReport
     progress: Progress
-    grade: Grade | None
-    evaluations: tuple[Figures, ...]
-    common: Fault | None
-    rescaling: Fault | None
+    grade: Grade | None  # the aggregate's, if there are labels and we hold the whole model
+    evaluations: tuple[Figures, ...]  # the clients' mean figures, at first and most recently
+    common: Fault | None  # what most clients' replies showed
+    rescaling: Fault | None  # what the last trial of other input scales showed
 
     @property
     def is_going_badly(self) -> bool:

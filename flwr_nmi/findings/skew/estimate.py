@@ -24,20 +24,11 @@ _TINY = 1e-12
 
 @dataclass(frozen=True)
 class ClassBias:
-    """One measure of each client's bias toward each class.
+    """One measure of each client's bias toward each class."""
 
-    Parameters
-    ----------
-    means : array of shape (n_clients, n_classes)
-    variance : float
-        Between clients, less what round-to-round noise explains.
-    trust : array of shape (n_clients, 1)
-        Scales each client's mean down to the size that it would have without noise.
-    """
-
-    means: Floats
-    variance: float
-    trust: Floats
+    means: Floats  # of shape (n_clients, n_classes)
+    variance: float  # between clients, less what round-to-round noise explains
+    trust: Floats  # for each client, the factor that takes the noise out of its mean
 
 
 @dataclass(frozen=True)
