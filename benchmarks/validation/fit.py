@@ -7,7 +7,6 @@ from pathlib import Path
 import flwr_nmi.findings
 from benchmarks.validation import fit_skew
 from benchmarks.validation.runner import Study, add_cache_option
-from flwr_nmi.findings.skew.linear import LinearModel
 
 FILE = Path(flwr_nmi.findings.__file__).with_name("skew") / "weights.toml"
 
@@ -19,10 +18,10 @@ def main() -> None:
     write(fit_skew.fit(study))
 
 
-def write(model: LinearModel) -> None:
-    lines = [f"outputs = {json.dumps(model.outputs)}", "", "[weights]"]
-    for feature, weights in zip(model.features, model.weights, strict=True):
-        if weights.round(3).any():
+def write(model: dict[str, list[float]]) -> None:
+    lines = ['outputs = ["clients return", "clients come once"]', "", "[weights]"]
+    for feature, weights in model.items():
+        if any(round(weight, 3) for weight in weights):
             row = ", ".join(f"{weight:z.3f}" for weight in weights)
             lines.append(f"{json.dumps(feature)} = [{row}]")
     FILE.write_text("\n".join(lines) + "\n")

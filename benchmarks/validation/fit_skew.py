@@ -7,7 +7,6 @@ from benchmarks.validation.replay import Run, with_new_names
 from benchmarks.validation.runner import Study
 from flwr_nmi.findings.skew.estimate import features_of, knows_noise, pool_of, to_scale
 from flwr_nmi.findings.skew.finding import SkewMemory, remember_biases, scale_of
-from flwr_nmi.findings.skew.linear import CONSTANT, LinearModel
 
 _PARTS = ("skew", "other data", "few classes", "label sets")
 _ROUNDS = (3, 5, 10, 20)
@@ -16,7 +15,8 @@ _SPARSITY = 0.0007
 Example = tuple[bool, dict[str, float], float]  # whether clients return, features, and the target
 
 
-def fit(study: Study) -> LinearModel:
+def fit(study: Study) -> dict[str, list[float]]:
+    """Each feature's weight where clients return, and where they come once."""
     parts = (study.map(_examples, part) for part in _PARTS)
     examples = [example for part in parts for run in part for example in run]
     columns = []
@@ -25,8 +25,7 @@ def fit(study: Study) -> LinearModel:
         features = [list(features.values()) for _, features, _ in chosen]
         model = Lasso(_SPARSITY, max_iter=50_000).fit(features, [y for *_, y in chosen])
         columns.append([model.intercept_, *model.coef_])
-    outputs = ("clients return", "clients come once")
-    return LinearModel((CONSTANT, *examples[0][1]), outputs, np.array(columns).T)
+    return dict(zip(("constant", *examples[0][1]), np.array(columns).T.tolist(), strict=True))
 
 
 def _examples(run: Run) -> list[Example]:

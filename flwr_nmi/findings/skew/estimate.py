@@ -1,8 +1,11 @@
 """Pool each client's bias toward its own classes over its turns, and read the skew from that."""
 
 import math
+import tomllib
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
 from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
@@ -11,7 +14,6 @@ from scipy.special import softmax
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ClientTable, RowLimits
-from flwr_nmi.findings.skew.linear import fitted
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.records.reports import SKEWS, Band
@@ -124,8 +126,15 @@ class SkewScale:
 
 
 def estimate_skew(pool: PooledBiases, effort: TrainingEffort, scale: SkewScale) -> float:
-    returning, once = fitted()(features_of(pool, effort, scale))
-    return from_scale(returning if knows_noise(pool) else once)
+    features = {"constant": 1.0} | features_of(pool, effort, scale)
+    column = 0 if knows_noise(pool) else 1
+    return from_scale(sum(row[column] * features[name] for name, row in _fitted().items()))
+
+
+@cache
+def _fitted() -> dict[str, list[float]]:
+    """Each feature's weights. They are in TOML, which Flower keeps in an app bundle, unlike CSV."""
+    return dict(tomllib.loads((files(__package__) / "weights.toml").read_text())["weights"])
 
 
 def knows_noise(pool: PooledBiases) -> bool:
