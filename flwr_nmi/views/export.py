@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from flwr_nmi.log.reader import Log, load_and_warn
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import RoundReport, Status
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.phrases import evidence_text
@@ -24,21 +24,9 @@ LogPath = str | os.PathLike[str]
 # The first release's columns keep their places, and later ones follow them.
 _FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
 _FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reason")
-_LATER_FIELDS = tuple(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS)
-_LATER_FIELDS += ("skew",)
-_LATER_ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
-_LATER_COLUMNS = (
-    *_LATER_FIELDS,
-    *("label_mix", "group", "cause", "classes", "cost", "alert_since", "recovered", "quarantined"),
-    *(f"round_{field}" for field in _LATER_ROUND_FIELDS),
-)
-_OUTCOME_COLUMNS = (
-    *("round_balanced_accuracy", "round_auc", "round_recall", "round_accuracy_reason"),
-    *("round_time", "run_end", "run_faults", "round_skew_reason", "round_differences"),
-    "evidence",
-)
+_LATER_FIELDS = (*(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS), "skew")
+_ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
 _MOST_OWN_COLUMNS = 64
-_ROUND_COLUMNS = ("round_status", "round_nmi", "round_band", "calibrated_band")
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
@@ -71,106 +59,81 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
     """The header, then the rows. The tags come last, and with several logs the run's name."""
     rounds = [report for log in logs for report in log.rounds]
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
-    trained = _most_sent(score.metrics or {} for r in rounds for score in r.clients.values())
-    evaluated = _most_sent(figures for r in rounds for figures in r.evaluations.values())
-    of_the_task = _most_sent(report.figures for report in rounds)
-    header = [
-        *("round", "client", *_FIRST_FIELDS, *(f"nmi[{layer}]" for layer in layers), "alerts"),
-        *(*_ROUND_COLUMNS, *_LATER_COLUMNS, *_OUTCOME_COLUMNS),
-        *(*(f"train[{name}]" for name in trained), *(f"evaluate[{name}]" for name in evaluated)),
-        *(f"round_{name}" for name in of_the_task),
-        *["run"] * (len(logs) > 1),
-    ]
+    own = {
+        "train[{}]": _most_sent(s.metrics or {} for r in rounds for s in r.clients.values()),
+        "evaluate[{}]": _most_sent(each for r in rounds for each in r.evaluations.values()),
+        "round_{}": _most_sent(report.figures for report in rounds),
+    }
+    header = [*_cells(RoundReport(0, Status.OK), None, None, layers)]
+    header += [pattern.format(name) for pattern, names in own.items() for name in names]
+    header += ["run"] * (len(logs) > 1)
     tags = list(dict.fromkeys(name for log in logs for name in log.tags))
     yield [*header, *(f"tag[{name}]" if name in header else name for name in tags)]
-    for log, name in zip(logs, run_names(logs), strict=True):
-        of_the_run = [*[name] * (len(logs) > 1), *(_tag_cell(log.tags.get(tag)) for tag in tags)]
-        for number, client, *rest in _rows(log.rounds, layers, trained, evaluated, of_the_task):
-            yield [
-                number,
-                show_name(client) if client and shows_names else client,
-                *rest,
-                *of_the_run,
-            ]
+    for log, run in zip(logs, run_names(logs), strict=True):
+        of_the_run = [*[run] * (len(logs) > 1), *map(log.tags.get, tags)]
+        for report in log.rounds:
+            groups = report.group_numbers()
+            # A round that names no client gets one row without one.
+            names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
+            for name in names:
+                cells = _cells(report, name, groups.get(name), layers)
+                cells["client"] = show_name(name) if name and shows_names else name
+                trained = getattr(report.clients.get(name), "metrics", None) or {}
+                sent = trained, report.evaluations.get(name, {}), report.figures
+                figures = (
+                    s.get(k) for s, keys in zip(sent, own.values(), strict=True) for k in keys
+                )
+                row = (*cells.values(), *figures, *of_the_run)
+                yield [cell if isinstance(cell, int | float | None) else str(cell) for cell in row]
 
 
-def _tag_cell(value: object) -> object:
-    return value if value is None or isinstance(value, int | float) else str(value)
+def _cells(
+    report: RoundReport, name: Any, group: int | None, layers: Sequence[str]
+) -> dict[str, Any]:
+    score = report.clients.get(name)
+    raised = [alert for alert in report.alerts if alert.client in (name, None)]
+    alert = next((alert for alert in raised if score and alert.client == name), None)
+    by_layer = (score and score.layers) or {}
+    return {
+        "round": report.round,
+        "client": name,
+        **{field: getattr(score, field, None) for field in _FIRST_FIELDS},
+        **{f"nmi[{layer}]": by_layer.get(layer) for layer in layers},
+        "alerts": " ".join(alert.kind for alert in raised) or None,
+        **_of_the_round(report, "status", "nmi", "band"),
+        "calibrated_band": report.calibrated_band,
+        **{field: getattr(score, field, None) for field in _LATER_FIELDS},
+        "label_mix": score and _listed(score.label_mix),
+        "group": score and group,
+        "cause": alert and alert.cause,
+        "classes": alert and (" ".join(f"{old}>{new}" for old, new in alert.classes) or None),
+        "cost": alert and alert.cost,
+        "alert_since": score and report.ongoing.get(name),
+        "recovered": name in report.recovered if score and report.health else None,
+        "quarantined": name in report.quarantined if score and report.quarantine_is_on else None,
+        **_of_the_round(report, *_ROUND_FIELDS, "balanced_accuracy", "auc"),
+        "round_recall": _listed(report.recall),
+        **_of_the_round(report, "accuracy_reason", "time"),
+        "run_end": report.end and report.end.state,
+        "run_faults": " ".join(report.run_faults) or None,
+        "round_skew_reason": report.skew_reason,
+        "round_differences": " ".join(report.differences) or None,
+        "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
+    }
 
 
-def _rows(
-    rounds: Sequence[RoundReport],
-    layers: Sequence[str],
-    trained: Sequence[str],
-    evaluated: Sequence[str],
-    of_the_task: Sequence[str],
-) -> Iterator[list[Any]]:
-    """A round that names no client gets one row without one."""
-    for report in rounds:
-        shared = (report.status, report.nmi, report.band, report.calibrated_band)
-        about_round = [getattr(report, field) for field in _LATER_ROUND_FIELDS]
-        groups = report.group_numbers()
-        outcome = _outcome_cells(report)
-        names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
-        for name in names:
-            cells: list[Any] = [name] + [None] * (len(_FIRST_FIELDS) + len(layers))
-            later: list[Any] = [None] * (len(_LATER_COLUMNS) - len(about_round))
-            if score := report.clients.get(name):
-                cells = [name, *(getattr(score, field) for field in _FIRST_FIELDS)]
-                cells += [(score.layers or {}).get(layer) for layer in layers]
-                later = _later_cells(report, name, groups.get(name))
-            raised = [alert for alert in report.alerts if alert.client in (name, None)]
-            alerts = " ".join(alert.kind for alert in raised) or None
-            evidence = "; ".join(filter(None, map(evidence_text, raised))) or None
-            sent = [*map(((score and score.metrics) or {}).get, trained)]
-            sent += map(report.evaluations.get(name, {}).get, evaluated)
-            sent += map(report.figures.get, of_the_task)
-            row = (
-                report.round,
-                *cells,
-                alerts,
-                *shared,
-                *later,
-                *about_round,
-                *outcome,
-                evidence,
-                *sent,
-            )
-            yield [str(cell) if isinstance(cell, str) else cell for cell in row]
+def _of_the_round(report: RoundReport, *fields: str) -> dict[str, Any]:
+    return {f"round_{field}": getattr(report, field) for field in fields}
+
+
+def _listed(shares: Sequence[float | None] | None) -> str | None:
+    return " ".join("-" if share is None else f"{share:.4f}" for share in shares or ()) or None
 
 
 def _most_sent(replies: Iterable[Mapping[str, float]]) -> list[str]:
     """The clients choose these names, so they must not be able to make the table any width."""
     counts = Counter(name for figures in replies for name in figures)
     return [name for name, _ in counts.most_common(_MOST_OWN_COLUMNS)]
-
-
-def _outcome_cells(report: RoundReport) -> list[Any]:
-    recall = report.recall and " ".join("-" if r is None else f"{r:.4f}" for r in report.recall)
-    figures = report.balanced_accuracy, report.auc, recall, report.accuracy_reason
-    return [
-        *figures,
-        report.time,
-        report.end and report.end.state,
-        " ".join(report.run_faults) or None,
-        report.skew_reason,
-        " ".join(report.differences) or None,
-    ]
-
-
-def _later_cells(report: RoundReport, name: str, group: int | None) -> list[Any]:
-    score = report.clients[name]
-    alert = next((alert for alert in report.alerts if alert.client == name), None)
-    classes = alert and " ".join(f"{old}>{new}" for old, new in alert.classes)
-    return [
-        *(getattr(score, field) for field in _LATER_FIELDS),
-        score.label_mix and " ".join(f"{share:.4f}" for share in score.label_mix),
-        group,
-        *((alert.cause, classes or None, alert.cost) if alert else (None, None, None)),
-        report.ongoing.get(name),
-        name in report.recovered if report.health else None,
-        name in report.quarantined if report.quarantine_is_on else None,
-    ]
 
 
 @lru_cache(maxsize=4_096)
