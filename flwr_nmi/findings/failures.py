@@ -11,7 +11,8 @@ from flwr_nmi.findings.finding import Finding, NoMemory, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport, Status
-from flwr_nmi.runtime.text import printable, sentence, show_name
+from flwr_nmi.records.verdict import status_message
+from flwr_nmi.runtime.text import sentence
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _DIVERGED = (Status.NON_FINITE, Status.COLLAPSED)
@@ -76,11 +77,9 @@ def observe_end(report: RoundReport) -> list[Observation]:
 def _of_the_round(now: Measurements, report: RoundReport) -> Iterator[Observation]:
     if report.status.is_fault and not report.has_died:
         # Without a broken global model, the reason is a client's own words.
-        may_be_quoted = (
-            now.settings.per_client or now.aggregate.problem or not now.replies.num_examples
-        )
-        seen = Observation(None, Check.ROUND, status=report.status)
-        yield from _status(now, seen, "Rounds are", report.reason if may_be_quoted else None)
+        is_ours = now.aggregate.problem or not now.replies.num_examples
+        reason = report.reason if is_ours or now.settings.per_client else None
+        yield from _status(now, Observation(None, Check.ROUND), report.status, reason)
     elif now.aggregate.snapshot:
         yield Observation(None, Check.ROUND)
 
@@ -103,26 +102,24 @@ def _of_clients(now: Measurements, report: RoundReport) -> Iterator[Observation]
             Check.REPLY if score.status is Status.FAILED else Check.WEIGHTS,
             kind=AlertKind.CLIENT_FAILED,
             cause=Cause.DIVERGED if has_diverged else None,
-            status=score.status,
             confirmed=not (has_diverged and may_follow),
             turns_to_open=th.LONG_SILENT if score.is_silent and are_few else 1,
         )
-        yield from _status(now, seen, f"{show_name(name)} reads", score.reason)
+        yield from _status(now, seen, score.status, score.reason)
 
 
 def _status(
-    now: Measurements, seen: Observation, who: str, reason: str | None
+    now: Measurements, seen: Observation, status: Status, reason: str | None
 ) -> Iterator[Observation]:
     """Another status than the last is another problem, which takes that one's place."""
     track = now.tracker.get(seen.client, seen.check)
-    if track and track.last.status is not seen.status:
+    if track and track.last.status is not status:
         yield Observation(seen.client, seen.check)
         track = None
     since, turns = (track.since, track.turns + 1) if track else (now.replies.round, 1)
-    why = f": {printable(reason).removesuffix('.')}" if reason else ""
-    message = f"{who} {seen.status} since round {since}{why}."
-    evidence = (Evidence(f"{seen.status} rounds in a row", turns, 0),)
-    yield replace(seen, level=CERTAIN, message=message, evidence=evidence, turns_to_close=1)
+    seen = replace(seen, status=status, message=status_message(seen.client, status, since, reason))
+    evidence = (Evidence(f"{status} rounds in a row", turns, 0),)
+    yield replace(seen, level=CERTAIN, evidence=evidence, turns_to_close=1)
 
 
 ATTENDANCE: Finding[Attendance] = Finding(

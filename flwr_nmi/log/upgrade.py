@@ -1,75 +1,64 @@
 """Give a round from an earlier release the fields that it lacks, above all its problems."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, replace
+from typing import Any
 
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Check, Problem, RoundReport, Status
-from flwr_nmi.records.verdict import by_urgency
-from flwr_nmi.runtime.text import printable, sentence, show_name
+from flwr_nmi.records.verdict import by_urgency, status_message
+from flwr_nmi.runtime.text import sentence, show_name
 
 # The rules by which those releases judged: for how many rounds an error reply or a shift needed
 # attention, and the share of the clients and the rounds from which silence did.
 _RECENT_ROUNDS, _MANY_SILENT, _LONG_SILENT = 5, 1 / 3, 3
 
+Open = Mapping[tuple[str | None, str], Problem]  # the round before's, by client and check
+
 
 def upgraded(report: RoundReport, earlier: list[RoundReport]) -> RoundReport:
     """`earlier` are the rounds before it, upgraded. What it did hold stays as it is."""
-    silent = {
-        name: replace(score, is_silent=True)
-        for name, score in report.clients.items()
-        if score.status is Status.FAILED and (score.reason or "").startswith("no reply")
-    }
+    clients = dict(report.clients)
+    for name, score in clients.items():
+        if score.status is Status.FAILED and (score.reason or "").startswith("no reply"):
+            clients[name] = replace(score, is_silent=True)
     is_lower_bound = (report.skew_reason or "").startswith("at least")
-    report = replace(
-        report, clients={**report.clients, **silent}, skew_is_lower_bound=is_lower_bound
-    )
+    report = replace(report, clients=clients, skew_is_lower_bound=is_lower_bound)
     before = {(p.client, p.check): p for last in earlier[-1:] for p in last.problems}
-    found = [*_listed(report, before), *_failures(report, earlier), *_of_the_run(report, earlier)]
+    found = [*_listed(report, before), *_failures(report, earlier), *_of_the_run(report, before)]
+    shifts = (alert for alert in report.alerts if alert.kind is AlertKind.FEDERATION_SHIFTED)
+    shift = before.get((None, Check.SHIFT))
+    if alert := next(shifts, None):
+        found.append(_problem(alert, Check.SHIFT, (shift and shift.since) or report.round, report))
+    elif shift and _is_recent(shift.as_of, earlier):
+        found.append(shift)
     return replace(report, problems=by_urgency(found))
 
 
-def _listed(
-    report: RoundReport, before: dict[tuple[str | None, str], Problem]
-) -> Iterator[Problem]:
+def _problem(alert: Alert, check: str, since: int, report: RoundReport, **more: Any) -> Problem:
+    said = {f.name: getattr(alert, f.name) for f in fields(alert) if f.name != "cost"}
+    return Problem(since=since, confirmed=True, check=check, as_of=report.round, **said | more)
+
+
+def _listed(report: RoundReport, before: Open) -> Iterator[Problem]:
     """Those that the round lists, each in the words of its latest alert."""
     alerts = {(alert.client, _check_of(alert)): alert for alert in report.alerts}
-    listed: list[tuple[str | None, str, int, AlertKind, Cause | None]] = [
-        *((None, cause, n, AlertKind.RUN_FAULT, cause) for cause, n in report.run_faults.items()),
-        *(
-            (c, Check.BEHAVIOUR, n, AlertKind.CLIENT_CHANGED, None)
-            for c, n in report.ongoing.items()
-        ),
-        *(
-            (c, Check.EVALUATION, n, AlertKind.CLIENT_UNDERSERVED, None)
-            for c, n in report.underserved.items()
-        ),
-    ]
-    for client, check, since, kind, cause in listed:
-        if alert := alerts.get((client, check)):
-            yield Problem(
-                client,
-                alert.kind,
-                alert.cause,
-                since,
-                True,
-                alert.message,
-                alert.evidence,
-                check,
-                report.round,
-                alert.classes,
-            )
-        elif (problem := before.get((client, check))) and problem.since == since:
-            yield problem
+    for client, cause, kind, since in (
+        *((None, cause, AlertKind.RUN_FAULT, n) for cause, n in report.run_faults.items()),
+        *((name, None, AlertKind.CLIENT_CHANGED, n) for name, n in report.ongoing.items()),
+        *((name, None, AlertKind.CLIENT_UNDERSERVED, n) for name, n in report.underserved.items()),
+    ):
+        who = (
+            "A client" if client == WITHHELD else show_name("The run" if client is None else client)
+        )
+        bare = Alert(kind, client, f"{who} is at fault.", cause)
+        key = client, _check_of(bare) or ""
+        if key in alerts:
+            yield _problem(alerts[key], key[1], since, report)
+        elif key in before and before[key].since == since:
+            yield before[key]
         else:
-            who = (
-                "The run"
-                if client is None
-                else "A client"
-                if client == WITHHELD
-                else show_name(client)
-            )
-            yield Problem(client, kind, cause, since, True, f"{who} is at fault.", (), check, since)
+            yield replace(_problem(bare, key[1], since, report), as_of=since)
 
 
 def _check_of(alert: Alert) -> str | None:
@@ -79,86 +68,47 @@ def _check_of(alert: Alert) -> str | None:
 
 
 def _failures(report: RoundReport, earlier: list[RoundReport]) -> Iterator[Problem]:
+    def failure(name: str, status: Status, since: int, reason: str | None = None) -> Problem:
+        alert = Alert(AlertKind.CLIENT_FAILED, name, status_message(name, status, since, reason))
+        check = Check.REPLY if status is Status.FAILED else Check.WEIGHTS
+        return _problem(alert, check, since, report, status=status)
+
     before = {p.client: p for last in earlier[-1:] for p in last.problems if p.client and p.status}
     for name, problem in before.items():
         has_expired = problem.status is Status.FAILED and not _is_recent(problem.as_of, earlier)
-        if not (
-            has_expired or name in report.clients or name in report.departed or name == WITHHELD
-        ):
+        if not (has_expired or name in report.clients or name in (*report.departed, WITHHELD)):
             yield problem
     faulty = {name: score for name, score in report.clients.items() if score.status.is_fault}
     are_few = sum(score.is_silent for score in faulty.values()) < _MANY_SILENT * len(report.clients)
     for name, score in faulty.items():
-        rounds = [report.round]
-        for past in earlier[-1:-_LONG_SILENT:-1]:
-            if name in past.clients and past.clients[name].status is score.status:
-                rounds.append(past.round)
-        was_open = name in before and before[name].status is score.status
-        if was_open or not (score.is_silent and are_few and len(rounds) < _LONG_SILENT):
-            since = (
-                before[name].since if was_open else rounds[-1] if score.is_silent else report.round
-            )
-            yield _failure(name, score.status, since, report.round, score.reason)
+        recent = (past for past in (*earlier[1 - _LONG_SILENT :], report) if name in past.clients)
+        rounds = [past.round for past in recent if past.clients[name].status is score.status]
+        if name in before and before[name].status is score.status:
+            yield failure(name, score.status, before[name].since, score.reason)
+        elif not (score.is_silent and are_few and len(rounds) < _LONG_SILENT):
+            yield failure(name, score.status, rounds[0 if score.is_silent else -1], score.reason)
     for status in Status if not report.clients else ():  # per_client=False
         if status.is_fault and status in report.counts:
-            yield _failure(WITHHELD, status, report.round, report.round, None)
+            yield failure(WITHHELD, status, report.round)
 
 
-def _failure(name: str, status: Status, since: int, number: int, reason: str | None) -> Problem:
-    why = f": {printable(reason).removesuffix('.')}" if reason else ""
-    message = f"{show_name(name)} reads {status} since round {since}{why}."
-    check = Check.REPLY if status is Status.FAILED else Check.WEIGHTS
-    return Problem(
-        name, AlertKind.CLIENT_FAILED, None, since, True, message, (), check, number, (), status
-    )
-
-
-def _of_the_run(report: RoundReport, earlier: list[RoundReport]) -> Iterator[Problem]:
-    before = {p.check: p for last in earlier[-1:] for p in last.problems if p.client is None}
-
-    def problem(check: str, text: str, status: Status | None = None) -> Problem:
-        since = (
-            before[check].since
-            if check in before and before[check].status is status
-            else report.round
-        )
-        message = sentence(
-            text if status is None else f"rounds are {status} since round {since}{text}"
-        )
-        return Problem(
-            None,
-            AlertKind.RUN_FAULT,
-            None,
-            since,
-            True,
-            message,
-            (),
-            check,
-            report.round,
-            (),
-            status,
-        )
+def _of_the_run(report: RoundReport, before: Open) -> Iterator[Problem]:
+    def problem(check: str, text: str, status: Status | None = None, **more: Any) -> Problem:
+        last = before.get((None, check))
+        since = last.since if last and last.status is status else report.round
+        message = status_message(None, status, since, text) if status else sentence(text)
+        alert = Alert(AlertKind.RUN_FAULT, None, message)
+        return _problem(alert, check, since, report, status=status, **more)
 
     if report.end and report.has_died:
         yield problem(Check.END, f"the run died of {report.end.reason}")
     elif report.status.is_fault:
-        yield problem(Check.ROUND, f": {report.reason}" * bool(report.reason), report.status)
+        yield problem(Check.ROUND, report.reason or "", report.status)
     if report.damage:
         evidence = (report.damage_evidence,) if report.damage_evidence else ()
-        yield replace(problem(Check.DAMAGE, report.damage), evidence=evidence)
-    if {s.update_norm for s in report.clients.values() if s.is_measured} == {0} and not (
-        report.unjudged or report.run_faults
-    ):
+        yield problem(Check.DAMAGE, report.damage, evidence=evidence)
+    if report.is_unchanged and not (report.unjudged or report.run_faults):
         yield problem(Cause.STALLED, "no client changed the model")
-    shifts = [alert for alert in report.alerts if alert.kind is AlertKind.FEDERATION_SHIFTED]
-    if shifts:
-        yield replace(
-            problem(Check.SHIFT, shifts[0].message),
-            kind=shifts[0].kind,
-            evidence=shifts[0].evidence,
-        )
-    elif (shift := before.get(Check.SHIFT)) and _is_recent(shift.as_of, earlier):
-        yield shift
 
 
 def _is_recent(number: int, earlier: list[RoundReport]) -> bool:

@@ -382,6 +382,11 @@ class RoundReport:
         return self.nmi is not None or any(c.is_measured for c in self.clients.values())
 
     @property
+    def is_unchanged(self) -> bool:
+        """Whether every measured client sent back the very model that it was given."""
+        return {score.update_norm for score in self.clients.values() if score.is_measured} == {0}
+
+    @property
     def data_difference(self) -> Difference | None:
         """What differs in the clients' samples themselves, if there is evidence of anything."""
         return next((kind for kind in self.differences if kind is not Difference.SIZES), None)

@@ -14,7 +14,7 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.runtime.text import plural, show_name, show_nmi
+from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
 
 _MOST_NAMED = 3
 
@@ -125,6 +125,12 @@ def in_short(problems: Sequence[Problem]) -> list[str]:
     if len(named) > _MOST_NAMED:
         named[_MOST_NAMED:] = [plural(len(named) - _MOST_NAMED, "more client")]
     return [*(_as_clause(p.message) for p in problems if p.client is None), *named]
+
+
+def status_message(client: str | None, status: Status, since: int, reason: str | None) -> str:
+    who = "Rounds are" if client is None else f"{show_name(client)} reads"
+    why = f": {printable(reason).removesuffix('.')}" if reason else ""
+    return f"{who} {status} since round {since}{why}."
 
 
 def _as_clause(message: str) -> str:

@@ -75,7 +75,7 @@ def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Obse
     unchecked = [_why_unchecked(now), _UNSEEN if report.is_measured and not standing else None]
     unchecked.append(_STAND_IN if now.settings.stand_in else None)
     report = replace(report, unchecked="; ".join(filter(None, unchecked)) or None)
-    if {score.update_norm for score in report.clients.values() if score.is_measured} == {0}:
+    if report.is_unchanged:
         report = replace(report, unjudged=report.unjudged or "no client changed the model")
     if standing and not standing.has_learned and not (report.damage or report.unjudged):
         how = "nothing" if (standing.skill or 0) < th.GUESSING else "little"
