@@ -1,4 +1,4 @@
-"""How the clients relate: NMI between them, and groups that pull the model the same way."""
+"""How the clients relate: groups that pull the model one way, what differs, and their NMI."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.information import Overlap
 from flwr_nmi.metrics.partitions import partitions, unit_rows
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import Difference, RoundReport
 
 _MOST_CLUSTERED = 96  # the others join the nearest group, which keeps the cost linear
 _LIMITS = RowLimits(returning=1_000, newcomers=100)
@@ -165,3 +165,34 @@ def compare_peers(
 
 
 PEERS = Finding("peers", "compare the clients with each other", NoMemory, compare_peers)
+
+
+def find_differences(
+    memory: NoMemory, now: Measurements, report: RoundReport
+) -> tuple[NoMemory, RoundReport]:
+    """Inputs and labelling rules mark the outputs alike. Only BatchNorm tells the two apart."""
+    if report.run_faults:  # the clients' models show the fault, and not their data
+        return memory, report
+    found = {}
+    if (ratio := _variance_ratio(now)) >= th.UNEQUAL_VARIANCES:
+        text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
+        found[Difference.INPUTS] = text
+    elif report.groups:
+        text = f"they fall into {len(report.groups)} groups that pull the model apart"
+        found[Difference.INPUTS_OR_LABELLING] = text
+    sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
+    if sizes and (ratio := max(sizes) / min(sizes)) >= th.UNEQUAL_SIZES:
+        text = f"the largest client has {ratio:,.0f} times the smallest's samples"
+        found[Difference.SIZES] = text
+    return memory, replace(report, differences=found)
+
+
+def _variance_ratio(now: Measurements) -> float:
+    """Label skew moves the layer's means as much as a scanner does, but not its overall scale."""
+    samples = [c.sample for c in now.clients.values() if c.sample and len(c.sample.variances)]
+    scales = np.sort([np.log(s.variances).mean() for s in samples if s.variances.min() > 0])
+    trimmed = len(scales) // 10
+    return float(np.exp(scales[-1 - trimmed] - scales[trimmed])) if len(scales) else 1.0
+
+
+DIFFERENCES = Finding("differences", "compare the clients' data", NoMemory, find_differences)

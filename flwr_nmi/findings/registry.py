@@ -7,11 +7,10 @@ from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.checks.replies import REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.cost import COST
-from flwr_nmi.findings.differences import DIFFERENCES
 from flwr_nmi.findings.evaluations import EVALUATIONS
 from flwr_nmi.findings.failures import ATTENDANCE, FAILURES
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.groups import GROUPS, PEERS
+from flwr_nmi.findings.groups import DIFFERENCES, GROUPS, PEERS
 from flwr_nmi.findings.quality import QUALITY
 from flwr_nmi.findings.skew.finding import SKEW
 

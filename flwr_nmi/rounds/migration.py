@@ -5,8 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.behaviour.baselines import Baselines
-from flwr_nmi.findings.behaviour.readings import NAMES
+from flwr_nmi.findings.behaviour.baselines import NAMES, Baselines
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data

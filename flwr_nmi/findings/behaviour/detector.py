@@ -10,15 +10,18 @@ import numpy as np
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.behaviour.alarms import (
+    BY_ANSWERS,
+    BY_LABELS,
+    BY_LOSS,
     Alarm,
+    HarmTest,
     by_common_level,
     by_labels,
     by_score,
+    own_losses,
     plain_faults,
 )
-from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores
-from flwr_nmi.findings.behaviour.harm import BY_ANSWERS, BY_LABELS, BY_LOSS, HarmTest, own_losses
-from flwr_nmi.findings.behaviour.readings import read
+from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores, read
 from flwr_nmi.findings.checks.replies import CHECKS, REPLIES
 from flwr_nmi.findings.checks.run import RUN_CHECKS
 from flwr_nmi.findings.finding import Finding, Observed

@@ -4,9 +4,8 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.progress import accuracy_in
+from flwr_nmi.findings.checks.progress import RunView, accuracy_in
 from flwr_nmi.findings.checks.replies import Fault
-from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.outputs import class_numbers, kappa
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence

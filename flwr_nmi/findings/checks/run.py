@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks import progress, public_data, server, training
-from flwr_nmi.findings.checks.progress import Progress, Standing
+from flwr_nmi.findings.checks.progress import Progress, RunView, Standing
 from flwr_nmi.findings.checks.replies import CHECKS, REPLIES, Fault
-from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from flwr_nmi import thresholds as th
+from flwr_nmi.findings.checks.progress import RunView
 from flwr_nmi.findings.checks.replies import Fault
-from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from flwr_nmi import thresholds as th
+from flwr_nmi.findings.checks.progress import RunView
 from flwr_nmi.findings.checks.replies import Fault
-from flwr_nmi.findings.checks.view import RunView
 from flwr_nmi.metrics.weight_samples import norm
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence, Status

@@ -19,8 +19,7 @@ from flwr_nmi.views.clients import (
     serving_text,
 )
 from flwr_nmi.views.html.charts import Series, mark_events, series_chart
-from flwr_nmi.views.html.elements import banner, card, chart, note
-from flwr_nmi.views.markup import tag, wrap
+from flwr_nmi.views.markup import banner, card, chart, note, tag, wrap
 from flwr_nmi.views.phrases import TERMS, show_time
 from flwr_nmi.views.verdict import (
     Answer,

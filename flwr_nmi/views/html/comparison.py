@@ -21,9 +21,8 @@ from flwr_nmi.views.experiments import (
     text_table,
 )
 from flwr_nmi.views.html import charts
-from flwr_nmi.views.html.elements import chart, note
 from flwr_nmi.views.html.sections import NMI_TITLE, lowest_nmi, run_sections
-from flwr_nmi.views.markup import draw, tag, wrap
+from flwr_nmi.views.markup import chart, draw, note, tag, wrap
 from flwr_nmi.views.phrases import Measure, quality_measure, skew_text, what_it_lacks
 from flwr_nmi.views.tables import Table
 from flwr_nmi.views.verdict import about_the_clients, about_the_model, give_verdict

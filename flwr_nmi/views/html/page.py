@@ -18,9 +18,8 @@ from flwr_nmi.views.clients import client_histories, find_client
 from flwr_nmi.views.experiments import repeated_tags, run_names
 from flwr_nmi.views.html.client_page import client_sections
 from flwr_nmi.views.html.comparison import comparison
-from flwr_nmi.views.html.elements import data_script
 from flwr_nmi.views.html.sections import lowest_nmi, run_sections
-from flwr_nmi.views.markup import tag, wrap
+from flwr_nmi.views.markup import data_script, tag, wrap
 
 _POLL_SECONDS = 0.5
 

@@ -15,17 +15,22 @@ from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_n
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, events_of, own_figures
 from flwr_nmi.views.experiments import experiment_of, scoring_of, show_setting
 from flwr_nmi.views.html import charts
-from flwr_nmi.views.html.elements import (
+from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
+from flwr_nmi.views.markup import (
+    NODE_ID,
     banner,
     card,
     chart,
     client_button,
     data_script,
+    draw,
     folded,
+    html_table,
     note,
+    short_ids,
+    tag,
+    wrap,
 )
-from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
-from flwr_nmi.views.markup import NODE_ID, draw, html_table, short_ids, tag, wrap
 from flwr_nmi.views.phrases import evidence_text, explain, quality_measure, state_text
 from flwr_nmi.views.tables import Table, classes_table, figures_table, latest_with_layers
 from flwr_nmi.views.verdict import (
