@@ -7,16 +7,14 @@ from flwr.common import EvaluateIns, EvaluateRes, FitIns, FitRes, Parameters, Sc
 from flwr.server.client_manager import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
-from flwr.serverapp.strategy import Strategy as MessageStrategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
-from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records.reports import ClientScore, Status
-from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.runtime.guard import logger
 
+Evaluated = tuple[ClientProxy, EvaluateRes]
 Results = list[tuple[ClientProxy, FitRes]]
 Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 
@@ -41,23 +39,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     is scored while the clients work on the next.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        monitor: DriftMonitor,
-        quarantine: Quarantine | None = None,
-        background: bool = False,
-    ) -> None:
-        if isinstance(strategy, MessageStrategy):
-            raise TypeError(
-                f"{type(strategy).__name__} is from the Message API (flwr.serverapp.strategy); "
-                "wrap it in NMIStrategy"
-            )
-        if not isinstance(strategy, Strategy):
-            raise TypeError(
-                f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
-            )
-        super().__init__(strategy, monitor, quarantine, background)
+    _wraps = Strategy
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
         self._open = None  # an earlier run may have been interrupted
@@ -68,18 +50,13 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        sent = None
-        with self.monitor.guard("keep the starting model"):
-            sent = self._payload(parameters)
-            self._close_missed_round(sent, next_round=server_round)
-        self._sent = sent
+        self._begin_round(server_round, lambda: self._payload(parameters))
         with self._recording_errors():
             instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
         with self.monitor.guard("note the sampled clients"):
             sampled = (proxy.cid for proxy, _ in instructions or ())
-            self._open_round(
-                server_round, sampled, dict.fromkeys(map(str, client_manager.all()), "")
-            )
+            connected = dict.fromkeys(map(str, client_manager.all()), "")
+            self._open_round(server_round, sampled, connected)
         return instructions
 
     def aggregate_fit(
@@ -107,17 +84,14 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        self._close_open_round(parameters)
+        self._close_open_round(lambda: self._payload(parameters))
         with self._recording_errors():
             return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(
-        self,
-        server_round: int,
-        results: list[tuple[ClientProxy, EvaluateRes]],
-        failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
+        self, server_round: int, results: list[Evaluated], failures: list[Evaluated | BaseException]
     ) -> tuple[float | None, dict[str, Scalar]]:
-        with self.monitor.guard("record the clients' evaluations"):
+        with self.monitor.guard("record the evaluations"):
             self._record_evaluations(server_round, [_as_reply(*result) for result in results])
         with self._recording_errors():
             return self.strategy.aggregate_evaluate(server_round, results, failures)
@@ -125,14 +99,9 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
-        self._close_open_round(parameters)
+        self._close_open_round(lambda: self._payload(parameters))
         with self._recording_errors():
             return self.strategy.evaluate(server_round, parameters)
-
-    def _close_open_round(self, parameters: Parameters) -> None:
-        if self._open:
-            with self.monitor.guard("close a round"):
-                self._close_missed_round(self._payload(parameters))
 
     def _payload(self, parameters: Parameters) -> Payload:
         return from_parameters(parameters, self._inner_option("bytes_to_ndarray", None))

@@ -4,28 +4,19 @@ import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
-from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.replies import failure, from_content, from_record, unreachable
 from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
-from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.rounds.quarantine import Quarantine
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
-_MONITORED = (
-    "summary",
-    "configure_train",
-    "aggregate_train",
-    "configure_evaluate",
-    "aggregate_evaluate",
-)
+_STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
 class NMIStrategy(Wrapper[Strategy], Strategy):
@@ -36,30 +27,12 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     is scored while the clients work on the next.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        monitor: DriftMonitor,
-        quarantine: Quarantine | None = None,
-        background: bool = False,
-    ) -> None:
-        if isinstance(strategy, LegacyStrategy):
-            raise TypeError(
-                f"{type(strategy).__name__} is from the legacy API (flwr.server.strategy); "
-                "wrap it in LegacyNMIStrategy"
-            )
-        if not isinstance(strategy, Strategy):
-            raise TypeError(
-                f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
-            )
-        self._addressed: list[Metadata] = []
-        self._rounds_seen = 0
-        super().__init__(strategy, monitor, quarantine, background)
+    _wraps = Strategy
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
         self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
-        with self._recording_errors(), rerouted(self.strategy, self, _MONITORED):
+        with self._recording_errors(), rerouted(self.strategy, self, ("summary", *_STEPS)):
             result = self.strategy.start(*args, **kwargs)
             self.wait()
         with self.monitor.guard("close the last round"):
@@ -85,18 +58,14 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        sent = None
-        with self.monitor.guard("keep the starting model"):
-            sent = from_record(arrays)
-            self._close_missed_round(sent, next_round=server_round)
-        self._sent, self._rounds_seen = sent, self._rounds_seen + 1
+        self._begin_round(server_round, lambda: from_record(arrays))
         configure = own_method(self.strategy, "configure_train")
         messages = list(configure(server_round, arrays, *args, **kwargs))
         with self.monitor.guard("note the sampled clients"):
-            self._addressed = [message.metadata for message in messages]
             grid = next((a for a in (*args, *kwargs.values()) if hasattr(a, "get_node_ids")), None)
-            sampled = (metadata.dst_node_id for metadata in self._addressed)
-            self._open_round(server_round, sampled, _connected(grid) if grid else None)
+            sampled = (message.metadata.dst_node_id for message in messages)
+            headers = [message.metadata for message in messages]
+            self._open_round(server_round, sampled, _connected(grid) if grid else None, *headers)
         return messages
 
     def aggregate_train(
@@ -105,7 +74,8 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         messages, kept, opened = list(replies), None, self._open
         self._open, self._rounds_seen = None, self._rounds_seen + 1
         with self.monitor.guard("read the replies"):  # before the strategy empties or clips them
-            addressees = {m.message_id: m.dst_node_id for m in self._addressed if m.message_id}
+            headers = opened.headers if opened else ()
+            addressees = {m.message_id: m.dst_node_id for m in headers if m.message_id}
             found = (self._keep(message, addressees) for message in messages)
             kept = self._name([reply for reply in found if reply], opened)
 
@@ -127,27 +97,19 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        if self._open:
-            with self.monitor.guard("close a round"):
-                self._close_missed_round(from_record(arrays))
-        configure: Callable[..., Iterable[Message]] = own_method(
-            self.strategy, "configure_evaluate"
-        )
-        return configure(server_round, arrays, *args, **kwargs)
+        self._close_open_round(lambda: from_record(arrays))
+        configure = own_method(self.strategy, "configure_evaluate")
+        return list(configure(server_round, arrays, *args, **kwargs))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> MetricRecord | None:
         messages = list(replies)
-        with self.monitor.guard(
-            "record the clients' evaluations"
-        ):  # before the strategy edits them
+        with self.monitor.guard("record the evaluations"):  # before the strategy edits them
             found = (self._keep(message, {}) for message in messages if message.has_content())
             self._record_evaluations(server_round, [reply for reply in found if reply])
-        aggregate: Callable[..., MetricRecord | None] = own_method(
-            self.strategy, "aggregate_evaluate"
-        )
-        return aggregate(server_round, messages, *args, **kwargs)
+        aggregate = own_method(self.strategy, "aggregate_evaluate")
+        return cast(MetricRecord | None, aggregate(server_round, messages, *args, **kwargs))
 
     def _keep(self, message: Message, addressees: Mapping[str, int]) -> Reply | None:
         node = str(message.metadata.src_node_id)

@@ -5,7 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
+
+from flwr.app import Metadata
+from flwr.server.strategy import Strategy as LegacyStrategy
+from flwr.serverapp.strategy import Strategy
 
 from flwr_nmi.flower.client_name import NAME_KEY
 from flwr_nmi.flower.limits import (
@@ -33,9 +38,14 @@ from flwr_nmi.views.console import (
     watching_lines,
 )
 
+Names = Mapping[str, str]
 Inner = TypeVar("Inner")
 Result = TypeVar("Result", bound=tuple[Any, Any])
 
+_APIS = {
+    LegacyStrategy: "legacy API (flwr.server.strategy); wrap it in LegacyNMIStrategy",
+    Strategy: "Message API (flwr.serverapp.strategy); wrap it in NMIStrategy",
+}
 BYPASSED = (
     "rounds are aggregated without the monitor, so nothing is measured. The server must call "
     "aggregate_fit or aggregate_train on the wrapper, and a strategy's own start() must call "
@@ -71,18 +81,29 @@ class OpenRound:
     number: int
     sampled: frozenset[str]
     presence: Presence
+    headers: Sequence[Metadata]  # of the messages that were sent, which get their ids later
 
 
 class Wrapper(Generic[Inner]):
     """Attributes that the wrapper lacks are read from, and set on, the inner strategy."""
 
+    _wraps: type
+
     def __init__(
         self,
         strategy: Inner,
         monitor: DriftMonitor,
-        quarantine: Quarantine | None,
-        background: bool,
+        quarantine: Quarantine | None = None,
+        background: bool = False,
     ) -> None:
+        if not isinstance(strategy, self._wraps):
+            if api := next(
+                (api for kind, api in _APIS.items() if isinstance(strategy, kind)), None
+            ):
+                raise TypeError(f"{type(strategy).__name__} is from the {api}")
+            raise TypeError(
+                f"strategy must be a Strategy instance, like FedAvg(); got {strategy!r}"
+            )
         if not isinstance(monitor, DriftMonitor):
             raise TypeError(f"monitor must be a DriftMonitor(model, data); got {monitor!r:.60}")
         if isinstance(strategy, Wrapper):
@@ -104,7 +125,7 @@ class Wrapper(Generic[Inner]):
         self._late_metrics: dict[int, dict[str, float]] = {}
         self._sent: Payload | None = None
         self._open: OpenRound | None = None
-        self._announced = False
+        self._announced, self._rounds_seen = False, 0
         self.monitor = monitor
         with monitor.guard("record the strategy"):
             monitor.record_strategy(*describe_strategy(strategy))
@@ -139,11 +160,24 @@ class Wrapper(Generic[Inner]):
             logger.info("%s", line)
 
     def _open_round(
-        self, number: int, sampled: Iterable[object], connected: Mapping[str, str] | None
+        self, number: int, sampled: Iterable[object], connected: Names | None, *headers: Metadata
     ) -> None:
         """`connected` has each node's registered name, which may be empty."""
         if nodes := frozenset(map(str, sampled)):
-            self._open = OpenRound(number, nodes, Presence(connected, registered=connected or {}))
+            presence = Presence(connected, registered=connected or {})
+            self._open = OpenRound(number, nodes, presence, headers)
+
+    def _begin_round(self, number: int, read: Callable[[], Payload]) -> None:
+        sent = None
+        with self.monitor.guard("keep the starting model"):
+            sent = read()
+            self._close_missed_round(sent, next_round=number)
+        self._sent, self._rounds_seen = sent, self._rounds_seen + 1
+
+    def _close_open_round(self, read: Callable[[], Payload]) -> None:
+        if self._open:
+            with self.monitor.guard("close a round"):
+                self._close_missed_round(read())
 
     def _close_missed_round(self, current: Payload | None, next_round: int | None = None) -> None:
         """Log a round that is still open when the run moves on, with the model as it now is."""
@@ -167,9 +201,8 @@ class Wrapper(Generic[Inner]):
         missing = opened.sampled - {reply.node for reply in replies} if opened else ()
         replies = [*replies, *(Reply(node, TIMED_OUT, is_silence=True) for node in sorted(missing))]
         silent = {reply.node for reply in replies if reply.is_silence}
-        claims = {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
         presence = replace(opened.presence if opened else Presence(), silent=silent)
-        names = self.monitor.name_nodes(claims, presence)
+        names = self.monitor.name_nodes(_claimed_names(replies), presence)
         return {names[reply.node]: reply for reply in replies if reply.node in names}
 
     def _aggregate(
@@ -190,28 +223,15 @@ class Wrapper(Generic[Inner]):
                 names, screening = self._screen(server_round, replies, self._quarantine, failures)
                 nodes = {replies[name].node for name in names}
         try:
-            return self._aggregate_without(nodes, without, screening)
+            if nodes and screening:
+                if result := _try_without(nodes, without):
+                    return result, screening
+                screening = replace(screening, choice=_STRATEGY_NEEDS_ALL)
+            return without(()), screening
         except Exception as error:
             with suppress(Exception), self.monitor.guard("record a failed aggregation"):
                 self._observe(server_round, _with_odd_ones_marked(replies or {}), None, None, error)
             raise
-
-    def _aggregate_without(
-        self,
-        nodes: set[str],
-        without: Callable[[Container[str]], Result],
-        screening: Screening | None,
-    ) -> tuple[Result, Screening | None]:
-        if not (nodes and screening):
-            return without(()), screening
-        try:
-            if (result := without(nodes))[0] is not None:
-                return result, screening
-        except Exception as error:
-            logger.warning(
-                "NMI: without those in quarantine, the strategy raised %s.", describe(error)
-            )
-        return without(()), replace(screening, choice=_STRATEGY_NEEDS_ALL)
 
     def _screen(
         self, server_round: int, replies: Mapping[str, Reply], quarantine: Quarantine, failures: int
@@ -284,14 +304,11 @@ class Wrapper(Generic[Inner]):
 
     def _record_evaluations(self, server_round: int, replies: Sequence[Reply]) -> None:
         self.monitor.background.catch_up()
-        self._in_order(
-            "record the evaluations", lambda: self._add_evaluations(server_round, replies)
-        )
+        add = partial(self._add_evaluations, server_round, replies)
+        self._in_order("record the evaluations", add)
 
     def _add_evaluations(self, server_round: int, replies: Sequence[Reply]) -> None:
-        names = self.monitor.name_nodes(
-            {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
-        )
+        names = self.monitor.name_nodes(_claimed_names(replies))
         evaluations = {names[reply.node]: reply.metrics for reply in replies if reply.node in names}
         history = self.monitor.history
         shown = len(history[-1].alerts) if history else 0
@@ -319,6 +336,18 @@ class Wrapper(Generic[Inner]):
             logger.warning("%s", line)
         for line in watching_lines(report):
             logger.info("%s", line)
+
+
+def _try_without(nodes: set[str], without: Callable[[Container[str]], Result]) -> Result | None:
+    try:
+        return result if (result := without(nodes))[0] is not None else None
+    except Exception as error:
+        logger.warning("NMI: without those in quarantine, the strategy raised %s.", describe(error))
+        return None
+
+
+def _claimed_names(replies: Sequence[Reply]) -> dict[str, object]:
+    return {reply.node: reply.scalars.get(NAME_KEY) for reply in replies}
 
 
 def _with_odd_ones_marked(replies: Mapping[str, Reply]) -> dict[str, Reply]:
