@@ -188,18 +188,14 @@ class DriftMonitor:
             raise ValueError("resume=True continues a log, so it needs log_dir")
         self.guard = Guard(strict)
         self._experiment: dict[str, Any] = {"tags": as_tags(tags)}
-        self._recorder = Recorder(
-            self.guard, as_functions("callbacks", callbacks), per_client or resume
-        )
+        callbacks = as_functions("callbacks", callbacks)
+        self._recorder = Recorder(self.guard, callbacks, keeps_state=per_client or resume)
         self.history = self._recorder.history
         check_optional_functions(load_fn=load_fn)
-        options = ProbeOptions(
-            as_layer_names(layer), embed_fn, output_fn, task, batch_size, speedups
-        )
+        layers = as_layer_names(layer)
+        options = ProbeOptions(layers, embed_fn, output_fn, task, batch_size, speedups)
         backend = Backend(model, data, options, load_fn, self.settings)
-        simulator = None
-        if calibration is not None:
-            simulator = ClientSimulator(calibration, backend, random_state)
+        simulator = None if calibration is None else ClientSimulator(calibration, backend)
         self._scorer = Scorer(backend, self.settings, self.guard, simulator)
         self._state = MonitorState()
         self._resumes = resume
@@ -366,12 +362,10 @@ class DriftMonitor:
         scorer, state, screening = self._scorer, self._state, Screening(FAILED)
         with self.guard("choose whom to leave out"):
             start = read_start(scorer.backend, previous_weights, state.last_global)
-            screening = screen(
-                scorer, state, start, replies, quarantine, fewest, self.is_due(server_round)
-            )
-        names = [
-            n for n in (*client_weights, *(reported or ())) if self._key(n) in screening.left_out
-        ]
+            is_due = self.is_due(server_round)
+            screening = screen(scorer, state, start, replies, quarantine, fewest, is_due)
+        everyone = (*client_weights, *(reported or ()))
+        names = [name for name in everyone if self._key(name) in screening.left_out]
         return names, replace(screening, seconds=time.perf_counter() - started)
 
     def record_missed(
@@ -380,9 +374,8 @@ class DriftMonitor:
         """Record a round that was started, but whose replies never reached the monitor."""
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
         problem, number = UnscorableError(status, reason), self._number(server_round)
-        report = summarize(
-            RoundReport(number, status, clients=clients), problem, self.settings.thresholds
-        )
+        report = RoundReport(number, status, clients=clients)
+        report = summarize(report, problem, self.settings.thresholds)
         self._state, report = miss(self._scorer, self._state, report)
         return self._recorder.add(report, self.state_dict)
 
@@ -393,9 +386,8 @@ class DriftMonitor:
         number = int(server_round) + self._state.numbering.offset
         figures = {self._key(name): bounded(sent) for name, sent in evaluations.items()}
         if figures and self.history and self.history[-1].round == number:
-            self._state, report = add_evaluations(
-                self._scorer, self._state, self.history[-1], figures
-            )
+            last = self.history[-1]
+            self._state, report = add_evaluations(self._scorer, self._state, last, figures)
             self._recorder.revise(report, self.state_dict)
 
     def record_end(self, error: BaseException | None = None) -> None:
@@ -444,9 +436,8 @@ class DriftMonitor:
     def _number(self, server_round: int) -> int:
         """The round's number in the log."""
         if self._resumes:
-            self._state = replace(
-                self._state, numbering=self._state.numbering.at(int(server_round))
-            )
+            numbering = self._state.numbering.at(int(server_round))
+            self._state = replace(self._state, numbering=numbering)
         return int(server_round) + self._state.numbering.offset
 
     def _skip(self, number: int) -> RoundReport:

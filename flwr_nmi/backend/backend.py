@@ -53,6 +53,7 @@ class Backend:
         load_fn: LoadFn | None,
         settings: Settings,
     ) -> None:
+        self.settings = settings
         with torch.inference_mode(False):
             self._model, self._device = private_copy(model), _find_device(settings.device)
             self.app_device = next((p.device for p in self._model.parameters()), self._device)
@@ -159,12 +160,11 @@ class Backend:
     @property
     def why_not_in_the_background(self) -> str | None:
         """What a pass changes for the whole process, or may share with the app's own thread."""
+        is_function = isinstance(self._model, FunctionModel)
         reasons = {
             "the model has compiled parts": self._plan.is_compiled,
             "the model draws random numbers": self._plan.randomness is not Randomness.NONE,
-            "a FunctionModel may share its state with the app": isinstance(
-                self._model, FunctionModel
-            ),
+            "a FunctionModel may share its state with the app": is_function,
             "load_fn may draw random numbers": self.reader.has_load_fn,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
@@ -221,7 +221,6 @@ class Backend:
         is_default = not (options.layers or options.embed_fn)
         self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)
-        self.is_stand_in = settings.stand_in
         self.truth = None if settings.stand_in else read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 
@@ -229,10 +228,9 @@ class Backend:
         embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
         # The user's functions may share a tokenizer or a hook's output between models.
         is_thread_safe = plan.randomness is Randomness.NONE and not has_function
-        workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
-        self._workers = workers
+        self._workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
         self._embedders = self._build_workers()
-        self.head_start = count_head_start(model_bytes + embedding_bytes, workers)
+        self.head_start = count_head_start(model_bytes + embedding_bytes, self._workers)
 
     def _build_workers(self) -> Workers:
         plan = self._plan

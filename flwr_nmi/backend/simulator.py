@@ -52,11 +52,11 @@ class Calibration:
 class ClientSimulator:
     """It tries `train_fn` at construction. `first_state` is its generator's state after that."""
 
-    def __init__(self, calibration: Calibration, backend: Backend, seed: int) -> None:
+    def __init__(self, calibration: Calibration, backend: Backend) -> None:
         if not isinstance(calibration, Calibration):
             raise TypeError(f"calibration must be Calibration(train_fn, data); got {calibration!r}")
         self.options, self._backend = calibration, backend
-        rng = np.random.default_rng(seed)
+        rng = np.random.default_rng(seed := backend.settings.clustering.random_state)
         with isolated_random_state(seed):
             self._pool = LabelledPool(calibration.data, rng)
         self._try_train_fn(rng)
@@ -98,7 +98,7 @@ class LabelledPool:
     """A data set's rows, by class."""
 
     def __init__(self, data: Any, rng: np.random.Generator) -> None:
-        self._data, self._rng = data, rng
+        self._data = data
         by_label: dict[int, list[int]] = {}
         try:
             for row in rng.permutation(len(data))[:_MAX_ROWS].tolist():
@@ -115,9 +115,8 @@ class LabelledPool:
         self._classes = [np.array(by_label[label]) for label in sorted(by_label)]
         self.size = sum(map(len, self._classes))
 
-    def draw(self, level: Band, size: int, rng: np.random.Generator | None = None) -> Subset[Any]:
+    def draw(self, level: Band, size: int, rng: np.random.Generator) -> Subset[Any]:
         """`size` rows with the label mix of one client. A class that runs out repeats."""
-        rng = rng or self._rng
         shares = np.array([len(rows) for rows in self._classes], float)
         if (alpha := SKEWS[level]) is not None:
             shares *= rng.dirichlet([alpha] * len(shares))

@@ -58,10 +58,6 @@ def _read_labels(values: Floats, scale: Scale) -> LabelChances:
     return LabelChances(scale.to_logits(values))
 
 
-def _read_estimates(values: Floats, scale: Scale) -> Estimates:
-    return Estimates(values)
-
-
 def _read_pixels(values: Floats, scale: Scale) -> Outputs:
     """Behind a sigmoid, each channel is a region of its own, and regions may overlap."""
     may_overlap = scale is Scale.SIGMOID and values.shape[1] > 1
@@ -71,7 +67,7 @@ def _read_pixels(values: Floats, scale: Scale) -> Outputs:
 CLASSIFICATION = Task("classification", "sample", _read_classes)
 LANGUAGE = Task("language", "token", _read_classes, perplexity)
 MULTILABEL = Task("multilabel", "sample", _read_labels)
-REGRESSION = Task("regression", "sample", _read_estimates, errors)
+REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), errors)
 SEGMENTATION = Task("segmentation", "pixel", _read_pixels, overlaps, channels_first=True)
 TASKS = {t.name: t for t in (CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, LANGUAGE)}
 EMBEDDING = "embedding"  # no task: there are no outputs to read

@@ -67,11 +67,10 @@ def worker_pool(
     ) -> Snapshot:
         if job:
             job.stop_if_cancelled()
+        tensors = weights.tensors
         if prefix_cache and base and not feeds:
-            return Snapshot(
-                weights, prefix_cache.embed(own.embedder, weights.tensors, base.tensors)
-            )
-        return Snapshot(weights, own.embedder.embed(weights.tensors, None, feeds))
+            return Snapshot(weights, prefix_cache.embed(own.embedder, tensors, base.tensors))
+        return Snapshot(weights, own.embedder.embed(tensors, None, feeds))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
     with nullcontext() if job else _libraries().select(user_api="blas").limit(limits=1):

@@ -48,9 +48,8 @@ def federate(
         images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
         images = images.float() / 16
         public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
-        shards = [
-            (images[rows], labels[rows]) for rows in _split(private, labels, scenario.classes)
-        ]
+        split = _split(private, labels, scenario.classes)
+        shards = [(images[rows], labels[rows]) for rows in split]
         nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
         grid, model = LocalGrid(_client_app(shards, scenario), nodes), _new_model()
 
@@ -68,15 +67,8 @@ def federate(
 
 
 def _new_model() -> nn.Module:
-    return nn.Sequential(
-        OrderedDict(
-            fc1=nn.Linear(64, 128),
-            relu1=nn.ReLU(),
-            fc2=nn.Linear(128, 64),
-            relu2=nn.ReLU(),
-            fc3=nn.Linear(64, CLASSES),
-        )
-    )
+    fc1, fc2, fc3 = nn.Linear(64, 128), nn.Linear(128, 64), nn.Linear(64, CLASSES)
+    return nn.Sequential(OrderedDict(fc1=fc1, relu1=nn.ReLU(), fc2=fc2, relu2=nn.ReLU(), fc3=fc3))
 
 
 def _split(rows: Tensor, labels: Tensor, classes: int) -> list[Tensor]:

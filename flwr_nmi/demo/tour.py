@@ -1,8 +1,6 @@
 """What `flwr-nmi demo` runs and prints."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -23,12 +21,15 @@ _FLIPPERS = (3, 4, 5, 6)
 
 def run_tour(folder: Path) -> Path:
     """Leave a log for each federation under `folder`, and return that of the bad client's."""
-    with _without_flowers_log():
+    logging.disable(logging.WARNING)  # Flower's own log would drown the tour
+    try:
         _compare_splits(folder)
         log_path = _spoil_one_client(folder)
         _find_groups(folder)
         _compare_quarantine(folder)
         _explain_a_failed_run(folder)
+    finally:
+        logging.disable(logging.NOTSET)
     return log_path
 
 
@@ -70,10 +71,8 @@ def _compare_quarantine(folder: Path) -> None:
     print(f"\n4. What can be done? Four clients' labels flip in round {_BAD_FROM}:\n")
 
     def flip(client: int, number: int, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            images,
-            CLASSES - 1 - labels if client in _FLIPPERS and number >= _BAD_FROM else labels,
-        )
+        is_bad = client in _FLIPPERS and number >= _BAD_FROM
+        return images, CLASSES - 1 - labels if is_bad else labels
 
     for name, quarantine in (("no-quarantine", None), ("quarantine", Quarantine())):
         last = _last_round(Scenario(name, _FAULT_ROUNDS, spoil=flip, quarantine=quarantine), folder)
@@ -94,12 +93,3 @@ def _last_round(scenario: Scenario, folder: Path) -> RoundReport:
 def _print_if_news(report: RoundReport) -> None:
     if report.alerts:
         print(*round_lines(report), *alert_lines(report), sep="\n", flush=True)
-
-
-@contextmanager
-def _without_flowers_log() -> Iterator[None]:
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -1,5 +1,6 @@
 """Watch the global model itself. If all clients go wrong together, none stands out."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -17,7 +18,6 @@ from flwr_nmi.runtime.text import show_class, show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _MOST_ANSWERS = 2_048
-
 _MOST_WEAK_CLASSES = 3
 
 
@@ -67,7 +67,7 @@ def judge_model(
     if grade:
         start = None if memory.peak else backend.grade(now.start.output)
         return judge_by_labels(memory, now.tracker, report, grade, start)
-    if isinstance(outputs := backend.read(output), Predictions) and not backend.is_stand_in:
+    if isinstance(outputs := backend.read(output), Predictions) and not now.settings.stand_in:
         return judge_by_answers(memory, now.tracker, report, outputs)
     return memory, report, []
 
@@ -93,9 +93,7 @@ def _with_class_figures(
     return replace(
         report,
         balanced_accuracy=figures.balanced_accuracy,
-        recall=tuple(
-            value if count else None for value, count in zip(recall, samples, strict=True)
-        ),
+        recall=tuple(None if math.isnan(value) else value for value in recall),
         class_samples=tuple(samples),
         auc=figures.auc,
         is_unbalanced=figures.is_unbalanced,
@@ -176,9 +174,8 @@ def _observe_damage(
         return Observation(None, Check.DAMAGE)
     since = tracker.since(None, Check.DAMAGE, number)
     message = f"The model is damaged since round {since}: {damage}."
-    return Observation(
-        None, Check.DAMAGE, CERTAIN, message=message, evidence=(evidence,), turns_to_close=1
-    )
+    found = Observation(None, Check.DAMAGE, CERTAIN, message=message, evidence=(evidence,))
+    return replace(found, turns_to_close=1)
 
 
 def _figure(grade: Grade, named: bool = True) -> str:

@@ -109,9 +109,7 @@ def decode_round(value: Any) -> RoundReport:
     alerts = value.get("alerts")
     for alert in alerts if isinstance(alerts, list) else ():
         if isinstance(alert, dict):
-            alert.setdefault(
-                "client", None
-            )  # earlier releases left it out, though it has no default
+            alert.setdefault("client", None)  # earlier releases left it out
     return from_data(RoundReport, value)
 
 
@@ -208,10 +206,8 @@ class LogReader:
                 f"{self._path} has format version {version}, but this flwr-nmi reads up to "
                 f"{VERSION}; upgrade flwr-nmi"
             )
-        parts = (header.get("settings"), header.get("data"))
-        if version not in range(1, VERSION + 1) or not all(
-            isinstance(part, dict) for part in parts
-        ):
+        has_parts = all(isinstance(header.get(part), dict) for part in ("settings", "data"))
+        if version not in range(1, VERSION + 1) or not has_parts:
             raise self._damaged(first[0], "the header lacks its version, settings or data")
         try:
             check_thresholds(header["settings"].get("thresholds", THRESHOLDS))

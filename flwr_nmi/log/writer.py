@@ -72,13 +72,8 @@ class LogWriter:
 
     def append_update(self, before: RoundReport, after: RoundReport) -> None:
         """Add to the last round, by a line with the fields that have changed."""
-        changes = {
-            name: value for name, value in vars(after).items() if value != getattr(before, name)
-        }
-        line = to_line({UPDATE: after.round} | changes)
-        if len(line) > MAX_LINE:
-            raise ValueError(f"a line may have {MAX_LINE >> 20} MiB")
-        self._append(line)
+        changes = {n: value for n, value in vars(after).items() if value != getattr(before, n)}
+        self._append(_within_limit(to_line({UPDATE: after.round} | changes)))
 
     def _append(self, line: bytes) -> None:
         """After a failure such as a full disk, the latest lines wait for the next call."""
@@ -184,10 +179,13 @@ def _readable_line(report: RoundReport) -> bytes:
 
 
 def _checked_line(report: RoundReport) -> bytes:
-    line = to_line(report)
+    decode_round(json.loads(line := _within_limit(to_line(report))))
+    return line
+
+
+def _within_limit(line: bytes) -> bytes:
     if len(line) > MAX_LINE:
         raise ValueError(f"a line may have {MAX_LINE >> 20} MiB")
-    decode_round(json.loads(line))
     return line
 
 

@@ -22,7 +22,6 @@ from flwr_nmi.metrics.profile import Profile, Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
-from flwr_nmi.settings import Settings
 
 _PART_TOLERANCE = 0.2
 
@@ -84,9 +83,8 @@ class ClientMeasurement:
 
         The same rows are kept of every client in a round.
         """
-        return replace(
-            self, outputs=_thinned(self.outputs, limit), partition=_thinned(self.partition, limit)
-        )
+        outputs, partition = _thinned(self.outputs, limit), _thinned(self.partition, limit)
+        return replace(self, outputs=outputs, partition=partition)
 
 
 def _thinned(rows: Any, limit: int) -> Any:
@@ -108,13 +106,12 @@ class Reference:
         model: Snapshot,
         start: Snapshot | None,
         backend: Backend,
-        settings: Settings,
-        watches_outputs: bool = False,
-        received: Collection[str] = (),
+        watches_outputs: bool,
+        received: Collection[str],
     ) -> None:
         self.model, self._start, self.watches_outputs = model, start, watches_outputs
-        self._backend, self._layers, self._settings = backend, backend.layers, settings
-        self._received = received
+        self._backend, self._layers, self._received = backend, backend.layers, received
+        self._settings = settings = backend.settings
         first = Representation(self._layer(model, 0))
         self._gram = Gram(first.points)
         self._clusterings = {0: Clustering(first, settings.clustering)}
@@ -156,7 +153,7 @@ class Reference:
             profile = self.profiler(outputs.client)
             pairs = self._pair_grader(outputs.client) if self._pair_grader else None
         local_layer = self._backend.find_local_layer(client.weights.sent, self._received)
-        harm = None if local_layer or self._backend.is_stand_in else self._harm(client, outputs)
+        harm = None if local_layer or self._settings.stand_in else self._harm(client, outputs)
         signals = Comparison(embeddings, update, outputs, profile, harm).signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
@@ -225,13 +222,11 @@ class Reference:
     def _all_layers(self, client: Snapshot, first: float) -> dict[str, float | None] | None:
         if len(self._layers) == 1:
             return None
-        others = (
-            None
-            if self._layer_cannot_show_change(client, index)
-            else self._layer_nmi(client, index)
-            for index in range(1, len(self._layers))
-        )
-        return dict(zip(self._layers, (first, *others), strict=True))
+        scores: dict[str, float | None] = {**dict.fromkeys(self._layers), self._layers[0]: first}
+        for index, layer in enumerate(self._layers[1:], start=1):
+            if not self._layer_cannot_show_change(client, index):
+                scores[layer] = self._layer_nmi(client, index)
+        return scores
 
     def _layer_nmi(self, other: Snapshot, index: int) -> float | None:
         if index in self._clusterings:
@@ -254,7 +249,5 @@ class Reference:
     def _differs_only_later(self, a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
         """Whether the weights differ in ways that this layer cannot show."""
         x, y = self._layer(a, index), self._layer(b, index)
-        is_same = (
-            np.abs(x - y).max() <= tolerance * np.abs(y).max() if tolerance else (x == y).all()
-        )
+        is_same = abs(x - y).max() <= tolerance * abs(y).max() if tolerance else (x == y).all()
         return bool(is_same) and not a.weights.equals(b.weights, tolerance)

@@ -40,9 +40,8 @@ class SampledUpdates:
         self.replies = np.array([reply.values for reply in replies.values()], np.float64)
         self.changes = self.replies - self.start
         counts = np.array([sizes[name] for name in replies])
-        self.shares = (
-            counts / counts.sum() if counts.any() else np.full(len(counts), 1 / len(counts))
-        )
+        counts = counts if counts.any() else np.ones(len(counts))
+        self.shares = counts / counts.sum()
 
     def without(self, names: Container[str]) -> "SampledUpdates | None":
         kept = {name: sample for name, sample in self.samples.items() if name not in names}
@@ -57,11 +56,8 @@ class SampledUpdates:
     @cached_property
     def are_rounded(self) -> bool:
         """Weights that take few values coincide by chance, so that proves nothing."""
-        count = len(self.start)
-        return (
-            count >= th.ENOUGH_TO_COMPARE
-            and len(np.unique(self.replies[0])) < th.FEW_VALUES * count
-        )
+        count, distinct = len(self.start), len(np.unique(self.replies[0]))
+        return count >= th.ENOUGH_TO_COMPARE and distinct < th.FEW_VALUES * count
 
     @cached_property
     def with_own_steps(self) -> set[str]:
@@ -158,26 +154,16 @@ class Measurements:
     def start_may_be_spoiled(self) -> bool:
         """A spoiled model makes sound training blow up, turn it right round or kill it."""
         before, updates = self.recent.last_start, self.updates
-        if (
-            updates
-            and before is not None
-            and 0 < th.HARD_TRAINING * norm(before) < norm(updates.start)
-        ):
-            return True
-        return bool(self.tracker.early_signs - {Cause.PUBLIC_DATA})
+        usual = 0 if before is None else norm(before)
+        has_leapt = updates is not None and 0 < th.HARD_TRAINING * usual < norm(updates.start)
+        return has_leapt or bool(self.tracker.early_signs - {Cause.PUBLIC_DATA})
 
     @property
     def local_layer(self) -> str | None:
         """A layer that every client keeps to itself, so that we do not hold the whole model."""
-        layers = [
-            client.local_layer for client in self.clients.values() if client.score.is_measured
-        ]
-        if not layers and self.aggregate.weights:
-            layers = [
-                self.scorer.backend.find_local_layer(
-                    self.aggregate.weights.sent, self.aggregate.received
-                )
-            ]
+        layers = [each.local_layer for each in self.clients.values() if each.score.is_measured]
+        if not layers and (weights := self.aggregate.weights):
+            return self.scorer.backend.find_local_layer(weights.sent, self.aggregate.received)
         return layers[0] if layers and all(layers) else None
 
     @property

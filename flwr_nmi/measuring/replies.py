@@ -52,9 +52,7 @@ class Replies:
     @cached_property
     def offered(self) -> set[str]:
         """The clients that gave the strategy something to aggregate."""
-        settled = (
-            name for name, score in self.reported.items() if score.status is not Status.FAILED
-        )
+        settled = (n for n, score in self.reported.items() if score.status is not Status.FAILED)
         return {*self.weights, *settled}
 
 
@@ -77,11 +75,7 @@ def gather(
         {key(name): _checked(score) for name, score in reported.items()},
         {key(name): _as_size(claims.get(name)) for name in (*weights, *reported)},
         {key(name): bounded(sent) for name, sent in (metrics or {}).items()},
-        {
-            key(name): claim
-            for name, claim in claims.items()
-            if claim is not None and _as_size(claim) is None
-        },
+        {key(n): c for n, c in claims.items() if c is not None and _as_size(c) is None},
     )
 
 

@@ -1,6 +1,6 @@
 """Load, run and score the models of one round, in parallel."""
 
-import copy
+import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -85,16 +85,13 @@ class Scorer:
             prepare = partial(self._prepare_reference, embed, start, against, bool(watches_outputs))
             reference = pool.submit(prepare)
             # While one worker clusters the reference, the others run a few clients ahead.
-            ahead.extend(
-                map(pool.submit, islice(runs, max(self.backend.head_start - len(ahead), 0)))
-            )
+            room = max(self.backend.head_start - len(ahead), 0)
+            ahead.extend(map(pool.submit, islice(runs, room)))
             early = (ahead.popleft().result for _ in range(len(ahead)))
-            scores = pool.map(
-                lambda run: self._score(reference, run).within(limit), chain(early, runs)
-            )
+            scores = pool.map(lambda r: self._score(reference, r).within(limit), chain(early, runs))
             # Results left in a worker's heap fragment it, which wastes about 1 MB a client.
-            # Copying them in this thread lets the worker reuse that memory.
-            return [copy.deepcopy(score) for score in scores], reference.result()
+            # Copying them in this thread lets the worker reuse that memory. Pickle is quickest.
+            return [pickle.loads(pickle.dumps(score)) for score in scores], reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
         """The weights that stand in for whatever a client's payload leaves out."""
@@ -142,11 +139,8 @@ class Scorer:
         for candidate in (against, start):
             if (model := candidate.run(embed)) and not candidate.problem:
                 with candidate.noting_problems():
-                    backend, settings = self.backend, self.settings
                     received = start.received | (start.weights or model.weights).sent
-                    return Reference(
-                        model, start.snapshot, backend, settings, watches_outputs, received
-                    )
+                    return Reference(model, start.snapshot, self.backend, watches_outputs, received)
         return None
 
     def _score(

@@ -39,9 +39,8 @@ class ClassHarm:
         shifted = shares * odds[:, None]
         shifted /= shifted.sum(axis=0)
         right = shifted[self._truth, np.arange(len(self._truth))]
-        return float(
-            np.average((shifted**2).sum(axis=0) - 2 * right + 1, weights=odds[self._truth])
-        )
+        weights = odds[self._truth]
+        return float(((shifted**2).sum(axis=0) - 2 * right + 1) @ weights / weights.sum())
 
 
 class PartHarm:

@@ -161,10 +161,8 @@ class LabelChances(Outputs):
 
     def by_label(self, labels: Floats) -> Floats:
         is_numbered = labels.shape[1] != len(self.values)
-        truth: Floats = (
-            np.arange(len(self.values))[:, None] == labels.T if is_numbered else labels.T
-        )
-        return truth
+        numbers = np.arange(len(self.values))[:, None]
+        return np.asarray(numbers == labels.T if is_numbered else labels.T)
 
 
 class Estimates(Outputs):
@@ -197,10 +195,7 @@ def _bounded(change: Floats, start: Floats) -> float:
 
 def class_numbers(labels: Floats) -> Labels:
     """From a column of class numbers, or from one-hot or soft labels."""
-    numbers: Labels = (labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0]).astype(
-        np.intp
-    )
-    return numbers
+    return np.asarray(labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0], np.intp)
 
 
 def kappa(answers: Labels, truth: Labels) -> float:

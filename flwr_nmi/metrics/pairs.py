@@ -41,7 +41,7 @@ class OwnPairs:
         return turned
 
     def mean_auc(self, separations: Floats) -> float:
-        return float(np.average(ndtr(separations), weights=self.weights**2))
+        return float(ndtr(separations) @ self.weights**2 / (self.weights @ self.weights))
 
 
 class PairGrader:

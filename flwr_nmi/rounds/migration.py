@@ -55,21 +55,15 @@ def _track(client: str | None, check: str, old: Data, text: str, **seen: Any) ->
     message = sentence(message) if client is None else message
     last = {"client": client, "check": check, "level": CERTAIN, "message": message} | seen
     calm_turns = old.get("calm_turns", old.get("clean_turns", 0))
-    return {
-        "as_of": old["since"],
-        "turns": th.TURNS_TO_CLOSE,
-        **old,
-        "calm_turns": calm_turns,
-        "last": last,
-    }
+    defaults = {"as_of": old["since"], "turns": th.TURNS_TO_CLOSE}
+    return defaults | old | {"calm_turns": calm_turns, "last": last}
 
 
 def _of_streak(client: str | None, check: str, streak: Data, kind: str) -> Data:
     fault = streak["fault"]
     seen = {name: fault[name] for name in ("cause", "evidence", "is_harmful") if name in fault}
-    return _track(
-        client, check, streak, fault["text"], kind=kind, turns_to_open=fault["turns"], **seen
-    )
+    seen |= {"kind": kind, "turns_to_open": fault["turns"]}
+    return _track(client, check, streak, fault["text"], **seen)
 
 
 def _of_clients(state: Data) -> Iterator[Data]:
@@ -77,21 +71,13 @@ def _of_clients(state: Data) -> Iterator[Data]:
     for name, episode in state["alerts"]["episodes"].items():
         cause, diagnosis = episode["told"] and Cause(episode["told"]), episode["diagnosis"]
         seen = {"kind": episode["kind"], "level": episode["level"], "cause": cause}
-        seen |= {
-            "confirmed": not episode.get("is_explained"),
-            "is_harmful": diagnosis["harm"] >= _HARMFUL,
-        }
-        yield _track(
-            name,
-            Check.BEHAVIOUR,
-            episode | {"turns": diagnosis["turns"]},
-            cause or "the cause is unclear",
-            **seen,
-        )
+        seen["confirmed"] = not episode.get("is_explained")
+        seen["is_harmful"] = diagnosis["harm"] >= _HARMFUL
+        old = episode | {"turns": diagnosis["turns"]}
+        yield _track(name, Check.BEHAVIOUR, old, cause or "the cause is unclear", **seen)
     for name, streak in state.get("client_checks", {}).get("streaks", {}).items():
-        check = (
-            _REPLY_CHECKS.get(streak["fault"]["cause"]) or _START_CHECKS[streak["fault"]["turns"]]
-        )
+        fault = streak["fault"]
+        check = _REPLY_CHECKS.get(fault["cause"]) or _START_CHECKS[fault["turns"]]
         yield _of_streak(name, check, streak, alerted.get(name, {}).get("kind", "client-outlier"))
     for name, trouble in state["health"]["broken"].items():
         status, old = trouble["kind"], trouble | {"is_open": not trouble.get("is_minor")}

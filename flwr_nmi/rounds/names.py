@@ -74,14 +74,11 @@ def name_nodes(
                 nodes[holder] = replace(nodes[holder], is_replaced=True)
                 del holders[wanted]
             name = free_name(wanted, node)
-            nodes[node] = Node(
-                name, None if name == wanted else wanted, is_registered=node in registered
-            )
+            awaits = None if name == wanted else wanted
+            nodes[node] = Node(name, awaits, is_registered=node in registered)
             holders[name] = node
     for node, entry in nodes.items():
-        if (
-            entry.awaits and holders.get(entry.awaits) in answered
-        ):  # both are alive, so each keeps its name
+        if entry.awaits and holders.get(entry.awaits) in answered:  # both are alive
             nodes[node] = replace(entry, awaits=None)
 
     names = {
@@ -90,9 +87,8 @@ def name_nodes(
         if node not in nodes or not nodes[node].is_replaced
     }
     names |= {node: free_name(node, node) for node in answered - names.keys()}
-    return dict(
-        list(nodes.items())[-max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) - len(registered) :]
-    ), names
+    kept = max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) + len(registered)
+    return dict(list(nodes.items())[-kept:]), names
 
 
 def pseudonym(name: object) -> str:

@@ -78,8 +78,8 @@ class ResumedRun:
     """
 
     rounds: list[RoundReport]
-    state: MonitorState
-    covered: int
+    state: MonitorState = field(default_factory=MonitorState)
+    covered: int = 0
     lacks_evaluation: bool = False
 
 
@@ -128,7 +128,7 @@ def _read_past(log: Path, header: Header) -> ResumedRun:
     """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
     rounds, file = load_log(log).rounds, sidecar(log, "state")
     if not rounds:
-        return ResumedRun(rounds, MonitorState(), covered=0)
+        return ResumedRun(rounds)
     try:
         saved = json.loads(file.read_text())
         state, marks = load_state(saved, header), [_round_id(report) for report in rounds]
@@ -141,7 +141,7 @@ def _read_past(log: Path, header: Header) -> ResumedRun:
             file,
             describe(error),
         )
-        return ResumedRun(rounds, MonitorState(), covered=0)
+        return ResumedRun(rounds)
     place = marks.index(saved["after"])
     lacks_evaluation = bool(rounds[place].evaluations) and not saved.get("evaluated", True)
     return ResumedRun(rounds, state, place + 1, lacks_evaluation)

@@ -130,9 +130,8 @@ def add_evaluations(
         if finding.after_evaluation:
             with scorer.guard(finding.task):
                 memory = finding.memory_in(memories)
-                memories[finding.name], report, found = finding.after_evaluation(
-                    memory, state.tracker, report
-                )
+                memory, report, found = finding.after_evaluation(memory, state.tracker, report)
+                memories[finding.name] = memory
                 observations += found
     return _revise(scorer.settings, replace(state, memories=memories), report, observations)
 
@@ -200,9 +199,8 @@ def _run_findings(
     for finding in FINDINGS:
         if finding.before_aggregation is before_aggregation:
             try:
-                memory, report, *observed = finding.find(
-                    finding.memory_in(now.memories), now, report
-                )
+                memory = finding.memory_in(now.memories)
+                memory, report, *observed = finding.find(memory, now, report)
                 for observations in filter(None, observed):
                     tracker, report = tracker.update(report, observations, now.settings.per_client)
                 now = replace(now, memories={**now.memories, finding.name: memory}, tracker=tracker)
@@ -215,9 +213,8 @@ def _run_findings(
 def _count_round(state: MonitorState, report: RoundReport) -> MonitorState:
     if report.watches_outputs:
         state = replace(state, last_global=replace(state.last_global, watches_outputs=True))
-    return replace(
-        state, totals=state.totals.after(report), numbering=state.numbering.after(report.round)
-    )
+    numbering = state.numbering.after(report.round)
+    return replace(state, totals=state.totals.after(report), numbering=numbering)
 
 
 def _revise(
@@ -227,8 +224,7 @@ def _revise(
     tracker, revised = state.tracker.update(report, observations, settings.per_client)
     if not settings.per_client:
         revised = withhold_clients(revised, global_is_broken=True)  # its reason is withheld already
-    totals = replace(
-        state.totals, alerts=state.totals.alerts + len(revised.alerts) - len(report.alerts)
-    )
+    new_alerts = len(revised.alerts) - len(report.alerts)
+    totals = replace(state.totals, alerts=state.totals.alerts + new_alerts)
     state = replace(state, tracker=tracker, totals=totals)
     return state, with_verdict(revised, totals, alerts_on=settings.sensitivity > 0)

@@ -34,7 +34,7 @@ def summarize(
         return report
     values = [nmi for nmi, _ in scored]
     weights = [size for _, size in scored if size is not None]
-    mean = fmean(values)
+    mean, are_weighted = fmean(values), len(weights) == len(values) and any(weights)
     return replace(
         report,
         nmi=mean,
@@ -42,9 +42,7 @@ def summarize(
         nmi_min=min(values),
         nmi_max=max(values),
         nmi_std=math.sqrt(fmean((value - mean) ** 2 for value in values)),
-        nmi_weighted=fmean(values, weights)
-        if len(weights) == len(values) and any(weights)
-        else None,
+        nmi_weighted=fmean(values, weights) if are_weighted else None,
         layers=_layer_means(comparable),
     )
 

@@ -68,10 +68,8 @@ class PayloadLayouts:
 
     def _name_list(self, payload: Sequence[Tensor]) -> dict[str, Tensor]:
         def fitting(layouts: list[list[str]], extras: bool = False) -> list[dict[str, Tensor]]:
-            sized = (
-                n for n in layouts if len(n) == len(payload) or (extras and len(n) < len(payload))
-            )
-            named = (dict(zip(names, payload, strict=False)) for names in sized if names)
+            sizes = range(1 if extras else len(payload), len(payload) + 1)
+            named = (dict(zip(n, payload, strict=False)) for n in layouts if len(n) in sizes)
             return [candidate for candidate in named if self._fits(candidate)]
 
         if whole := fitting(self._whole_model):

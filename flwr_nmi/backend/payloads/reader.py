@@ -40,9 +40,7 @@ class WeightReader:
         first = first_names(model)
         self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
         # Attention masks and quantization observers are infinite by design.
-        self._may_be_infinite = set(non_finite(self.template.tensors)) - set(
-            self.template.parameters
-        )
+        self._may_be_infinite = {*non_finite(self.template.tensors)} - {*self.template.parameters}
 
     @cached_property
     def template(self) -> ModelWeights:

@@ -101,17 +101,11 @@ class WeightedMean:
     def add(self, weights: ModelWeights, size: float) -> Tensors:
         """Returns the model's change, with which it can be left out again."""
         base = self._base.tensors
-        change = {
-            name: (
-                weights.tensors[name].float() - base[name].float()
-            ).nan_to_num()  # masks hold inf
-            for name in weights.sent
-            if base[name].is_floating_point()
-        }
-        for name, step in change.items():
-            self._total[name] = torch.add(
-                self._total.get(name, step.new_zeros(())), step, alpha=size
-            )
+        change = {}
+        for name in (name for name in weights.sent if base[name].is_floating_point()):
+            step = weights.tensors[name].float() - base[name].float()
+            change[name] = step.nan_to_num()  # masks hold inf
+            self._total[name] = self._total.get(name, 0) + size * change[name]
         self.size += size
         return change
 

@@ -57,10 +57,7 @@ _NO_PREDICTIONS = (
     "the model's predictions could not be found, so there are no output signals; pass "
     'output_fn(model, batch), or task="embedding" if it makes none'
 )
-
-_NOTABLE_CHANGE = (
-    0.1  # of the spread between samples; rounding and dynamic quantization stay below it
-)
+_NOTABLE_CHANGE = 0.1  # of the spread between samples; rounding and quantization stay below it
 
 
 @dataclass(frozen=True)
@@ -141,13 +138,11 @@ class _Planner:
                 break
         _refuse(taps, noisy, "is mostly random in eval mode, and two models would share its noise")
         if trace.rows > 2 and not batching.are_loader_batches:
-            self._check_samples_are_independent(
-                plan, trial, masking.feed(batching.with_other_neighbours(), trace.rows)
-            )
+            other_neighbours = masking.feed(batching.with_other_neighbours(), trace.rows)
+            self._check_samples_are_independent(plan, trial, other_neighbours)
         _refuse(taps, _ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
-        plan = replace(
-            plan, parameter_order=tuple(trace.flow.used), is_compiled=trace.flow.is_compiled
-        )
+        flow = trace.flow
+        plan = replace(plan, parameter_order=tuple(flow.used), is_compiled=flow.is_compiled)
         return self._with_sampled_units_and_speedups(plan, trace, trial, masking)
 
     def _with_sampled_units_and_speedups(
@@ -226,10 +221,8 @@ class _Planner:
             return [[result_tap(trace, OUTPUT, path)]]
         return ([tap] for tap in default_taps(trace, path))
 
-    def _check_samples_are_independent(
-        self, plan: Plan, trial: Feed, other_neighbours: Feed
-    ) -> None:
-        mixes = _mixes_samples(self._probe, plan, trial, other_neighbours)
+    def _check_samples_are_independent(self, plan: Plan, trial: Feed, rearranged: Feed) -> None:
+        mixes = _mixes_samples(self._probe, plan, trial, rearranged)
         norms = (module for module in self._probe.modules() if isinstance(module, _BatchNorm))
         is_meant = self._options.embed_fn or any(norm.running_mean is None for norm in norms)
         if is_meant and any(mixes):
@@ -253,19 +246,17 @@ def _refuse(taps: Sequence[Tap], faults: Sequence[bool], cause: str, remedy: str
             )
 
 
-def _vectors(model: nn.Module, plan: Plan, feed: Feed, seed: int | None = None) -> list[Tensor]:
+def _vectors(model: nn.Module, plan: Plan, feed: Feed) -> list[Tensor]:
     """Each tap's vectors for one batch."""
-    trial = replace(plan, feeds=[feed], readout=None, seed=plan.seed if seed is None else seed)
-    return run_plan(model, trial)[0]
+    return run_plan(model, replace(plan, feeds=[feed], readout=None))[0]
 
 
 def _is_noise(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
     """For each tap: do the differences between samples change with the random seed?"""
     if plan.randomness is Randomness.NONE:
         return [False] * len(plan.taps)
-    pairs = zip(
-        _vectors(model, plan, feed), _vectors(model, plan, feed, plan.seed + 1), strict=True
-    )
+    reseeded = replace(plan, seed=plan.seed + 1)
+    pairs = zip(_vectors(model, plan, feed), _vectors(model, reseeded, feed), strict=True)
     return [_spread(a - b) > _NOTABLE_CHANGE * _spread(a) for a, b in pairs]
 
 

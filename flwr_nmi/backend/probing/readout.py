@@ -21,16 +21,8 @@ from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import words_in
 
-_PREDICTION_KEYS = (
-    "logits",
-    "logit",
-    "out",
-    "output",
-    "pred",
-    "preds",
-    "prediction",
-    "predictions",
-)
+_PREDICTION_KEYS: tuple[str, ...] = ("logits", "logit", "out", "output")
+_PREDICTION_KEYS += ("pred", "preds", "prediction", "predictions")
 _FEATURE_KEYS = ("last_hidden_state", "sentence_embedding")
 _PERTURBATION = 30.0  # a change of weights that would throw any raw output far out of [0, 1]
 # The units that are compared: enough for a mean to settle, within a budget for wide outputs.
@@ -151,9 +143,8 @@ def _fits_the_labels(trace: ForwardTrace, inputs: Mapping[Path, str], output: Te
     def fits(tensor: Tensor) -> bool:
         return find_labels(trace.batch, inputs, tensor, trace.rows) is not None
 
-    narrower = (
-        t for t in tensors_in(trace.result).values() if trace.rows < t.numel() < output.numel()
-    )
+    parts = tensors_in(trace.result).values()
+    narrower = (part for part in parts if trace.rows < part.numel() < output.numel())
     return fits(output) and not any(map(fits, narrower))
 
 
@@ -219,9 +210,8 @@ def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> GroundTruth | 
     """`None` without labels, and for placeholders that are all the same."""
     if readout is None or readout.labels is None:
         return None
-    labels = (  # on the CPU first, as MPS has no float64
-        torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds]).cpu().double().numpy()
-    )
+    picked = torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds])
+    labels = picked.cpu().double().numpy()  # on the CPU first, as MPS has no float64
     is_labelled = np.isfinite(labels).all(axis=1)
     if readout.task is not REGRESSION:
         classes = max(readout.width, 2)

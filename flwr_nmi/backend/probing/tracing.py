@@ -1,5 +1,6 @@
 """Run one batch, and note which modules ran and on which parameters each tensor depends."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -71,11 +72,8 @@ class Dataflow(PrivateGenerator):
         for tensor in tensors_in(result).values():
             setattr(tensor, _ORIGIN_ATTRIBUTE, origin)
             if func._schema.is_mutable and tensor._base is not None:  # as in out[:, i] = x
-                setattr(
-                    tensor._base,
-                    _ORIGIN_ATTRIBUTE,
-                    _combine(None, [origin, self.origin(tensor._base)]),
-                )
+                of_the_whole = _combine(None, [origin, self.origin(tensor._base)])
+                setattr(tensor._base, _ORIGIN_ATTRIBUTE, of_the_whole)
         return result
 
 
@@ -130,10 +128,7 @@ class ForwardTrace:
     def peak_values(self) -> int:
         """The size of the largest activation, for one sample."""
         made = [step.output for step in self.steps if not isinstance(step.module, nn.Flatten)]
-        return (
-            max(torch.Size(shape or ()).numel() for shape in [*made, _shape(self.result)])
-            // self.rows
-        )
+        return max(math.prod(shape or ()) for shape in [*made, _shape(self.result)]) // self.rows
 
     def last_step(self, name: str) -> Step:
         return next(step for step in reversed(self.steps) if step.name == name)
@@ -146,9 +141,7 @@ class ForwardTrace:
             return next(iter(axes), None)
         # Roll the batch by one row, and see along which axis the tensor rolls with it.
         rolled = batches.take(self.batch, [self.rows - 1, *range(self.rows - 1)])
-        before, after = (
-            capture(batch).float().nan_to_num(0, 0, 0) for batch in (self.batch, rolled)
-        )
+        before, after = (capture(b).float().nan_to_num(0, 0, 0) for b in (self.batch, rolled))
         errors = {
             axis: float((before.roll(shape[axis] // self.rows, axis) - after).abs().sum())
             for axis in axes

@@ -51,11 +51,8 @@ class Batching:
                 raise ValueError("data contains NaN; drop or fill those samples")
             return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
-        self.are_loader_batches, self._size, self.device = (
-            data.are_loader_batches,
-            batch_size,
-            device,
-        )
+        self.are_loader_batches = data.are_loader_batches
+        self._size, self.device = batch_size, device
         self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
         block = self.blocks[0]
         self.lengths = find_lengths(block, next(possible_calls(Signature(model), block)).arguments)
@@ -68,12 +65,9 @@ class Batching:
 
     def alternatives(self) -> Iterator[bool]:
         """Change the batches in one more way at each step, for a model that cannot take them."""
-        if (
-            self._size
-            and not self.are_loader_batches
-            and batches.count_rows(self.trials[0]) < self._size
-        ):
-            self.trials = [fill_up(self.trials[0], self._size)]
+        size = None if self.are_loader_batches else self._size
+        if size and batches.count_rows(self.trials[0]) < size:
+            self.trials = [fill_up(self.trials[0], size)]
             yield True
         if self.lengths and self.device.type != "cpu":  # it may build a mask from the lengths
             self._move(staying=None)

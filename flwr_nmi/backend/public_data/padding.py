@@ -33,12 +33,8 @@ class Padding:
         return real.any(dim=2) if real.ndim == 3 else real
 
     def __str__(self) -> str:
-        place = show_path("batch", self.path)
-        return (
-            f"by the lengths in {place}"
-            if self.kind == "lengths"
-            else f"{self.filler:g} in {place}"
-        )
+        how = "by the lengths" if self.kind == "lengths" else f"{self.filler:g}"
+        return f"{how} in {show_path('batch', self.path)}"
 
 
 def find_padding(batch: Batch, names: Mapping[Path, str]) -> Padding | None:
@@ -90,9 +86,8 @@ def find_filler(batch: Batch, path: Path) -> Padding | None:
     if not is_tokens and column.ndim != 3:
         return None
     for end in (-1, 0):  # `mode` runs on the CPU, as MPS lacks it
-        padding = Padding(
-            "filler", path, path, int(column[:, end].cpu().mode().values) if is_tokens else 0
-        )
+        filler = int(column[:, end].cpu().mode().values) if is_tokens else 0
+        padding = Padding("filler", path, path, filler)
         real = padding.real(batch)
         lengths = real.sum(dim=1)
         if lengths.min() < lengths.max() and _is_one_run(real if end else real.flip(1)):
@@ -111,9 +106,8 @@ def _name(path: Path, names: Mapping[Path, str]) -> str:
 def _find_sequence(columns: Mapping[Path, Tensor], names: Mapping[Path, str]) -> Path | None:
     for path, column in columns.items():
         is_label = bool(path) and path[-1] in LABEL_KEYS
-        if column.ndim > 1 and not (
-            is_label or means_mask(_name(path, names)) or _is_flags(column)
-        ):
+        is_mask = means_mask(_name(path, names)) or _is_flags(column)
+        if column.ndim > 1 and not (is_label or is_mask):
             return path
     return None
 

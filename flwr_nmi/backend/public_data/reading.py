@@ -46,26 +46,29 @@ def read_public_data(
     # A shuffling loader draws from torch alone. A transform may draw from anything.
     with PrivateGenerator(seed) if _is_plain_storage(data) else isolated_random_state(seed):
         rng = np.random.default_rng(seed)
-        if keep_batches and _is_loader(data):
+        is_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
+        if keep_batches and isinstance(data, Iterable) and not is_samples:
             return _read_loader_batches(data, max_samples, rng)
         return _read(data, max_samples, rng)
 
 
-def _is_loader(data: Any) -> bool:
-    is_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
-    return isinstance(data, Iterable) and not is_samples
-
-
-def _read_loader_batches(
-    loader: Any, max_samples: int | None, rng: np.random.Generator
-) -> PublicData:
+def _read_loader_batches(loader: Any, limit: int | None, rng: np.random.Generator) -> PublicData:
+    """A random choice of batches in their own order, with about `limit` rows."""
+    kept: list[tuple[float, int, Batch]] = []
+    held = total = 0
     with _restoring_generators(loader):
-        blocks, samples, total = sample_batches(loader, max_samples, rng)
-    if not blocks:
+        for batch in loader:
+            rows = _estimate_rows(batch, loader)
+            kept.append((rng.random(), rows, batches.duplicate(batch, batches.to_plain)))
+            held, total = held + rows, total + rows
+            while limit is not None and held > limit and len(kept) > 1:
+                held -= kept.pop(max(range(len(kept)), key=lambda index: kept[index][0]))[1]
+            size = sum(part.nbytes for part in contents(batch) if isinstance(part, Tensor))
+            _check_fits(size * len(kept), held)
+    if not (blocks := [batch for *_, batch in kept]):
         raise ValueError(_EMPTY)
-    return PublicData(
-        blocks, samples, total, _fingerprint(map(contents, blocks)), are_loader_batches=True
-    )
+    fingerprint = _fingerprint(map(contents, blocks))
+    return PublicData(blocks, held, total, fingerprint, are_loader_batches=True)
 
 
 def _is_plain_storage(data: Any) -> bool:
@@ -204,23 +207,6 @@ def _fingerprint(blocks: Iterable[Iterable[Any]]) -> str:
             else:
                 digest.update(ascii(column).encode())
     return digest.hexdigest()[:16]
-
-
-def sample_batches(
-    loader: Any, limit: int | None, rng: np.random.Generator
-) -> tuple[list[Batch], int, int]:
-    """A random choice of batches in their own order, about `limit` rows, and the rows offered."""
-    kept: list[tuple[float, int, Batch]] = []
-    held = total = 0
-    for batch in loader:
-        rows = _estimate_rows(batch, loader)
-        kept.append((rng.random(), rows, batches.duplicate(batch, batches.to_plain)))
-        held, total = held + rows, total + rows
-        while limit is not None and held > limit and len(kept) > 1:
-            held -= kept.pop(max(range(len(kept)), key=lambda index: kept[index][0]))[1]
-        size = sum(part.nbytes for part in contents(batch) if isinstance(part, Tensor))
-        require_memory(2 * size * len(kept), f"keeping {held:,} samples", "lower max_samples")
-    return [batch for *_, batch in kept], held, total
 
 
 def contents(batch: Batch) -> Iterator[Any]:

@@ -123,7 +123,12 @@ def _are_close(a: Floats | None, b: Floats | None) -> bool:
 def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> list[list[Tensor]]:
     """For each feed: each tap's vectors, and then the predictions."""
     passes = _Passes(model, plan)
-    with torch.no_grad(), _shared_draws(plan), _torch_draws(plan), ExitStack() as stack:
+    with torch.no_grad(), ExitStack() as stack:
+        if plan.randomness is Randomness.SHARED:
+            stack.enter_context(isolated_random_state(plan.seed))
+        if plan.randomness is not Randomness.NONE:
+            # Two models that drew the same noise would agree on it, so it is replaced by its mean.
+            stack.enter_context(PrivateGenerator(plan.seed, noiseless=True))
         if plan.head:
             stack.enter_context(intercepting(model.get_submodule(plan.head), passes.predict))
         for tap in plan.taps:
@@ -178,17 +183,6 @@ class _Passes:
                 f'"{tap.name}" {error}, so its padding cannot be left out; choose another '
                 "layer, or pool it yourself in embed_fn(model, batch)"
             ) from None
-
-
-def _torch_draws(plan: Plan) -> AbstractContextManager[object]:
-    """Two models that drew the same noise would agree on it, so it is replaced by its mean."""
-    is_random = plan.randomness is not Randomness.NONE
-    return PrivateGenerator(plan.seed, noiseless=True) if is_random else nullcontext()
-
-
-def _shared_draws(plan: Plan) -> AbstractContextManager[object]:
-    is_shared = plan.randomness is Randomness.SHARED
-    return isolated_random_state(plan.seed) if is_shared else nullcontext()
 
 
 def _joined(pieces: Sequence[Tensor]) -> Floats:

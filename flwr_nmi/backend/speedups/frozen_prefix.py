@@ -118,9 +118,7 @@ class _UseTracer(TorchFunctionMode):
             elif tensor in self._made:
                 self._last_use[self._made[tensor]] = self._now
 
-    def time_call(
-        self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def time_call(self, name: str, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """The module gets copies and its caller does too, so a tensor that it stores shows."""
         self._now = start = self._now + 1
         self._entered.setdefault(name, start)
@@ -178,9 +176,10 @@ class ActivationCache:
     An output that is not `needed` is played back as a placeholder.
     """
 
-    calls: Sequence[ModuleCall]
+    calls: Prefix
     needed: Sequence[bool]
     room: int
+    weights: Tensors = field(default_factory=dict)  # the frozen ones, that gave the outputs
     feeds: list[list[Any]] = field(default_factory=list)
 
     @contextmanager
@@ -212,15 +211,12 @@ class ActivationCache:
             nonlocal played
             if not self._is_next(name, played):
                 return forward(*args, **kwargs)
-            call, output, is_needed = (
-                self.calls[played],
-                self.feeds[feed][played],
-                self.needed[played],
-            )
+            call, output = self.calls[played], self.feeds[feed][played]
+            keep = torch.clone if self.needed[played] else _Placeholder
             played += 1
             if call.changes_input and any(type(x) is Tensor for x in tree_leaves((args, kwargs))):
                 return forward(*args, **kwargs)  # its caller may go on to use the changed input
-            return tree_map_only(Tensor, torch.clone if is_needed else _Placeholder, output)
+            return tree_map_only(Tensor, keep, output)
 
         return self._intercepting(model, around) if feed < len(self.feeds) else nullcontext()
 
@@ -238,19 +234,13 @@ class ActivationCache:
             yield
 
 
-@dataclass(frozen=True)
-class _Recording:
-    weights: Tensors
-    cache: ActivationCache
-
-
 class PrefixCache:
     """The first client with a frozen prefix is run in full, and its activations serve the rest."""
 
     def __init__(self, schedule: ExecutionOrder, trial: Feed, other: Feed) -> None:
         self._schedule, self._trial, self._other = schedule, trial, other
         self._proofs: dict[Prefix, list[bool] | None] = {}
-        self._recordings: dict[Prefix, _Recording] = {}
+        self._recordings: dict[Prefix, ActivationCache] = {}
         self._one_recorder = threading.Lock()
 
     def embed(self, embedder: Embedder, tensors: Tensors, base: Tensors) -> Embedding:
@@ -263,31 +253,25 @@ class PrefixCache:
         with self._one_recorder:
             recording = self._recordings.get(prefix)
             if recording and same(frozen, recording.weights):
-                self._recordings[prefix] = replace(recording, weights=frozen)  # quicker next time
+                recording.weights = frozen  # the same objects are quicker to compare next time
             elif needed := self._prove(embedder, tensors, prefix):
-                return self._record(embedder, tensors, prefix, needed, frozen)
+                cache = ActivationCache(prefix, needed, _BYTES_FOR_ACTIVATIONS, frozen)
+                return self._record(embedder, tensors, cache)
             else:
                 recording = None
         if recording:
             try:
-                return embedder.embed(tensors, recording.cache.playing)
+                return embedder.embed(tensors, recording.playing)
             except Exception as error:  # whatever it was, a full pass shows whether it is real
                 _give_up(prefix, describe(error))
         return embedder.embed(tensors)
 
-    def _record(
-        self,
-        embedder: Embedder,
-        tensors: Tensors,
-        prefix: Prefix,
-        needed: list[bool],
-        frozen: Tensors,
-    ) -> Embedding:
+    def _record(self, embedder: Embedder, tensors: Tensors, cache: ActivationCache) -> Embedding:
+        prefix, frozen = cache.calls, cache.weights
         # Clients may freeze different layers. Keep the recordings whose frozen weights match these.
         others = ((c, r) for c, r in self._recordings.items() if c != prefix)
         self._recordings = {c: r for c, r in others if same(frozen, frozen | r.weights)}
-        room = min([_BYTES_FOR_ACTIVATIONS, *(r.cache.room for r in self._recordings.values())])
-        cache = ActivationCache(prefix, needed, room)
+        cache.room = min(each.room for each in (cache, *self._recordings.values()))
         try:
             embedding = embedder.embed(tensors, cache.recording)
         except CacheMissError as error:
@@ -296,7 +280,7 @@ class PrefixCache:
             return embedder.embed(tensors)
         if not cache.feeds:
             _give_up(prefix, "its outputs take too much memory")
-        self._recordings[prefix] = _Recording(frozen, cache)
+        self._recordings[prefix] = cache
         return embedding
 
     def _prove(self, embedder: Embedder, tensors: Tensors, prefix: Prefix) -> list[bool] | None:

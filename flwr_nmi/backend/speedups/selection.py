@@ -74,9 +74,8 @@ def _batch_by_length(plan: Plan, trial: Trial) -> Plan:
         order = _lengths(trial.masking.feed(block, batches.count_rows(block))).argsort(stable=True)
         places = np.append(places, len(places) + np.argsort(order.tolist()))
         for part in batches.split([batches.take(block, order.tolist())], size):
-            feeds.append(
-                _trimmed(trial.masking.feed(part, batches.count_rows(part)), trial.masking)
-            )
+            feed = trial.masking.feed(part, batches.count_rows(part))
+            feeds.append(_trimmed(feed, trial.masking))
     return replace(plan, feeds=feeds, row_order=places)
 
 
