@@ -21,16 +21,15 @@ from flwr_nmi.views.experiments import (
     caveats,
     differences,
     group_runs,
-    leader,
     markdown,
     number_table,
     text_table,
 )
 from flwr_nmi.views.export import log_rows, write_csv
-from flwr_nmi.views.tables import Table
 from flwr_nmi.views.terminal import draw, render, render_news
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
+_REPORT = "nmi-report.html"
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
 
 
@@ -72,45 +71,27 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("log", metavar="LOG", help=log_help)
     show.add_argument("--client", metavar="NAME", help="only this client")
     when = show.add_mutually_exclusive_group()
-    when.add_argument(
-        "--round", type=int, metavar="N", help="only this round, with all its clients"
-    )
-    when.add_argument(
-        "--follow", action="store_true", help="add rounds as they finish, until Ctrl-C"
-    )
-    show.add_argument(
-        "--all", action="store_true", help="list every round, client, class and alert"
-    )
+    when.add_argument("--round", type=int, metavar="N", help="only this round, with every client")
+    when.add_argument("--follow", action="store_true", help="add each new round, until Ctrl-C")
+    show.add_argument("--all", action="store_true", help="list every round, client and alert")
     show.add_argument("--explain", action="store_true", help="say what each term means")
     show.set_defaults(run=_show)
 
-    check = commands.add_parser(
-        "check", help="print the verdict; exit 0 if healthy, 3 if it needs attention, 4 if unknown"
-    )
+    exits = "exit 0 if healthy, 3 if it needs attention, 4 if unknown"
+    check = commands.add_parser("check", help=f"print the verdict; {exits}")
     check.add_argument("log", metavar="LOG", help=log_help)
     check.add_argument("--json", action="store_true", help="print one JSON object")
-    check.add_argument(
-        "--max-age",
-        type=_seconds,
-        metavar="SECONDS",
-        help="exit with 3 if the run is unfinished, and has logged no round for this long",
-    )
+    age_help = "exit with 3 if the run is unfinished, and has logged no round for this long"
+    check.add_argument("--max-age", type=_seconds, metavar="SECONDS", help=age_help)
     check.set_defaults(run=_check)
 
     report = commands.add_parser("report", help="write a self-contained HTML report")
     report.add_argument("logs", metavar="LOG", nargs="+", help=f"{log_help}; several are compared")
     report.add_argument(
-        "-o",
-        "--output",
-        metavar="FILE",
-        type=Path,
-        default="nmi-report.html",
-        help="default: %(default)s",
+        "-o", "--output", metavar="FILE", type=Path, default=_REPORT, help=f"default: {_REPORT}"
     )
     report.add_argument("--by", metavar="TAG", action="append", help=by_help)
-    report.add_argument(
-        "--client", metavar="NAME", help="a page for this client, with no other's data"
-    )
+    report.add_argument("--client", metavar="NAME", help="its own page, with no other's data")
     report.add_argument("--watch", action="store_true", help="rewrite it each round, until Ctrl-C")
     report.set_defaults(run=_report)
 
@@ -141,13 +122,11 @@ def _demo(_: argparse.Namespace) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    console, client = Console(highlight=False), arguments.client
+    console, client, path = Console(highlight=False), arguments.client, Path(arguments.log)
     if arguments.follow:
-        parts = _follow(Path(arguments.log).expanduser(), client, arguments.all, arguments.explain)
+        parts = _follow(path.expanduser(), client, arguments.all, arguments.explain)
     else:
-        parts = render(
-            _load(arguments.log), client, arguments.round, arguments.all, arguments.explain
-        )
+        parts = render(_load(path), client, arguments.round, arguments.all, arguments.explain)
     for part in parts:
         console.print(part)
 
@@ -209,10 +188,8 @@ def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | 
             logs = [load_log(file) for file in files]
             if client is None or any(client in report.clients for report in logs[0].rounds):
                 write_report(logs, output, by, client, is_watched=True)
-            elif logs[0].rounds:
-                _say(
-                    "note", f'"{client}" has not taken part up to round {logs[0].rounds[-1].round}'
-                )
+            elif rounds := logs[0].rounds:
+                _say("note", f'"{client}" has not taken part up to round {rounds[-1].round}')
 
 
 def _compare(arguments: argparse.Namespace) -> None:
@@ -225,9 +202,7 @@ def _compare(arguments: argparse.Namespace) -> None:
     elif arguments.format == "markdown":
         print(markdown(text_table(groups, by)))
     else:
-        header, *rows = text_table(groups, by)
-        title = "Mean ± standard deviation, in each run's last round"
-        Console(highlight=False).print(*draw(Table(title, header, rows, leader(groups))))
+        Console(highlight=False).print(*draw(text_table(groups, by)))
 
 
 def _export(arguments: argparse.Namespace) -> None:

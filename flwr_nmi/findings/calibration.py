@@ -16,12 +16,12 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.reports import SKEWS, Band, ClientScore, RoundReport, Status
 
 _NOT_YET = "no round has been scored yet"
+_NO_GAP = "the IID and the extreme simulated clients cannot be told apart"
+_UNLIKE = "the clients are unlike every simulated one; does train_fn match theirs?"
 
 
 @dataclass(frozen=True)
 class CalibrationRound:
-    """One calibration round."""
-
     clients: tuple[ClientScore, ...]
     simulated: Mapping[Band, tuple[ClientScore, ...]]
 
@@ -117,14 +117,10 @@ def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
     if gap < max(th.STANDARD_ERRORS * error, math.log(th.LEAST_GAP)):
-        return CalibratedBand(
-            None, "the IID and the extreme simulated clients cannot be told apart"
-        )
+        return CalibratedBand(None, _NO_GAP)
     nearest = min(Band, key=lambda level: abs(offset[level]))
     if abs(offset[nearest]) > gap:
-        return CalibratedBand(
-            None, "the clients are unlike every simulated one; does train_fn match theirs?"
-        )
+        return CalibratedBand(None, _UNLIKE)
     rising = sorted(offset.values())  # noise may have put two neighbours out of order
     between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
     return CalibratedBand(nearest, level=nearest.level + min(max(between, -th.LEEWAY), th.LEEWAY))

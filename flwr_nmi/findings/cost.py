@@ -23,11 +23,8 @@ def add_costs(
     memory: NoMemory, now: Measurements, report: RoundReport
 ) -> tuple[NoMemory, RoundReport]:
     """A model that was ruined before this round no longer shows what any client does to it."""
-    names = [
-        a.client
-        for a in report.alerts
-        if a.client and a.is_of_drift and a.cause is not Cause.STALLED
-    ]
+    of_drift = (alert for alert in report.alerts if alert.is_of_drift)
+    names = [a.client for a in of_drift if a.client and a.cause is not Cause.STALLED]
     was_ruined = now.tracker.since(None, Check.DAMAGE, report.round) < report.round
     has_accuracy = report.accuracy is not None and not report.accuracy_reason
     if not (names and has_accuracy and now.settings.per_client) or report.self_scored or was_ruined:

@@ -49,9 +49,8 @@ def judge_evaluations(
         # The rules are ratios. And below zero, as in minus the Dice score, the name misleads.
         values = {client: value for client, value in sent.items() if value >= 0}
         for client, value in values.items():
-            now[client][metric] = (
-                memory.clients.get(client, {}).get(metric, MetricHistory()).after(value)
-            )
+            past = memory.clients.get(client, {}).get(metric, MetricHistory())
+            now[client][metric] = past.after(value)
         if len(values) < 2:
             continue
         compared |= values.keys()
@@ -71,11 +70,8 @@ def judge_evaluations(
             served_worst.setdefault(client, why)
     absent = [(client, past) for client, past in memory.clients.items() if client not in now]
     clients = dict([*absent, *now.items()][-max(_MOST_CLIENTS, len(now)) :])
-    return (
-        EvaluationMemory(clients, served_worst),
-        replace(report, served_worst=served_worst),
-        observations,
-    )
+    report = replace(report, served_worst=served_worst)
+    return EvaluationMemory(clients, served_worst), report, observations
 
 
 def _observe(
@@ -83,12 +79,11 @@ def _observe(
 ) -> Observation:
     since = tracker.since(name, Check.EVALUATION, report.round)
     message = f"The model fails {show_name(name)} since round {since}: {why}."
-    found = Observation(
-        name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message, (evidence,)
-    )
+    found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
     is_spoiled = any(seen.is_harmful and seen.client != name for seen in tracker.confirmed)
     fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
-    return replace(found, confirmed=has_fallen and not fails_all, turns_to_close=1)
+    confirmed = has_fallen and not fails_all
+    return replace(found, evidence=(evidence,), confirmed=confirmed, turns_to_close=1)
 
 
 class _Peers:

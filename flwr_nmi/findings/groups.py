@@ -61,24 +61,18 @@ def find_groups(
 
 def _add_round(memory: GroupMemory, report: RoundReport, profiles: Profiles) -> ClientTable:
     names, found = list(profiles.clients), profiles.clients.values()
-    sketches, shares = (
-        np.array([p.sketch for p in found]),
-        np.array([p.share_change for p in found]),
-    )
+    sketches = np.array([p.sketch for p in found])
+    shares = np.array([p.share_change for p in found])
     latest = {
         "direction": unit_rows(sketches - sketches.mean(axis=0)).astype(np.float16),
         "shares": (shares - shares.mean(axis=0)).astype(np.float32),
         "unexplained": np.array([p.unexplained for p in found], np.float32),
         "weight": np.ones(len(names), np.float32),
     }
-    sums = {
-        column: (th.GROUP_DECAY * memory.clients.recall(column, names, new.shape[1:]) + new).astype(
-            new.dtype
-        )
-        for column, new in latest.items()
-    }
+    for column, new in latest.items():
+        new += th.GROUP_DECAY * memory.clients.recall(column, names, new.shape[1:])
     sizes = np.log([report.clients[name].num_examples or 1 for name in names], dtype=np.float32)
-    return memory.clients.written(memory.rounds, names, _LIMITS, log_size=sizes, **sums)
+    return memory.clients.written(memory.rounds, names, _LIMITS, log_size=sizes, **latest)
 
 
 def _label(clients: ClientTable, classes: float) -> Labels | None:
@@ -95,9 +89,8 @@ def _label(clients: ClientTable, classes: float) -> Labels | None:
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
     splits = partitions(directions, min(th.MOST_GROUPS, len(known) // 2))
-    clear = (
-        s for s in splits if s[0] >= needed + th.SILHOUETTE_FOR_SIZES * _go_by_size(sizes, s[1])
-    )
+    more = th.SILHOUETTE_FOR_SIZES
+    clear = (s for s in splits if s[0] >= needed + more * _go_by_size(sizes, s[1]))
     labels = _simplest([split for split in clear if _are_distinct(directions, split[1])])
     if labels is None or (np.bincount(labels) > 1).sum() < 2:
         return None

@@ -115,12 +115,8 @@ def in_short(problems: Sequence[Problem]) -> list[str]:
     for problem in problems:
         if problem.client is not None:
             who = "an unnamed client" if problem.client == WITHHELD else show_name(problem.client)
-            what = (
-                f"{problem.term}: {problem.cause}"
-                if problem.is_of_drift and problem.cause
-                else problem.term
-            )
-            of_clients.setdefault(who, f"{who} since round {problem.since} ({what})")
+            cause = f": {problem.cause}" if problem.is_of_drift and problem.cause else ""
+            of_clients.setdefault(who, f"{who} since round {problem.since} ({problem.term}{cause})")
     named = list(of_clients.values())
     if len(named) > _MOST_NAMED:
         named[_MOST_NAMED:] = [plural(len(named) - _MOST_NAMED, "more client")]
@@ -155,11 +151,8 @@ def _heterogeneity(report: RoundReport, lowest: LowestRound | None) -> str | Non
     if difference := report.data_difference:
         return f"the clients' {difference.words} seem to differ"
     if skew := report.skew_band or report.calibrated_band:
-        return (
-            f"the labels are skewed like a {skew.split_name} split"
-            if skew.level >= Band.MODERATE.level
-            else None
-        )
+        is_notable = skew.level >= Band.MODERATE.level
+        return f"the labels are skewed like a {skew.split_name} split" if is_notable else None
     if lowest and lowest.band.level >= Band.MODERATE.level:
         return f"NMI was down to {show_nmi(lowest.nmi)} in round {lowest.round}"
     return None

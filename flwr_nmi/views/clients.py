@@ -46,17 +46,12 @@ def events_of(rounds: Sequence[RoundReport]) -> list[Event]:
     events: list[Event] = []
     held: tuple[str, ...] = ()
     for before, report in zip([None, *rounds], rounds, strict=False):
-        events += _of_round(report, before, _newly_held(report, before, held))
+        newly_held = [name for name in report.quarantined if name not in held]
+        if WITHHELD in report.quarantined:  # without names, only their number shows a newcomer
+            newly_held = [*report.quarantined[len(before.quarantined) if before else 0 :]]
+        events += _of_round(report, before, newly_held)
         held = report.held_after(held)
     return events
-
-
-def _newly_held(
-    report: RoundReport, before: RoundReport | None, held: Sequence[str]
-) -> Sequence[str]:
-    if WITHHELD in report.quarantined:  # without names, only their number shows a newcomer
-        return report.quarantined[len(before.quarantined) if before else 0 :]
-    return [name for name in report.quarantined if name not in held]
 
 
 def _of_round(
@@ -130,10 +125,8 @@ class ClientHistory:
             return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
         if self.judged_in is None:
             return f"too early to tell{held}"
-        recoveries = [
-            f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"
-        ]
-        return "".join([f"no fault found{self.dated(self.judged_in)}", *recoveries[-1:], held])
+        back = [f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"]
+        return "".join([f"no fault found{self.dated(self.judged_in)}", *back[-1:], held])
 
     def dated(self, number: int) -> str:
         """What follows a finding of that round, unless it is the latest."""
@@ -192,9 +185,7 @@ def _judges_clients(report: RoundReport) -> bool:
 
 
 def find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
-    known = {show_name(history.name): history for history in histories} | {
-        s.name: s for s in histories
-    }
+    known = {show_name(h.name): h for h in histories} | {h.name: h for h in histories}
     if name in known:
         return known[name]
     closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
@@ -224,9 +215,8 @@ def figures_text(rounds: Sequence[RoundReport]) -> str | None:
     quoted = list(found.means.items())[:_MOST_QUOTED]
     figures = ", ".join(f"{show_name(name)} {show_figure(value)}" for name, value in quoted)
     when = "in local training" if found.are_from_training else "by their own evaluation"
-    return (
-        f"{figures} {when} (the mean of {plural(found.clients, 'client')} in round {found.round})"
-    )
+    clients = plural(found.clients, "client")
+    return f"{figures} {when} (the mean of {clients} in round {found.round})"
 
 
 def own_figures(history: ClientHistory) -> list[str]:
@@ -254,9 +244,8 @@ def serving_text(history: ClientHistory) -> str | None:
         return None
     metric, series = found
     (number, now), best = series[-1], max(series, key=lambda item: direction(metric) * item[1])
-    text = (
-        f"on its own data, the model's {show_name(metric)} is {show_figure(now)} in round {number}"
-    )
+    text = f"on its own data, the model's {show_name(metric)} is {show_figure(now)}"
+    text += f" in round {number}"
     if show_figure(best[1]) == show_figure(now):
         return f"{text}, its best so far"
     return f"{text}, and was {show_figure(best[1])} in round {best[0]}"
@@ -265,9 +254,7 @@ def serving_text(history: ClientHistory) -> str | None:
 def show_figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return format(
-        value, ",.0f" if 100 <= abs(value) < 1e9 else "z.2f" if abs(value) < 100 else ".2g"
-    )
+    return format(value, "z.2f" if abs(value) < 100 else ",.0f" if abs(value) < 1e9 else ".2g")
 
 
 def latest_figures(rounds: Sequence[RoundReport]) -> RoundReport | None:

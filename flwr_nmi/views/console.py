@@ -73,10 +73,8 @@ def alert_lines(report: RoundReport) -> list[str]:
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
     told = {(alert.client, alert.kind, alert.cause) for alert in alerts}
-    others = [
-        p for p in report.problems if not p.status and (p.client, p.kind, p.cause) not in told
-    ]
-    if lasting := [problem for problem in others if problem.confirmed]:
+    untold = (p for p in report.problems if (p.client, p.kind, p.cause) not in told)
+    if lasting := [problem for problem in untold if problem.confirmed and not problem.status]:
         lines.append(f"  Still needs attention: {printable('; '.join(in_short(lasting)))}.")
     return lines
 
@@ -90,9 +88,7 @@ def watching_lines(report: RoundReport) -> list[str]:
 
 def quarantine_lines(report: RoundReport) -> list[str]:
     listed = {"left out of the aggregate": report.quarantined, "back in it": report.returned}
-    lines = [
-        f"  quarantine, {what}: {names_text(names)}" for what, names in listed.items() if names
-    ]
+    lines = [f"  quarantine, {what}: {names_text(who)}" for what, who in listed.items() if who]
     reason = report.quarantine_reason
     return lines + ([f"  quarantine: {printable(reason)}"] if reason else [])
 

@@ -4,13 +4,14 @@ import difflib
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from statistics import fmean, stdev
 from typing import Any
 
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.tables import Table
 
 _COSMETIC = ("class_names", "label_mix", "speedups")
 NO_VALUE = "(none)"
@@ -35,11 +36,7 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
 def run_names(logs: Sequence[Log]) -> list[str]:
     """The tags that tell the runs apart, else their folders' names, or else the files' names."""
     paths = [log.path.resolve() for log in logs]
-    keys = (
-        [key for key in logs[0].tags if _distinct([log.tags.get(key) for log in logs])[1:]]
-        if logs
-        else []
-    )
+    keys = _tags_that_differ(logs)
     tags = [", ".join(f"{key} {log.tags[key]}" for key in keys if key in log.tags) for log in logs]
     for names in (tags, [path.parent.name for path in paths], [path.stem for path in paths]):
         if len(set(names) - {""}) == len(logs):
@@ -128,46 +125,46 @@ def group_runs(logs: Sequence[Log], by: Sequence[str]) -> Groups:
 
 def repeated_tags(logs: Sequence[Log]) -> list[str]:
     """The tags that tell experiments apart, if some were repeated with another "seed"."""
-    names = dict.fromkeys(name for log in logs for name in log.tags if name != "seed")
-    by = [name for name in names if len({show_setting(log.tags.get(name)) for log in logs}) > 1]
+    by = [name for name in _tags_that_differ(logs) if name != "seed"]
     repeats = {tuple(show_setting(log.tags.get(name)) for name in (*by, "seed")) for log in logs}
     differ_by_seed = len(repeats) == len(logs) and all("seed" in log.tags for log in logs)
     return by if by and differ_by_seed and len(group_runs(logs, by)) < len(logs) else []
+
+
+def _tags_that_differ(logs: Sequence[Log]) -> list[str]:
+    names = dict.fromkeys(name for log in logs for name in log.tags)
+    return [name for name in names if _distinct([log.tags.get(name) for log in logs])[1:]]
 
 
 def _order(value: Any) -> tuple[bool, float, str]:
     return (False, value, "") if isinstance(value, int | float) else (True, 0, str(value))
 
 
-def text_table(groups: Groups, by: Sequence[str]) -> list[list[str]]:
-    """The header, and a row a group."""
-    spreads = _spreads(groups)
-    rows = [[*map(show_name, by), "runs", *spreads, "need attention", "cannot tell"]]
+def text_table(groups: Groups, by: Sequence[str]) -> Table:
+    spreads, rows = _spreads(groups), []
     for key, logs in groups.items():
         cells = (_shown(column[key], _FIGURES[n][1], len(logs)) for n, column in spreads.items())
         rows.append([*key, str(len(logs)), *cells, *map(str, _verdicts(logs))])
-    return rows
+    columns = [*map(show_name, by), "runs", *spreads, "need attention", "cannot tell"]
+    title = "Mean ± standard deviation, in each run's last round"
+    return Table(title, columns, rows, _leader(groups))
 
 
 def number_table(groups: Groups, by: Sequence[str]) -> list[list[Any]]:
     """The same for a spreadsheet, with a column for each number."""
     spreads = _spreads(groups)
-    names = (
-        f"{n.lower().replace(' ', '_').replace('²', '2')}_{p}"
-        for n in spreads
-        for p in ("mean", "std", "runs")
-    )
+    keys = (name.lower().replace(" ", "_").replace("²", "2") for name in spreads)
+    names = (f"{key}_{part}" for key in keys for part in ("mean", "std", "runs"))
     rows: list[list[Any]] = [[*by, "runs", *names, "need_attention", "cannot_tell"]]
     for key, logs in groups.items():
         found = (column[key] for column in spreads.values())
-        cells = (
-            c for s in found for c in ((s.mean, s.deviation, s.runs) if s else (None, None, 0))
-        )
+        cells = (cell for s in found for cell in (astuple(s) if s else (None, None, 0)))
         rows.append([*key, len(logs), *cells, *_verdicts(logs)])
     return rows
 
 
-def markdown(rows: Sequence[Sequence[str]]) -> str:
+def markdown(table: Table) -> str:
+    rows = table.columns, *table.rows
     header, *body = ([_MARKDOWN.sub(r"\\\g<0>", cell) for cell in row] for row in rows)
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
 
@@ -203,9 +200,8 @@ def _shown(spread: Spread | None, style: str, runs: int) -> str:
     if spread is None:
         return "-"
     deviation = "" if spread.deviation is None else f" ± {spread.deviation:{style}}"
-    return f"{spread.mean:{style}}{deviation}" + f" ({spread.runs} of {runs})" * (
-        spread.runs < runs
-    )
+    count = f" ({spread.runs} of {runs})" if spread.runs < runs else ""
+    return f"{spread.mean:{style}}{deviation}{count}"
 
 
 def _verdicts(logs: Sequence[Log]) -> tuple[int, int]:
@@ -214,7 +210,7 @@ def _verdicts(logs: Sequence[Log]) -> tuple[int, int]:
     return found.count(Health.NEEDS_ATTENTION), found.count(Health.CANNOT_TELL)
 
 
-def leader(groups: Groups) -> list[str]:
+def _leader(groups: Groups) -> list[str]:
     """A sentence on which group has the best model, if they have a figure to be compared by."""
     spreads = _spreads(groups)
     if (name := next((name for name in _OF_THE_MODEL if name in spreads), None)) is None:

@@ -38,9 +38,7 @@ def html_table(columns: Sequence[str], rows: Iterable[Sequence[str]], style: str
     """Its cells are HTML already. With the style "labelled", each names its column on a phone."""
     head = wrap("tr", (tag("th", column) for column in columns))
     labels = [tag("span", column, "label") * ("labelled" in style) for column in columns]
-    body = (
-        wrap("tr", (wrap("td", cell) for cell in zip(labels, row, strict=True))) for row in rows
-    )
+    body = (wrap("tr", (wrap("td", c) for c in zip(labels, row, strict=True))) for row in rows)
     return wrap("table", [wrap("thead", [head]), wrap("tbody", body)], style)
 
 

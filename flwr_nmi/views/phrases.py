@@ -5,15 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import (
-    WITHHELD,
-    Alert,
-    AlertKind,
-    Band,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_name
 
 NOT_RECORDED = "not recorded in this log"
@@ -25,9 +17,7 @@ _MOST_MEMBERS = 3
 _KEYS = {"R²": "r2", "RMSE": "rmse", "Dice": "dice", "IoU": "iou", "perplexity": "perplexity"}
 
 # How alike the clients' models and the global one are, in each drift band.
-LIKENESS = dict(
-    zip(Band, ("very alike", "alike", "partly alike", "unlike", "unrelated"), strict=True)
-)
+LIKENESS = ("very alike", "alike", "partly alike", "unlike", "unrelated")
 
 TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "NMI": "normalized mutual information: whether a client's model groups the public data as the "
@@ -107,9 +97,7 @@ def skew_text(report: RoundReport, with_reason: bool = True) -> str:
 
 
 def differences_text(report: RoundReport) -> str:
-    return printable(
-        "; ".join(f"{kind.words}, as {why}" for kind, why in report.differences.items())
-    )
+    return printable("; ".join(f"{d.words}, as {why}" for d, why in report.differences.items()))
 
 
 def evidence_text(alert: Alert | Problem) -> str | None:

@@ -127,9 +127,8 @@ def classes_table(report: RoundReport, class_names: Sequence[str]) -> Table:
     for label, recall in sorted(enumerate(report.recall or ()), key=lambda item: item[1] or 0):
         count = counts[label] if label < len(counts) else None
         doubt = "too few to trust" * (count is not None and count < ENOUGH_SAMPLES)
-        rows.append(
-            [show_class(label, class_names), figure(recall, ".0%"), figure(count, ","), doubt]
-        )
+        name = show_class(label, class_names)
+        rows.append([name, figure(recall, ".0%"), figure(count, ","), doubt])
     title = f"Recall by class, in round {report.round}"
     return Table(title, ("class", "recall", "public samples", ""), rows, terms=["recall"])
 

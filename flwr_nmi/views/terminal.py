@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from rich import box
-from rich.console import RenderableType
+from rich.console import JustifyMethod, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
@@ -93,12 +93,8 @@ def draw(table: tables.Table) -> Iterator[RenderableType]:
     for name, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
         is_numeric = all(map(_NUMBER.fullmatch, cells)) and name != "client"
         may_wrap = name in ("client", "layer", "") or len(name) > _LONGEST_HEADING
-        grid.add_column(
-            Text(name),
-            justify="right" if is_numeric else "left",
-            no_wrap=not may_wrap,
-            overflow="fold",
-        )
+        justify: JustifyMethod = "right" if is_numeric else "left"
+        grid.add_column(Text(name), justify=justify, no_wrap=not may_wrap, overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(str(cell)) for cell in row))
     yield Text(f"\n{table.title}", "bold")
@@ -128,11 +124,8 @@ def render_news(
 
 
 def _additions(report: RoundReport, before: RoundReport, client: str | None) -> Iterator[Text]:
-    if (
-        client is None
-        and report.evaluations != before.evaluations
-        and (text := figures_text([report]))
-    ):
+    is_evaluated = client is None and report.evaluations != before.evaluations
+    if is_evaluated and (text := figures_text([report])):
         yield Text(f"  clients: {text}")
     for alert in report.alerts:
         if client is None or alert.client in (client, None):
@@ -143,9 +136,8 @@ def _additions(report: RoundReport, before: RoundReport, client: str | None) -> 
 
 def _only_client(report: RoundReport, name: str) -> RoundReport:
     alerts = tuple(alert for alert in report.alerts if alert.client == name)
-    return replace(
-        report, alerts=alerts, problems=tuple(p for p in report.problems if p.client == name)
-    )
+    problems = tuple(problem for problem in report.problems if problem.client == name)
+    return replace(report, alerts=alerts, problems=problems)
 
 
 def _up_to(rounds: Sequence[RoundReport], number: int) -> list[RoundReport]:
@@ -163,23 +155,18 @@ def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
 def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
     """The client's latest turn beside its peers', what is known of its classes, and its rounds."""
     concern = about_a_client(history)
-    details = [concern.text, *(f"  {note}" for note in concern.notes)] if concern else []
-    yield _verdict(*client_verdict(history), details)
+    yield _verdict(*client_verdict(history), concern.details if concern else ())
     latest, score = history.turns[-1]
     report = next(report for report in reversed(log.rounds) if report.round == latest)
     yield tables.peers_table(report, history.name)
     note, mix = label_mix(log, history)
+    peers = sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
     facts = {
-        "It seems to label": ", ".join(confusions(history, log.class_names)),
-        f"Its label mix ({note})": ", ".join(
-            f"{name} {share:.0%}" for name, share in mix[:_CLASSES]
-        ),
-        "NMI with its peers": ", ".join(
-            f"{show_name(name)} {show_nmi(value)}"
-            for name, value in sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
-        ),
+        "It seems to label": confusions(history, log.class_names),
+        f"Its label mix ({note})": [f"{name} {share:.0%}" for name, share in mix[:_CLASSES]],
+        "NMI with its peers": [f"{show_name(name)} {show_nmi(value)}" for name, value in peers],
     }
-    yield from (Text(f"\n{title}: {text}.") for title, text in facts.items() if text)
+    yield from (Text(f"\n{title}: {', '.join(items)}.") for title, items in facts.items() if items)
     if lines := own_figures(history):
         yield Text("\nIts own figures", "bold")
         yield from map(Text, lines)

@@ -76,8 +76,12 @@ class Answer:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
     @property
+    def details(self) -> list[str]:
+        return [self.text, *(f"  {note}" for note in self.notes)]
+
+    @property
     def lines(self) -> list[str]:
-        return [f"{self.topic}: {self.text}.", *(f"  {note}" for note in self.notes)]
+        return [f"{self.topic}: {self.text}.", *self.details[1:]]
 
 
 def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
@@ -98,7 +102,7 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     if last.nmi is not None and last.band:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         text = (
-            f"the clients' models and the global one are {LIKENESS[last.band]}: NMI "
+            f"the clients' models and the global one are {LIKENESS[last.band.level]}: NMI "
             f"{show_nmi(last.nmi)} over {clients} in round {last.round}"
         )
         answers.append(Answer("Drift", text + f"; {WATCHES_OUTPUTS}" * last.watches_outputs, "NMI"))
@@ -201,15 +205,11 @@ def label_mix(log: Log, history: ClientHistory) -> tuple[str, list[tuple[str, fl
 
 
 def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
-    last, remedy = (
-        rounds[-1],
-        _FOR_DAMAGE if rounds[-1].damage and not rounds[-1].run_faults else None,
-    )
+    last = rounds[-1]
+    remedy = _FOR_DAMAGE if last.damage and not last.run_faults else None
     if (measure := quality_measure(rounds)) is None:
-        text = "its accuracy is not measured, which takes labels in the public data"
-        return Answer(
-            "Model", text if last.health else f"its accuracy is {NOT_RECORDED}", None, remedy
-        )
+        why = "not measured, which takes labels in the public data" if last.health else NOT_RECORDED
+        return Answer("Model", f"its accuracy is {why}", None, remedy)
     graded = [report for report in rounds if measure.of(report) is not None] or [last]
     sign = -1 if measure.should_fall else 1
     now, best = graded[-1], max(graded, key=lambda report: sign * (measure.of(report) or 0.0))
@@ -230,9 +230,7 @@ def about_the_clients(rounds: Sequence[RoundReport]) -> list[Answer]:
     if (text := figures_text(rounds)) is None:
         return []
     worst = list(rounds[-1].served_worst.items())[:MOST_EXPLAINED]
-    text += "".join(
-        f"; {show_name(client)} is served badly: {printable(why)}" for client, why in worst
-    )
+    text += "".join(f"; {show_name(name)} is served badly: {printable(why)}" for name, why in worst)
     return [Answer("Clients", text)]
 
 
@@ -261,7 +259,7 @@ def give_verdict(
     reason = printable(last.health_reason or "the log gives no reason", 1_000)
     details = [line for answer in about_run_faults(last) for line in answer.lines]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):
-        details += [concern.text, *(f"  {note}" for note in concern.notes)]
+        details += concern.details
     for answer in (Answer("Run", state_text(newest or last)), *about_the_run(log.rounds)):
         details += answer.lines
     return Verdict(last.health or Health.CANNOT_TELL, reason, details)

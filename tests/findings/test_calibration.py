@@ -80,9 +80,10 @@ def test_verdicts(real, step, band, reason):
 
 
 def test_references_grow_more_skewed_level_by_level():
-    pool = LabelledPool([{"img": x, "label": y} for x, y in LABELLED], np.random.default_rng(0))
+    rng = np.random.default_rng(0)
+    pool = LabelledPool([{"img": x, "label": y} for x, y in LABELLED], rng)
     largest_class = [
-        np.mean([LABELS[pool.draw(level, 300).indices].bincount().max() for _ in range(30)])
+        np.mean([LABELS[pool.draw(level, 300, rng).indices].bincount().max() for _ in range(30)])
         for level in Band
     ]
     assert largest_class == sorted(largest_class)

@@ -34,10 +34,6 @@ def try_other_scales(run: RunView) -> Fault | None:
     return Fault(Cause.PUBLIC_DATA, text, (Evidence(f"public {name}", ours, theirs),))
 
 
-def inputs_are_on_another_scale(run: RunView) -> Fault | None:
-    return run.rescaling
-
-
 def labels_are_in_another_order(run: RunView) -> Fault | None:
     """A model that once matched the public labels shows that they are in the right order."""
     backend, output = run.now.scorer.backend, run.now.aggregate.output
@@ -74,11 +70,9 @@ def clients_do_far_better(run: RunView) -> Fault | None:
     if ours is None or not run.evaluations or not run.progress.is_near_chance:
         return None
     first, theirs = accuracy_in(run.evaluations[0]), accuracy_in(run.evaluations[-1])
-    if (
-        first is None
-        or theirs is None
-        or theirs < max(ours + th.CLIENTS_AHEAD, first + th.CLIENTS_ROSE)
-    ):
+    if first is None or theirs is None:
+        return None
+    if theirs < max(ours + th.CLIENTS_AHEAD, first + th.CLIENTS_ROSE):
         return None
     text = (
         f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "

@@ -1,7 +1,7 @@
 """Run the checks on the whole run, and name the root cause once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi import thresholds as th
@@ -16,8 +16,10 @@ from flwr_nmi.records.figures import Figures, mean_figures
 from flwr_nmi.records.reports import RoundReport, Status
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
+RunCheck = Callable[[RunView], Fault | None]
+
 # In order, as an earlier fault can cause a later one. These read the weights, and prove a fault.
-DIRECT_CHECKS = (
+DIRECT_CHECKS: tuple[RunCheck, ...] = (
     server.variance_is_negative,
     server.model_is_not_updated,
     server.aggregate_is_not_sent,
@@ -25,15 +27,15 @@ DIRECT_CHECKS = (
     server.step_goes_backwards,
     server.statistics_do_not_follow,
     server.step_drowns_the_updates,
-    training.most_clients_share_a_fault,
+    lambda run: run.common,
     training.nobody_trains,
     training.replies_are_identical,
     training.weights_are_rounded,
     training.training_breaks_the_model,
 )
 # These read the outcome, which one client's data can spoil as well.
-OUTCOME_CHECKS = (
-    public_data.inputs_are_on_another_scale,
+OUTCOME_CHECKS: tuple[RunCheck, ...] = (
+    lambda run: run.rescaling,
     public_data.labels_are_in_another_order,
     public_data.clients_do_far_better,
     training.loss_runs_away,

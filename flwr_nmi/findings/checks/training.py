@@ -14,10 +14,6 @@ from flwr_nmi.records.reports import Evidence, Status
 from flwr_nmi.runtime.text import show_name
 
 
-def most_clients_share_a_fault(run: RunView) -> Fault | None:
-    return run.common
-
-
 def nobody_trains(run: RunView) -> Fault | None:
     now = run.now
     norms = [s.update_norm for s in run.report.clients.values() if s.update_norm is not None]
@@ -74,10 +70,8 @@ def replies_are_identical(run: RunView) -> Fault | None:
 def training_breaks_the_model(run: RunView) -> Fault | None:
     """Most clients turn a sound model into NaN, or into one that gives the same for any input."""
     clients, start = run.now.clients, run.now.start
-    for status, what in (
-        (Status.NON_FINITE, "ends in NaN"),
-        (Status.COLLAPSED, "kills the network"),
-    ):
+    outcomes = {Status.NON_FINITE: "ends in NaN", Status.COLLAPSED: "kills the network"}
+    for status, what in outcomes.items():
         broken = [name for name, client in clients.items() if client.score.status is status]
         if 2 * len(broken) > len(clients) and start.snapshot and not start.problem:
             text = f"local training {what} at {len(broken):,} of {len(clients):,} clients"

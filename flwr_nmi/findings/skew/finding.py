@@ -26,7 +26,6 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Band, RoundReport
 
 _DECIMALS = 4
-
 _BARELY = "local training barely changes the predictions, which hides any skew"
 
 
@@ -68,9 +67,8 @@ def find_skew(
     memory = remember_biases(memory, report, profiles)
     pool = pool_of(memory.clients, left_out=suspects)
     if memory.rounds < th.FIRST_ESTIMATE or pool is None or memory.effort is None:
-        return memory, _with_estimate(
-            report, SkewEstimate(reason=f"it takes {th.FIRST_ESTIMATE} scored rounds")
-        )
+        reason = f"it takes {th.FIRST_ESTIMATE} scored rounds"
+        return memory, _with_estimate(report, SkewEstimate(reason=reason))
 
     scale = scale_of(pool, report, len(profiles.prior))
     skew = estimate_skew(pool, memory.effort, scale)
@@ -110,9 +108,8 @@ def _with_calibration(skew: float, calibrated: float, is_firm: bool) -> float:
     """Blend in the calibrated skew, which holds even where the clients barely train."""
     if not is_firm:
         return max(skew, calibrated)
-    return from_scale(
-        to_scale(skew) + th.CALIBRATION_SHARE * (to_scale(calibrated) - to_scale(skew))
-    )
+    ours, theirs = to_scale(skew), to_scale(calibrated)
+    return from_scale(ours + th.CALIBRATION_SHARE * (theirs - ours))
 
 
 def _is_below_chance(skew: float, scale: SkewScale) -> bool:
@@ -169,15 +166,8 @@ def _find(
         return SkewMemory(), _with_estimate(report, SkewEstimate(reason=doubt))
     suspects = {problem.client for problem in report.problems if problem.is_of_drift}
     level = CALIBRATION.memory_in(now.memories).latest.level
-    memory, report = find_skew(
-        memory,
-        report,
-        now.profiles,
-        suspects,
-        now.settings.label_mix,
-        level,
-        now.settings.per_client,
-    )
+    mix, per_client = now.settings.label_mix, now.settings.per_client
+    memory, report = find_skew(memory, report, now.profiles, suspects, mix, level, per_client)
     if cause:  # extreme skew can itself keep a model from learning, so the estimate stays
         return memory, replace(report, skew_reason=doubt)
     if now.settings.stand_in:
@@ -190,17 +180,13 @@ def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
     if report.skew_band is None:
         return report
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
+    tiny = th.TINY_CLIENT
     if difference := report.data_difference:
         doubt = f"it may be wrong, as the clients' {difference.words} seem to differ too"
     elif classes == 2 and report.skew_band is not Band.IID:
         doubt = "with two classes, inputs that differ read the same"
-    elif (
-        report.skew_band in (Band.LOW, Band.MODERATE)
-        and min(sizes, default=th.TINY_CLIENT) < th.TINY_CLIENT
-    ):
-        doubt = (
-            f"it may be less, as a client of under {th.TINY_CLIENT} samples differs by chance alone"
-        )
+    elif report.skew_band in (Band.LOW, Band.MODERATE) and any(size < tiny for size in sizes):
+        doubt = f"it may be less, as a client of under {tiny} samples differs by chance alone"
     else:
         return report
     return _doubted(report, doubt)

@@ -47,7 +47,8 @@ def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
     """`what` labels the upright axis."""
     numbers = list(rounds)
     step = 1 if max(numbers) - min(numbers) < 12 else None
-    return go.Figure(
+    ends = [min(numbers) - 0.5, max(numbers) + 0.5]
+    figure = go.Figure(
         layout={
             "template": "none",
             "height": height,
@@ -57,28 +58,12 @@ def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
             "margin": {"l": 50, "r": 6, "t": 8, "b": 38},
             "dragmode": False,  # on a phone, a drag must scroll the page
             "hoverlabel": {"bgcolor": "#23272e", "font_color": "#fff", "namelength": -1},
-            "legend": {
-                "orientation": "h",
-                "x": 0,
-                "y": 1,
-                "yanchor": "bottom",
-                "traceorder": "normal",
-            },
-            "xaxis": {
-                "title": "round",
-                "range": [min(numbers) - 0.5, max(numbers) + 0.5],
-                "dtick": step,
-                "showgrid": False,
-                "zeroline": False,
-            },
-            "yaxis": {
-                "gridcolor": "rgba(138, 143, 152, 0.25)",
-                "zeroline": False,
-                "automargin": True,
-                "title": {"text": what, "standoff": 6},
-            },
         }
     )
+    figure.layout.legend.update(orientation="h", x=0, y=1, yanchor="bottom", traceorder="normal")
+    figure.update_xaxes(title="round", range=ends, dtick=step, showgrid=False, zeroline=False)
+    figure.update_yaxes(title={"text": what, "standoff": 6}, automargin=True)
+    return figure.update_yaxes(gridcolor="rgba(138, 143, 152, 0.25)", zeroline=False)
 
 
 def series_chart(lines: Mapping[str, Series], style: str, what: str) -> go.Figure:
@@ -95,11 +80,8 @@ def spread_chart(
     lines: Mapping[str, Mapping[int, Spread | None]], style: str, what: str
 ) -> go.Figure:
     """One line for each group of runs: its mean, in a band of one standard deviation."""
-    figure = series_chart(
-        {n: ([*s], [each.mean if each else None for each in s.values()]) for n, s in lines.items()},
-        style,
-        what,
-    )
+    means = {n: ([*s], [e.mean if e else None for e in s.values()]) for n, s in lines.items()}
+    figure = series_chart(means, style, what)
     figure.layout.height += 60
     for (name, spreads), (colour, _) in zip(lines.items(), _styles(), strict=False):
         known = [(n, s.mean, s.deviation) for n, s in spreads.items() if s and s.deviation]
@@ -123,10 +105,8 @@ def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
     """The axis runs from 0 to 1, so that noise looks small. An old log has no `bounds`."""
     figure.update_yaxes(range=[0, 1], showgrid=not bounds)
     figure.layout.height += 50
-    names = (band.split_name for band in Band)
-    return (
-        _shaded(figure, zip(names, pairwise([0, *bounds, 1]), strict=False)) if bounds else figure
-    )
+    bands = zip((band.split_name for band in Band), pairwise([0, *bounds, 1]), strict=False)
+    return _shaded(figure, bands) if bounds else figure
 
 
 def with_drift_bands(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
@@ -191,10 +171,9 @@ def rounds_chart(
     """The mean over shaded bands, with the spread and the clients in trouble."""
     numbers = [report.round for report in rounds]
     figure = with_drift_bands(new_figure(numbers, 320), thresholds)
-    spreads = [_spread(report) for report in rounds]
-    _add_range(figure, "lowest to highest", numbers, [s and (s[0], s[3]) for s in spreads], 0.15)
+    _add_range(figure, "lowest to highest", rounds, trimmed=0, opacity=0.15)
     if max(len(report.clients) for report in rounds) >= 8:
-        _add_range(figure, "middle half", numbers, [s and (s[1], s[2]) for s in spreads], 0.3)
+        _add_range(figure, "middle half", rounds, trimmed=0.25, opacity=0.3)
     _add_line(figure, "mean", (numbers, [report.nmi for report in rounds]), BLUE, "solid", 3)
     troubled = [history for history in histories if history.trouble and history.mean is not None]
     for history, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
@@ -210,9 +189,8 @@ def depth_chart(report: RoundReport, thresholds: Sequence[float]) -> go.Figure:
     places = list(range(len(layers)))
     figure = with_drift_bands(new_figure(places, 320), thresholds)
     figure.update_layout(hovermode="closest", showlegend=False)
-    figure.update_xaxes(
-        title="layer", tickvals=places, ticktext=[*map(label, layers)], automargin=True
-    )
+    names = [*map(label, layers)]
+    figure.update_xaxes(title="layer", tickvals=places, ticktext=names, automargin=True)
     scored = [(name, score.layers) for name, score in lowest_first(report) if score.layers]
     for name, own in scored[:_MOST_PROFILES]:
         _add_line(figure, label(name), (places, [*map(own.get, layers)]), _GREY, "solid", 1)
@@ -241,14 +219,12 @@ def _add_line(
 
 
 def _add_range(
-    figure: go.Figure,
-    name: str,
-    numbers: Sequence[int],
-    ranges: Sequence[Sequence[float] | None],
-    opacity: float,
+    figure: go.Figure, name: str, rounds: Sequence[RoundReport], trimmed: float, opacity: float
 ) -> None:
     """Floating bars: unlike a filled area, they leave a gap where a round was not scored."""
-    if drawn := [(n, *pair) for n, pair in zip(numbers, ranges, strict=True) if pair]:
+    scores = ((r.round, [s.nmi for s in r.clients.values() if s.nmi is not None]) for r in rounds)
+    ends = trimmed, 1 - trimmed
+    if drawn := [(number, *np.quantile(own, ends).tolist()) for number, own in scores if own]:
         figure.add_bar(
             name=name,
             x=[number for number, _, _ in drawn],
@@ -259,8 +235,3 @@ def _add_range(
             hovertemplate="%{hovertext}",
         )
         figure.update_layout(barmode="overlay", bargap=0)
-
-
-def _spread(report: RoundReport) -> list[float] | None:
-    values = [client.nmi for client in report.clients.values() if client.nmi is not None]
-    return np.quantile(values, [0, 0.25, 0.75, 1]).tolist() if values else None

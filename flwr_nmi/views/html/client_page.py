@@ -101,17 +101,13 @@ def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> Iterator[
         yield tag("h2", f"The model's {metric} on its own data")
         yield chart(mark_events(figure, history.events))
     has_peers = False
+    others = [[s for name, s in r.clients.items() if name != history.name] for r in rounds]
     for signal in STORY_SIGNALS:
         own = [getattr(score, signal.name) for _, score in history.turns]
         if all(value is None for value in own):
             continue
         lines: dict[str, Series] = {show_name(history.name): ([n for n, _ in history.turns], own)}
-        peers = [
-            _middle(
-                [getattr(s, signal.name) for name, s in r.clients.items() if name != history.name]
-            )
-            for r in rounds
-        ]
+        peers = [_middle([getattr(score, signal.name) for score in each]) for each in others]
         if any(value is not None for value in peers):
             lines["its peers"], has_peers = ([report.round for report in rounds], peers), True
         title = signal.title[:1].upper() + signal.title[1:]

@@ -16,7 +16,6 @@ from flwr_nmi.views.experiments import (
     differences,
     experiment_of,
     group_runs,
-    leader,
     run_names,
     text_table,
 )
@@ -31,6 +30,7 @@ _NOT_A_RANKING = (
     "A higher NMI is not better: clients that barely learn score highest. Judge the runs by their "
     "accuracy."
 )
+_SPREAD = "Means and bands show the mean ± one standard deviation over the runs."
 _OTHER_REFERENCE = (
     " Under quarantine, clients are compared with the round's starting model, so NMI reads lower."
 )
@@ -47,12 +47,9 @@ def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
     warnings = differences(logs)
     if by:
         groups = group_runs(logs, by)
-        header, *rows = text_table(groups, by)
-        yield from (tag("p", text, "text") for text in leader(groups))
-        yield draw(Table("", header, rows), "stacked labelled")
-        yield tag(
-            "p", "Means and bands show the mean ± one standard deviation over the runs.", "note"
-        )
+        table = text_table(groups, by)
+        yield from (tag("p", text, "text") for text in table.notes)
+        yield draw(table, "stacked labelled") + tag("p", _SPREAD, "note")
         warnings += caveats(groups)
     else:
         groups = {(name,): [log] for name, log in runs.items()}

@@ -19,6 +19,7 @@ from flwr_nmi.views.markup import short_ids
 NAMED_ROWS = 30
 
 _BLUES = [[0, "#54439b"], [0.45, "#2b7bba"], [0.75, "#6baed6"], [1, "#c6dbef"]]
+_CELLS = {"showscale": False, "hoverongaps": False}
 _MOST_OUTLINED_ROUNDS = 60
 _LONGEST_LABEL = 18
 
@@ -45,26 +46,13 @@ def heat_map(
     labels = [label(history.name) for history in histories]
     gap = 1 if named and len(numbers) <= _MOST_OUTLINED_ROUNDS else 0
     grid: dict[str, Any] = {"x": numbers, "y": labels, "xgap": gap, "ygap": int(named)}
-    grid |= {"hoverongaps": False, "text": notes.tolist() if named else None}
+    grid["text"] = notes.tolist() if named else None
     figure = new_figure(numbers, max(200, 90 + 22 * len(histories)) if named else 620)
-    figure.add_heatmap(
-        z=scores,
-        zmin=floor,
-        zmax=1,
-        colorscale=_BLUES,
-        showscale=False,
-        hovertemplate="%{y}<br>round %{x}: NMI %{z:.2f}<extra></extra>",
-        **grid,
-    )
+    _add_scores(figure, scores, floor, "%{y}<br>round %{x}: NMI", **grid)
     if not np.isnan(unscored).all():
         why = "%{text}" if named else "not measured"
-        figure.add_heatmap(
-            z=unscored,
-            colorscale=[[0, ORANGE], [1, ORANGE]],
-            showscale=False,
-            hovertemplate=f"%{{y}}<br>round %{{x}}: {why}<extra></extra>",
-            **grid,
-        )
+        grid["hovertemplate"] = f"%{{y}}<br>round %{{x}}: {why}<extra></extra>"
+        figure.add_heatmap(z=unscored, colorscale=[ORANGE, ORANGE], **_CELLS, **grid)
     rows, columns = np.nonzero(~np.isnan(unscored))
     if named and len(rows):
         x, y = [numbers[index] for index in columns], [labels[row] for row in rows]
@@ -106,24 +94,18 @@ def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
     names = [list(peers)[place] for place in order]
     labels, short = [label(name) for name in names], [label(_shortened(name)) for name in names]
     figure = new_figure(range(len(names)), 150 + 26 * len(names))
-    figure.add_heatmap(
-        x=labels,
-        y=labels,
-        z=values[np.ix_(order, order)],
-        zmin=floor,
-        zmax=1,
-        colorscale=_BLUES,
-        showscale=False,
-        xgap=1,
-        ygap=1,
-        hoverongaps=False,
-        hovertemplate="%{y} and %{x}<br>NMI %{z:.2f}<extra></extra>",
-    )
+    scores = values[np.ix_(order, order)]
+    _add_scores(figure, scores, floor, "%{y} and %{x}<br>NMI", x=labels, y=labels, xgap=1, ygap=1)
     axis: dict[str, Any] = {"type": "category", "tickvals": labels, "ticktext": short, "ticks": ""}
     axis |= {"automargin": True, "showgrid": False, "title": None, "constrain": "domain"}
     figure.update_xaxes(tickangle=-90, constraintoward="left", **axis)
     figure.update_yaxes(range=[len(names) - 0.5, -0.5], scaleanchor="x", **axis)
     return figure.update_layout(meta=_rows(names))
+
+
+def _add_scores(figure: go.Figure, scores: Floats, floor: float, what: str, **grid: Any) -> None:
+    grid["hovertemplate"] = f"{what} %{{z:.2f}}<extra></extra>"
+    figure.add_heatmap(z=scores, zmin=floor, zmax=1, colorscale=_BLUES, **_CELLS, **grid)
 
 
 def _like_ones_together(values: Floats) -> list[int]:

@@ -57,9 +57,7 @@ def _body(logs: Sequence[Log], by: Sequence[str], client: str | None) -> tuple[s
     if client is not None:
         history = find_client(histories, client)
         return f"Report for {show_name(history.name)} · Run {name}", client_sections(log, history)
-    tags = (
-        str(value) if key == "strategy" else f"{key} {value}" for key, value in log.tags.items()
-    )
+    tags = (f"{key} {value}".removeprefix("strategy ") for key, value in log.tags.items())
     sections = run_sections(name, log, histories, "h2", lowest_nmi(logs))
     return " · ".join([f"Run {name}", *tags]), [wrap("div", sections, "run")]
 
@@ -109,9 +107,8 @@ def changes(paths: Sequence[str], every_run: bool) -> Iterator[list[Path]]:
     seen = None
     while True:
         try:
-            logs = (
-                find_runs(paths) if every_run else [find_log(Path(p).expanduser()) for p in paths]
-            )
+            newest = (find_log(Path(path).expanduser()) for path in paths)
+            logs = find_runs(paths) if every_run else list(newest)
             marks = [(log, log.stat().st_size, log.stat().st_mtime_ns) for log in logs]
         except (LogNotFoundError, FileNotFoundError):
             marks = None

@@ -79,9 +79,7 @@ def run_sections(
         yield wrap("div", _key_figures(log.rounds), "figures")
         yield from _concerns(log.rounds[-1], histories, heading)
         yield from _groups(log, answers, heading)
-        yield wrap(
-            "div", (card(answer) for answer in answers if answer.term != "groups"), "answers"
-        )
+        yield wrap("div", (card(each) for each in answers if each.term != "groups"), "answers")
         yield from _charts(log, histories, events, heading)
         yield from _table(classes_table(log.rounds[-1], log.class_names), heading)
         yield from _table(figures_table(log.rounds, _FIGURE_COLUMNS, _MOST_LISTED), heading)
@@ -104,21 +102,15 @@ def _key_figures(rounds: Sequence[RoundReport]) -> Iterator[str]:
             (then, before), (number, now) = known[0], known[-1]
             arrow = "▲ up from" if float(now) > float(before) else "▼ down from"
             trend = f"as in round {then}" if now == before else f"{arrow} {before} in round {then}"
-            is_single = len(known) == 1
-            parts = (
-                tag("span", title, "topic"),
-                tag("strong", now),
-                tag("span", f"in round {number}" if is_single else trend, "note"),
-            )
+            trend = trend if known[1:] else f"in round {number}"
+            parts = tag("span", title, "topic"), tag("strong", now), tag("span", trend, "note")
             yield wrap("div", parts, "card")
 
 
 def _concerns(last: RoundReport, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
     """The confirmed problems, and then the suspected ones."""
-    answers = [
-        *about_run_faults(last),
-        *filter(None, map(about_a_client, histories[:_MOST_LISTED])),
-    ]
+    of_clients = filter(None, map(about_a_client, histories[:_MOST_LISTED]))
+    answers = [*about_run_faults(last), *of_clients]
     for title, style, is_suspected in (
         ("What needs attention", "concerns", False),
         ("Being watched", "concerns suspected", True),
@@ -134,17 +126,11 @@ def _groups(log: Log, answers: Sequence[Answer], heading: str) -> Iterator[str]:
     answer = next((answer for answer in answers if answer.term == "groups"), None)
     if answer is None:
         return
-    cards = [
-        wrap(
-            "div",
-            [
-                tag("span", f"Group {number}: {plural(len(group), 'client')}", "topic"),
-                wrap("div", (client_button(name) for name in group if name != WITHHELD), "members"),
-            ],
-            "card",
-        )
-        for number, group in enumerate(log.rounds[-1].groups, start=1)
-    ]
+    cards = []
+    for number, group in enumerate(log.rounds[-1].groups, start=1):
+        title = tag("span", f"Group {number}: {plural(len(group), 'client')}", "topic")
+        members = wrap("div", (client_button(n) for n in group if n != WITHHELD), "members")
+        cards.append(wrap("div", [title, members], "card"))
     yield from (tag(heading, answer.topic), note("groups"), wrap("div", cards, "answers groups"))
     yield tag("p", f"Try: {answer.advice}")
 
@@ -164,9 +150,8 @@ def _charts(
         figure = charts.mark_events(charts.series_chart(line, measure.style, measure.term), events)
         yield from (tag(heading, sentence(measure.title)[:-1]), note(measure.term), chart(figure))
     if any(report.skew is not None for report in rounds):
-        figure = charts.series_chart(
-            {"label skew": (numbers, [r.skew for r in rounds])}, ".2f", "label skew"
-        )
+        line = {"label skew": (numbers, [report.skew for report in rounds])}
+        figure = charts.series_chart(line, ".2f", "label skew")
         bounds = next((r.skew_bounds for r in reversed(rounds) if r.skew_bounds), ())
         figure = charts.mark_events(charts.with_skew_bands(figure, bounds), events)
         yield from (tag(heading, "Label skew"), note("label skew"), chart(figure))
@@ -176,9 +161,8 @@ def _charts(
         yield tag(heading, f"NMI by layer, in round {latest.round}")
         yield tag("p", "The thick line is the mean NMI, and each thin one a client's.", "note")
         yield chart(charts.depth_chart(latest, log.thresholds))
-        lines = {
-            n: (numbers, [(r.layers or {}).get(n) for r in rounds]) for n in latest.layers or ()
-        }
+        by_round = [report.layers or {} for report in rounds]
+        lines = {n: (numbers, [each.get(n) for each in by_round]) for n in latest.layers or ()}
         figure = charts.with_drift_bands(charts.series_chart(lines, ".2f", "NMI"), log.thresholds)
         yield from (tag(heading, "NMI by layer and round"), chart(figure))
 
@@ -207,9 +191,8 @@ def _clients(
 def _peers(log: Log, heading: str, floor: float) -> Iterator[str]:
     compared = (r for r in reversed(log.rounds) if any(s.peer_nmi for s in r.clients.values()))
     if report := next(compared, None):
-        floor = min(
-            floor, *(v for s in report.clients.values() for v in (s.peer_nmi or {}).values())
-        )
+        peers = (score.peer_nmi.values() for score in report.clients.values() if score.peer_nmi)
+        floor = min(floor, *map(min, peers))
         yield tag(heading, f"NMI between the clients, in round {report.round}")
         yield note("peer NMI") + tag("p", "Like clients stand side by side.", "note")
         yield _key(floor) + chart(peer_matrix(report, floor))
@@ -243,10 +226,7 @@ def _settings(log: Log) -> str:
     data = {f"public {key}": value for key, value in log.header["data"].items()}
     facts = {"log": log.path.name, "started": log.header.get("created")} | experiment_of(log)
     facts |= data | scoring_of(log)
-    items = (
-        wrap("div", [tag("dt", key), tag("dd", show_setting(value))])
-        for key, value in facts.items()
-    )
+    items = (wrap("div", [tag("dt", k), tag("dd", show_setting(v))]) for k, v in facts.items())
     return folded("Settings", wrap("dl", items))
 
 
