@@ -16,15 +16,8 @@ from rich.console import Console, RenderableType
 from flwr_nmi.log.following import find_runs, follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
 from flwr_nmi.runtime.text import printable
+from flwr_nmi.views import experiments
 from flwr_nmi.views.check import check_run
-from flwr_nmi.views.experiments import (
-    caveats,
-    differences,
-    group_runs,
-    markdown,
-    number_table,
-    text_table,
-)
 from flwr_nmi.views.export import log_rows, write_csv
 from flwr_nmi.views.terminal import draw, render, render_news
 
@@ -173,7 +166,7 @@ def _report(arguments: argparse.Namespace) -> None:
         raise CommandError(_NO_PLOTLY)
     if arguments.watch:
         _watch(paths, arguments.output, by, client)
-    for sentence in differences(logs):
+    for sentence in experiments.differences(logs):
         _say("warning", sentence)
     _write_report(logs, arguments.output, by, client)
 
@@ -194,15 +187,15 @@ def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | 
 
 def _compare(arguments: argparse.Namespace) -> None:
     logs, by = [_load(path) for path in find_runs(arguments.logs)], arguments.by
-    groups = group_runs(logs, by)
-    for sentence in (*differences(logs), *caveats(groups)):
+    groups = experiments.group_runs(logs, by)
+    for sentence in (*experiments.differences(logs), *experiments.caveats(groups)):
         _say("warning", sentence)
     if arguments.format == "csv":
-        write_csv(number_table(groups, by), sys.stdout)
+        write_csv(experiments.number_table(groups, by), sys.stdout)
     elif arguments.format == "markdown":
-        print(markdown(text_table(groups, by)))
+        print(experiments.markdown(experiments.text_table(groups, by)))
     else:
-        Console(highlight=False).print(*draw(text_table(groups, by)))
+        Console(highlight=False).print(*draw(experiments.text_table(groups, by)))
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -8,17 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flwr_nmi.metrics import outputs
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.metrics.outputs import (
-    LEAST_PROBABILITY,
-    Estimates,
-    LabelChances,
-    Outputs,
-    Predictions,
-    errors,
-    overlaps,
-    perplexity,
-)
+from flwr_nmi.metrics.outputs import Estimates, LabelChances, Outputs, Predictions
 
 _LEAST_COMPLEMENT = 2.0**-24  # nearer to 1 than this, a float32 is 1
 
@@ -33,7 +25,7 @@ class Scale(StrEnum):
     def to_logits(self, values: Floats) -> Floats:
         if self is Scale.RAW:
             return values
-        logits: Floats = np.log(np.maximum(values, LEAST_PROBABILITY))
+        logits: Floats = np.log(np.maximum(values, outputs.LEAST_PROBABILITY))
         if self is Scale.SIGMOID:
             logits -= np.log(np.maximum(1 - values, _LEAST_COMPLEMENT))
         return logits
@@ -65,10 +57,10 @@ def _read_pixels(values: Floats, scale: Scale) -> Outputs:
 
 
 CLASSIFICATION = Task("classification", "sample", _read_classes)
-LANGUAGE = Task("language", "token", _read_classes, perplexity)
+LANGUAGE = Task("language", "token", _read_classes, outputs.perplexity)
 MULTILABEL = Task("multilabel", "sample", _read_labels)
-REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), errors)
-SEGMENTATION = Task("segmentation", "pixel", _read_pixels, overlaps, channels_first=True)
+REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), outputs.errors)
+SEGMENTATION = Task("segmentation", "pixel", _read_pixels, outputs.overlaps, channels_first=True)
 TASKS = {t.name: t for t in (CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, LANGUAGE)}
 EMBEDDING = "embedding"  # no task: there are no outputs to read
 

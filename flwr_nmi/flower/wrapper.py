@@ -30,13 +30,7 @@ from flwr_nmi.rounds.screening import FAILED, Screening
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.settings import check_choice
-from flwr_nmi.views.console import (
-    alert_lines,
-    quarantine_lines,
-    round_lines,
-    settings_lines,
-    watching_lines,
-)
+from flwr_nmi.views import console
 
 Names = Mapping[str, str]
 Inner = TypeVar("Inner")
@@ -156,7 +150,7 @@ class Wrapper(Generic[Inner]):
 
     def _announce(self) -> None:
         self._announced = True
-        for line in settings_lines(self.monitor.describe(), self.monitor.log_path):
+        for line in console.settings_lines(self.monitor.describe(), self.monitor.log_path):
             logger.info("%s", line)
 
     def _open_round(
@@ -330,11 +324,11 @@ class Wrapper(Generic[Inner]):
     def _show(self, report: RoundReport) -> None:
         is_fine = report.is_measured and not report.status.is_fault
         before = next(iter(self.monitor.history[-2:-1]), None)
-        for line in round_lines(report, before):
+        for line in console.round_lines(report, before):
             logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)
-        for line in alert_lines(report) + quarantine_lines(report):
+        for line in console.alert_lines(report) + console.quarantine_lines(report):
             logger.warning("%s", line)
-        for line in watching_lines(report):
+        for line in console.watching_lines(report):
             logger.info("%s", line)
 
 

@@ -6,17 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from flwr_nmi.log.reader import (
-    MAX_LINE,
-    Log,
-    LogError,
-    LogNotFoundError,
-    find_log,
-    holds_a_round,
-    logs_in,
-    open_log,
-    read_header,
-)
+from flwr_nmi.log import reader
+from flwr_nmi.log.reader import Log, LogError, LogNotFoundError
 from flwr_nmi.records.reports import RoundReport
 
 POLL_SECONDS = 0.3
@@ -26,7 +17,7 @@ def follow(path: Path) -> Iterator[Log | RoundReport]:
     """Each log that `path` comes to stand for, as it then is, and then each of its new rounds."""
     while True:
         try:
-            if header := _finished_header(find_log(path)):
+            if header := _finished_header(reader.find_log(path)):
                 yield from _follow_one(path, header)
         except (LogNotFoundError, FileNotFoundError):
             pass
@@ -35,40 +26,40 @@ def follow(path: Path) -> Iterator[Log | RoundReport]:
 
 def _follow_one(path: Path, header: bytes) -> Iterator[Log | RoundReport]:
     """Ends when the file is removed, replaced or cut short, or a newer log takes its place."""
-    with open_log(path) as reader:
-        file = reader.log.path
+    with reader.open_log(path) as opened:
+        file = opened.log.path
         seen = file.stat()
-        yield reader.log
+        yield opened.log
         while True:
             time.sleep(POLL_SECONDS)
             before, seen = seen, file.stat()
             is_rewritten = seen.st_size < before.st_size or _finished_header(file) != header
             if is_rewritten or seen.st_ino != before.st_ino:
                 return
-            yield from reader.read_more()
-            if find_log(path) != file:
+            yield from opened.read_more()
+            if reader.find_log(path) != file:
                 return
 
 
 def _finished_header(file: Path) -> bytes | None:
     with file.open("rb") as opened:
-        line = opened.readline(MAX_LINE)
-    return line if line.endswith(b"\n") or len(line) == MAX_LINE else None
+        line = opened.readline(reader.MAX_LINE)
+    return line if line.endswith(b"\n") or len(line) == reader.MAX_LINE else None
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """Each file, and each log with a round anywhere in each folder. None comes twice."""
     found: list[Path] = []
     for path in (Path(each).expanduser() for each in paths):
-        logs = filter(_is_a_run, logs_in(path)) if path.is_dir() else ()
-        found += list(logs) or [find_log(path)]
+        logs = filter(_is_a_run, reader.logs_in(path)) if path.is_dir() else ()
+        found += list(logs) or [reader.find_log(path)]
     return list({path.resolve(): path for path in found}.values())
 
 
 def _is_a_run(file: Path) -> bool:
     """Other tools' files are passed over. A damaged log of ours is not, so that it is reported."""
-    if not holds_a_round(file):
+    if not reader.holds_a_round(file):
         return False
     with suppress(LogError):
-        return bool(read_header(file))
+        return bool(reader.read_header(file))
     return file.name.startswith("nmi-")

@@ -12,8 +12,7 @@ class WeightSample:
     """The same places of every model."""
 
     values: Floats  # an equal number from each weight matrix
-    means: Floats  # the running ones of the first BatchNorm layer; empty without one
-    variances: Floats  # likewise
+    variances: Floats  # the running ones of the first BatchNorm layer; empty without one
 
 
 def norm(values: Floats) -> float:

@@ -99,10 +99,6 @@ class ClientHistory:
         return self.turns[-1][1]
 
     @property
-    def alerts(self) -> list[Alert]:
-        return [event.alert for event in self.events if event.alert]
-
-    @property
     def trouble(self) -> str | None:
         """The glossary's word for its first confirmed problem."""
         return next((problem.term for problem in self.problems if problem.confirmed), None)

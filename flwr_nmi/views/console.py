@@ -8,16 +8,8 @@ from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AlertKind, RoundReport, Status
 from flwr_nmi.records.verdict import in_short
 from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import figures_text
-from flwr_nmi.views.phrases import (
-    WATCHES_OUTPUTS,
-    calibration_text,
-    differences_text,
-    groups_text,
-    names_text,
-    quality_text,
-    skew_text,
-)
 
 _MOST = 3
 _NOT_STUDIED = "how often alerts are right has not been studied for this task"
@@ -48,17 +40,17 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
     if report.nmi is not None:
         clients = plural(report.counts.get(Status.OK, 0), "client")
         outcome = f"{show_nmi(report.nmi)} ({report.band}) over {clients}"
-    skew = f"Label skew {skew_text(report, with_reason=False)}." if report.skew_band else ""
-    parts = f"NMI round {report.round}: {outcome}.", quality_text(report), skew
+    skew = f"Label skew {phrases.skew_text(report, with_reason=False)}." if report.skew_band else ""
+    parts = f"NMI round {report.round}: {outcome}.", phrases.quality_text(report), skew
     lines.insert(0, " ".join(filter(None, parts)))
     if report.accuracy_reason and (text := figures_text([before, report] if before else [report])):
         lines.append(f"  clients: {text}")
     if report.watches_outputs and not (before and before.watches_outputs):
-        lines.append(f"  {WATCHES_OUTPUTS}")
+        lines.append(f"  {phrases.WATCHES_OUTPUTS}")
     lines += _news_of_data(report, before)
-    lines += [f"  recovered: {names_text(report.recovered)}"] if report.recovered else []
+    lines += [f"  recovered: {phrases.names_text(report.recovered)}"] if report.recovered else []
     if seconds := report.calibration_seconds:
-        lines.append(f"  calibrated: {calibration_text(report)} (it took {seconds:.2f} s)")
+        lines.append(f"  calibrated: {phrases.calibration_text(report)} (it took {seconds:.2f} s)")
     unscored = ((status, n) for status, n in report.counts.items() if status != Status.OK)
     return lines + [_unscored_line(report, status, count) for status, count in unscored]
 
@@ -88,7 +80,9 @@ def watching_lines(report: RoundReport) -> list[str]:
 
 def quarantine_lines(report: RoundReport) -> list[str]:
     listed = {"left out of the aggregate": report.quarantined, "back in it": report.returned}
-    lines = [f"  quarantine, {what}: {names_text(who)}" for what, who in listed.items() if who]
+    lines = [
+        f"  quarantine, {what}: {phrases.names_text(who)}" for what, who in listed.items() if who
+    ]
     reason = report.quarantine_reason
     return lines + ([f"  quarantine: {printable(reason)}"] if reason else [])
 
@@ -97,12 +91,12 @@ def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
     """Any doubt about the skew, other differences and the groups, when they have changed."""
     lines = []
     if report.skew_reason and report.skew_reason != (before and before.skew_reason):
-        doubt = printable(report.skew_reason) if report.skew_band else skew_text(report)
+        doubt = printable(report.skew_reason) if report.skew_band else phrases.skew_text(report)
         lines.append(f"  label skew: {doubt}")
     if report.differences and report.data_difference != (before and before.data_difference):
-        lines.append(f"  the clients seem to differ in: {differences_text(report)}")
+        lines.append(f"  the clients seem to differ in: {phrases.differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):
-        lines.append(f"  groups of like clients: {groups_text(report)}")
+        lines.append(f"  groups of like clients: {phrases.groups_text(report)}")
     return lines
 
 

@@ -12,26 +12,11 @@ from rich.text import Text
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name, show_nmi
-from flwr_nmi.views import tables
-from flwr_nmi.views.clients import (
-    ClientHistory,
-    client_histories,
-    events_of,
-    figures_text,
-    find_client,
-    lowest_first,
-    own_figures,
-)
+from flwr_nmi.views import clients, tables, verdict
+from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, watching_lines
 from flwr_nmi.views.phrases import explain, state_text
-from flwr_nmi.views.verdict import (
-    Tone,
-    about_a_client,
-    client_verdict,
-    confusions,
-    give_verdict,
-    label_mix,
-)
+from flwr_nmi.views.verdict import Tone
 
 _CLIENTS, _EVENTS, _CLASSES, _FIGURE_ROWS, _FIGURE_COLUMNS = 3, 3, 10, 4, 5
 _LONGEST_HEADING = 10  # a longer one is a name that a client chose, and may wrap
@@ -50,15 +35,15 @@ def render(
     """The whole log, or what concerns one client, one round or both. `explains` adds a glossary."""
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
     newest, log = next(reversed(log.rounds), None), replace(log, rounds=rounds)
-    histories = client_histories(rounds)
-    events = [event for event in events_of(rounds) if number in (None, event.round)]
+    histories = clients.client_histories(rounds)
+    events = [event for event in clients.events_of(rounds) if number in (None, event.round)]
     if client is not None:
-        history = find_client(histories, client)
+        history = clients.find_client(histories, client)
         events = [event for event in events if event.client == history.name]
         parts = [*_story(log, history, number)]
     else:
-        verdict = give_verdict(log, histories, newest)
-        parts = [_verdict(verdict.tone, verdict.headline, verdict.details)]
+        top = verdict.give_verdict(log, histories, newest)
+        parts = [_verdict(top.tone, top.headline, top.details)]
         parts += filter(None, _tables(log, histories, number, everything) if rounds else ())
     parts.append(tables.events_table(events, None if everything else _EVENTS))
     terms: list[str] = []
@@ -77,7 +62,7 @@ def _tables(
     if number is None:
         yield tables.clients_table(histories, None if everything else _CLIENTS)
     else:
-        scores = [(show_name(name), score) for name, score in lowest_first(shown[0])]
+        scores = [(show_name(name), score) for name, score in clients.lowest_first(shown[0])]
         yield tables.scores_table(f"Clients in round {number}", "client", scores)
     yield tables.layers_table(shown)
     yield tables.figures_table(shown, _FIGURE_COLUMNS, None if everything else _FIGURE_ROWS)
@@ -125,7 +110,7 @@ def render_news(
 
 def _additions(report: RoundReport, before: RoundReport, client: str | None) -> Iterator[Text]:
     is_evaluated = client is None and report.evaluations != before.evaluations
-    if is_evaluated and (text := figures_text([report])):
+    if is_evaluated and (text := clients.figures_text([report])):
         yield Text(f"  clients: {text}")
     for alert in report.alerts:
         if client is None or alert.client in (client, None):
@@ -154,20 +139,20 @@ def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
 
 def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
     """The client's latest turn beside its peers', what is known of its classes, and its rounds."""
-    concern = about_a_client(history)
-    yield _verdict(*client_verdict(history), concern.details if concern else ())
+    concern = verdict.about_a_client(history)
+    yield _verdict(*verdict.client_verdict(history), concern.details if concern else ())
     latest, score = history.turns[-1]
     report = next(report for report in reversed(log.rounds) if report.round == latest)
     yield tables.peers_table(report, history.name)
-    note, mix = label_mix(log, history)
+    note, mix = verdict.label_mix(log, history)
     peers = sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
     facts = {
-        "It seems to label": confusions(history, log.class_names),
+        "It seems to label": verdict.confusions(history, log.class_names),
         f"Its label mix ({note})": [f"{name} {share:.0%}" for name, share in mix[:_CLASSES]],
         "NMI with its peers": [f"{show_name(name)} {show_nmi(value)}" for name, value in peers],
     }
     yield from (Text(f"\n{title}: {', '.join(items)}.") for title, items in facts.items() if items)
-    if lines := own_figures(history):
+    if lines := clients.own_figures(history):
         yield Text("\nIts own figures", "bold")
         yield from map(Text, lines)
     turns = [(str(n), score) for n, score in history.turns if number in (None, n)]

@@ -8,22 +8,8 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
 from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
+from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import ClientHistory, figures_text
-from flwr_nmi.views.phrases import (
-    LIKENESS,
-    NOT_RECORDED,
-    WATCHES_OUTPUTS,
-    calibration_text,
-    differences_text,
-    evidence_text,
-    groups_text,
-    names_text,
-    quality_measure,
-    skew_text,
-    state_text,
-    task_figures,
-    what_it_lacks,
-)
 
 _FOR_STATUS = {
     Status.FAILED: "Check that the client is up and reachable, and read its own log.",
@@ -89,11 +75,11 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
         *_about_the_course(rounds),
-        *(Answer("Old log", lacks) for lacks in [what_it_lacks(last)] if lacks),
-        Answer("Label skew", skew_text(last), "label skew", remedy),
+        *(Answer("Old log", lacks) for lacks in [phrases.what_it_lacks(last)] if lacks),
+        Answer("Label skew", phrases.skew_text(last), "label skew", remedy),
     ]
     if last.differences:
-        answers.append(Answer("The clients also seem to differ in", differences_text(last)))
+        answers.append(Answer("The clients also seem to differ in", phrases.differences_text(last)))
     quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
@@ -102,16 +88,18 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     if last.nmi is not None and last.band:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         text = (
-            f"the clients' models and the global one are {LIKENESS[last.band.level]}: NMI "
+            f"the clients' models and the global one are {phrases.LIKENESS[last.band.level]}: NMI "
             f"{show_nmi(last.nmi)} over {clients} in round {last.round}"
         )
-        answers.append(Answer("Drift", text + f"; {WATCHES_OUTPUTS}" * last.watches_outputs, "NMI"))
+        answers.append(
+            Answer("Drift", text + f"; {phrases.WATCHES_OUTPUTS}" * last.watches_outputs, "NMI")
+        )
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
     if last.unchecked:
         answers.append(Answer("Not checked", printable(last.unchecked)))
     if last.calibrated_band or last.calibration_reason:
-        answers.append(Answer("Calibrated band", calibration_text(last), "calibrated band"))
+        answers.append(Answer("Calibrated band", phrases.calibration_text(last), "calibrated band"))
     return answers
 
 
@@ -120,7 +108,7 @@ def _about_the_course(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
     last = rounds[-1]
     if last.groups:
         remedy = "Ask what each group's clients share. Align their data, or train a model for each."
-        yield Answer(f"{len(last.groups)} groups", groups_text(last), "groups", remedy)
+        yield Answer(f"{len(last.groups)} groups", phrases.groups_text(last), "groups", remedy)
     if last.quarantine_is_on:
         reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
         yield Answer("Quarantine", _left_out(rounds) + reason, "quarantine")
@@ -134,12 +122,14 @@ def _left_out(rounds: Sequence[RoundReport]) -> str:
     for report in rounds:
         since = {name: since.get(name, report.round) for name in report.held_after(since)}
     if WITHHELD in since or not since:
-        names = names_text(rounds[-1].quarantined) or "nobody"
+        names = phrases.names_text(rounds[-1].quarantined) or "nobody"
         return f"{names} left out in round {rounds[-1].round}"
     by_round: dict[int, tuple[str, ...]] = {}
     for name, number in since.items():
         by_round[number] = (*by_round.get(number, ()), name)
-    parts = [f"{names_text(names)} left out since round {n}" for n, names in by_round.items()]
+    parts = [
+        f"{phrases.names_text(names)} left out since round {n}" for n, names in by_round.items()
+    ]
     return "; ".join(parts[:MOST_EXPLAINED]) + "; and more" * (len(parts) > MOST_EXPLAINED)
 
 
@@ -153,7 +143,7 @@ def about_run_faults(last: RoundReport) -> Iterator[Answer]:
 
 
 def _dated_evidence(problem: Problem) -> str | None:
-    return (text := evidence_text(problem)) and f"in round {problem.as_of}, {text}"
+    return (text := phrases.evidence_text(problem)) and f"in round {problem.as_of}, {text}"
 
 
 def about_a_client(history: ClientHistory) -> Answer | None:
@@ -207,8 +197,12 @@ def label_mix(log: Log, history: ClientHistory) -> tuple[str, list[tuple[str, fl
 def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     last = rounds[-1]
     remedy = _FOR_DAMAGE if last.damage and not last.run_faults else None
-    if (measure := quality_measure(rounds)) is None:
-        why = "not measured, which takes labels in the public data" if last.health else NOT_RECORDED
+    if (measure := phrases.quality_measure(rounds)) is None:
+        why = (
+            "not measured, which takes labels in the public data"
+            if last.health
+            else phrases.NOT_RECORDED
+        )
         return Answer("Model", f"its accuracy is {why}", None, remedy)
     graded = [report for report in rounds if measure.of(report) is not None] or [last]
     sign = -1 if measure.should_fall else 1
@@ -216,7 +210,9 @@ def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     peak = f"best {measure.show(best)}, in round {best.round}"
     peak = "its best so far" if measure.show(now) == measure.show(best) else peak
     text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
-    text += "".join(f"; {term} {value:.3g}" for term, value in [*task_figures(now).items()][1:])
+    text += "".join(
+        f"; {term} {value:.3g}" for term, value in [*phrases.task_figures(now).items()][1:]
+    )
     if now.is_unbalanced and not now.figures and now.auc is not None and now.accuracy is not None:
         text += f"; plain accuracy {now.accuracy:.2f}; AUC {now.auc:.2f}, where a guess has 0.5"
     if Cause.PUBLIC_DATA in last.run_faults:
@@ -260,6 +256,6 @@ def give_verdict(
     details = [line for answer in about_run_faults(last) for line in answer.lines]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):
         details += concern.details
-    for answer in (Answer("Run", state_text(newest or last)), *about_the_run(log.rounds)):
+    for answer in (Answer("Run", phrases.state_text(newest or last)), *about_the_run(log.rounds)):
         details += answer.lines
     return Verdict(last.health or Health.CANNOT_TELL, reason, details)

@@ -192,7 +192,6 @@ class WeightSampler:
         tensors = weights.tensors
         return WeightSample(
             _joined([tensors[name].take(places) for name, places in self._places.items()]),
-            _joined([tensors[f"{norm}.running_mean"] for norm in self._first_norm]),
             _joined([tensors[f"{norm}.running_var"] for norm in self._first_norm]),
         )
 

@@ -9,14 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flwr_nmi.backend.probing.calls import (
-    BoundCall,
-    NoCallError,
-    Signature,
-    choose_call,
-    possible_calls,
-    try_call,
-)
+from flwr_nmi.backend.probing import calls
+from flwr_nmi.backend.probing.calls import BoundCall, NoCallError, Signature
 from flwr_nmi.backend.probing.tracing import ForwardTrace
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch, Path
@@ -55,7 +49,9 @@ class Batching:
         self._size, self.device = batch_size, device
         self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
         block = self.blocks[0]
-        self.lengths = find_lengths(block, next(possible_calls(Signature(model), block)).arguments)
+        self.lengths = find_lengths(
+            block, next(calls.possible_calls(Signature(model), block)).arguments
+        )
         if self.are_loader_batches:
             self.trials = [block]
         else:
@@ -88,7 +84,7 @@ class Batching:
         """A loader's own batch has as many samples as the user's function gives rows for it."""
         if not self.are_loader_batches:
             return batches.count_rows(batch)
-        output = main_tensor(try_call(call, model, batch, str(call)))
+        output = main_tensor(calls.try_call(call, model, batch, str(call)))
         lengths = {len(column) for column in batches.tensors_in(batch).values() if column.ndim}
         shape = [1] if output is None else list(output.shape)
         is_second = len(shape) > 2 and shape[0] not in lengths and lengths == {shape[1]}
@@ -119,7 +115,7 @@ def _varied_rows(block: Batch, count: int) -> list[int]:
 
 def _runs(call: Call, model: nn.Module, batch: Batch) -> bool:
     with suppress(NoCallError):
-        try_call(call, model, batch, "")
+        calls.try_call(call, model, batch, "")
         return True
     return False
 
@@ -169,7 +165,7 @@ def with_predictions(
     if not is_script and reusing(model, batches.duplicate(batch))[1] is not None:
         return reusing
     with suppress(ValueError):
-        call = choose_call(model, [batch], lengths)
+        call = calls.choose_call(model, [batch], lengths)
         if _gives_the_same_input(call, embedded):
             return EmbedAndPredict(embed_fn, call)
     return EmbedAndPredict(embed_fn)

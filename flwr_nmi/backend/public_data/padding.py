@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from flwr_nmi.backend.public_data.batches import LABEL_KEYS, Batch, Path, at, show_path, tensors_in
+from flwr_nmi.backend.public_data.batches import LABEL_KEYS, Batch, Path, at, tensors_in
 from flwr_nmi.runtime.text import words_in
 
 # Whole names only: "length_of_stay" and "sepal_length" are features.
@@ -31,10 +31,6 @@ class Padding:
             return _up_to(column, at(batch, self.sequence))
         real = column != self.filler
         return real.any(dim=2) if real.ndim == 3 else real
-
-    def __str__(self) -> str:
-        how = "by the lengths" if self.kind == "lengths" else f"{self.filler:g}"
-        return f"{how} in {show_path('batch', self.path)}"
 
 
 def find_padding(batch: Batch, names: Mapping[Path, str]) -> Padding | None:

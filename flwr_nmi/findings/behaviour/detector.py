@@ -170,11 +170,9 @@ class BehaviourDetector:
         if track and is_open:
             scores = [_score_while_open(track, turn, number)]
         measured = [turn.plain, turn.labels, *scores, turn.harm if counts_harm else None]
-        if not (alarms := list(filter(None, measured))):
+        if not (found := list(filter(None, measured))):
             return None
-        alarm = max(
-            alarms, key=lambda each: (each.level > 1, each is turn.plain, each.at_once, each.level)
-        )
+        alarm = max(found, key=lambda a: (a.level > 1, a is turn.plain, a.at_once, a.level))
         if is_confirmed and turn.harm_is_under(1 if turn.teaches_a_class else -th.SLIGHT_HARM):
             return Observation(name, Check.BEHAVIOUR)
         if alarm.level <= (th.CALM if is_open else 1):

@@ -97,8 +97,7 @@ def _standing(
     if now.aggregate.problem or not report.is_measured:
         return None
     trained = mean_figures(report)
-    means = {**(trained.means if trained else {})}
-    means = {**memory.evaluations[-1]} if memory.evaluations else means
+    means = memory.evaluations[-1] if memory.evaluations else trained.means if trained else {}
     return progress.by_clients(means, backend.choices, memory.progress.first_loss)
 
 

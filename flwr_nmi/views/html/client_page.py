@@ -10,25 +10,12 @@ from statistics import fmean
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import Alert, AlertKind, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
-from flwr_nmi.views.clients import (
-    STORY_SIGNALS,
-    ClientHistory,
-    Event,
-    evaluation_series,
-    own_figures,
-    serving_text,
-)
+from flwr_nmi.views import clients, verdict
+from flwr_nmi.views.clients import ClientHistory, Event
 from flwr_nmi.views.html.charts import Series, mark_events, series_chart
 from flwr_nmi.views.markup import banner, card, chart, note, tag, wrap
 from flwr_nmi.views.phrases import TERMS, show_time
-from flwr_nmi.views.verdict import (
-    Answer,
-    about_a_client,
-    about_the_model,
-    client_verdict,
-    confusions,
-    label_mix,
-)
+from flwr_nmi.views.verdict import Answer
 
 FEWEST_PEERS = 5  # their middle half is then three clients
 
@@ -43,15 +30,17 @@ _TOO_FEW = "The other clients are too few to sum up without giving one away, so 
 
 def client_sections(log: Log, history: ClientHistory) -> Iterator[str]:
     last = log.rounds[-1]
-    yield banner(*client_verdict(history))
+    yield banner(*verdict.client_verdict(history))
     when = f", which ended on {show_time(last.time)}" if last.time else ""
     yield tag("p", f"As of round {last.round}{when}.", "note")
     yield wrap("div", map(card, _answers(log, history)), "answers")
     missed = (f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in history.missed)
-    mix_note, mix = label_mix(log, history)
+    mix_note, mix = verdict.label_mix(log, history)
     has_peers = len(last.clients) > FEWEST_PEERS  # a mix is estimated against theirs
-    yield from _listed("It seems to label", confusions(history, log.class_names))
-    yield from _listed("Its own figures", own_figures(history)[bool(serving_text(history)) :])
+    yield from _listed("It seems to label", verdict.confusions(history, log.class_names))
+    yield from _listed(
+        "Its own figures", clients.own_figures(history)[bool(clients.serving_text(history)) :]
+    )
     yield from _listed("Alerts and other events", [*map(_event, history.events)])
     yield from _listed("Missed rounds", [*missed])
     shares = [f"{name} {share:.0%}" for name, share in mix[:_MOST_CLASSES] if has_peers]
@@ -60,19 +49,19 @@ def client_sections(log: Log, history: ClientHistory) -> Iterator[str]:
 
 
 def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
-    concern, problem = about_a_client(history), next(iter(history.problems), None)
+    concern, problem = verdict.about_a_client(history), next(iter(history.problems), None)
     is_badly_served = problem and problem.kind is AlertKind.CLIENT_UNDERSERVED
     if concern and problem and not is_badly_served:
         text = concern.text if problem.status else _without_peers(problem.alert, problem.since)
         yield Answer("What is wrong" if problem.confirmed else "What is unusual", text)
-    if served := serving_text(history):
+    if served := clients.serving_text(history):
         is_worst = history.name in log.rounds[-1].served_worst
         since = f" since round {problem.since}" if problem and is_badly_served else ""
         served += f". That is far worse than at most clients{since}" * bool(is_worst or since)
         yield Answer("How well the model serves it", served)
     for cause, since_round in log.rounds[-1].run_faults.items():
         yield Answer("The whole run is at fault", f"{cause}, since round {since_round}")
-    model = about_the_model(log.rounds)
+    model = verdict.about_the_model(log.rounds)
     yield Answer("The global model", model.text, model.term)
     yield Answer("Next step", (concern and concern.advice) or _NOTHING_TO_DO)
 
@@ -95,14 +84,14 @@ def _listed(title: str, lines: Sequence[str]) -> Iterator[str]:
 
 
 def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> Iterator[str]:
-    if found := evaluation_series(history):
+    if found := clients.evaluation_series(history):
         metric, series = show_name(found[0]), ([n for n, _ in found[1]], [v for _, v in found[1]])
         figure = series_chart({show_name(history.name): series}, ".2f", metric)
         yield tag("h2", f"The model's {metric} on its own data")
         yield chart(mark_events(figure, history.events))
     has_peers = False
     others = [[s for name, s in r.clients.items() if name != history.name] for r in rounds]
-    for signal in STORY_SIGNALS:
+    for signal in clients.STORY_SIGNALS:
         own = [getattr(score, signal.name) for _, score in history.turns]
         if all(value is None for value in own):
             continue

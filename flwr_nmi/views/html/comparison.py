@@ -7,18 +7,9 @@ import plotly.graph_objects as go
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import sentence
+from flwr_nmi.views import experiments
 from flwr_nmi.views.clients import ClientHistory, client_histories
-from flwr_nmi.views.experiments import (
-    Groups,
-    Spread,
-    caveats,
-    contrast,
-    differences,
-    experiment_of,
-    group_runs,
-    run_names,
-    text_table,
-)
+from flwr_nmi.views.experiments import Groups, Spread
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.sections import NMI_TITLE, lowest_nmi, run_sections
 from flwr_nmi.views.markup import chart, draw, note, tag, wrap
@@ -40,17 +31,17 @@ Figure = Callable[[RoundReport], float | None]
 
 def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
     """With tags to group `by`, each line is a mean over runs."""
-    runs, floor = dict(zip(run_names(logs), logs, strict=True)), lowest_nmi(logs)
+    runs, floor = dict(zip(experiments.run_names(logs), logs, strict=True)), lowest_nmi(logs)
     histories = {name: client_histories(log.rounds) for name, log in runs.items()}
     yield tag("h2", f"Comparison of {len(runs)} runs")
-    yield from (tag("p", text, "text") for text in [contrast(logs)] if text)
-    warnings = differences(logs)
+    yield from (tag("p", text, "text") for text in [experiments.contrast(logs)] if text)
+    warnings = experiments.differences(logs)
     if by:
-        groups = group_runs(logs, by)
-        table = text_table(groups, by)
+        groups = experiments.group_runs(logs, by)
+        table = experiments.text_table(groups, by)
         yield from (tag("p", text, "text") for text in table.notes)
         yield draw(table, "stacked labelled") + tag("p", _SPREAD, "note")
-        warnings += caveats(groups)
+        warnings += experiments.caveats(groups)
     else:
         groups = {(name,): [log] for name, log in runs.items()}
         yield _side_by_side(runs, histories)
@@ -86,7 +77,7 @@ def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[str]:
         figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
         yield from (tag("h3", "Label skew"), note("label skew"), chart(figure))
     if figure := _lines(groups, lambda report: report.nmi, ".2f", "NMI"):
-        is_mixed = len({experiment_of(log)["quarantine"] for log in logs}) > 1
+        is_mixed = len({experiments.experiment_of(log)["quarantine"] for log in logs}) > 1
         yield from (tag("h3", NMI_TITLE), tag("p", _NOT_A_RANKING + _OTHER_REFERENCE * is_mixed))
         yield note("NMI", "drift band") + chart(charts.with_drift_bands(figure, logs[0].thresholds))
 

@@ -12,6 +12,7 @@ from flwr_nmi.log.reader import Log
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import WITHHELD, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
+from flwr_nmi.views import verdict
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, events_of, own_figures
 from flwr_nmi.views.experiments import experiment_of, scoring_of, show_setting
 from flwr_nmi.views.html import charts
@@ -33,15 +34,7 @@ from flwr_nmi.views.markup import (
 )
 from flwr_nmi.views.phrases import evidence_text, explain, quality_measure, state_text
 from flwr_nmi.views.tables import Table, classes_table, figures_table, latest_with_layers
-from flwr_nmi.views.verdict import (
-    Answer,
-    about_a_client,
-    about_run_faults,
-    about_the_run,
-    confusions,
-    give_verdict,
-    label_mix,
-)
+from flwr_nmi.views.verdict import Answer
 
 _OPEN_CONCERNS, _OPEN_EVENTS, _MOST_LISTED, _MOST_ROWS = 3, 8, 1_000, 2_000
 _FIGURE_COLUMNS = 8
@@ -69,12 +62,12 @@ def lowest_nmi(logs: Sequence[Log]) -> float:
 def run_sections(
     name: str, log: Log, histories: Sequence[ClientHistory], heading: str, floor: float
 ) -> Iterator[str]:
-    verdict = give_verdict(log, histories)
-    yield banner(verdict.tone, verdict.headline)
+    top = verdict.give_verdict(log, histories)
+    yield banner(top.tone, top.headline)
     if log.warning:
         yield tag("p", f"Warning: {log.warning}.", "warning")
     if log.rounds:
-        events, answers = events_of(log.rounds), about_the_run(log.rounds)
+        events, answers = events_of(log.rounds), verdict.about_the_run(log.rounds)
         yield tag("p", f"Run: {state_text(log.rounds[-1])}.", "note")
         yield wrap("div", _key_figures(log.rounds), "figures")
         yield from _concerns(log.rounds[-1], histories, heading)
@@ -109,8 +102,8 @@ def _key_figures(rounds: Sequence[RoundReport]) -> Iterator[str]:
 
 def _concerns(last: RoundReport, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
     """The confirmed problems, and then the suspected ones."""
-    of_clients = filter(None, map(about_a_client, histories[:_MOST_LISTED]))
-    answers = [*about_run_faults(last), *of_clients]
+    of_clients = filter(None, map(verdict.about_a_client, histories[:_MOST_LISTED]))
+    answers = [*verdict.about_run_faults(last), *of_clients]
     for title, style, is_suspected in (
         ("What needs attention", "concerns", False),
         ("Being watched", "concerns suspected", True),
@@ -250,8 +243,12 @@ def stories(log: Log, histories: Sequence[ClientHistory], run_name: str) -> dict
 
 
 def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
-    concern, last, missed = about_a_client(history), history.last, history.missed[-_MOST_LINES:]
-    note, mix = label_mix(log, history)
+    concern, last, missed = (
+        verdict.about_a_client(history),
+        history.last,
+        history.missed[-_MOST_LINES:],
+    )
+    note, mix = verdict.label_mix(log, history)
     events = history.events[-_MOST_LINES:]
     return {
         "name": short_ids(show_name(history.name)),
@@ -268,7 +265,7 @@ def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
         "events": [short_ids(f"Round {e.round}: {e.text}{_evidence(e)}") for e in events],
         "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
         "figures": own_figures(history),
-        "confuses": confusions(history, log.class_names),
+        "confuses": verdict.confusions(history, log.class_names),
         "mixNote": sentence(note),
         "mix": [(name, round(share, 3)) for name, share in mix],
     }
