@@ -85,7 +85,7 @@ INTACT = 0.7  # the share of its other classes that it answers right, for a pair
 # What confirms a suspicion
 RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
 HARM = 0.15  # for a classifier: the rise in its Brier score on data like the client's own
-HARM_BESIDE_LABELS = 0.65  # of that limit is enough where the client's model fails the labels too
+LESS_HARM = 0.65  # of those limits is enough if it also fails the labels, or has changed sharply
 SLIGHT_HARM = 0.2  # of those limits: less is no harm, and as much below 0 is a clear gain
 OWN_LOSS = 10.0  # times the highest training loss that any other client reports
 TURNS_TO_LAPSE = 3  # after which a suspicion without harm is the client's new normal

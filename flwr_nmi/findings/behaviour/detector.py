@@ -70,12 +70,13 @@ class Turn:
 
     @property
     def proof(self) -> Alarm | None:
-        """What confirms a suspicion. The labels are evidence themselves, so they need less harm."""
+        """What confirms a suspicion. Strong grounds are evidence too, so they need less harm."""
         if self.model_is_near_chance and not self.fails_the_labels:
             return None
         if self.plain or self.teaches_a_class:
             return self.plain
-        needed = th.HARM_BESIDE_LABELS if (self.labels or _NOTHING).level > 1 else 1
+        is_strong = (self.labels or _NOTHING).level > 1 or (self.changed or _NOTHING).at_once
+        needed = th.LESS_HARM if is_strong else 1
         found = (self.harm, needed), (self.own_loss, 1)
         return next((alarm for alarm, limit in found if alarm and alarm.level > limit), None)
 
