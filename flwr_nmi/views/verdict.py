@@ -83,8 +83,9 @@ def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
-        text = printable("; ".join(map(str, last.weak_classes)))
-        answers.append(Answer("Weakest classes", text, "recall"))
+        weakest, *others = last.weak_classes
+        text = "".join(f", {each.name} ({each.recall:.0%} of {each.samples:,})" for each in others)
+        answers.append(Answer("Weakest classes", printable(f"{weakest}{text}"), "recall"))
     if last.nmi is not None and last.band:
         clients = plural(last.counts.get(Status.OK, 0), "client")
         text = (

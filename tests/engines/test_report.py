@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -280,3 +281,20 @@ def test_three_runs_of_which_one_is_old(open_report):
     page.locator("details.run").last.locator(".concerns button").first.click()
     assert page.inner_text("dialog h2") == "clinic-b"
     assert "Run samples" in page.inner_text("dialog")
+
+
+def test_hiding_a_line_of_a_sweep_hides_its_band(open_report):
+    from playwright.sync_api import expect
+
+    logs = []
+    for alpha, seed in product((0.1, 1), (0, 1)):
+        header = {"settings": {}, "data": {}, "tags": {"alpha": alpha, "seed": seed}}
+        log = LogWriter("runs", header)
+        for number in (1, 2):
+            log.append(RoundReport(number, Status.OK, accuracy=alpha / 2 + seed / 10, loss=1.0))
+        logs.append(log.path)
+    chart = open_report(*logs).locator(".chart").first
+    bands = chart.locator(".scatterlayer .js-fill")
+    expect(bands).to_have_count(2)
+    chart.locator(".legendtoggle").first.click()
+    expect(bands).to_have_count(1)

@@ -13,6 +13,7 @@ from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport, Status, read_log, t
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.html.page import render_report
 from tests.flower.apps import message_app, start
 from tests.support import PUBLIC, net, observe, one_round
@@ -112,3 +113,8 @@ def test_a_sweep_says_which_setting_leads_and_counts_the_runs_it_cannot_judge(lo
     text = " ".join(output(capsys, "compare", "runs", "--by", "alpha").split())
     assert "cannot tell" in text
     assert re.search(r"10 leads", text), text
+
+
+def test_runs_go_by_the_tags_that_tell_them_apart(logs):
+    names = run_names([load_log(path) for path in logs[2:4]])
+    assert names == ["alpha 10, seed 2", "alpha 0.5, seed 0"]
