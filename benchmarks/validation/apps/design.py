@@ -66,6 +66,14 @@ def faulty_runs(study: Study) -> list[AppTrial]:
     ]
 
 
+def faults_among_many_classes(study: Study) -> list[AppTrial]:
+    """Only there can a swap of two classes be told from other faults."""
+    many = ("digits", "fashion", "letters", "vowel")
+    consortia = draw(study, "many classes", 16, datasets=(many, many))
+    sound = [AppTrial(c, app, _SOUND_ROUNDS) for c, app in zip(consortia, cycle(APPS))]
+    return _with(product(sound, SITE_FAULTS), *_FROM_THE_START)
+
+
 def harmless_changes(study: Study) -> list[AppTrial]:
     return _with(product(_for_mid_run(study)[:12], HARMLESS), _MID_RUN[0], _SOUND_ROUNDS)
 

@@ -14,7 +14,6 @@ _MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "dna", "vehicle"
 _TWO_CLASSES = ("two-class", "rare coats"), ("rare stubble",)
 _UNBALANCED = ("mostly one garment", "mostly one digit"), ("mostly one soil", "mostly one vowel")
 _CONSORTIA, _ROUNDS, _TINY_SITES, _TINY_ROUNDS = 8, 10, 20, 25
-_NAMED = (Difference.INPUTS, Difference.INPUTS_OR_LABELLING)
 
 
 def split_trials(study: Study) -> dict[str, list[AppTrial]]:
@@ -59,11 +58,11 @@ def differences_table(
         return [
             name,
             len(lasts),
-            *(share_of(kind in report.differences for report in lasts) for kind in _NAMED),
+            share_of(Difference.INPUTS in report.differences for report in lasts),
             share_of(any(report.groups for report in history) for history in histories),
             f"{sum(band.level >= Band.MODERATE.level for band in firm)} of {len(firm)}",
         ]
 
-    columns = ["clients", "runs", "inputs", "inputs or labelling", "groups in any round"]
+    columns = ["clients", "runs", "inputs", "groups in any round"]
     columns.append("firm readings of moderate label skew or more")
     return table("What is said of the clients' data, in the last round", columns, map(row, rows))

@@ -19,7 +19,7 @@ _ANY_CLIENT = "a client is named, by any alert"
 def statement_tables(study: Study) -> Iterator[str]:
     trials = [trial for group in design.sound_runs(study).values() for trial in group]
     trials += design.faulty_runs(study) + design.harmless_changes(study)
-    trials += design.run_fault_runs(study)
+    trials += design.faults_among_many_classes(study) + design.run_fault_runs(study)
     trials += [t for task in design.TASKS for part in design.task_runs(study, task) for t in part]
     found: dict[str, list[bool]] = {}
     for trial, result in run_trials(study, trials).items():
@@ -27,9 +27,9 @@ def statement_tables(study: Study) -> Iterator[str]:
             found.setdefault(kind, []).append(is_true)
     splits = [trial for group in split_trials(study).values() for trial in group]
     for trial, result in run_trials(study, splits).items():
-        for difference in set(result.history[-1].differences) - {Difference.SIZES}:
-            is_true = _differs_in(trial, difference)
-            found.setdefault(f"difference: `{difference}`", []).append(is_true)
+        if Difference.INPUTS in result.history[-1].differences:
+            are_alike = ALIKE in trial.name or trial.consortium.is_tiny or "label" in trial.name
+            found.setdefault("difference: `inputs`", []).append(not are_alike)
     rows = ([kind, len(truths), share_of(truths)] for kind, truths in sorted(found.items()))
     yield table("How often each kind of statement is true", ["statement", "made", "true"], rows)
 
@@ -74,9 +74,3 @@ def _true_causes(trial: AppTrial, result: AppResult, client: str | None) -> tupl
         return variation.causes
     has_the_bug = is_culprit if variation.at_one_site else variation.client != variation.others
     return variation.causes if has_the_bug else ()
-
-
-def _differs_in(trial: AppTrial, difference: Difference) -> bool:
-    if ALIKE in trial.name or trial.consortium.is_tiny:
-        return False
-    return difference is Difference.INPUTS_OR_LABELLING or "label" not in trial.name

@@ -29,7 +29,7 @@ from flwr_nmi import DriftMonitor
 
 _APPS = FAULTS | SOUND | APPS | OTHER_APPS | TEXTBOOK_APPS | TASK_APPS | SPLITS | TINY
 # Once a rule has been chosen by the reported runs, they say no more of it: take new seeds then.
-_FIRST_REPORTED_SEED = 5_000
+_FIRST_REPORTED_SEED = 9_000
 # For tuning, and for the reported runs.
 Datasets = tuple[Sequence[str], Sequence[str]]
 _DATASETS = (
