@@ -81,6 +81,7 @@ HELD = 0.3  # a pair's weight from which the client counts as holding both class
 NO_GAIN = 0.02  # in AUC: a client that gains more does not lag
 FEW_SAMPLES = 75  # a smaller client gets higher thresholds
 INTACT = 0.7  # the share of its other classes that it answers right, for a pair to be a swap
+FEWEST_INTACT = 5  # such classes
 
 # What confirms a suspicion
 RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
@@ -101,6 +102,7 @@ UNRELATED = 0.12  # a cosine with the global weights: a new model's lies within 
 ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
 AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one
 LEAD_OF_ANOTHER_START = 0.08  # the share of the weights at it, less that at the global model
+FIRM_LEAD = 0.2  # the same, for one client alone to be blamed: stuck training gives a smaller one
 SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
 # The server's step
@@ -148,7 +150,7 @@ STEADY_LOSS_GAIN = 0.0003  # the same for a loss that falls in every round
 # The public data
 FIRST_RESCALING = 4  # other scales are tried in this scored round, in twice this, and so on
 MENDED_GAIN = 0.12  # in skill over the best so far, once the public data is rescaled or relabelled
-MENDED_SKILL = 0.4  # that the model must then reach
+MENDED_SKILL = 0.6  # that the model must then reach
 CLIENTS_AHEAD = 0.3  # by which the clients' own accuracy exceeds the public one
 CLIENTS_ROSE = 0.15  # by which their accuracy has risen since their first evaluation
 

@@ -82,7 +82,9 @@ def _observe(
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
     is_spoiled = any(seen.is_harmful and seen.client != name for seen in tracker.confirmed)
     fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
-    confirmed = has_fallen and not fails_all
+    # Under skew, a model forgets a client that sits a round out, and learns it again in its next.
+    sat_out = name not in report.clients and any(n in report.clients for n in report.evaluations)
+    confirmed = has_fallen and not (fails_all or sat_out)
     return replace(found, evidence=(evidence,), confirmed=confirmed, turns_to_close=1)
 
 

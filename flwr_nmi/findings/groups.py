@@ -163,16 +163,13 @@ PEERS = Finding("peers", "compare the clients with each other", NoMemory, compar
 def find_differences(
     memory: NoMemory, now: Measurements, report: RoundReport
 ) -> tuple[NoMemory, RoundReport]:
-    """Inputs and labelling rules mark the outputs alike. Only BatchNorm tells the two apart."""
+    """Groups alone are no evidence: clients with like data form some too."""
     if report.run_faults:  # the clients' models show the fault, and not their data
         return memory, report
     found = {}
     if (ratio := _variance_ratio(now)) >= th.UNEQUAL_VARIANCES:
         text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
         found[Difference.INPUTS] = text
-    elif report.groups:
-        text = f"they fall into {len(report.groups)} groups that pull the model apart"
-        found[Difference.INPUTS_OR_LABELLING] = text
     sizes = [score.num_examples for score in report.clients.values() if score.num_examples]
     if sizes and (ratio := max(sizes) / min(sizes)) >= th.UNEQUAL_SIZES:
         text = f"the largest client has {ratio:,.0f} times the smallest's samples"

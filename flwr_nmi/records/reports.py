@@ -103,7 +103,10 @@ class Check(StrEnum):
 
 
 class Difference(StrEnum):
-    """What differs between the clients, besides their mix of labels."""
+    """What differs between the clients, besides their mix of labels.
+
+    Only old logs hold the last two, which cannot be told reliably.
+    """
 
     SIZES = "sizes"
     INPUTS = "inputs"

@@ -143,3 +143,16 @@ def test_a_bad_number_costs_only_itself(bad):
     assert report.evaluations == {"c0": {"f1": 1}, "c1": {"loss": 2}}
     assert [(alert.client, alert.cause) for alert in report.alerts] == [("c0", "example-count")]
     assert json.dumps(monitor.state_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_collapse_is_confirmed_only_in_a_round_that_the_client_trained_in(trains):
+    monitor = evaluated(lambda client, number: {"accuracy": 0.9}, rounds=4)
+    start, end, clients = one_round(net(), clients=3)
+    for number in (5, 6):
+        sent = dict(zip("abc" if trains else "bcd", clients.values(), strict=True))
+        observe(monitor, start, end, sent, number)
+        figures = {name: {"accuracy": 0.1 if name == "a" else 0.9} for name in "abcd"}
+        monitor.record_evaluations(number, figures)
+    (problem,) = (p for p in monitor.history[-1].problems if p.kind == "client-underserved")
+    assert (problem.client, problem.confirmed) == ("a", trains)

@@ -155,12 +155,13 @@ def by_labels(
 def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
     """A swap has each of two classes answered as the other, and most others answered right.
 
-    It takes a third class to tell that from inputs that are inverted.
+    Among few classes, other faults give that by chance.
     """
     is_held = own.weights > th.HELD / 2
     is_swapped = is_held & (own.answers[own.classes] == own.classes[:, ::-1]).all(axis=1)
     others = np.setdiff1d(own.classes[is_held], own.classes[is_swapped])
-    if is_swapped.sum() != 1 or (own.answers[others] == others).sum() <= th.INTACT * len(others):
+    intact = (own.answers[others] == others).sum()
+    if is_swapped.sum() != 1 or intact < max(th.FEWEST_INTACT, th.INTACT * len(others)):
         return alarm
     first, second = own.classes[is_swapped][0].tolist()
     auc = round(float(ndtr(own.client[is_swapped][0])), 2)

@@ -146,6 +146,8 @@ class BehaviourDetector:
         plain, losses = plain_faults(z_scores), own_losses(report) if self.test is BY_LOSS else {}
         harm, turns = self.test.judge(report.clients), {}
         for name, earlier in zip(names, z_scores.turns.max(axis=1), strict=True):
+            # With two classes, labels that are the wrong way round look like teaching the rarer.
+            is_flipped = readings.classes == 2 and labels.get(name, _NOTHING).level > th.CALM
             turn = Turn(
                 plain=plain.get(name),
                 labels=labels.get(name),
@@ -154,7 +156,7 @@ class BehaviourDetector:
                 harm=harm.get(name),
                 own_loss=losses.get(name),
                 has_a_past=earlier >= th.SOUND_TURNS,
-                teaches_a_class=_teaches_a_class(name, profiles, past.prior),
+                teaches_a_class=not is_flipped and _teaches_a_class(name, profiles, past.prior),
                 model_is_near_chance=self.model_is_near_chance,
             )
             is_accepted = name in past.accepted and turn.outlier and not turn.proof

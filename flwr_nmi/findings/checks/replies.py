@@ -24,7 +24,8 @@ _TINY = 1e-30
 class Fault:
     """`text` says what is wrong, with its figure. It counts once it shows `turns` times running.
 
-    With `is_harmful`, the client's reply spoils the average.
+    With `is_harmful`, the client's reply spoils the average. Unless it `is_firm`, one client that
+    has it is only suspected.
     """
 
     cause: Cause
@@ -32,6 +33,7 @@ class Fault:
     evidence: tuple[Evidence, ...]
     turns: int = 1
     is_harmful: bool = False
+    is_firm: bool = True
 
 
 Found = Iterator[tuple[str, Fault | None]]  # a client that could not be checked is left out
@@ -151,7 +153,7 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
         f"apart lie at that model and {usual:.0%} at the global one"
     )
     evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
-    return Fault(Cause.WRONG_START, text, evidence, turns=2)
+    return Fault(Cause.WRONG_START, text, evidence, turns=2, is_firm=stayed - usual > th.FIRM_LEAD)
 
 
 # A client's first fault may explain its later ones.
@@ -199,10 +201,8 @@ def check_replies(
             if fault:
                 # Training on wrong data can return to the very same weights in each round.
                 is_explained = check is Check.OWN_START and name in at_fault
-                is_its_own = fault is first[name] and not is_explained
-                observations.append(
-                    _observe(now, name, check, fault, is_its_own and not may_follow)
-                )
+                is_its_own = fault is first[name] and not (is_explained or may_follow)
+                observations.append(_observe(now, name, check, fault, is_its_own and fault.is_firm))
     checked = tuple(
         cause
         for cause, checks in _OF_THE_RUN_TOO.items()

@@ -183,6 +183,8 @@ def _with_doubt(report: RoundReport, classes: int | None) -> RoundReport:
     tiny = th.TINY_CLIENT
     if difference := report.data_difference:
         doubt = f"it may be wrong, as the clients' {difference.words} seem to differ too"
+    elif report.groups:
+        doubt = "it may be wrong, as the clients fall into groups"
     elif classes == 2 and report.skew_band is not Band.IID:
         doubt = "with two classes, inputs that differ read the same"
     elif report.skew_band in (Band.LOW, Band.MODERATE) and any(size < tiny for size in sizes):
