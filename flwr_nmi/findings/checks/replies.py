@@ -227,11 +227,12 @@ def _observe(
     now: Measurements, name: str, check: Check, fault: Fault, confirmed: bool
 ) -> Observation:
     (turns,) = ATTENDANCE.memory_in(now.memories).clients.turns_of([name])
-    number, text = now.replies.round, f"{fault.text}."
+    number, is_ambiguous = now.replies.round, check is Check.OWN_START
+    text = f"{fault.text}." + " Training that is stuck can look the same." * is_ambiguous
     return replace(
         now.tracker.of_drift(name, check, number, turns > th.SOUND_TURNS, text),
         evidence=fault.evidence,
-        cause=fault.cause,
+        cause=None if is_ambiguous else fault.cause,
         confirmed=confirmed,
         is_harmful=fault.is_harmful,
         turns_to_open=fault.turns,
