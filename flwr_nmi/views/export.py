@@ -27,6 +27,7 @@ _FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reas
 _LATER_FIELDS = (*(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS), "skew")
 _ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
 _MOST_OWN_COLUMNS = 64
+_PLAIN = {bool, int, float, str, type(None)}
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
@@ -64,7 +65,7 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
         "evaluate[{}]": _most_sent(each for r in rounds for each in r.evaluations.values()),
         "round_{}": _most_sent(report.figures for report in rounds),
     }
-    header = [*_cells(RoundReport(0, Status.OK), None, None, layers)]
+    header = [*next(_rows(RoundReport(0, Status.OK), layers))]
     header += [pattern.format(name) for pattern, names in own.items() for name in names]
     header += ["run"] * (len(logs) > 1)
     tags = list(dict.fromkeys(name for log in logs for name in log.tags))
@@ -72,11 +73,8 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
     for log, run in zip(logs, run_names(logs), strict=True):
         of_the_run = [*[run] * (len(logs) > 1), *map(log.tags.get, tags)]
         for report in log.rounds:
-            groups = report.group_numbers()
-            # A round that names no client gets one row without one.
-            names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
-            for name in names:
-                cells = _cells(report, name, groups.get(name), layers)
+            for cells in _rows(report, layers):
+                name = cells["client"]
                 cells["client"] = show_name(name) if name and shows_names else name
                 trained = getattr(report.clients.get(name), "metrics", None) or {}
                 sent = trained, report.evaluations.get(name, {}), report.figures
@@ -84,33 +82,13 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
                     s.get(k) for s, keys in zip(sent, own.values(), strict=True) for k in keys
                 )
                 row = (*cells.values(), *figures, *of_the_run)
-                yield [cell if isinstance(cell, int | float | None) else str(cell) for cell in row]
+                yield [cell if type(cell) in _PLAIN else str(cell) for cell in row]
 
 
-def _cells(
-    report: RoundReport, name: Any, group: int | None, layers: Sequence[str]
-) -> dict[str, Any]:
-    score = report.clients.get(name)
-    raised = [alert for alert in report.alerts if alert.client in (name, None)]
-    alert = next((alert for alert in raised if score and alert.client == name), None)
-    by_layer = (score and score.layers) or {}
-    return {
-        "round": report.round,
-        "client": name,
-        **{field: getattr(score, field, None) for field in _FIRST_FIELDS},
-        **{f"nmi[{layer}]": by_layer.get(layer) for layer in layers},
-        "alerts": " ".join(alert.kind for alert in raised) or None,
-        **_of_the_round(report, "status", "nmi", "band"),
-        "calibrated_band": report.calibrated_band,
-        **{field: getattr(score, field, None) for field in _LATER_FIELDS},
-        "label_mix": score and _listed(score.label_mix),
-        "group": score and group,
-        "cause": alert and alert.cause,
-        "classes": alert and (" ".join(f"{old}>{new}" for old, new in alert.classes) or None),
-        "cost": alert and alert.cost,
-        "alert_since": score and report.ongoing.get(name),
-        "recovered": name in report.recovered if score and report.health else None,
-        "quarantined": name in report.quarantined if score and report.quarantine_is_on else None,
+def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A round that names no client gets one row without one."""
+    groups, first = report.group_numbers(), _of_the_round(report, "status", "nmi", "band")
+    last = {
         **_of_the_round(report, *_ROUND_FIELDS, "balanced_accuracy", "auc"),
         "round_recall": _listed(report.recall),
         **_of_the_round(report, "accuracy_reason", "time"),
@@ -118,8 +96,33 @@ def _cells(
         "run_faults": " ".join(report.run_faults) or None,
         "round_skew_reason": report.skew_reason,
         "round_differences": " ".join(report.differences) or None,
-        "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
     }
+    names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
+    for name in names:
+        score = report.clients.get(name)
+        raised = [alert for alert in report.alerts if alert.client in (name, None)]
+        alert = next((alert for alert in raised if score and alert.client == name), None)
+        by_layer, is_screened = (score and score.layers) or {}, score and report.quarantine_is_on
+        yield {
+            "round": report.round,
+            "client": name,
+            **{field: getattr(score, field, None) for field in _FIRST_FIELDS},
+            **{f"nmi[{layer}]": by_layer.get(layer) for layer in layers},
+            "alerts": " ".join(alert.kind for alert in raised) or None,
+            **first,
+            "calibrated_band": report.calibrated_band,
+            **{field: getattr(score, field, None) for field in _LATER_FIELDS},
+            "label_mix": score and _listed(score.label_mix),
+            "group": score and groups.get(name),
+            "cause": alert and alert.cause,
+            "classes": alert and (" ".join(f"{old}>{new}" for old, new in alert.classes) or None),
+            "cost": alert and alert.cost,
+            "alert_since": score and report.ongoing.get(name),
+            "recovered": name in report.recovered if score and report.health else None,
+            "quarantined": name in report.quarantined if is_screened else None,
+            **last,
+            "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
+        }
 
 
 def _of_the_round(report: RoundReport, *fields: str) -> dict[str, Any]:

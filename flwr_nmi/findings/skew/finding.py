@@ -8,18 +8,8 @@ from flwr_nmi import thresholds as th
 from flwr_nmi.findings.calibration import CALIBRATION
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.finding import Finding
-from flwr_nmi.findings.skew.estimate import (
-    PooledBiases,
-    SkewScale,
-    TrainingEffort,
-    add_round,
-    distances,
-    estimate_mixes,
-    estimate_skew,
-    from_scale,
-    pool_of,
-    to_scale,
-)
+from flwr_nmi.findings.skew import estimate
+from flwr_nmi.findings.skew.estimate import PooledBiases, SkewScale, TrainingEffort
 from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
@@ -65,13 +55,13 @@ def find_skew(
         why = profiles.why_none if profiles.prior is None else "it takes two sound clients a round"
         return memory, _with_estimate(report, _last_firm(memory.firm, why))
     memory = remember_biases(memory, report, profiles)
-    pool = pool_of(memory.clients, left_out=suspects)
+    pool = estimate.pool_of(memory.clients, left_out=suspects)
     if memory.rounds < th.FIRST_ESTIMATE or pool is None or memory.effort is None:
         reason = f"it takes {th.FIRST_ESTIMATE} scored rounds"
         return memory, _with_estimate(report, SkewEstimate(reason=reason))
 
     scale = scale_of(pool, report, len(profiles.prior))
-    skew = estimate_skew(pool, memory.effort, scale)
+    skew = estimate.estimate_skew(pool, memory.effort, scale)
     if scale.is_mostly_chance and scale.band(skew) is not Band.EXTREME:
         size = f"about {scale.samples:,.0f}" if per_client else "so few"
         reason = f"clients of {size} samples differ widely by chance alone"
@@ -80,13 +70,13 @@ def find_skew(
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
         skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
-    estimate = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
+    found = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
     if is_firm and memory.rounds >= th.SETTLED_ROUND:
-        memory = replace(memory, firm=estimate)
-    if not is_firm and (calibrated_level is None or estimate.band is Band.IID):
-        return memory, _with_estimate(report, _from_little_effort(estimate, memory.firm))
-    mixes = estimate_mixes(pool, profiles.prior, skew)
-    return memory, _with_clients(_with_estimate(report, estimate), pool, mixes, label_mix)
+        memory = replace(memory, firm=found)
+    if not is_firm and (calibrated_level is None or found.band is Band.IID):
+        return memory, _with_estimate(report, _from_little_effort(found, memory.firm))
+    mixes = estimate.estimate_mixes(pool, profiles.prior, skew)
+    return memory, _with_clients(_with_estimate(report, found), pool, mixes, label_mix)
 
 
 def remember_biases(memory: SkewMemory, report: RoundReport, profiles: Profiles) -> SkewMemory:
@@ -95,7 +85,7 @@ def remember_biases(memory: SkewMemory, report: RoundReport, profiles: Profiles)
     if before := memory.effort:
         shift += th.EFFORT_DECAY * (before.shift - shift)
         unexplained += th.EFFORT_DECAY * (before.unexplained - unexplained)
-    clients = add_round(memory.clients, memory.rounds, profiles.clients)
+    clients = estimate.add_round(memory.clients, memory.rounds, profiles.clients)
     return SkewMemory(memory.rounds + 1, clients, TrainingEffort(shift, unexplained), memory.firm)
 
 
@@ -108,8 +98,8 @@ def _with_calibration(skew: float, calibrated: float, is_firm: bool) -> float:
     """Blend in the calibrated skew, which holds even where the clients barely train."""
     if not is_firm:
         return max(skew, calibrated)
-    ours, theirs = to_scale(skew), to_scale(calibrated)
-    return from_scale(ours + th.CALIBRATION_SHARE * (theirs - ours))
+    ours, theirs = estimate.to_scale(skew), estimate.to_scale(calibrated)
+    return estimate.from_scale(ours + th.CALIBRATION_SHARE * (theirs - ours))
 
 
 def _is_below_chance(skew: float, scale: SkewScale) -> bool:
@@ -122,11 +112,11 @@ def _is_enough(effort: TrainingEffort) -> bool:
     return effort.shift >= th.LEAST_SHIFT and effort.unexplained >= th.LEAST_UNEXPLAINED
 
 
-def _from_little_effort(estimate: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
+def _from_little_effort(found: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
     """Clients that barely train give a lower bound. A converged model keeps its last estimate."""
     to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
-    if estimate.band and estimate.band.level > to_beat:
-        return replace(estimate, reason=_BARELY, is_lower_bound=True)
+    if found.band and found.band.level > to_beat:
+        return replace(found, reason=_BARELY, is_lower_bound=True)
     return _last_firm(firm, _BARELY)
 
 
@@ -136,20 +126,20 @@ def _last_firm(firm: SkewEstimate | None, why: str) -> SkewEstimate:
     return replace(firm, reason=f"last read in round {firm.round}, as {why}")
 
 
-def _with_estimate(report: RoundReport, estimate: SkewEstimate) -> RoundReport:
+def _with_estimate(report: RoundReport, found: SkewEstimate) -> RoundReport:
     return replace(
         report,
-        skew=estimate.skew,
-        skew_band=estimate.band,
-        skew_reason=estimate.reason,
-        skew_is_lower_bound=estimate.is_lower_bound,
+        skew=found.skew,
+        skew_band=found.band,
+        skew_reason=found.reason,
+        skew_is_lower_bound=found.is_lower_bound,
     )
 
 
 def _with_clients(
     report: RoundReport, pool: PooledBiases, mixes: Floats, label_mix: bool
 ) -> RoundReport:
-    clients, apart = dict(report.clients), distances(mixes, pool.weights)
+    clients, apart = dict(report.clients), estimate.distances(mixes, pool.weights)
     for name, mix, skew in zip(pool.names, mixes, apart.tolist(), strict=True):
         if name in clients and clients[name].is_measured:
             shares = tuple(mix.tolist()) if label_mix else None
