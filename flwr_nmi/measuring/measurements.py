@@ -13,7 +13,7 @@ from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
 from flwr_nmi.metrics.weight_samples import WeightSample, norm
@@ -48,10 +48,10 @@ class SampledUpdates:
         return SampledUpdates(self.start_sample, kept, self._sizes) if kept else None
 
     @cached_property
-    def trained(self) -> tuple[Floats, Floats]:
-        """`start` and `replies` where any client moved them. Frozen weights would hide a fault."""
-        moved = (np.abs(self.changes) > th.NO_UPDATE * np.abs(self.start)).any(axis=0)
-        return self.start[moved], self.replies[:, moved]
+    def is_trained(self) -> Mask:
+        """The weights that any client moved. Frozen ones would hide a fault."""
+        farthest = np.maximum(self.changes.max(axis=0), -self.changes.min(axis=0))
+        return np.asarray(farthest > th.NO_UPDATE * np.abs(self.start))
 
     @cached_property
     def are_rounded(self) -> bool:
@@ -65,7 +65,9 @@ class SampledUpdates:
 
         Rounding, or a single step of Adam, moves many by the same amount.
         """
-        steps = np.sort(np.abs(self.changes[:, self.changes.any(axis=0)][:, ::_THINNED]), axis=1)
+        steps = np.sort(
+            np.abs(self.changes[:, np.flatnonzero(self.is_trained)[::_THINNED]]), axis=1
+        )
         if self.are_rounded or not steps.size:
             return set()
         low, high = steps[:, steps.shape[1] // 4], steps[:, 3 * steps.shape[1] // 4]
@@ -73,7 +75,7 @@ class SampledUpdates:
 
     @cached_property
     def norms(self) -> Floats:
-        norms: Floats = np.linalg.norm(self.changes, axis=1)
+        norms: Floats = np.sqrt(np.einsum("ij,ij->i", self.changes, self.changes))
         return norms
 
     @cached_property

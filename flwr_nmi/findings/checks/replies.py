@@ -99,11 +99,11 @@ def weights_blow_up(now: Measurements) -> Found:
 
 def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
     """Each client's name, start and reply. Weights that start from 0 have no size to go by."""
-    if now.updates:
-        start, replies = now.updates.trained
-        if np.count_nonzero(is_set := start != 0) >= th.ENOUGH_TO_COMPARE:
-            for name, reply in zip(now.updates.names, replies, strict=True):
-                yield name, start[is_set], reply[is_set]
+    if updates := now.updates:
+        start = updates.start[counted := updates.is_trained & (updates.start != 0)]
+        if len(start) >= th.ENOUGH_TO_COMPARE:
+            for name, reply in zip(updates.names, updates.replies, strict=True):
+                yield name, start, reply[counted]
 
 
 def started_from_its_own_model(now: Measurements) -> Found:
@@ -153,7 +153,9 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
         f"apart lie at that model and {usual:.0%} at the global one"
     )
     evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
-    return Fault(Cause.WRONG_START, text, evidence, turns=2, is_firm=stayed - usual > th.FIRM_LEAD)
+    return Fault(
+        Cause.WRONG_START, text, evidence, turns=2, is_firm=bool(stayed - usual > th.FIRM_LEAD)
+    )
 
 
 # A client's first fault may explain its later ones.

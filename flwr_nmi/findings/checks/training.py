@@ -84,7 +84,7 @@ def loss_runs_away(run: RunView) -> Fault | None:
     updates, classes = run.now.updates, run.now.scorer.backend.choices
     if not (updates and classes and run.grade and run.is_going_badly):
         return None
-    start, replies = updates.trained
+    start, replies = updates.start[updates.is_trained], updates.replies[:, updates.is_trained]
     if not start.any():
         return None
     guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
