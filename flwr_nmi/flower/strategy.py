@@ -99,7 +99,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     ) -> Iterable[Message]:
         self._close_open_round(lambda: from_record(arrays))
         configure = own_method(self.strategy, "configure_evaluate")
-        return list(configure(server_round, arrays, *args, **kwargs))
+        return cast(Iterable[Message], configure(server_round, arrays, *args, **kwargs))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
