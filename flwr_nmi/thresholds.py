@@ -86,7 +86,7 @@ FEWEST_INTACT = 5  # such classes
 # What confirms a suspicion
 RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
 HARM = 0.15  # for a classifier: the rise in its Brier score on data like the client's own
-LESS_HARM = 0.65  # of those limits is enough if it also fails the labels, or has changed sharply
+LESS_HARM = 0.65  # of either limit is enough for a client that fails the labels or changed sharply
 SLIGHT_HARM = 0.2  # of those limits: less is no harm, and as much below 0 is a clear gain
 OWN_LOSS = 10.0  # times the highest training loss that any other client reports
 TURNS_TO_LAPSE = 3  # after which a suspicion without harm is the client's new normal
@@ -95,7 +95,7 @@ DROPPED = 0.25  # of the weight that its size would give a reply: the strategy l
 
 # A client's reply
 BLOWN_UP = 10.0  # times the norm of the starting weights: local training has blown up
-HARD_TRAINING = 3.0  # the most times that norm that sound training, or a new model, gives
+HARD_TRAINING = 3.0  # the largest factor by which a sound round, or a new model, grows the weights
 SHRUNK = 0.1  # of the first model's weights: smaller ones have decayed, and are no new model
 FAR_LARGER = 20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
 UNRELATED = 0.12  # a cosine with the global weights: a new model's lies within this of 0

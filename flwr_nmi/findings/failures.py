@@ -92,7 +92,7 @@ def _of_clients(now: Measurements, report: RoundReport) -> Iterator[Observation]
     )
     yield from tracker.nothing_found(Check.WEIGHTS, replied - faulty.keys())
     are_few = sum(s.is_silent for s in faulty.values()) < th.MANY_SILENT * len(report.clients)
-    # What most clients have is the run's fault, and a spoiled model may cause it at any.
+    # A client is not blamed for diverging if most did, or if the model it got may be spoiled.
     are_most = 2 * sum(score.status in _DIVERGED for score in faulty.values()) > len(replied)
     may_follow = are_most or now.start_may_be_spoiled
     for name, score in faulty.items():

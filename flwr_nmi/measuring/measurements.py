@@ -60,10 +60,10 @@ class SampledUpdates:
         return count >= th.ENOUGH_TO_COMPARE and distinct < th.FEW_VALUES * count
 
     @cached_property
-    def with_own_steps(self) -> set[str]:
-        """The clients whose weights can show where they began, as each took a step of its own.
+    def with_varied_steps(self) -> set[str]:
+        """The clients whose weights moved by varied amounts, and so can show where they began.
 
-        Rounding, or a single step of Adam, moves many by the same amount.
+        Rounding, or a single step of Adam, moves many weights by the same amount.
         """
         steps = np.sort(
             np.abs(self.changes[:, np.flatnonzero(self.is_trained)[::_THINNED]]), axis=1
@@ -152,7 +152,7 @@ class Measurements:
         weights = self.aggregate.weights
         return self.scorer.backend.sample(weights) if weights else None
 
-    @property
+    @cached_property
     def start_may_be_spoiled(self) -> bool:
         """A spoiled model makes sound training blow up, turn it right round or kill it."""
         before, updates = self.recent.last_start, self.updates

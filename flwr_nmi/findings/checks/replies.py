@@ -113,7 +113,7 @@ def started_from_its_own_model(now: Measurements) -> Found:
     if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
         return  # from the same start as before, a sound client returns to the very same place
     for name, change in zip(updates.names, updates.changes, strict=True):
-        if name in updates.with_own_steps and (last := now.recent.replies.get(name)) is not None:
+        if name in updates.with_varied_steps and (last := now.recent.replies.get(name)) is not None:
             yield name, _started_from("the client's own last model", last, updates.start, change)
 
 
@@ -126,7 +126,7 @@ def started_from_an_old_model(now: Measurements) -> Found:
     near = (th.AT_A_MODEL * np.abs(gaps)).astype(np.float32)
     are_past_halfway = (updates.changes @ gaps.T > (gaps**2).sum(axis=1) / 2).all(axis=1)
     for name, change, is_far in zip(updates.names, updates.changes, are_past_halfway, strict=True):
-        if name in updates.with_own_steps:
+        if name in updates.with_varied_steps:
             likeliest = (np.abs(updates.samples[name].values - olds) < near).sum(axis=1).argmax()
             fault = _started_from("an older global model", olds[likeliest], updates.start, change)
             if fault or not is_far:

@@ -70,13 +70,13 @@ def find_skew(
     is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
         skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
-    found = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
+    latest = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
     if is_firm and memory.rounds >= th.SETTLED_ROUND:
-        memory = replace(memory, firm=found)
-    if not is_firm and (calibrated_level is None or found.band is Band.IID):
-        return memory, _with_estimate(report, _from_little_effort(found, memory.firm))
+        memory = replace(memory, firm=latest)
+    if not is_firm and (calibrated_level is None or latest.band is Band.IID):
+        return memory, _with_estimate(report, _from_little_effort(latest, memory.firm))
     mixes = estimate.estimate_mixes(pool, profiles.prior, skew)
-    return memory, _with_clients(_with_estimate(report, found), pool, mixes, label_mix)
+    return memory, _with_clients(_with_estimate(report, latest), pool, mixes, label_mix)
 
 
 def remember_biases(memory: SkewMemory, report: RoundReport, profiles: Profiles) -> SkewMemory:
@@ -112,11 +112,11 @@ def _is_enough(effort: TrainingEffort) -> bool:
     return effort.shift >= th.LEAST_SHIFT and effort.unexplained >= th.LEAST_UNEXPLAINED
 
 
-def _from_little_effort(found: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
+def _from_little_effort(latest: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:
     """Clients that barely train give a lower bound. A converged model keeps its last estimate."""
     to_beat = firm.band.level + 1 if firm and firm.band else Band.IID.level
-    if found.band and found.band.level > to_beat:
-        return replace(found, reason=_BARELY, is_lower_bound=True)
+    if latest.band and latest.band.level > to_beat:
+        return replace(latest, reason=_BARELY, is_lower_bound=True)
     return _last_firm(firm, _BARELY)
 
 
@@ -126,13 +126,13 @@ def _last_firm(firm: SkewEstimate | None, why: str) -> SkewEstimate:
     return replace(firm, reason=f"last read in round {firm.round}, as {why}")
 
 
-def _with_estimate(report: RoundReport, found: SkewEstimate) -> RoundReport:
+def _with_estimate(report: RoundReport, latest: SkewEstimate) -> RoundReport:
     return replace(
         report,
-        skew=found.skew,
-        skew_band=found.band,
-        skew_reason=found.reason,
-        skew_is_lower_bound=found.is_lower_bound,
+        skew=latest.skew,
+        skew_band=latest.band,
+        skew_reason=latest.reason,
+        skew_is_lower_bound=latest.is_lower_bound,
     )
 
 
