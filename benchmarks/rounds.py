@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, cycle
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -60,17 +60,19 @@ def rounds_of(trained: TrainedRound) -> Iterator[tuple[int, State, State, dict[s
 
     A round starts from the last one's global model and ends at another, so the monitor can reuse
     exactly what it could in a run. Even the frozen tensors differ, as averaging rounds them.
+    The replies move on by one client a round: the same ones again would be a fault of the run, and
+    then neither skew nor groups are looked for.
     """
     twin = {name: t * 1.0001 if t.is_floating_point() else t for name, t in trained.end.items()}
 
-    def step(start: State, end: State) -> tuple[State, State, dict[str, State]]:
-        if not trained.frozen:
-            return start, end, trained.clients
+    def step(start: State, end: State) -> tuple[State, State, list[State]]:
         frozen = {name: start[name].clone() for name in trained.frozen}
-        return start, end, {name: state | frozen for name, state in trained.clients.items()}
+        return start, end, [each | frozen if frozen else each for each in trained.clients.values()]
 
     steps = cycle([step(twin, trained.end), step(trained.end, twin)])
-    return ((number, *next(steps)) for number in count(1))
+    for number, (start, end, replies) in enumerate(steps, start=1):
+        moved = islice(cycle(replies), (number - 1) % len(replies), None)
+        yield number, start, end, dict(zip(trained.clients, moved, strict=False))
 
 
 def observer(trained: TrainedRound, public: Any, **options: Any) -> Callable[[], RoundReport]:
