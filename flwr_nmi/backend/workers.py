@@ -7,9 +7,9 @@ cores: torch's, OpenBLAS's and scikit-learn's thread pools otherwise compete for
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -57,8 +57,7 @@ def worker_pool(
 
     def start_worker() -> None:
         own.embedder = idle.pop()
-        torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
-        _libraries().select(user_api="openmp").limit(limits=share)  # for this thread alone
+        _limit_threads("openmp", share)  # for this thread alone
         if not job:
             torch.set_num_threads(share)
 
@@ -73,13 +72,26 @@ def worker_pool(
         return Snapshot(weights, own.embedder.embed(tensors, None, feeds))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
-    with nullcontext() if job else _libraries().select(user_api="blas").limit(limits=1):
+    with on_one_thread("blas"):
         try:
             yield pool, embed
         finally:
             pool.shutdown(cancel_futures=True)
             if not job:
                 torch.set_num_threads(threads)
+
+
+def on_one_thread(library: Literal["blas", "openmp"]) -> AbstractContextManager[object]:
+    """After a call, a library's idle threads spin for a while on the cores that the workers need.
+
+    In the background there is no limit, as BLAS's would hold for the app's own thread too.
+    """
+    return nullcontext() if current_job() else _limit_threads(library, 1)
+
+
+def _limit_threads(library: str, count: int) -> Any:
+    torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
+    return _libraries().select(user_api=library).limit(limits=count)
 
 
 @cache

@@ -6,6 +6,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from flwr_nmi import DriftMonitor, Health, nmi
 from flwr_nmi.findings.finding import Finding, NoMemory
@@ -55,6 +56,18 @@ def test_a_finding_that_fails_costs_no_other(listed, decides, health):
     monitor, played = DriftMonitor(model := net(), PUBLIC), one_round(model)
     *_, report = (observe(monitor, *played, number) for number in range(1, 5))
     assert (report.health, report.skew is not None) == (Health(health), True)
+
+
+def test_findings_wake_no_blas_threads(listed):
+    def count_threads(memory, now, report):
+        seen.append([p["num_threads"] for p in threadpool_info() if p["user_api"] == "blas"])
+        return memory, report
+
+    seen = []
+    listed(Finding("spy", "look", NoMemory, count_threads))
+    with threadpool_limits(2, "blas"):
+        observe(DriftMonitor(model := net(), PUBLIC, strict=True), *one_round(model))
+    assert [max(counts, default=1) for counts in seen] == [1]
 
 
 @pytest.mark.parametrize(("limit", "rows"), [(1 << 20, 200), (3 * 40 * 50, 50)])

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import threadpoolctl
@@ -12,6 +13,7 @@ from flwr.clientapp.mod import adaptiveclipping_mod
 from flwr.common import ndarrays_to_parameters
 from flwr.server import strategy as legacy
 from flwr.serverapp import strategy as current
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from flwr_nmi import Calibration, DriftMonitor, LegacyNMIStrategy, NMIStrategy, nmi_mod
@@ -135,3 +137,14 @@ def test_the_callers_model_weights_and_threads_are_left_alone(threads):
         torch.set_num_threads(usual)
     torch.testing.assert_close((model.state_dict(), played), before, rtol=0, atol=0)
     assert all(module.training and not module._forward_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_thread_that_has_not_used_torch_gets_the_apps_count(threads):
+    """In a simulation, the ServerApp runs on a thread of its own."""
+    wide = nn.Sequential(nn.Linear(PUBLIC.shape[1], 9_000), nn.Tanh(), nn.Linear(9_000, 10))
+    played, monitor = one_round(wide), DriftMonitor(wide, PUBLIC, strict=True)
+    torch.set_num_threads(threads)
+    with ThreadPoolExecutor(1) as server:
+        server.submit(observe, monitor, *played).result()
+        assert server.submit(torch.get_num_threads).result() == threads
