@@ -1,8 +1,9 @@
 """Compare one client's model with the round's global models."""
 
 import math
+import threading
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
 
 _PART_TOLERANCE = 0.2
+_FEW_VALUES = 1 << 18  # in an embedding
 
 
 @dataclass(frozen=True)
@@ -114,6 +116,10 @@ class Reference:
         self._settings = settings = backend.settings
         first = Representation(self._layer(model, 0))
         self._gram = Gram(first.points)
+        # A small embedding is measured in hundreds of short NumPy calls. Two threads that do so at
+        # once keep handing each other the GIL, so they take turns, and run models meanwhile.
+        is_small = first.raw.size <= _FEW_VALUES and settings.clustering.is_anchored
+        self.one_at_a_time = threading.Lock() if is_small else nullcontext()
         self._clusterings = {0: Clustering(first, settings.clustering)}
         for index, layer in enumerate(model.embedding.layers[1:], start=1):
             with suppress(CollapsedError):

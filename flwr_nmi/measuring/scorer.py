@@ -45,7 +45,7 @@ class Scorer:
     def why_not_in_the_background(self) -> str | None:
         if self.simulator:
             return "calibration seeds the random generators"
-        if self.settings.clustering.clustering_method != "anchored":
+        if not self.settings.clustering.is_anchored:
             return "scikit-learn's clustering sets thread limits"
         return self.backend.why_not_in_the_background
 
@@ -150,7 +150,8 @@ class Scorer:
             client = run()
             if prepared.exception() or (reference := prepared.result()) is None:
                 raise UnscorableError(Status.NOT_MEASURABLE, _NO_REFERENCE)
-            return reference.measure(client)
+            with reference.one_at_a_time:
+                return reference.measure(client)
         except UnscorableError as error:
             score = ClientScore(error.status, error.reason)
         except CollapsedError as error:

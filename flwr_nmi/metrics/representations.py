@@ -81,6 +81,10 @@ class NMIRepresentations:
                 f"scikit-learn clusterer; got {method!r}"
             )
 
+    @property
+    def is_anchored(self) -> bool:
+        return self.clustering_method == "anchored"
+
     def compute(self, global_reps: ArrayLike, client_reps: ArrayLike) -> float:
         """NMI in [0, 1] of two arrays or tensors of shape (n_samples, n_features).
 
@@ -117,7 +121,7 @@ class Clustering:
             self._anchor = None if source.anchor is None else np.array(source.anchor)
             self.labels = np.array(source.labels)
             return
-        if options.clustering_method == "anchored":
+        if options.is_anchored:
             self._anchor = best_partition(source.points, options.n_clusters, options.random_state)
         # The same steps as for a client, so that an identical embedding scores exactly 1.
         self.labels = self.cluster(source)
