@@ -5,7 +5,6 @@ import threading
 from collections.abc import Collection
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -81,19 +80,12 @@ class ClientMeasurement:
     pairs: OwnPairs | None = None  # where there are public labels
 
     def within(self, limit: int) -> "ClientMeasurement":
-        """With every n-th row of each array, so that neither takes more than `limit` bytes.
-
-        The same rows are kept of every client in a round.
-        """
-        outputs, partition = _thinned(self.outputs, limit), _thinned(self.partition, limit)
-        return replace(self, outputs=outputs, partition=partition)
-
-
-def _thinned(rows: Any, limit: int) -> Any:
-    if rows is None or rows.nbytes <= limit:
-        return rows
-    affordable = limit // rows[:1].nbytes
-    return rows[:: math.ceil(len(rows) / affordable)].copy() if affordable else None
+        """Without outputs of over `limit` bytes, and with every n-th row of such a partition."""
+        outputs, partition = self.outputs, self.partition
+        if partition is not None:
+            partition = partition[:: math.ceil(partition.nbytes / limit)]
+        fits = outputs is not None and outputs.nbytes <= limit
+        return replace(self, outputs=outputs if fits else None, partition=partition)
 
 
 class Reference:
@@ -169,7 +161,7 @@ class Reference:
                 f'its weights differ only after the watched layer ("{self._layers[0]}"), so it '
                 'has no NMI; for one, watch a later layer, such as layer="output"'
             )
-        score = replace(ClientScore(status, reason), **signals)  # type: ignore[arg-type]
+        score = ClientScore(status, reason, **signals)  # type: ignore[arg-type]
         if score.nmi is not None:
             layers = self._all_layers(client, score.nmi)
             score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)

@@ -28,7 +28,7 @@ _THINNED = 10  # one weight in so many is enough for a quartile
 class SampledUpdates:
     """What the clients did to the starting model, at the sampled weights.
 
-    `replies` and `changes` have a row a client, and `shares` its weight in FedAvg's mean.
+    `changes` has a row a client, and `shares` its weight in FedAvg's mean.
     """
 
     def __init__(
@@ -37,8 +37,8 @@ class SampledUpdates:
         self.names, self.samples, self.start_sample = list(replies), replies, start
         self._sizes = sizes
         self.start = start.values.astype(np.float64)
-        self.replies = np.array([reply.values for reply in replies.values()], np.float64)
-        self.changes = self.replies - self.start
+        self.changes = np.array([reply.values for reply in replies.values()], np.float64)
+        self.changes -= self.start
         counts = np.array([sizes[name] for name in replies])
         counts = counts if counts.any() else np.ones(len(counts))
         self.shares = counts / counts.sum()
@@ -54,9 +54,14 @@ class SampledUpdates:
         return np.asarray(farthest > th.NO_UPDATE * np.abs(self.start))
 
     @cached_property
+    def grid(self) -> Floats:
+        """The values that one client's weights take."""
+        return np.unique(self.samples[self.names[0]].values).astype(np.float64)
+
+    @property
     def are_rounded(self) -> bool:
         """Weights that take few values coincide by chance, so that proves nothing."""
-        count, distinct = len(self.start), len(np.unique(self.replies[0]))
+        count, distinct = len(self.start), len(self.grid)
         return count >= th.ENOUGH_TO_COMPARE and distinct < th.FEW_VALUES * count
 
     @cached_property

@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-import numpy as np
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
@@ -70,13 +69,14 @@ def test_findings_wake_no_blas_threads(listed):
     assert [max(counts, default=1) for counts in seen] == [1]
 
 
-@pytest.mark.parametrize(("limit", "rows"), [(1 << 20, 200), (3 * 40 * 50, 50)])
-def test_each_clients_outputs_are_kept_within_a_limit(listed, monkeypatch, limit, rows):
+@pytest.mark.parametrize(("limit", "rows"), [(1 << 20, 200), (3 * 8 * 50, 50)])
+def test_each_clients_arrays_are_kept_within_a_limit(listed, monkeypatch, limit, rows):
     seen = []
     listed(Finding("spy", "look", NoMemory, lambda m, now, report: seen.append(now) or (m, report)))
     monkeypatch.setattr(scorer, "_BYTES_KEPT", limit)
     played = one_round(model := net())
     observe(DriftMonitor(model, PUBLIC, strict=True), *played)
     model.load_state_dict(played[2]["c1"])
-    expected = model(PUBLIC).detach().numpy()[:: 200 // rows]
-    np.testing.assert_allclose(seen[0].clients["c1"].outputs, expected, atol=1e-5)
+    client, expected = seen[0].clients["c1"], model(PUBLIC).detach().numpy()
+    assert len(client.partition) == rows
+    assert client.outputs == (pytest.approx(expected, abs=1e-5) if rows == 200 else None)

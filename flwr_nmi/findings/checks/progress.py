@@ -157,8 +157,7 @@ class RunView:
         if now.updates is None or whole is None or self.grade is None:
             return False
         outputs = [now.clients[name].outputs for name in now.updates.names]
-        kept = [each for each in outputs if each is not None and each.shape == whole.shape]
-        if len(kept) < len(outputs):
+        if any(each is None for each in outputs):
             return False
-        together = now.scorer.backend.grade(np.tensordot(now.updates.shares, np.array(kept), 1))
+        together = now.scorer.backend.grade(np.tensordot(now.updates.shares, np.array(outputs), 1))
         return together is not None and together.skill > self.grade.skill + th.TRAILING

@@ -102,8 +102,8 @@ def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
     if updates := now.updates:
         start = updates.start[counted := updates.is_trained & (updates.start != 0)]
         if len(start) >= th.ENOUGH_TO_COMPARE:
-            for name, reply in zip(updates.names, updates.replies, strict=True):
-                yield name, start, reply[counted]
+            for name, sample in updates.samples.items():
+                yield name, start, sample.values[counted].astype(np.float64)
 
 
 def started_from_its_own_model(now: Measurements) -> Found:

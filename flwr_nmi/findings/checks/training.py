@@ -34,15 +34,14 @@ def weights_are_rounded(run: RunView) -> Fault | None:
     updates = run.now.updates
     if not (updates and run.is_going_badly and updates.are_rounded):
         return None
-    reply = updates.replies[0]
-    grid = np.unique(reply)
-    steps = np.abs(updates.changes) / max(float(np.ptp(reply)), 1e-300) * len(grid)
+    grid, count = updates.grid, len(updates.start)
+    steps = np.abs(updates.changes) / max(float(np.ptp(grid)), 1e-300) * len(grid)
     if (steps < 1).mean() > th.MOSTLY_STILL:
         text = (
-            f"the weights seem to be rounded so coarsely that training is lost, as {len(reply):,} "
+            f"the weights seem to be rounded so coarsely that training is lost, as {count:,} "
             f"of them take {len(grid):,} values"
         )
-        evidence = (Evidence("distinct values in a sample of weights", len(grid), len(reply)),)
+        evidence = (Evidence("distinct values in a sample of weights", len(grid), count),)
         return Fault(Cause.STALLED, text, evidence, turns=4)
     return None
 
@@ -84,10 +83,10 @@ def loss_runs_away(run: RunView) -> Fault | None:
     updates, classes = run.now.updates, run.now.scorer.backend.choices
     if not (updates and classes and run.grade and run.is_going_badly):
         return None
-    start, replies = updates.start[updates.is_trained], updates.replies[:, updates.is_trained]
+    start, changes = updates.start[updates.is_trained], updates.changes[:, updates.is_trained]
     if not start.any():
         return None
-    guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
+    guess, growths = math.log(classes), np.linalg.norm(start + changes, axis=1) / norm(start)
     if run.grade.loss < th.RUNAWAY_LOSS * guess or np.median(growths) < th.GROWING:
         return None
     text = (
