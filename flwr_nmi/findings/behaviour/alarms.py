@@ -172,13 +172,13 @@ def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
 
 def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
     """At [a, b], whether several clients hold both, and none tells them apart as our labels do."""
-    size = max(int(own.classes.max()) for own in clients.values()) + 1
-    holders, right = np.zeros((2, size, size), int)
-    for own in clients.values():
-        holders[*own.classes.T] += own.weights >= th.HELD
-        right[*own.classes.T] += (own.weights >= th.HELD) & (own.client > 0)
-    is_common: Mask = (holders > 1) & (right == 0)
-    return is_common
+    pairs = np.concatenate([own.classes for own in clients.values()])
+    is_held = np.concatenate([own.weights for own in clients.values()]) >= th.HELD
+    is_right = np.concatenate([own.client for own in clients.values()]) > 0
+    holders = np.zeros((pairs.max() + 1,) * 2, int)
+    np.add.at(holders, (*pairs[is_held].T,), 1)
+    holders[*pairs[is_held & is_right].T] = 0
+    return holders > 1
 
 
 def medians_of_the_others(values: Floats) -> Floats:
