@@ -27,7 +27,6 @@ _FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reas
 _LATER_FIELDS = (*(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS), "skew")
 _ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
 _MOST_OWN_COLUMNS = 64
-_PLAIN = {bool, int, float, str, type(None)}
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
 _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
@@ -47,7 +46,9 @@ def to_dataframe(
     else:
         logs = [load_and_warn(path) for path in items]
     header, *rows = log_rows(logs)
-    return pandas.DataFrame(rows, columns=header)
+    # A band or a status becomes plain text, so that a saved frame opens without this package.
+    plain = [[str(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    return pandas.DataFrame(plain, columns=header)
 
 
 def write_csv(rows: Iterable[Sequence[Any]], file: TextIO) -> None:
@@ -81,8 +82,7 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
                 figures = (
                     s.get(k) for s, keys in zip(sent, own.values(), strict=True) for k in keys
                 )
-                row = (*cells.values(), *figures, *of_the_run)
-                yield [cell if type(cell) in _PLAIN else str(cell) for cell in row]
+                yield [*cells.values(), *figures, *of_the_run]
 
 
 def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
