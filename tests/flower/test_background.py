@@ -1,7 +1,11 @@
 """Rounds that are scored while the clients work on the next."""
 
+import os
 import pickle
 import random
+import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,7 +23,7 @@ from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, Quarantine, r
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.flower.replies import from_record
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow, seed_all, start
-from tests.support import LABELS, PUBLIC, net, random_fingerprint, untimed
+from tests.support import LABELS, PUBLIC, ROOT, net, random_fingerprint, untimed
 
 
 def run(api, background):
@@ -95,6 +99,25 @@ def test_the_run_goes_on_and_no_more_than_one_round_waits(held):
     assert all(count >= number for number, count in enumerate(recorded))
     assert [(r.round, len(r.evaluations)) for r in held.history] == [(1, 3), (2, 3), (3, 3)]
     assert all(limits == blas_threads() for limits in held.limits)
+
+
+def run_until_killed():
+    def evaluate(number, _):
+        if number == 3:
+            signal.raise_signal(signal.SIGKILL)
+
+    strategy = NMIStrategy(FedAvg(), DriftMonitor(net(), PUBLIC, log_dir="logs"), background=True)
+    grid, arrays = grid_for(message_app(net())), ArrayRecord(net().state_dict())
+    strategy.start(grid, arrays, 5, evaluate_fn=evaluate)
+
+
+def test_a_kill_loses_at_most_the_round_in_hand():
+    script = "from tests.flower.test_background import run_until_killed; run_until_killed()"
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    assert done.returncode == -signal.SIGKILL
+    assert [report.round for report in read_log("logs")] in ([1, 2], [1, 2, 3])
 
 
 @pytest.mark.parametrize(("error", "rounds"), [(RuntimeError, [1]), (KeyboardInterrupt, [])])
