@@ -47,10 +47,7 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 def worker_pool(
     embedders: list[Embedder], prefix_cache: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
-    """A pool, and the function that embeds inside it. Thread settings are restored after.
-
-    In the background, those that hold for the whole process are left as the app has them.
-    """
+    """A pool, and the function that embeds inside it. Thread settings are restored after."""
     threads, job = torch.get_num_threads(), current_job()
     share = max(1, threads // len(embedders))
     idle, own = list(embedders), threading.local()
@@ -58,7 +55,7 @@ def worker_pool(
     def start_worker() -> None:
         own.embedder = idle.pop()
         _limit_threads("openmp", share)  # for this thread alone
-        if not job:
+        if not job:  # this one is for the whole process, which a job shares with the app
             torch.set_num_threads(share)
 
     def embed(

@@ -80,13 +80,11 @@ class SampledUpdates:
 
     @cached_property
     def norms(self) -> Floats:
-        norms: Floats = np.sqrt(np.einsum("ij,ij->i", self.changes, self.changes))
-        return norms
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", self.changes, self.changes)))
 
     @cached_property
     def mean_change(self) -> Floats:
-        mean: Floats = self.shares @ self.changes
-        return mean
+        return np.asarray(self.shares @ self.changes)
 
 
 @dataclass(frozen=True, eq=False)

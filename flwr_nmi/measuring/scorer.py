@@ -25,8 +25,6 @@ from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import Settings
 
-Load = Callable[[], ModelWeights]
-
 _BYTES_KEPT = 8 << 20  # of all clients' outputs in a round, and as much of their partitions
 _CLIENTS_TRIED = 2  # so that one broken or stalled client does not decide what is watched
 _NO_REFERENCE = "there is no sound model to compare with"
@@ -66,17 +64,17 @@ class Scorer:
         lacks_statistics = norms.lack_statistics(start.received | base.sent)
         limit = _BYTES_KEPT // max(len(fetches), 1)
 
-        def load(fetch: Callable[[], Weights]) -> ModelWeights:
+        def run(embed: Embed, fetch: Callable[[], Weights]) -> Snapshot:
             if self.backend.reads_deltas and start.weights is None:
                 raise UnscorableError(Status.NOT_MEASURABLE, "a delta needs the starting model")
             with one_at_a_time:
                 weights = self.backend.load_reply(fetch(), base)
                 if lacks_statistics and norms.lack_statistics(weights.sent):
                     self.guard.warn_once(NEVER_SENT)
-                return weights
+            return embed(weights, base)
 
         with self.backend.workers() as (pool, embed):
-            runs = (partial(_run, embed, partial(load, fetch), base) for fetch in fetches)
+            runs = (partial(run, embed, fetch) for fetch in fetches)
             ahead: deque[Future[Snapshot]] = deque()
             if watches_outputs is None and self.backend.may_watch_outputs:
                 before = pool.submit(start.run, embed)
@@ -99,9 +97,8 @@ class Scorer:
 
     def score_weights(self, weights: ModelWeights, reference: Reference) -> ClientMeasurement:
         """Score one more model in a round whose reference is prepared."""
-        prepared: Future[Reference | None] = Future()
-        prepared.set_result(reference)
         with self.backend.workers() as (pool, embed):
+            prepared: Future[Reference | None] = pool.submit(lambda: reference)
             return pool.submit(self._score, prepared, partial(embed, weights)).result()
 
     def embed(self, payload: Weights, last: LastGlobalModel) -> Floats:
@@ -159,10 +156,6 @@ class Scorer:
         except Exception as error:
             score = ClientScore(Status.FAILED, self.guard.handle("score a model", error))
         return ClientMeasurement(score)
-
-
-def _run(embed: Embed, load: Load, base: ModelWeights) -> Snapshot:
-    return embed(load(), base)
 
 
 def _only_the_head_trains(start: Snapshot | None, runs: Iterable[Future[Snapshot]]) -> bool:

@@ -12,11 +12,10 @@ from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures, of_many_labels, of_one_class_each
 
 MOST_CLASSES = 256  # that are read one by one, and kept for each client
+LEAST_PROBABILITY = 1e-30
 
 _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
-
-LEAST_PROBABILITY = 1e-30
 _MOST_CLASS_FIGURES = 2_000
 _TINY = 1e-30
 

@@ -83,10 +83,10 @@ def loss_runs_away(run: RunView) -> Fault | None:
     updates, classes = run.now.updates, run.now.scorer.backend.choices
     if not (updates and classes and run.grade and run.is_going_badly):
         return None
-    start, changes = updates.start[updates.is_trained], updates.changes[:, updates.is_trained]
-    if not start.any():
+    if not (start := updates.start[updates.is_trained]).any():
         return None
-    guess, growths = math.log(classes), np.linalg.norm(start + changes, axis=1) / norm(start)
+    replies = start + updates.changes[:, updates.is_trained]
+    guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
     if run.grade.loss < th.RUNAWAY_LOSS * guess or np.median(growths) < th.GROWING:
         return None
     text = (
