@@ -24,7 +24,7 @@ from flwr_nmi.metrics.weight_samples import WeightSample
 from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
 
 _PART_TOLERANCE = 0.2
-_FEW_VALUES = 1 << 18  # in an embedding
+_FEW_VALUES = 1 << 18  # in an embedding's layers and outputs
 
 
 @dataclass(frozen=True)
@@ -110,8 +110,10 @@ class Reference:
         self._gram = Gram(first.points)
         # A small embedding is measured in hundreds of short NumPy calls. Two threads that do so at
         # once keep handing each other the GIL, so they take turns, and run models meanwhile.
-        is_small = first.raw.size <= _FEW_VALUES and settings.clustering.is_anchored
-        self.one_at_a_time = threading.Lock() if is_small else nullcontext()
+        arrays = (*model.embedding.layers, model.embedding.output)
+        is_small = sum(array.size for array in arrays if array is not None) <= _FEW_VALUES
+        takes_turns = is_small and settings.clustering.is_anchored
+        self.one_at_a_time = threading.Lock() if takes_turns else nullcontext()
         self._clusterings = {0: Clustering(first, settings.clustering)}
         for index, layer in enumerate(model.embedding.layers[1:], start=1):
             with suppress(CollapsedError):

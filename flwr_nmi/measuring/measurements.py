@@ -34,9 +34,8 @@ class SampledUpdates:
     def __init__(
         self, start: WeightSample, replies: Mapping[str, WeightSample], sizes: Mapping[str, float]
     ) -> None:
-        self.names, self.samples, self.start_sample = list(replies), replies, start
-        self._sizes = sizes
-        self.start = start.values.astype(np.float64)
+        self.names, self.samples, self._sizes = list(replies), replies, sizes
+        self.start_sample, self.start = start, start.values.astype(np.float64)
         self.changes = np.array([reply.values for reply in replies.values()], np.float64)
         self.changes -= self.start
         counts = np.array([sizes[name] for name in replies])

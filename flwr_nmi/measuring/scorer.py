@@ -59,8 +59,7 @@ class Scorer:
         If `watches_outputs` is `None`, they are watched where training leaves the layer as it is.
         """
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
-        base = self.base_of(start, against)
-        norms = self.backend.batch_norms
+        base, norms = self.base_of(start, against), self.backend.batch_norms
         lacks_statistics = norms.lack_statistics(start.received | base.sent)
         limit = _BYTES_KEPT // max(len(fetches), 1)
 
