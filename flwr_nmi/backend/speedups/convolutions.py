@@ -5,8 +5,10 @@ Each function changes a model in place, and returns whether it found a layer to 
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 _FEW_POSITIONS = 4
+_FEW_INPUTS, _FEW_OUTPUTS, _COLUMNS = 3, 6, 4
 
 
 def tune_convolutions(model: nn.Module) -> bool:
@@ -15,7 +17,8 @@ def tune_convolutions(model: nn.Module) -> bool:
     for module in convolutions:
         module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if type(module) is nn.Conv2d and _is_plain(module):
-            module.__class__ = _SmallMapConv
+            has_few = module.in_channels <= _FEW_INPUTS and module.out_channels <= _FEW_OUTPUTS
+            module.__class__ = _NarrowConv if has_few and module.stride == (1, 1) else _SmallMapConv
     return bool(convolutions)
 
 
@@ -73,6 +76,21 @@ class _SmallMapConv(nn.Conv2d):
         kernel, padding = self.kernel_size[axis], int(self.padding[axis])
         starts = range(-padding, size + padding - kernel + 1, self.stride[axis])
         return [(_clipped(start, kernel), _clipped(-start, size)) for start in starts]
+
+
+class _NarrowConv(_SmallMapConv):
+    """LeNet's few channels leave a processor's vectors part empty, so the next columns join in."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim != 4 or len(self._windows(1, input.shape[3])) % _COLUMNS:
+            return super().forward(input)
+        shifted = [pad(self.weight, (shift, _COLUMNS - 1 - shift)) for shift in range(_COLUMNS)]
+        kernels = torch.cat(shifted).to(memory_format=torch.channels_last)
+        bias = None if self.bias is None else self.bias.repeat(_COLUMNS)
+        top, left = map(int, self.padding)  # with a stride, conv2d's own padding is slow
+        padded = pad(input, (left, left, top, top))
+        maps = nn.functional.conv2d(padded, kernels, bias, (1, _COLUMNS)).movedim(1, -1)
+        return maps.reshape(*maps.shape[:2], -1, self.out_channels).movedim(-1, 1)
 
 
 def _clipped(start: int, length: int) -> slice:

@@ -28,6 +28,15 @@ def test_any_kernel_stride_and_padding_gives_the_same_small_map():
         assert_same_when_tuned(conv, torch.randn(5, 3, *size))
 
 
+def test_few_channels_give_the_same_map_at_any_size():
+    rng = random.Random(0)
+    for _ in range(300):
+        kernel, padding = [rng.randint(1, 5) for _ in "hw"], [rng.randint(0, 3) for _ in "hw"]
+        channels, size = (rng.randint(1, 3), rng.randint(1, 6)), [rng.randint(5, 12) for _ in "hw"]
+        conv = nn.Conv2d(*channels, kernel, padding=padding, bias=rng.random() < 0.5)
+        assert_same_when_tuned(conv, torch.randn(5, channels[0], *size))
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -51,8 +60,9 @@ def test_pooling_is_the_same_at_any_size_and_lets_nan_through(size, options):
     assert_same_when_tuned(nn.MaxPool2d(2, **options), images)
 
 
-def test_an_image_without_a_batch_axis_still_runs():
-    assert_same_when_tuned(nn.Conv2d(4, 4, 3, padding=1), torch.randn(4, 2, 2))
+@pytest.mark.parametrize(("channels", "side"), [(4, 2), (1, 4)])
+def test_an_image_without_a_batch_axis_still_runs(channels, side):
+    assert_same_when_tuned(nn.Conv2d(channels, 4, 3, padding=1), torch.randn(channels, side, side))
 
 
 @pytest.mark.parametrize(
