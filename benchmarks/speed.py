@@ -35,8 +35,8 @@ class Case:
 
 
 CASES = {
-    "mlp": Case(models.mlp, 50, 320, 2_000, repeats=11),
-    "lenet": Case(models.lenet, 50, 320, 2_000),
+    "mlp": Case(models.mlp, 50, 320, 2_000, repeats=31),
+    "lenet": Case(models.lenet, 50, 320, 2_000, repeats=11),
     "resnet": Case(models.resnet18, 10, 128, 500),
     "resnet-last-block": Case(models.resnet18, 10, 128, 500, last_layers=4),
     "resnet-head": Case(models.resnet18, 20, 128, 500, last_layers=1),
