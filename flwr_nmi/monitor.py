@@ -15,7 +15,7 @@ from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.reader import LoadFn, Weights
 from flwr_nmi.backend.probing.planning import ProbeOptions
 from flwr_nmi.backend.simulator import Calibration, ClientSimulator
-from flwr_nmi.backend.workers import on_one_thread
+from flwr_nmi.backend.workers import limit_threads
 from flwr_nmi.findings.failures import ATTENDANCE
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
@@ -329,7 +329,7 @@ class DriftMonitor:
         scorer, state, choice = self._scorer, self._state, screened.choice
         end = None if error is None else end_of_run(error, self.settings.per_client)
         try:
-            with on_one_thread("blas"):
+            with limit_threads("blas", 1):
                 assessment, aggregate = screened.finish_assessment(
                     scorer, state, replies, previous_weights, global_weights
                 )
@@ -362,7 +362,7 @@ class DriftMonitor:
         started, number = time.perf_counter(), self._number(server_round)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
         scorer, state, screening = self._scorer, self._state, Screening(FAILED)
-        with self.guard("choose whom to leave out"), on_one_thread("blas"):
+        with self.guard("choose whom to leave out"), limit_threads("blas", 1):
             start = read_start(scorer.backend, previous_weights, state.last_global)
             is_due = self.is_due(server_round)
             screening = screen(scorer, state, start, replies, quarantine, fewest, is_due)

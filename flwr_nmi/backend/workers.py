@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -54,7 +54,7 @@ def worker_pool(
 
     def start_worker() -> None:
         own.embedder = idle.pop()
-        _limit_threads("openmp", share)  # for this thread alone
+        limit_threads("openmp", share)  # for this thread alone
         if not job:  # this one is for the whole process, which a job shares with the app
             torch.set_num_threads(share)
 
@@ -69,7 +69,7 @@ def worker_pool(
         return Snapshot(weights, own.embedder.embed(tensors, None, feeds))
 
     pool = ThreadPoolExecutor(len(embedders), "flwr-nmi", start_worker)
-    with on_one_thread("blas"):
+    with limit_threads("blas", 1):
         try:
             yield pool, embed
         finally:
@@ -78,19 +78,15 @@ def worker_pool(
                 torch.set_num_threads(threads)
 
 
-def on_one_thread(library: Literal["blas", "openmp"]) -> AbstractContextManager[object]:
-    """After a call, a library's idle threads spin for a while on the cores that the workers need.
+def limit_threads(library: Literal["blas", "openmp"], count: int) -> AbstractContextManager[object]:
+    """Without a limit, a library's idle threads spin after each call, on the workers' cores.
 
-    In the background there is no limit, as BLAS's would hold for the app's own thread too.
+    A background job sets none, as one for BLAS would hold for the app's own thread too.
     """
-    return nullcontext() if current_job() else _limit_threads(library, 1)
-
-
-def _limit_threads(library: str, count: int) -> Any:
     torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
-    return _libraries().select(user_api=library).limit(limits=count)
+    return nullcontext() if current_job() else _libraries(library).limit(limits=count)
 
 
 @cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
+def _libraries(kind: str) -> ThreadpoolController:
+    return ThreadpoolController().select(user_api=kind)

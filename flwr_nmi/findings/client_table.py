@@ -23,10 +23,7 @@ class RowLimits:
 
 
 ALL_CLIENTS = RowLimits(returning=10_000, newcomers=1_000)
-
-
-def _no_counts() -> Counts:
-    return np.zeros(0, np.int32)
+_NO_COUNTS = np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +31,8 @@ class ClientTable:
     """The rows run from the client that was seen longest ago to the latest."""
 
     names: tuple[str, ...] = ()
-    turns: Counts = field(default_factory=_no_counts)  # how often each row was written
-    last_seen: Counts = field(default_factory=_no_counts)  # the round in which it last was
+    turns: Counts = field(default_factory=_NO_COUNTS.copy)  # how often each row was written
+    last_seen: Counts = field(default_factory=_NO_COUNTS.copy)  # the round in which it last was
     columns: Mapping[str, Floats] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.running.passes import Snapshot
-from flwr_nmi.backend.workers import Embed, on_one_thread
+from flwr_nmi.backend.workers import Embed, limit_threads
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
 from flwr_nmi.records.reports import Status, UnscorableError
@@ -86,7 +86,7 @@ class GlobalModel:
 
 def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:
     model = GlobalModel("starting", last)
-    with model.noting_problems(), on_one_thread("openmp"):
+    with model.noting_problems(), limit_threads("openmp", 1):
         if payload is None:
             raise UnscorableError(Status.FAILED, "it is unknown; pass previous_weights")
         base = last.weights or backend.template
@@ -100,7 +100,7 @@ def read_aggregate(
     backend: Backend, payload: Weights | None, start: GlobalModel, last: LastGlobalModel
 ) -> GlobalModel:
     model = GlobalModel("global", last)
-    with model.noting_problems(), on_one_thread("openmp"):
+    with model.noting_problems(), limit_threads("openmp", 1):
         if payload is None:
             raise UnscorableError(Status.FAILED, "the aggregation gave none")
         base = start.weights or last.weights or backend.template

@@ -172,7 +172,9 @@ class Estimates(Outputs):
 
     def shift(self, start: Self) -> float:
         """d / (1 + d), for a mean change of d standard deviations of the start's outputs."""
-        return _bounded(self.values - start.values, start.values)
+        moved = np.abs(self.values - start.values).mean(axis=1)
+        # Bounded output by output, so that one which was constant cannot dominate the mean.
+        return float((moved / (moved + start.values.std(axis=1) + _TINY)).mean())
 
     def grade(self, labels: Floats) -> Grade:
         """The loss is the mean squared error, and the skill the share of variance explained."""
@@ -182,14 +184,7 @@ class Estimates(Outputs):
         return Grade(None, loss, *skills, guess=variance)
 
     def losses(self, labels: Floats) -> Floats:
-        errors: Floats = np.mean((self.values - labels.T) ** 2, axis=0)
-        return errors
-
-
-def _bounded(change: Floats, start: Floats) -> float:
-    """Bounded output by output, so that one which was constant cannot dominate the mean."""
-    moved = np.abs(change).mean(axis=1)
-    return float((moved / (moved + start.std(axis=1) + _TINY)).mean())
+        return np.asarray(((self.values - labels.T) ** 2).mean(axis=0))
 
 
 def class_numbers(labels: Floats) -> Labels:

@@ -40,7 +40,7 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     needed = max(run.progress.best_skill + th.MENDED_GAIN, th.MENDED_SKILL)
     if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
         return None
-    if output is None or (outputs := backend.read(output[backend.truth.is_labelled])) is None:
+    if (outputs := backend.labelled(output)) is None:
         return None
     truth, answers = class_numbers(backend.truth.labels), outputs.values.argmax(axis=0)
     confusion = np.zeros((len(outputs.values),) * 2)
