@@ -56,7 +56,9 @@ class _SmallMapConv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, columns = (self._windows(axis, size) for axis, size in enumerate(input.shape[-2:]))
-        if input.ndim != 4 or not 0 < len(rows) * len(columns) <= _FEW_POSITIONS:
+        # With AVX-512, torch gets a strided, channels-last map of one column wrong for one channel.
+        is_unsafe = len(columns) == self.in_channels == 1 and self.stride[1] > 1
+        if input.ndim != 4 or not (is_unsafe or 0 < len(rows) * len(columns) <= _FEW_POSITIONS):
             return super().forward(input)
         maps, kernels = input.movedim(1, -1), self.weight.movedim(1, -1)
         positions = [
@@ -82,7 +84,8 @@ class _NarrowConv(_SmallMapConv):
     """LeNet's few channels leave a processor's vectors part empty, so the next columns join in."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim != 4 or len(self._windows(1, input.shape[3])) % _COLUMNS:
+        columns = len(self._windows(1, input.shape[-1]))
+        if input.ndim != 4 or columns % _COLUMNS or columns == _COLUMNS:  # one stride is unsafe
             return super().forward(input)
         shifted = [pad(self.weight, (shift, _COLUMNS - 1 - shift)) for shift in range(_COLUMNS)]
         kernels = torch.cat(shifted).to(memory_format=torch.channels_last)

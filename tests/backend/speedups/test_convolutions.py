@@ -37,6 +37,11 @@ def test_few_channels_give_the_same_map_at_any_size():
         assert_same_when_tuned(conv, torch.randn(5, channels[0], *size))
 
 
+@pytest.mark.parametrize(("stride", "width"), [(1, 7), (2, 5), (4, 4), (4, 7)])
+def test_a_narrow_image_of_one_channel_gives_the_same_map(stride, width):
+    assert_same_when_tuned(nn.Conv2d(1, 4, 4, (1, stride)), torch.randn(5, 1, 24, width))
+
+
 @pytest.mark.parametrize(
     "options",
     [
