@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +15,7 @@ from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, tensors_of
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
-from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap, UnknownPaddingError
+from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap, Tuning, UnknownPaddingError
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
@@ -77,14 +78,21 @@ class _StopForward(BaseException):
     """Ends a forward pass early. Not an Exception, which the model might catch."""
 
 
+def tune(model: nn.Module, tunings: Sequence[Tuning]) -> None:
+    """In place. The results stay the same but for rounding, and maps come channels-last."""
+    for layer, tuning in product(model.modules(), tunings):
+        if form := tuning(layer):
+            layer.__class__ = form
+            layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
 class Embedder:
     """A working copy of the model. One thread uses it at a time."""
 
     def __init__(self, model: nn.Module, plan: Plan, device: torch.device) -> None:
         self._plan = plan
         self._model = clone_model(model).to(device).eval()
-        for tune in plan.tunings:
-            tune(self._model)
+        tune(self._model, plan.tunings)
         self._tensors = tensors_of(self._model)
 
     def embed(

@@ -13,6 +13,7 @@ from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.tasks import Scale, Task
 from flwr_nmi.metrics.arrays import Labels
 
+Tuning = Callable[[nn.Module], type[nn.Module] | None]  # a layer's quicker form, if it has one
 _PREFERRED_KEYS = ("logits", "last_hidden_state", "out")
 
 
@@ -161,7 +162,7 @@ class Plan:
     parameter_order: tuple[str, ...] = ()  # by their first use in a pass
     speedups: tuple[str, ...] = ()  # the names of those in use, which set the fields below
     stops_early: bool = False  # after the last watched layer
-    tunings: tuple[Callable[[nn.Module], object], ...] = ()  # applied to each working copy
+    tunings: tuple[Tuning, ...] = ()  # applied to each working copy
     head: str | None = None  # a last layer that is applied to the compared positions alone
     row_order: Labels | None = None  # puts samples that were batched by length back in place
     new_prefix_cache: Callable[[], "CachingEmbedder"] | None = None

@@ -1,7 +1,4 @@
-"""Quicker forms of a convolutional network's layers, for a CPU.
-
-Each function changes a model in place, and returns whether it found a layer to change.
-"""
+"""Quicker forms of a convolutional network's layers, for a CPU."""
 
 import torch
 from torch import Tensor, nn
@@ -11,28 +8,19 @@ _FEW_POSITIONS = 4
 _FEW_INPUTS, _FEW_OUTPUTS, _COLUMNS = 3, 6, 4
 
 
-def tune_convolutions(model: nn.Module) -> bool:
-    """The results stay the same but for rounding, and come channels-last."""
-    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
-    for module in convolutions:
-        module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if type(module) is nn.Conv2d and _is_plain(module):
-            has_few = module.in_channels <= _FEW_INPUTS and module.out_channels <= _FEW_OUTPUTS
-            module.__class__ = _NarrowConv if has_few and module.stride == (1, 1) else _SmallMapConv
-    return bool(convolutions)
+def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
+    """Every convolution gains from running channels-last, and a plain one from a new class too."""
+    if type(layer) is not nn.Conv2d or not _is_plain(layer):
+        return type(layer) if isinstance(layer, nn.Conv2d) else None
+    has_few = layer.in_channels <= _FEW_INPUTS and layer.out_channels <= _FEW_OUTPUTS
+    return _NarrowConv if has_few and layer.stride == (1, 1) else _SmallMapConv
 
 
-def tune_pooling(model: nn.Module) -> bool:
-    pools = [m for m in model.modules() if type(m) is nn.MaxPool2d and _only_halves(m)]
-    for module in pools:
-        module.__class__ = _HalvingMaxPool
-    return bool(pools)
-
-
-def _only_halves(pool: nn.MaxPool2d) -> bool:
-    options = (pool.kernel_size, pool.stride, pool.padding, pool.dilation)
-    is_usual = options in ((2, 2, 0, 1), ((2, 2), (2, 2), 0, 1))
-    return is_usual and not (pool.ceil_mode or pool.return_indices)
+def quick_pooling(layer: nn.Module) -> type[nn.Module] | None:
+    if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
+        return None
+    options = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
+    return _HalvingMaxPool if options in ((2, 2, 0, 1), ((2, 2), (2, 2), 0, 1)) else None
 
 
 def _is_plain(conv: nn.Conv2d) -> bool:

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.weights import Tensors
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import Feed, Masking
 from flwr_nmi.backend.running.passes import Embedder, agree, listening
-from flwr_nmi.backend.running.plan import Plan, Randomness
-from flwr_nmi.backend.speedups.convolutions import tune_convolutions, tune_pooling
+from flwr_nmi.backend.running.plan import Plan, Randomness, Tuning
+from flwr_nmi.backend.speedups.convolutions import quick_convolution, quick_pooling
 from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
@@ -44,8 +43,8 @@ class Trial:
         return plan.call(self.model, batches.duplicate(self.feed.batch))
 
     def checked(self, plain: Plan, quick: Plan) -> Plan:
-        embedders = (Embedder(self.model, plan, self.device) for plan in (quick, plain))
-        results = (embedder.embed({}, feeds=[self.feed]) for embedder in embedders)
+        new = partial(Embedder, self.model, device=self.device)  # one copy of the model at a time
+        results = (new(plan).embed({}, feeds=[self.feed]) for plan in (quick, plain))
         _require(agree(*results), "it changes the result")
         return quick
 
@@ -115,13 +114,12 @@ def _sample_the_head(plan: Plan, trial: Trial) -> Plan:
     return trial.checked(plan, replace(plan, head=name))
 
 
-def _swap_layers(tune: Callable[[nn.Module], bool], plan: Plan, trial: Trial) -> Plan:
+def _swap_layers(tuning: Tuning, plan: Plan, trial: Trial) -> Plan:
     """Put quicker forms of some layers in their place. Channels-last can break `view()`."""
     _require(trial.device.type == "cpu", "it is for a CPU")
     _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
-    is_convolutional = any(isinstance(module, nn.Conv2d) for module in trial.model.modules())
-    _require(is_convolutional and tune(clone_model(trial.model)), "the model has no such layer")
-    return trial.checked(plan, replace(plan, tunings=(*plan.tunings, tune)))
+    _require(any(map(tuning, trial.model.modules())), "no layer has a quicker form")
+    return trial.checked(plan, replace(plan, tunings=(*plan.tunings, tuning)))
 
 
 # The first kind changes the batches, so it comes before the compared positions are chosen.
@@ -130,8 +128,8 @@ OF_PASSES: Mapping[str, Speedup] = {
     "early stop": _stop_early,
     "frozen prefix": _reuse_frozen_prefix,
     "sampled head": _sample_the_head,
-    "max pooling": partial(_swap_layers, tune_pooling),
-    "convolutions": partial(_swap_layers, tune_convolutions),
+    "max pooling": partial(_swap_layers, quick_pooling),
+    "convolutions": partial(_swap_layers, quick_convolution),
 }
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import nn
 
 from flwr_nmi import DriftMonitor
-from flwr_nmi.backend.speedups.convolutions import tune_convolutions, tune_pooling
+from flwr_nmi.backend.running.passes import tune
+from flwr_nmi.backend.speedups.convolutions import quick_convolution, quick_pooling
 from tests.support import PUBLIC, Custom
 
 
 def assert_same_when_tuned(layer, images):
     tuned = copy.deepcopy(layer)
-    tune_convolutions(tuned)
-    tune_pooling(tuned)
+    tune(tuned, [quick_convolution, quick_pooling])
     with torch.no_grad():
         torch.testing.assert_close(tuned(images), layer(images), equal_nan=True)
 
@@ -83,5 +83,5 @@ def test_a_model_is_tuned_only_if_it_survives(flatten, is_tuned):
         head=nn.Linear(32, 10),
     )
     tunings = DriftMonitor(model, PUBLIC)._scorer.backend._plan.tunings
-    assert (tune_pooling in tunings, tune_convolutions in tunings) == (True, is_tuned)
+    assert (quick_pooling in tunings, quick_convolution in tunings) == (True, is_tuned)
     assert type(model.conv) is nn.Conv2d
