@@ -14,8 +14,8 @@ from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import Feed, Masking
 from flwr_nmi.backend.running.passes import Embedder, agree, listening
 from flwr_nmi.backend.running.plan import Plan, Randomness, Tuning
-from flwr_nmi.backend.speedups.convolutions import quick_convolution, quick_pooling
 from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
+from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_linear, quick_pooling
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
 
@@ -130,6 +130,7 @@ OF_PASSES: Mapping[str, Speedup] = {
     "sampled head": _sample_the_head,
     "max pooling": partial(_swap_layers, quick_pooling),
     "convolutions": partial(_swap_layers, quick_convolution),
+    "linear layers": partial(_swap_layers, quick_linear),
 }
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from flwr_nmi import DriftMonitor
 from flwr_nmi.backend.running.passes import tune
-from flwr_nmi.backend.speedups.convolutions import quick_convolution, quick_pooling
+from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_pooling
 from tests.support import PUBLIC, Custom
 
 

@@ -1,4 +1,4 @@
-"""Quicker forms of a convolutional network's layers, for a CPU."""
+"""Quicker forms of common layers, for a CPU."""
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +6,8 @@ from torch.nn.functional import pad
 
 _FEW_POSITIONS = 4
 _FEW_INPUTS, _FEW_OUTPUTS, _COLUMNS = 3, 6, 4
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+_MANY_WEIGHTS = 2**13  # with fewer, the copies to and from oneDNN cost more than it saves
 
 
 def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
@@ -23,9 +25,29 @@ def quick_pooling(layer: nn.Module) -> type[nn.Module] | None:
     return _HalvingMaxPool if options in ((2, 2, 0, 1), ((2, 2), (2, 2), 0, 1)) else None
 
 
+def quick_linear(layer: nn.Module) -> type[nn.Module] | None:
+    return _QuickLinear if type(layer) is nn.Linear and _suits_onednn(layer.weight) else None
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight alone picks the library, so that a trial on a few samples uses the same one."""
+    input = input.to_mkldnn() if _suits_onednn(weight) else input
+    return nn.functional.linear(input, weight, bias).to_dense()
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    """On an AMD processor, oneDNN is twice as quick with AVX-512 as torch's default, MKL."""
+    return _HAS_AVX512 and weight.dtype == torch.float32 and weight.numel() >= _MANY_WEIGHTS
+
+
 def _is_plain(conv: nn.Conv2d) -> bool:
     has_zeros_around = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
     return has_zeros_around and conv.groups == 1 and set(conv.dilation) == {1}
+
+
+class _QuickLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class _HalvingMaxPool(nn.MaxPool2d):
@@ -50,7 +72,7 @@ class _SmallMapConv(nn.Conv2d):
             return super().forward(input)
         maps, kernels = input.movedim(1, -1), self.weight.movedim(1, -1)
         positions = [
-            nn.functional.linear(
+            linear(
                 maps[:, row, column].flatten(1),
                 kernels[:, kernel_row, kernel_column].flatten(1),
                 self.bias,
@@ -73,8 +95,8 @@ class _NarrowConv(_SmallMapConv):
 
     def forward(self, input: Tensor) -> Tensor:
         columns = len(self._windows(1, input.shape[-1]))
-        if input.ndim != 4 or columns % _COLUMNS or columns == _COLUMNS:  # one stride is unsafe
-            return super().forward(input)
+        if input.ndim != 4 or columns % _COLUMNS or columns == _COLUMNS:
+            return super().forward(input)  # four would become one strided column, which is unsafe
         shifted = [pad(self.weight, (shift, _COLUMNS - 1 - shift)) for shift in range(_COLUMNS)]
         kernels = torch.cat(shifted).to(memory_format=torch.channels_last)
         bias = None if self.bias is None else self.bias.repeat(_COLUMNS)
