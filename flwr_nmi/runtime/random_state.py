@@ -65,11 +65,7 @@ class PrivateGenerator(TorchDispatchMode):
     def __init__(self, seed: int, noiseless: bool = False) -> None:
         super().__init__()
         self._seed, self._noiseless = int(seed), noiseless
-        self._generators: dict[torch.device, torch.Generator] = {}
-
-    @property
-    def was_used(self) -> bool:
-        return bool(self._generators)
+        self.generators: dict[torch.device, torch.Generator] = {}  # each from its first draw
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -118,9 +114,9 @@ class PrivateGenerator(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _generator(self, device: torch.device) -> torch.Generator:
-        if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
-        return self._generators[device]
+        if device not in self.generators:
+            self.generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self.generators[device]
 
 
 @dataclass

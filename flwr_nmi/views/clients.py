@@ -104,14 +104,10 @@ class ClientHistory:
         return next((problem.term for problem in self.problems if problem.confirmed), None)
 
     @property
-    def quarantined_since(self) -> int | None:
-        moves = [e for e in self.events if e.kind in ("quarantine", "return", "departure")]
-        return moves[-1].round if moves and moves[-1].kind == "quarantine" else None
-
-    @property
     def state(self) -> str:
         """How it stands now, in a few words."""
-        held = "" if self.quarantined_since is None else ", quarantined"
+        moves = [e.kind for e in self.events if e.kind in ("quarantine", "return", "departure")]
+        held = ", quarantined" if moves and moves[-1] == "quarantine" else ""
         for problem in self.problems[:1]:
             cause = f" ({problem.cause})" if problem.cause and problem.is_of_drift else ""
             what = f"{problem.term}{cause}" if problem.confirmed else "suspected"
