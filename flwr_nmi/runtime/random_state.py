@@ -65,7 +65,11 @@ class PrivateGenerator(TorchDispatchMode):
     def __init__(self, seed: int, noiseless: bool = False) -> None:
         super().__init__()
         self._seed, self._noiseless = int(seed), noiseless
-        self.generators: dict[torch.device, torch.Generator] = {}  # each from its first draw
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    @property
+    def was_used(self) -> bool:
+        return bool(self._generators)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -85,8 +89,7 @@ class PrivateGenerator(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        has_generator = any(isinstance(v, torch.Generator) for v in (*args, *kwargs.values()))
-        if torch.Tag.nondeterministic_seeded not in func.tags or has_generator:
+        if torch.Tag.nondeterministic_seeded not in func.tags or _has_generator(args, kwargs):
             return func(*args, **kwargs)
         drawn = self._draw(func, args, kwargs)
         mean = _MEANS.get(func.overloadpacket) if self._noiseless else None
@@ -106,17 +109,24 @@ class PrivateGenerator(TorchDispatchMode):
             empty = torch.empty_like(args[0], **kwargs)
             return fill(empty, *args[1:], generator=self._generator(empty.device))
         func = _WITH_GENERATOR.get(func, func)
-        not_given = (argument.name for argument in func._schema.arguments[len(args) :])
-        if "generator" in not_given:  # attention is marked random, but is not in eval
+        if _takes_generator(func, len(args)):  # attention is marked random, but is not in eval
             tensors = (value for value in args if isinstance(value, torch.Tensor))
             device = next((tensor.device for tensor in tensors), kwargs.get("device") or "cpu")
             kwargs["generator"] = self._generator(torch.device(device))
         return func(*args, **kwargs)
 
     def _generator(self, device: torch.device) -> torch.Generator:
-        if device not in self.generators:
-            self.generators[device] = torch.Generator(device).manual_seed(self._seed)
-        return self.generators[device]
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
+        return self._generators[device]
+
+
+def _has_generator(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values()))
+
+
+def _takes_generator(func: Any, given: int) -> bool:
+    return any(argument.name == "generator" for argument in func._schema.arguments[given:])
 
 
 @dataclass

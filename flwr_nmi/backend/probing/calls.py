@@ -61,8 +61,7 @@ class Signature:
         self.names = [p.name for p in parameters if p.kind in _NAMED]
         self.required = [p.name for p in parameters if p.kind in _NAMED and p.default is p.empty]
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        masks = sorted(filter(means_mask, self.names), key=means_padding, reverse=True)
-        self.mask = "attention_mask" if "attention_mask" in masks else next(iter(masks), None)
+        self.mask = min(filter(means_mask, self.names), key=_mask_rank, default=None)
         self.lengths = next(filter(means_lengths, self.names), None)
         # A wrapper may order its parameters otherwise than the model inside it.
         in_order = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
@@ -173,6 +172,10 @@ def _find_mask(parts: Any) -> Any:
     return next((key for key in named if is_binary(parts[key])), None)
 
 
+def _mask_rank(name: str) -> int:
+    return 0 if name == "attention_mask" else 1 if means_padding(name) else 2
+
+
 def _are_alike(key: Any, name: str) -> bool:
     return bool(words_in(key) & words_in(name))
 
@@ -248,14 +251,17 @@ def _passes_labels(longer: _Run, shorter: _Run, batch: Batch, lengths: Path | No
     labels = max((path for path in fitting if path not in shorter.call.arguments), default=None)
     if labels is None or labels > extra:
         return False
-    pairs = zip(longer.outputs, shorter.outputs, strict=False)
-    agreements = (a.shape == b.shape and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
-    if columns[extra].is_floating_point() and not all(agreements):
+    if columns[extra].is_floating_point() and not _agree(longer, shorter):
         raise ValueError(
             f'{show_path("batch", extra)} may be the labels or the input "{parameter}": '
             f"{longer.call} and {shorter.call} both run, and disagree; {_OWN_CALL}"
         )
     return True
+
+
+def _agree(first: _Run, second: _Run) -> bool:
+    pairs = zip(first.outputs, second.outputs, strict=False)
+    return all(a.shape == b.shape and torch.allclose(a, b, atol=1e-6) for a, b in pairs)
 
 
 def _check_mask_is_passed(call: BoundCall, signature: Signature, batch: Batch) -> None:

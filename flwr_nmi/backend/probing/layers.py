@@ -80,7 +80,7 @@ def placed_against_decoder(trace: ForwardTrace, tap: Tap, decoded: Path | None) 
 
 
 def _module_tap(trace: ForwardTrace, name: str, module: str, takes_input: bool) -> Tap:
-    step = next(step for step in reversed(trace.steps) if step.name == module)
+    step = trace.last_step(module)
     shape = (step.input if takes_input else step.output) or ()
     axis = _axis(trace, name, shape, partial(_capture, trace, step.module, takes_input))
     if takes_input:

@@ -88,7 +88,7 @@ def plan_embedding(
     with torch.no_grad():
         with PrivateGenerator(seed, noiseless=True) as private, undoing_shared_draws() as shared:
             call = planner.find_call()
-        randomness = Randomness.TORCH if private.generators else Randomness.NONE
+        randomness = Randomness.TORCH if private.was_used else Randomness.NONE
         if shared.happened:
             randomness = Randomness.SHARED
             logger.warning(_SHARED_DRAWS)

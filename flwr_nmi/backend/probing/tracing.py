@@ -130,6 +130,9 @@ class ForwardTrace:
         made = [step.output for step in self.steps if not isinstance(step.module, nn.Flatten)]
         return max(math.prod(shape or ()) for shape in [*made, _shape(self.result)]) // self.rows
 
+    def last_step(self, name: str) -> Step:
+        return next(step for step in reversed(self.steps) if step.name == name)
+
     def batch_axis(self, shape: Shape, capture: Callable[[Batch], Tensor]) -> int | None:
         """Where the samples lie in the tensor that `capture` takes from a pass."""
         axes = [axis for axis, size in enumerate(shape) if size and size % self.rows == 0]

@@ -67,9 +67,7 @@ def find_skew(
         reason = f"clients of {size} samples differ widely by chance alone"
         return memory, _with_estimate(report, SkewEstimate(reason=reason))
     report = replace(report, skew_bounds=tuple(round(min(b, 1), _DECIMALS) for b in scale.bounds))
-    effort = memory.effort
-    trains_enough = effort.shift >= th.LEAST_SHIFT and effort.unexplained >= th.LEAST_UNEXPLAINED
-    is_firm = trains_enough and not _is_below_chance(skew, scale)
+    is_firm = _is_enough(memory.effort) and not _is_below_chance(skew, scale)
     if calibrated_level is not None:
         skew = _with_calibration(skew, scale.at(calibrated_level), is_firm)
     latest = SkewEstimate(report.round, round(skew, _DECIMALS), scale.band(skew))
@@ -108,6 +106,10 @@ def _is_below_chance(skew: float, scale: SkewScale) -> bool:
     """Small clients differ by chance alone. If not even that shows, they train too little."""
     chance = scale.typical(Band.IID)
     return skew < min(th.LEAST_OF_CHANCE * chance, chance - th.USUAL_ERROR)
+
+
+def _is_enough(effort: TrainingEffort) -> bool:
+    return effort.shift >= th.LEAST_SHIFT and effort.unexplained >= th.LEAST_UNEXPLAINED
 
 
 def _from_little_effort(latest: SkewEstimate, firm: SkewEstimate | None) -> SkewEstimate:

@@ -228,8 +228,7 @@ def stories(log: Log, histories: Sequence[ClientHistory], run_name: str) -> dict
     rows = [(number, *_values_of(score)) for h in histories for number, score in h.turns]
     turns = np.array(rows, float).clip(-1e38, 1e38)
     groups = log.rounds[-1].group_numbers()
-    ends = np.cumsum([len(history.turns) for history in histories])[:-1]
-    tables = (base64.b64encode(own.tobytes()) for own in np.split(turns.astype("<f4"), ends))
+    by_client = np.split(turns, np.cumsum([len(history.turns) for history in histories])[:-1])
     return {
         "name": show_name(run_name),
         "signals": [
@@ -237,8 +236,8 @@ def stories(log: Log, histories: Sequence[ClientHistory], run_name: str) -> dict
             for signal, peers in zip(STORY_SIGNALS, _quartiles(turns), strict=True)
         ],
         "clients": [
-            _story(log, history) | {"turns": table.decode(), "group": groups.get(history.name)}
-            for history, table in zip(histories, tables, strict=True)
+            _story(log, history) | {"turns": _packed(own), "group": groups.get(history.name)}
+            for history, own in zip(histories, by_client, strict=True)
         ],
     }
 
@@ -275,6 +274,10 @@ def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
 def _evidence(event: Event) -> str:
     text = event.alert and evidence_text(event.alert)
     return f" Evidence: {text}." if text else ""
+
+
+def _packed(turns: Floats) -> str:
+    return base64.b64encode(turns.astype("<f4").tobytes()).decode()
 
 
 def _quartiles(turns: Floats) -> list[list[list[float]]]:
