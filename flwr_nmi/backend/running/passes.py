@@ -79,7 +79,7 @@ class _StopForward(BaseException):
 
 
 def tune(model: nn.Module, tunings: Sequence[Tuning]) -> None:
-    """In place. The results stay the same but for rounding, and maps come channels-last."""
+    """Give layers their quicker classes and the channels-last layout, in place."""
     for layer, tuning in product(model.modules(), tunings):
         if form := tuning(layer):
             layer.__class__ = form

@@ -13,7 +13,7 @@ from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.tasks import Scale, Task
 from flwr_nmi.metrics.arrays import Labels
 
-Tuning = Callable[[nn.Module], type[nn.Module] | None]  # a layer's quicker form, if it has one
+Tuning = Callable[[nn.Module], type[nn.Module] | None]  # a layer's quicker class, if it has one
 _PREFERRED_KEYS = ("logits", "last_hidden_state", "out")
 
 

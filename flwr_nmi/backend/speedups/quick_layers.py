@@ -5,17 +5,19 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 _FEW_POSITIONS = 4
-_FEW_INPUTS, _FEW_OUTPUTS, _COLUMNS = 3, 6, 4
+_FEW_IN_CHANNELS, _FEW_OUT_CHANNELS = 3, 6
+_COLUMNS = 4  # of its output, that a narrow convolution computes at once
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 _MANY_WEIGHTS = 2**13  # with fewer, the copies to and from oneDNN cost more than it saves
 
 
 def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
-    """Every convolution gains from running channels-last, and a plain one from a new class too."""
+    if not isinstance(layer, nn.Conv2d):
+        return None
     if type(layer) is not nn.Conv2d or not _is_plain(layer):
-        return type(layer) if isinstance(layer, nn.Conv2d) else None
-    has_few = layer.in_channels <= _FEW_INPUTS and layer.out_channels <= _FEW_OUTPUTS
-    return _NarrowConv if has_few and layer.stride == (1, 1) else _SmallMapConv
+        return type(layer)  # it keeps its class, and only runs channels-last
+    is_narrow = layer.in_channels <= _FEW_IN_CHANNELS and layer.out_channels <= _FEW_OUT_CHANNELS
+    return _NarrowConv if is_narrow and layer.stride == (1, 1) else _SmallMapConv
 
 
 def quick_pooling(layer: nn.Module) -> type[nn.Module] | None:
@@ -30,7 +32,7 @@ def quick_linear(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The weight alone picks the library, so that a trial on a few samples uses the same one."""
+    """The batch's size has no say in using oneDNN, so a small trial checks what a round runs."""
     input = input.to_mkldnn() if _suits_onednn(weight) else input
     return nn.functional.linear(input, weight, bias).to_dense()
 
@@ -66,9 +68,10 @@ class _SmallMapConv(nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         rows, columns = (self._windows(axis, size) for axis, size in enumerate(input.shape[-2:]))
-        # With AVX-512, torch gets a strided, channels-last map of one column wrong for one channel.
-        is_unsafe = len(columns) == self.in_channels == 1 and self.stride[1] > 1
-        if input.ndim != 4 or not (is_unsafe or 0 < len(rows) * len(columns) <= _FEW_POSITIONS):
+        is_small = 0 < len(rows) * len(columns) <= _FEW_POSITIONS
+        # With AVX-512, torch's channels-last convolution returns wrong values for this shape.
+        hits_torch_bug = len(columns) == self.in_channels == 1 and self.stride[1] > 1
+        if input.ndim != 4 or not (is_small or hits_torch_bug):
             return super().forward(input)
         maps, kernels = input.movedim(1, -1), self.weight.movedim(1, -1)
         positions = [
@@ -91,12 +94,16 @@ class _SmallMapConv(nn.Conv2d):
 
 
 class _NarrowConv(_SmallMapConv):
-    """LeNet's few channels leave a processor's vectors part empty, so the next columns join in."""
+    """With few channels, as in LeNet, a convolution leaves the CPU's vector registers part empty.
+
+    To fill them, shifted copies of the kernel compute several output columns as extra channels.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         columns = len(self._windows(1, input.shape[-1]))
-        if input.ndim != 4 or columns % _COLUMNS or columns == _COLUMNS:
-            return super().forward(input)  # four would become one strided column, which is unsafe
+        hits_torch_bug = columns == _COLUMNS  # they would become one strided column; see above
+        if input.ndim != 4 or columns % _COLUMNS or hits_torch_bug:
+            return super().forward(input)
         shifted = [pad(self.weight, (shift, _COLUMNS - 1 - shift)) for shift in range(_COLUMNS)]
         kernels = torch.cat(shifted).to(memory_format=torch.channels_last)
         bias = None if self.bias is None else self.bias.repeat(_COLUMNS)
