@@ -40,7 +40,7 @@ def test_scores_equal_the_metrics_applied_by_hand(model, played, reference, meth
     values = [measure.compute(against, embedding(state)) for state in clients.values()]
     assert [client.nmi for client in report.clients.values()] == pytest.approx(values)
     assert report.clients["c1"].cka == pytest.approx(
-        cka(against, embedding(clients["c1"])), abs=1e-5
+        cka(against, embedding(clients["c1"]), debiased=True), abs=1e-5
     )
     assert report.nmi == pytest.approx(np.mean(values))
     assert report.nmi_std == pytest.approx(np.std(values))

@@ -107,7 +107,7 @@ class Reference:
         self._backend, self._layers, self._received = backend, backend.layers, received
         self._settings = settings = backend.settings
         first = Representation(self._layer(model, 0))
-        self._gram = Gram(first.points)
+        self._gram = Gram(first.points, debiased=True)
         # A small embedding is measured in hundreds of short NumPy calls. Two threads that do so at
         # once keep handing each other the GIL, so they take turns, and run models meanwhile.
         arrays = (*model.embedding.layers, model.embedding.output)
@@ -192,7 +192,8 @@ class Reference:
         clustering, average = self._clusterings[0], self._settings.clustering.average
         partition = clustering.cluster(representation)
         overlap = Overlap(clustering.labels, partition)
-        return EmbeddingPair(partition, overlap, average, Gram(representation.points), self._gram)
+        gram = Gram(representation.points, debiased=True)
+        return EmbeddingPair(partition, overlap, average, gram, self._gram)
 
     def _outputs(self, client: Snapshot) -> OutputPair | None:
         if self._start_outputs and (outputs := self._backend.read(client.embedding.output)):

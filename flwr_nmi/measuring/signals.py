@@ -59,7 +59,7 @@ SIGNALS = (
     Signal(
         "cka",
         title="CKA",
-        meaning="how alike the two embeddings are, with no clustering",
+        meaning="how alike the two embeddings are, with no clustering: 0 for unrelated ones",
         reads="embeddings",
         measure=lambda pair: pair.reference_gram.cka(pair.client_gram),
     ),

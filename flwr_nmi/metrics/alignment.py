@@ -1,6 +1,7 @@
 """Centered kernel alignment (Kornblith et al., 2019)."""
 
 import math
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -48,7 +49,10 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
             4 * 8 * n**2, f"RBF CKA on {n:,} samples", 'use kernel="linear" or fewer samples'
         )
     a = Gram(standardize(left, "x", np.float64), kernel, debiased)
-    return a.cka(Gram(standardize(right, "y", np.float64), kernel, debiased))
+    value = a.cka(Gram(standardize(right, "y", np.float64), kernel, debiased))
+    if value is None:
+        raise ValueError("debiased CKA is undefined: x or y has too few distinct samples")
+    return value
 
 
 class Gram:
@@ -63,9 +67,10 @@ class Gram:
             self._matrix = points @ points.T
         self._own_hsic = self._hsic(self)
 
-    def cka(self, other: "Gram") -> float:
+    def cka(self, other: "Gram") -> float | None:
+        """Return `None` where it is debiased, and either side has too few distinct samples."""
         if min(self._own_hsic, other._own_hsic) <= 0:
-            raise ValueError("debiased CKA is undefined: x or y has too few distinct samples")
+            return None
         value = self._hsic(other) / math.sqrt(self._own_hsic * other._own_hsic)
         return min(max(value, -1.0 if self._debiased else 0.0), 1.0)
 
@@ -77,18 +82,19 @@ class Gram:
             total = float(np.einsum("ij,ij->i", self._full(), other._full()).sum(dtype=np.float64))
         if not self._debiased:
             return total
-        a, b, n = self._diagonal(), other._diagonal(), len(self._points)
+        a, b, n = self._diagonal, other._diagonal, len(self._points)
         hsic = float(total - n / (n - 2) * (a @ b) + a.sum() * b.sum() / ((n - 1) * (n - 2)))
         return hsic if abs(hsic) > 1e-12 * total else 0.0
 
     def _full(self) -> Floats:
         return self._points @ self._points.T if self._matrix is None else self._matrix
 
+    @cached_property
     def _diagonal(self) -> Floats:
         if self._matrix is not None:
-            return self._matrix.diagonal()
+            return self._matrix.diagonal().astype(np.float64)
         squares: Floats = np.einsum("ij,ij->i", self._points, self._points)
-        return squares
+        return squares.astype(np.float64)
 
 
 def _centred_rbf(points: Floats) -> Floats:

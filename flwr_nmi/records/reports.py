@@ -281,7 +281,7 @@ class ClientScore:
     reason: str | None = None
     nmi: Share | None = None
     ami: Annotated[float, Meta(ge=-LARGEST, le=1)] | None = None
-    cka: Share | None = None
+    cka: SignedShare | None = None
     update_norm: Size | None = None
     band: Band | None = None
     num_examples: Count | None = None

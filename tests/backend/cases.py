@@ -29,7 +29,7 @@ def chosen(model, data, **options):
 
 def by_hand(hidden, model, client):
     """The CKA of `hidden(model)` and `hidden(client)`."""
-    return pytest.approx(cka(hidden(model.eval()), hidden(client)), abs=1e-4)
+    return pytest.approx(cka(hidden(model.eval()), hidden(client), debiased=True), abs=1e-4)
 
 
 def variation(shares, model, client, tolerance=1e-4):
