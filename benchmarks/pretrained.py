@@ -103,8 +103,7 @@ def measure(build: Callable[[], Case]) -> list[str]:
     score = monitor.score(client.state_dict(), case.model.state_dict())
     with torch.no_grad():
         (x, p), (y, q) = case.by_hand(case.model.eval()), case.by_hand(client)
-    x, y = (hidden.double() - hidden.double().mean(dim=0) for hidden in (x, y))
-    cka = (x.T @ y).norm() ** 2 / (x.T @ x).norm() / (y.T @ y).norm()
+    cka = _unbiased_hsic(x, y) / (_unbiased_hsic(x, x) * _unbiased_hsic(y, y)).sqrt()
     shift = (p.softmax(dim=1) - q.softmax(dim=1)).abs().sum(dim=1).mean() / 2
     settings = monitor.describe()["settings"]
     figures = (f"{value:.4f}" for value in (score.cka, cka, score.output_shift, shift))
@@ -124,6 +123,13 @@ def _tokenize(name: str) -> dict[str, Tensor]:
 
 def _mean_over(real: Tensor, states: Tensor) -> Tensor:
     return (states * real[..., None]).sum(dim=1) / real.sum(dim=1, keepdim=True)
+
+
+def _unbiased_hsic(x: Tensor, y: Tensor) -> Tensor:
+    """By its definition with explicit kernel matrices (Song et al., 2012), up to a factor."""
+    n = len(x)
+    a, b = ((rows.double() @ rows.double().T).fill_diagonal_(0) for rows in (x, y))
+    return (a * b).sum() + a.sum() * b.sum() / (n - 1) / (n - 2) - 2 * (a @ b).sum() / (n - 2)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 from flwr_nmi.metrics.harm import ClassHarm, PartHarm
-from flwr_nmi.metrics.information import Average, Overlap
+from flwr_nmi.metrics.information import Average, Overlap, nmi_of_answers
 from flwr_nmi.metrics.outputs import Outputs, Predictions, class_numbers
 from flwr_nmi.metrics.pairs import OwnPairs, PairGrader
 from flwr_nmi.metrics.profile import Profile, Profiler
@@ -55,6 +55,7 @@ class Comparison:
     outputs: OutputPair | None
     profile: Profile | None
     harm: float | None = None
+    prediction_nmi: float | None = None
 
     def signals(self) -> dict[str, float]:
         """Every signal that can be measured, by name."""
@@ -120,6 +121,9 @@ class Reference:
                 self._clusterings[index] = Clustering(Representation(layer), settings.clustering)
         self._start_norm = start.weights.norm() if start else 0.0
         self._start_outputs = backend.read(start.embedding.output) if start else None
+        self._reference_outputs = backend.read(model.embedding.output)
+        if self._reference_outputs:
+            self._reference_answers = self._reference_outputs.answers(self._reference_outputs)
         self.profiler, self._pair_grader = None, None
         self._class_harm: ClassHarm | None = None
         self._part_harm: PartHarm | None = None
@@ -148,13 +152,17 @@ class Reference:
             status, reason = Status.COLLAPSED, str(error)
         order = self._backend.parameter_order
         update = client.weights.update_from(self._start.weights, order) if self._start else None
-        outputs, profile, pairs = self._outputs(client), None, None
+        own_outputs = self._backend.read(client.embedding.output)
+        outputs, profile, pairs = None, None, None
+        if own_outputs and self._start_outputs:
+            outputs = OutputPair(own_outputs, self._start_outputs)
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
             profile = self.profiler(outputs.client)
             pairs = self._pair_grader(outputs.client) if self._pair_grader else None
         local_layer = self._backend.find_local_layer(client.weights.sent, self._received)
         harm = None if local_layer or self._settings.stand_in else self._harm(client, outputs)
-        signals = Comparison(embeddings, update, outputs, profile, harm).signals()
+        prediction_nmi = self._prediction_nmi(own_outputs)
+        signals = Comparison(embeddings, update, outputs, profile, harm, prediction_nmi).signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
         if status is Status.OK and embeddings is None:
@@ -195,10 +203,12 @@ class Reference:
         gram = Gram(representation.points, debiased=True)
         return EmbeddingPair(partition, overlap, average, gram, self._gram)
 
-    def _outputs(self, client: Snapshot) -> OutputPair | None:
-        if self._start_outputs and (outputs := self._backend.read(client.embedding.output)):
-            return OutputPair(outputs, self._start_outputs)
-        return None
+    def _prediction_nmi(self, client: Outputs | None) -> float | None:
+        reference = self._reference_outputs
+        if client is None or reference is None:
+            return None
+        average = self._settings.clustering.average
+        return nmi_of_answers(client.answers(reference), self._reference_answers, average)
 
     def _harm(self, client: Snapshot, outputs: OutputPair | None) -> float | None:
         if self._class_harm and outputs and isinstance(outputs.client, Predictions):

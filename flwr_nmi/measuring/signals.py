@@ -19,14 +19,14 @@ _DECIMALS = 5  # more would only lengthen the log
 class Signal:
     """One number about a client in a round.
 
-    `measure` is given the part of a `Comparison` that it `reads`. Embeddings are set against the
-    reference model's, and all else against the starting model.
+    `measure` is given the part of a `Comparison` that it `reads`. Embeddings and the predictions'
+    NMI are set against the reference model's, and all else against the starting model.
     """
 
     name: str  # its field of `ClientScore`
     title: str  # its name in a sentence
     meaning: str
-    reads: Literal["embeddings", "update", "outputs", "profile", "harm"]
+    reads: Literal["prediction_nmi", "embeddings", "update", "outputs", "profile", "harm"]
     measure: Callable[[Any], float | None]  # `None` where it is undefined
 
     @cached_property
@@ -38,13 +38,20 @@ class Signal:
     @property
     def from_start(self) -> bool:
         """Whether it is the same whatever the other clients did to the aggregate."""
-        return self.reads != "embeddings"
+        return self.reads not in ("prediction_nmi", "embeddings")
 
 
 SIGNALS = (
     Signal(
+        "prediction_nmi",
+        title="NMI on predictions",
+        meaning="how alike the client's model and the reference model predict on the public data",
+        reads="prediction_nmi",
+        measure=lambda value: value,
+    ),
+    Signal(
         "nmi",
-        title="NMI",
+        title="NMI on features",
         meaning="how alike the client's model and the reference model group the public data",
         reads="embeddings",
         measure=lambda pair: pair.overlap.nmi(pair.average),

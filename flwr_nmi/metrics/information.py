@@ -110,6 +110,12 @@ def check_average(average: str) -> None:
         raise ValueError(f"average must be one of {', '.join(_MEANS)}; got {average!r}")
 
 
+def nmi_of_answers(u: Labels, v: Labels, average: Average) -> float:
+    """Return the NMI of two checked labelings, or 0 if either is one cluster, as `nmi` does."""
+    overlap = Overlap(u, v)
+    return 0.0 if overlap.has_one_cluster else overlap.nmi(average)
+
+
 class Overlap:
     """How two checked labelings overlap: counted once, for every measure."""
 

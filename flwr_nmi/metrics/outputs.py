@@ -14,6 +14,7 @@ from flwr_nmi.metrics.classes import ClassFigures, of_many_labels, of_one_class_
 MOST_CLASSES = 256  # that are read one by one, and kept for each client
 LEAST_PROBABILITY = 1e-30
 
+_BINS = 5
 _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
 _MOST_CLASS_FIGURES = 2_000
@@ -58,6 +59,13 @@ class Outputs(ABC):
     @abstractmethod
     def shift(self, start: Self) -> float:
         """How far the outputs moved from those of `start`: 0 to 1."""
+
+    @abstractmethod
+    def answers(self, reference: Self) -> Labels:
+        """Return the predictions as whole numbers, so that NMI can compare two models'.
+
+        Values that are no classes are put into bins, which `reference` gives.
+        """
 
     @abstractmethod
     def grade(self, labels: Floats) -> Grade:
@@ -111,6 +119,10 @@ class Predictions(Outputs):
         """The share of predicted probability that moved to other classes."""
         return min(float(np.abs(self.shares - start.shares).sum()) / self.shares.shape[1] / 2, 1.0)
 
+    def answers(self, reference: Self) -> Labels:
+        """Return the likeliest class of each sample."""
+        return np.asarray(self.values.argmax(axis=0))
+
     def grade(self, labels: Floats) -> Grade:
         truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
@@ -142,6 +154,10 @@ class LabelChances(Outputs):
     def shift(self, start: Self) -> float:
         """The mean change in a label's probability."""
         return float(np.abs(self.chances - start.chances).mean())
+
+    def answers(self, reference: Self) -> Labels:
+        """Return 1 for each label of each sample that is more likely present than not."""
+        return (self.values > 0).ravel().astype(np.intp)
 
     def grade(self, labels: Floats) -> Grade:
         """The accuracy counts each label of each sample. The skill is their correlation."""
@@ -175,6 +191,15 @@ class Estimates(Outputs):
         moved = np.abs(self.values - start.values).mean(axis=1)
         # Bounded output by output, so that one which was constant cannot dominate the mean.
         return float((moved / (moved + start.values.std(axis=1) + _TINY)).mean())
+
+    def answers(self, reference: Self) -> Labels:
+        """Return the fifth of the reference's values in which each value lies, output by output."""
+        return np.asarray((self.values > reference._bin_edges).sum(axis=0).ravel())
+
+    @cached_property
+    def _bin_edges(self) -> Floats:
+        quantiles = np.arange(1, _BINS) / _BINS
+        return np.quantile(self.values, quantiles, axis=1, keepdims=True)
 
     def grade(self, labels: Floats) -> Grade:
         """The loss is the mean squared error, and the skill the share of variance explained."""

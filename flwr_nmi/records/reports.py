@@ -298,6 +298,7 @@ class ClientScore:
     peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
     is_silent: bool = False
     harm: Annotated[float, Meta(ge=-2, le=LARGEST)] | None = None
+    prediction_nmi: Share | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -369,6 +370,7 @@ class RoundReport:
     problems: tuple[Problem, ...] = ()
     figures: Mapping[str, Number] = field(default_factory=dict)
     class_samples: tuple[Count, ...] = ()
+    prediction_nmi: Share | None = None
 
     @property
     def has_died(self) -> bool:
@@ -408,6 +410,7 @@ class RoundReport:
         """The few numbers that join Flower's own metrics."""
         return _measured(
             {
+                "nmi-predictions": self.prediction_nmi,
                 "nmi-mean": self.nmi,
                 "nmi-min": self.nmi_min,
                 "nmi-max": self.nmi_max,

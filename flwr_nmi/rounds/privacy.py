@@ -14,7 +14,7 @@ ALLOWED = (
     *("skew", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes", "class_samples"),
-    "figures",
+    *("figures", "prediction_nmi"),
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
     *("quarantine_is_on", "quarantine_reason"),
 )
@@ -23,6 +23,7 @@ COUNTED = ("recovered", "departed", "quarantined", "returned")
 
 _EVIDENCE_OF_A_DIFFERENCE = "shown by figures that per_client=False withholds"
 _FEWEST_FOR_A_SPREAD = 3  # with two clients, a mean and a spread give both scores away
+_FEWEST_FOR_A_MEAN = 2
 _ALERTS = {
     AlertKind.CLIENT_CHANGED: "A client changed",
     AlertKind.CLIENT_OUTLIER: "A client stood apart from its peers",
@@ -88,6 +89,8 @@ def _without_small_means(report: RoundReport, scored: int) -> RoundReport:
     if report.skew is not None and sum(report.counts.values()) < _FEWEST_FOR_A_SPREAD:
         reason = "per_client=False withholds it where there are fewer than three clients"
         report = replace(report, skew=None, skew_band=None, skew_reason=reason)
+    if scored < _FEWEST_FOR_A_MEAN:
+        report = replace(report, prediction_nmi=None)
     if scored == 1 and report.nmi is not None:
         reason = "only one client was scored, and per_client=False withholds its score"
         status = Status.NOT_MEASURABLE

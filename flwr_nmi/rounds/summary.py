@@ -30,6 +30,9 @@ def summarize(
         reason = next(client.reason for client in clients.values() if client.status is status)
     by_name = {str(each): count for each, count in counts.items()}
     report = replace(report, status=status, reason=reason, counts=by_name)
+    predictions = [c.prediction_nmi for c in comparable.values() if c.prediction_nmi is not None]
+    if predictions:
+        report = replace(report, prediction_nmi=fmean(predictions))
     if not scored:
         return report
     values = [nmi for nmi, _ in scored]
