@@ -17,7 +17,7 @@ from benchmarks.timing import race
 from benchmarks.validation.watcher import Watcher
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import THRESHOLDS, utc_now
+from flwr_nmi.records.reports import utc_now
 from flwr_nmi.rounds.summary import summarize
 
 
@@ -37,14 +37,12 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         figures = nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
         unexplained, entropy, share, skew = (round(drift / part, 5) for part in (5, 9, 2, 3))
         score = ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
-        return replace(score, harm=0.5 if is_bad else round(-drift / 4, 5))
+        return replace(score, prediction_nmi=nmi**2, harm=0.5 if is_bad else round(-drift / 4, 5))
 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)
         scores = {f"partition-{client}": score(client, number) for client in sampled}
-        report = summarize(
-            RoundReport(number, Status.OK, clients=scores, time=utc_now()), None, THRESHOLDS
-        )
+        report = summarize(RoundReport(number, Status.OK, clients=scores, time=utc_now()), None)
         log.append(detector.review(report))
     return log.path
 

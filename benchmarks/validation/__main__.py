@@ -9,14 +9,14 @@ from benchmarks.validation.apps.split_tables import split_tables
 from benchmarks.validation.apps.stand_in_tables import stand_in_tables
 from benchmarks.validation.apps.statement_tables import statement_tables
 from benchmarks.validation.apps.task_tables import task_tables
+from benchmarks.validation.bands.tables import band_tables
 from benchmarks.validation.group_tables import group_tables
 from benchmarks.validation.noise import noise_tables
 from benchmarks.validation.runner import Study, add_cache_option
-from benchmarks.validation.skew_tables import skew_tables
 
 _TOPICS = {
     "statements": statement_tables,
-    "skew": skew_tables,
+    "bands": band_tables,
     "groups": group_tables,
     "splits": split_tables,
     "site-faults": site_fault_tables,

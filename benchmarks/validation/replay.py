@@ -14,7 +14,7 @@ from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.outputs import Predictions
 from flwr_nmi.metrics.pairs import PairGrader
 from flwr_nmi.metrics.profile import Profiler
-from flwr_nmi.records.reports import THRESHOLDS, UnscorableError
+from flwr_nmi.records.reports import UnscorableError
 from flwr_nmi.rounds.summary import summarize
 
 
@@ -35,42 +35,10 @@ class Run:
     trial: Trial
     healthy: list[Measured]
 
-    @property
-    def classes(self) -> int:
-        return int(self.healthy[0].start.shape[1])
-
-    @property
-    def true_mixes(self) -> dict[str, Array]:
-        return {name: counts / counts.sum() for name, counts in self.trial.counts.items()}
-
-    @property
-    def true_skew(self) -> float:
-        mixes = np.array(list(self.true_mixes.values()))
-        return float(np.abs(mixes - mixes.mean(axis=0)).sum(axis=1).mean()) / 2
-
 
 def measure_run(trial: Trial) -> Run:
     healthy = [measure(trial, recorded) for recorded in trial.healthy]
     return Run(replace(trial, healthy=[]), healthy)
-
-
-def with_new_names(rounds: Sequence[Measured]) -> list[Measured]:
-    """The same rounds, as if each turn were a stranger's."""
-
-    def renamed(measured: Measured) -> Measured:
-        report, profiles = measured.report, measured.profiles
-        names = {name: f"{name}@{report.round}" for name in report.clients}
-        return replace(
-            measured,
-            report=replace(report, clients={names[n]: c for n, c in report.clients.items()}),
-            profiles=replace(
-                profiles,
-                clients={names[n]: p for n, p in profiles.clients.items()},
-                pairs={names[n]: p for n, p in profiles.pairs.items()},
-            ),
-        )
-
-    return [renamed(measured) for measured in rounds]
 
 
 def without_labels(rounds: Sequence[Measured]) -> list[Measured]:
@@ -100,6 +68,6 @@ def measure(trial: Trial, recorded: RecordedRound) -> Measured:
     status = Status(recorded.status)
     problem = None if status is Status.OK else UnscorableError(status, "as recorded")
     report = RoundReport(recorded.number, status, reference="aggregated", clients=scores)
-    report = summarize(report, problem, THRESHOLDS)
+    report = summarize(report, problem)
     found = Profiles(profiles, profiler.prior, pairs=pairs)
     return Measured(report, found, recorded.start, recorded.end)

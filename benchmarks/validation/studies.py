@@ -63,7 +63,6 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
     return {
         "skew": [Job(setup, 20) for setup in draw("skew", main, ALPHAS, 12)],
         "other data": [Job(setup, 5) for setup in draw("other data", others, ALPHAS, 6)],
-        "few classes": [Job(s, 5) for s in draw("few", list(FEW_CLASSES), ALPHAS, 6 * tuning)],
         "barely": [Job(s, 10) for s in draw("barely", [*main, table], ALPHAS, 5, list(BARELY))],
         "groups": [
             Job(replace(setup, clients=12, sampled=12, grouping=grouping), 10)

@@ -8,7 +8,7 @@ from benchmarks.validation.apps.app import AppResult
 from benchmarks.validation.apps.splits import ALIKE, SPLITS
 from benchmarks.validation.apps.trials import AppTrial, draw, run_trials
 from benchmarks.validation.runner import Study
-from flwr_nmi import Band, Difference
+from flwr_nmi import Difference
 
 _MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "dna", "vehicle", "vowel")
 _TWO_CLASSES = ("two-class", "rare coats"), ("rare stubble",)
@@ -54,15 +54,12 @@ def differences_table(
     def row(name: str) -> list[object]:
         histories = [results[trial].history for trial in rows[name]]
         lasts = [history[-1] for history in histories]
-        firm = [r.skew_band for r in lasts if r.skew_band and not r.skew_reason]
         return [
             name,
             len(lasts),
             share_of(Difference.INPUTS in report.differences for report in lasts),
             share_of(any(report.groups for report in history) for history in histories),
-            f"{sum(band.level >= Band.MODERATE.level for band in firm)} of {len(firm)}",
         ]
 
     columns = ["clients", "runs", "inputs", "groups in any round"]
-    columns.append("firm readings of moderate label skew or more")
     return table("What is said of the clients' data, in the last round", columns, map(row, rows))
