@@ -66,7 +66,7 @@ class DriftMonitor:
         Public samples, prepared as for training. Read once. Labels are optional, and add
         the accuracy.
     layer : str or list of str, optional
-        A module's name, "output", or a list whose first entry gives the band. By default, the
+        A module's name, "output", or a list whose first entry gives `nmi`. By default, the
         input of the layer that makes the predictions, or the output if that is the first.
     embed_fn : function (model, batch), optional
         Returns the embedding, in place of `layer`.
@@ -92,7 +92,7 @@ class DriftMonitor:
     average : {"geometric", "arithmetic", "min", "max"}
         The mean of the two entropies that normalises NMI.
     thresholds : four falling numbers in [0, 1]
-        The lowest NMI that reads as iid, low, moderate and high.
+        The bounds of the published table, which mark the NMI axes of the report.
     max_samples : int or None
         Beyond this, a seeded random sample of `data` is taken. `None` keeps all.
     batch_size : int, optional
@@ -114,7 +114,7 @@ class DriftMonitor:
     callbacks : function or list of functions, optional
         Each gets every `RoundReport`.
     calibration : Calibration, optional
-        Train simulated clients of known skew on the server, for `calibrated_band`.
+        Train simulated clients of known skew on the server, to sharpen the band.
     sensitivity : float from 0 to 10
         Divides every alert threshold: above 1 for more alerts, 0 for none.
     strict : bool
@@ -377,7 +377,7 @@ class DriftMonitor:
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
         problem, number = UnscorableError(status, reason), self._number(server_round)
         report = RoundReport(number, status, clients=clients)
-        report = summarize(report, problem, self.settings.thresholds)
+        report = summarize(report, problem)
         self._state, report = miss(self._scorer, self._state, report)
         return self._recorder.add(report, self.state_dict)
 

@@ -1,8 +1,9 @@
-"""Every number that decides what the monitor says. docs/method.md explains the rules.
+"""The numbers that decide which problems and groups the monitor tells of.
 
-They were chosen on the validation study's tuning runs. A turn is a round in which a client takes
-part. Skill is 0 for a guess and 1 for a perfect model. A pair of numbers has the threshold that
-holds for two turns in a row, and then the one that holds at once.
+docs/method.md explains the rules. They were chosen on the validation study's tuning runs.
+A turn is a round in which a client takes part. Skill is 0 for a guess and 1 for a perfect model.
+A pair of numbers has the threshold that holds for two turns in a row, and then the one that holds
+at once.
 """
 
 # Opening and closing a problem
@@ -163,24 +164,9 @@ EVALUATIONS_KEPT = 5  # how far back that earlier figure lies
 SERVED = 0.5  # the median client's figure, below which a model is poor and swings between clients
 COLLAPSED = 0.4  # of both its own best and the median: the model fails a client
 
-# Label skew
-FIRST_ESTIMATE = 3  # scored rounds before a client's bias can be told from one round's noise
-SETTLED_ROUND = 5  # from here on, a skew is kept for later rounds that show nothing
-EFFORT_DECAY = 0.7  # the weight of the earlier rounds in how hard the clients train
-USUAL_SAMPLES = 300  # a client's size, where none says
-TINY_CLIENT = 30  # samples: a smaller client differs from the others by chance alone
-LEAST_OF_CHANCE = 0.3  # of the skew that chance gives: less shows only too little training
-USUAL_ERROR = 0.05  # of an estimate, by which it must also fall short of chance
-CALIBRATION_SHARE = 1 / 3  # the weight of the calibrated skew in the estimate
-LEAST_SHIFT = 0.04  # the mean output shift at which the clients train enough to show their labels
-LEAST_UNEXPLAINED = 0.012  # the mean unexplained shift that this takes too
-TURN_DECAY = 0.7  # the weight of a client's turn against its next: a change shows after two
-ROUND_DECAY = 0.9  # what a client's weight shrinks to in each round that it is not seen
-LEAST_LASTING = 0.02  # of the variance between clients, that is never put down to noise
-ENOUGH_REPEATS = 1.5  # returning turns, from which the noise counts as measured
-MOST_CHANCE = -1.5  # the log of the highest skew by chance that the table was fitted on
-
 # Groups and other differences
+FIRST_ESTIMATE = 3  # scored rounds before a client's pull can be told from one round's noise
+TINY_CLIENT = 30  # samples: a smaller client differs from the others by chance alone
 FEWEST_TO_GROUP = 4  # clients
 MOST_GROUPS = 8  # that are looked for
 GROUP_DECAY = 0.85  # the weight of a client's turn against its next
@@ -197,9 +183,9 @@ MOST_ALIKE = 0.5  # the cosine between two distinct groups
 UNEQUAL_SIZES = 4.0  # the largest client's samples over the smallest's
 UNEQUAL_VARIANCES = 2.1  # the same for the variances in the first BatchNorm layer
 
-# Calibrated bands
+# Calibration
 CALIBRATION_ROUNDS = 10  # that are averaged
 OUTPUT_SHARE = 0.75  # the outputs' weight in a model's drift: skew shows best in them
 STANDARD_ERRORS = 3.0  # by which the IID and the extreme simulated clients must differ
 LEAST_GAP = 1.25  # the factor by which their drift must also differ
-LEEWAY = 0.4  # of a level: how far the unrounded level may lie from the band that is named
+LEEWAY = 0.4  # of a level: how far the unrounded level may lie from the nearest simulated one

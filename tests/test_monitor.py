@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -51,14 +52,19 @@ def test_scores_equal_the_metrics_applied_by_hand(model, played, reference, meth
     assert monitor.history == [report]
 
 
+def measured(report):
+    """Without the band and the skew, which set a client against the others."""
+    return {name: replace(score, band=None, skew=None) for name, score in report.clients.items()}
+
+
 def test_a_score_depends_on_neither_order_name_company_nor_earlier_rounds(model, played):
     start, end, clients = played
     monitor = DriftMonitor(model, PUBLIC)
     together = observe(monitor, *played)
     backwards = observe(monitor, start, end, dict(reversed(clients.items())), number=2)
-    assert (backwards.clients, backwards.nmi) == (together.clients, together.nmi)
+    assert (measured(backwards), backwards.nmi) == (measured(together), together.nmi)
     alone = observe(DriftMonitor(model, PUBLIC), start, end, {"renamed": clients["c1"]})
-    assert alone.clients["renamed"] == together.clients["c1"]
+    assert measured(alone)["renamed"] == measured(together)["c1"]
 
 
 def test_what_needs_the_starting_model_is_none_without_it(model, played):

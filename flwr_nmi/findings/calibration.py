@@ -27,12 +27,11 @@ class CalibrationRound:
 
 
 @dataclass(frozen=True)
-class CalibratedBand:
-    """A band, or the reason why there is none. `level` is the same, unrounded: 0 to 4."""
+class CalibratedLevel:
+    """A level from 0 for iid to 4 for extreme, or the reason why there is none."""
 
-    band: Band | None
-    reason: str | None = None
     level: float | None = None
+    reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -41,18 +40,18 @@ class CalibrationMemory:
 
     rounds: int = 0
     evidence: tuple[CalibrationRound, ...] = ()
-    latest: CalibratedBand = field(default_factory=lambda: CalibratedBand(None, _NOT_YET))
+    latest: CalibratedLevel = field(default_factory=lambda: CalibratedLevel(reason=_NOT_YET))
     generator: str | None = None
 
 
 def calibrate(
     memory: CalibrationMemory, now: Measurements, report: RoundReport
 ) -> tuple[CalibrationMemory, RoundReport]:
-    """Between calibration rounds, the latest band stands."""
+    """Keep the level for the band to be sharpened by. Between calibration rounds, it stands."""
     if (simulator := now.scorer.simulator) is None:
         return memory, report
     if report.status is not Status.OK or now.reference is None or now.aggregate.weights is None:
-        return memory, replace(report, calibration_reason="the round was not scored")
+        return memory, report
     memory, options, seconds = replace(memory, rounds=memory.rounds + 1), simulator.options, None
     if memory.rounds <= options.first_rounds or memory.rounds % options.every == 0:
         started = time.perf_counter()
@@ -60,14 +59,9 @@ def calibrate(
             memory = _simulate_clients(memory, now, report, simulator)
         except Exception as error:
             reason = now.scorer.guard.handle("train simulated clients", error)
-            memory = replace(memory, latest=CalibratedBand(None, reason))
+            memory = replace(memory, latest=CalibratedLevel(reason=reason))
         seconds = time.perf_counter() - started
-    return memory, replace(
-        report,
-        calibrated_band=memory.latest.band,
-        calibration_reason=memory.latest.reason,
-        calibration_seconds=seconds,
-    )
+    return memory, replace(report, calibration_seconds=seconds)
 
 
 def _simulate_clients(
@@ -78,8 +72,8 @@ def _simulate_clients(
     known_sizes = [client.num_examples for client in clients if client.num_examples]
     start, end, reference = now.start.weights, now.aggregate.weights, now.reference
     if not (start and end and reference and known_sizes):
-        reason = "calibration needs previous_weights and num_examples"
-        return replace(memory, latest=CalibratedBand(None, reason))
+        reason = "it needs previous_weights and num_examples"
+        return replace(memory, latest=CalibratedLevel(reason=reason))
     rng, count = np.random.default_rng(), simulator.options.references
     rng.bit_generator.state = json.loads(memory.generator or "null") or simulator.first_state
 
@@ -96,7 +90,7 @@ def _simulate_clients(
     return CalibrationMemory(memory.rounds, evidence, judge(evidence), generator)
 
 
-def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
+def judge(evidence: Sequence[CalibrationRound]) -> CalibratedLevel:
     """Each level's offset from the federation is averaged over rounds; the smallest wins."""
     offsets: dict[Band, list[float]] = {level: [] for level in Band}
     gap_variances = []
@@ -111,19 +105,19 @@ def judge(evidence: Sequence[CalibrationRound]) -> CalibratedBand:
             noise = fmean(variance(map(math.log, drifts)) for drifts in levels.values())
             gap_variances.append(noise / len(levels[Band.IID]) + noise / len(levels[Band.EXTREME]))
     if not gap_variances:
-        return CalibratedBand(None, "too few simulated clients could be scored")
+        return CalibratedLevel(reason="too few simulated clients could be scored")
 
     offset = {level: fmean(values) for level, values in offsets.items()}
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
     if gap < max(th.STANDARD_ERRORS * error, math.log(th.LEAST_GAP)):
-        return CalibratedBand(None, _NO_GAP)
+        return CalibratedLevel(reason=_NO_GAP)
     nearest = min(Band, key=lambda level: abs(offset[level]))
     if abs(offset[nearest]) > gap:
-        return CalibratedBand(None, _UNLIKE)
+        return CalibratedLevel(reason=_UNLIKE)
     rising = sorted(offset.values())  # noise may have put two neighbours out of order
     between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
-    return CalibratedBand(nearest, level=nearest.level + min(max(between, -th.LEEWAY), th.LEEWAY))
+    return CalibratedLevel(nearest.level + min(max(between, -th.LEEWAY), th.LEEWAY))
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:

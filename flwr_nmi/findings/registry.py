@@ -11,8 +11,8 @@ from flwr_nmi.findings.evaluations import EVALUATIONS
 from flwr_nmi.findings.failures import ATTENDANCE, FAILURES
 from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import DIFFERENCES, GROUPS, PEERS
+from flwr_nmi.findings.heterogeneity.finding import HETEROGENEITY
 from flwr_nmi.findings.quality import QUALITY
-from flwr_nmi.findings.skew.finding import SKEW
 
 FINDINGS: tuple[Finding[Any], ...] = (
     ATTENDANCE,
@@ -25,7 +25,7 @@ FINDINGS: tuple[Finding[Any], ...] = (
     CALIBRATION,
     GROUPS,
     DIFFERENCES,
-    SKEW,
+    HETEROGENEITY,
     PEERS,
     COST,
 )

@@ -1,6 +1,6 @@
 """The client mod that scores the local model, and how the server reads what it sends."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from flwr_nmi.flower.client_name import PREFIX, CallNext, add_scalars, is_traini
 from flwr_nmi.flower.replies import from_content
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.records.reports import ClientScore, Status, band
+from flwr_nmi.records.reports import ClientScore, Status
 from flwr_nmi.records.serialization import from_data, stated_fields
 from flwr_nmi.rounds.state import Header, scoring_fingerprint
 from flwr_nmi.runtime.text import printable
@@ -76,9 +76,7 @@ def add_score(content: RecordDict, score: ClientScore, header: Header | None = N
     add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)
 
 
-def read_score(
-    scalars: Mapping[str, Any], thresholds: Sequence[float], header: Header | None = None
-) -> ClientScore | None:
+def read_score(scalars: Mapping[str, Any], header: Header | None = None) -> ClientScore | None:
     """The score that a client sent, if any. It is checked like any other remote input."""
     if f"{PREFIX}status" not in scalars:
         return None
@@ -93,8 +91,8 @@ def read_score(
             raise ValueError('"nmi" is missing')
     except ValueError as error:
         return ClientScore(Status.INCOMPATIBLE, f"the score that it sent is not valid ({error})")
-    if score.status is Status.OK and score.nmi is not None:
-        return replace(score, reason=None, band=band(score.nmi, thresholds))
+    if score.status is Status.OK:
+        return replace(score, reason=None)
     reason = printable(score.reason or "the client gave no reason")
     return replace(score, reason=reason, nmi=None, ami=None, cka=None, layers=None)
 

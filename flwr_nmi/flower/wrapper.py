@@ -284,9 +284,9 @@ class Wrapper(Generic[Inner]):
         self, replies: Mapping[str, Reply]
     ) -> tuple[dict[str, Payload], dict[str, Any]]:
         """The weights to score, and the monitor's other arguments."""
-        thresholds, header = self.monitor.settings.thresholds, self.monitor.describe()
+        header = self.monitor.describe()
         outcomes = {
-            name: read_score(reply.scalars, thresholds, header) or reply.outcome
+            name: read_score(reply.scalars, header) or reply.outcome
             for name, reply in replies.items()
         }
         return {name: o for name, o in outcomes.items() if isinstance(o, Payload)}, {

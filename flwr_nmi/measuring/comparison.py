@@ -20,8 +20,9 @@ from flwr_nmi.metrics.outputs import Outputs, Predictions, class_numbers
 from flwr_nmi.metrics.pairs import OwnPairs, PairGrader
 from flwr_nmi.metrics.profile import Profile, Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
+from flwr_nmi.metrics.sketch import ChangeReader, OutputChange
 from flwr_nmi.metrics.weight_samples import WeightSample
-from flwr_nmi.records.reports import ClientScore, Status, UnscorableError, band
+from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
 
 _PART_TOLERANCE = 0.2
 _FEW_VALUES = 1 << 18  # in an embedding's layers and outputs
@@ -68,6 +69,13 @@ class Comparison:
         return values
 
 
+def score_outputs(outputs: Outputs, start: Outputs) -> ClientScore:
+    """Return the signals that two models' outputs give by themselves."""
+    prediction_nmi = nmi_of_answers(outputs.answers(start), start.answers(start), "geometric")
+    comparison = Comparison(None, None, OutputPair(outputs, start), None, None, prediction_nmi)
+    return ClientScore(Status.OK, **comparison.signals())  # type: ignore[arg-type]
+
+
 @dataclass(frozen=True)
 class ClientMeasurement:
     """What is reported of a client, and what only the findings get to see."""
@@ -79,6 +87,7 @@ class ClientMeasurement:
     local_layer: str | None = None  # one that it seems to train and not to send
     sample: WeightSample | None = None
     pairs: OwnPairs | None = None  # where there are public labels
+    change: OutputChange | None = None  # where there are outputs, and no profile
 
     def within(self, limit: int) -> "ClientMeasurement":
         """Without outputs of over `limit` bytes, and with every n-th row of such a partition."""
@@ -129,15 +138,21 @@ class Reference:
         self._part_harm: PartHarm | None = None
         outputs, truth = self._start_outputs, backend.truth
         if isinstance(outputs, Predictions) and backend.why_no_profile is None:
-            self.profiler, answers = Profiler(outputs), outputs.shares.argmax(axis=0)
+            answers, labels = outputs.shares.argmax(axis=0), None
             labelled = np.arange(len(answers)), answers  # its own answers stand in for labels
             if truth:
                 labelled = np.flatnonzero(truth.is_labelled), class_numbers(truth.labels)
                 self._pair_grader = PairGrader(outputs, *labelled)
+                labels = np.full(len(answers), -1)
+                labels[truth.is_labelled] = labelled[1]
+            self.profiler = Profiler(outputs, labels)
             self._class_harm = ClassHarm(outputs, *labelled)
         elif truth and start and (outputs := backend.labelled(start.embedding.output)):
             parts = self._clusterings[0].labels[backend.sample_of_each_unit][truth.is_labelled]
             self._part_harm = PartHarm(outputs, truth.labels, parts)
+        self._change_reader = None
+        if self._start_outputs and not self.profiler:
+            self._change_reader = ChangeReader(self._start_outputs)
 
     @property
     def clustering(self) -> SavedClustering:
@@ -173,11 +188,13 @@ class Reference:
             )
         score = ClientScore(status, reason, **signals)  # type: ignore[arg-type]
         if score.nmi is not None:
-            layers = self._all_layers(client, score.nmi)
-            score = replace(score, band=band(score.nmi, self._settings.thresholds), layers=layers)
+            score = replace(score, layers=self._all_layers(client, score.nmi))
         partition = embeddings.partition if embeddings else None
         output, sample = client.embedding.output, self._backend.sample(client.weights)
-        return ClientMeasurement(score, profile, output, partition, local_layer, sample, pairs)
+        change = self._change_reader(own_outputs) if self._change_reader and own_outputs else None
+        return ClientMeasurement(
+            score, profile, output, partition, local_layer, sample, pairs, change
+        )
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
         """The NMI of the reference and the round's other global model."""

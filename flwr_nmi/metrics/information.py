@@ -18,6 +18,7 @@ _MEANS: dict[str, Callable[[float, float], float]] = {
     "min": min,
     "max": max,
 }
+_MOST_PEER_LABELS = 256  # the tokens of a vocabulary share so many, to keep the table small
 _TAIL = 30  # overlaps less likely than exp(-30) are lost in the rounding of the rest
 
 
@@ -116,6 +117,23 @@ def nmi_of_answers(u: Labels, v: Labels, average: Average) -> float:
     return 0.0 if overlap.has_one_cluster else overlap.nmi(average)
 
 
+def nmi_between_peers(answers: Labels) -> tuple[float, float]:
+    """Return the NMI between two different clients' answers, and the share that they agree on.
+
+    `answers` has a row a client. Every pair of clients is counted, in one table.
+    """
+    samples = answers.shape[1]
+    labels = answers.astype(np.intp) % _MOST_PEER_LABELS
+    cells = (labels * samples + np.arange(samples)).ravel()
+    votes = np.bincount(cells, minlength=(labels.max() + 1) * samples).astype(np.float64)
+    votes = votes.reshape(-1, samples)
+    pairs = votes @ votes.T - np.diag(votes.sum(axis=1))
+    totals = pairs.sum(axis=1)
+    own_entropy = _entropy(totals[totals > 0])
+    information = max(2 * own_entropy - _entropy(pairs[pairs > 0]), 0.0)
+    return information / own_entropy if own_entropy else 0.0, float(pairs.trace() / pairs.sum())
+
+
 class Overlap:
     """How two checked labelings overlap: counted once, for every measure."""
 
@@ -154,7 +172,7 @@ def _sizes(labels: Labels) -> Labels:
     return np.sort(counts[counts > 0])
 
 
-def _entropy(sizes: Labels) -> float:
+def _entropy(sizes: Labels | Floats) -> float:
     shares = sizes / sizes.sum()
     return abs(float((shares * np.log(shares)).sum()))
 

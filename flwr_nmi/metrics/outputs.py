@@ -18,6 +18,7 @@ _BINS = 5
 _FITTING_STEPS = 12
 _LEAST_SHARE = 1e-4  # below this, a class that is never predicted gets no further offset
 _MOST_CLASS_FIGURES = 2_000
+_MOST_DEVIATIONS = 100.0
 _TINY = 1e-30
 
 
@@ -66,6 +67,10 @@ class Outputs(ABC):
 
         Values that are no classes are put into bins, which `reference` gives.
         """
+
+    @abstractmethod
+    def without_units(self, start: Self) -> Floats:
+        """Return the values as probabilities, or else in standard deviations of `start`."""
 
     @abstractmethod
     def grade(self, labels: Floats) -> Grade:
@@ -123,6 +128,9 @@ class Predictions(Outputs):
         """Return the likeliest class of each sample."""
         return np.asarray(self.values.argmax(axis=0))
 
+    def without_units(self, start: Self) -> Floats:
+        return self.shares
+
     def grade(self, labels: Floats) -> Grade:
         truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
@@ -158,6 +166,9 @@ class LabelChances(Outputs):
     def answers(self, reference: Self) -> Labels:
         """Return 1 for each label of each sample that is more likely present than not."""
         return (self.values > 0).ravel().astype(np.intp)
+
+    def without_units(self, start: Self) -> Floats:
+        return self.chances
 
     def grade(self, labels: Floats) -> Grade:
         """The accuracy counts each label of each sample. The skill is their correlation."""
@@ -195,6 +206,12 @@ class Estimates(Outputs):
     def answers(self, reference: Self) -> Labels:
         """Return the fifth of the reference's values in which each value lies, output by output."""
         return np.asarray((self.values > reference._bin_edges).sum(axis=0).ravel())
+
+    def without_units(self, start: Self) -> Floats:
+        """They are bounded, so that an output which was constant cannot dominate the rest."""
+        centred = self.values - start.values.mean(axis=1, keepdims=True)
+        spread = start.values.std(axis=1, keepdims=True) + _TINY
+        return np.asarray(np.clip(centred / spread, -_MOST_DEVIATIONS, _MOST_DEVIATIONS))
 
     @cached_property
     def _bin_edges(self) -> Floats:

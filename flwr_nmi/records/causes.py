@@ -69,7 +69,8 @@ _ADVICE = {
     ),
     Cause.NOT_LEARNING: (
         "Train on one client's data alone. If that fails too, check the labels, the inputs, the "
-        "loss and the learning rate. If it learns, try fewer local steps, or FedProx."
+        "loss and the learning rate. If it learns, compare strategies and local epochs, as the "
+        "example sweep.py does."
     ),
     None: "Have the client check its labels, then its inputs, then its learning rate.",
 }

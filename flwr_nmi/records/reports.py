@@ -27,7 +27,7 @@ RoundNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 
 
 class Band(StrEnum):
-    """How heterogeneous a client or a federation reads."""
+    """How heterogeneous the clients' data is, or how far one client's lies from the rest."""
 
     IID = "iid"
     LOW = "low"
@@ -42,7 +42,7 @@ class Band(StrEnum):
 
     @property
     def split_name(self) -> str:
-        """As a band of label skew: the split that it is named after."""
+        """The split of the labels that gives this band."""
         return "random" if SKEWS[self] is None else f"Dirichlet {SKEWS[self]:g}"
 
 
@@ -155,7 +155,7 @@ def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
 
 
 def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
-    """Read an NMI off the fixed table.
+    """Read an NMI off the published table. A report's `band` rests on more than this.
 
     Examples
     --------
@@ -273,6 +273,22 @@ class RunEnd:
         return other is not None and (self.state, self.reason) == (other.state, other.reason)
 
 
+@dataclass(frozen=True)
+class BandChange:
+    """The federation's band has gone from `before` to `after` in round `since`, and stayed so."""
+
+    before: Band
+    after: Band
+    since: RoundNumber
+
+    def __str__(self) -> str:
+        verb = "rose" if self.after.level > self.before.level else "fell"
+        return (
+            f"Heterogeneity {verb} from {self.before} to {self.after} in round {self.since}, "
+            "and has stayed there."
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class ClientScore:
     """One client in one round. The fields are described in docs/log-format.md."""
@@ -315,8 +331,10 @@ class RoundReport:
     reason: str | None = None
     nmi: Share | None = None
     band: Band | None = None
-    calibrated_band: Band | None = None
-    calibration_reason: str | None = None
+    band_reason: str | None = None
+    band_change: BandChange | None = None
+    band_is_of_features: bool = False
+    prediction_nmi: Share | None = None
     nmi_min: Share | None = None
     nmi_max: Share | None = None
     nmi_std: Share | None = None
@@ -335,6 +353,7 @@ class RoundReport:
     self_scored: tuple[str, ...] = ()
     restarted: bool = False
     skew: Share | None = None
+    skew_interval: tuple[Share, Share] | None = None
     skew_band: Band | None = None
     skew_reason: str | None = None
     groups: tuple[tuple[str, ...], ...] = ()
@@ -370,7 +389,6 @@ class RoundReport:
     problems: tuple[Problem, ...] = ()
     figures: Mapping[str, Number] = field(default_factory=dict)
     class_samples: tuple[Count, ...] = ()
-    prediction_nmi: Share | None = None
 
     @property
     def has_died(self) -> bool:
@@ -410,13 +428,12 @@ class RoundReport:
         """The few numbers that join Flower's own metrics."""
         return _measured(
             {
+                "nmi-band": self.band.level if self.band else None,
                 "nmi-predictions": self.prediction_nmi,
                 "nmi-mean": self.nmi,
                 "nmi-min": self.nmi_min,
                 "nmi-max": self.nmi_max,
                 "nmi-std": self.nmi_std,
-                "nmi-band": self.band.level if self.band else None,
-                "nmi-calibrated-band": self.calibrated_band.level if self.calibrated_band else None,
                 "nmi-skew": self.skew,
                 "nmi-skew-band": self.skew_band.level if self.skew_band else None,
                 "nmi-accuracy": self.accuracy,

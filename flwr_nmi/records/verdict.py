@@ -14,7 +14,7 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.runtime.text import plural, printable, show_name
 
 _MOST_NAMED = 3
 
@@ -62,25 +62,16 @@ def _earliest(problems: Iterable[Problem]) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class LowestRound:
-    round: int
-    nmi: float
-    band: Band
-
-
-@dataclass(frozen=True)
 class RunTotals:
-    """What a healthy verdict mentions of the rounds so far."""
+    """The rounds so far, their alerts, and whether any had an NMI."""
 
     rounds: int = 0
     alerts: int = 0
-    lowest: LowestRound | None = None
+    has_nmi: bool = False
 
     def after(self, report: RoundReport) -> "RunTotals":
-        lowest = self.lowest
-        if report.nmi is not None and report.band and (lowest is None or report.nmi < lowest.nmi):
-            lowest = LowestRound(report.round, report.nmi, report.band)
-        return RunTotals(self.rounds + 1, self.alerts + len(report.alerts), lowest)
+        has_nmi = self.has_nmi or report.nmi is not None
+        return RunTotals(self.rounds + 1, self.alerts + len(report.alerts), has_nmi)
 
 
 def with_verdict(report: RoundReport, totals: RunTotals, alerts_on: bool) -> RoundReport:
@@ -138,21 +129,18 @@ def _why_healthy(report: RoundReport, totals: RunTotals) -> str:
         return f"no client is at fault, but {show_name(name)} is served worst: {why}"
     if silent := sum(score.is_silent for score in report.clients.values()):
         return f"no client stands out, but {silent:,} did not reply"
-    if heterogeneity := _heterogeneity(report, totals.lowest):
+    if heterogeneity := _heterogeneity(report):
         return f"no client stands out, but {heterogeneity}"
     if totals.alerts:
         return f"nothing is open, after {plural(totals.alerts, 'earlier alert')}"
     return f"no alerts in {plural(totals.rounds, 'round')}"
 
 
-def _heterogeneity(report: RoundReport, lowest: LowestRound | None) -> str | None:
+def _heterogeneity(report: RoundReport) -> str | None:
     if report.groups:
         return f"the clients fall into {len(report.groups)} groups"
     if difference := report.data_difference:
         return f"the clients' {difference.words} seem to differ"
-    if skew := report.skew_band or report.calibrated_band:
-        is_notable = skew.level >= Band.MODERATE.level
-        return f"the labels are skewed like a {skew.split_name} split" if is_notable else None
-    if lowest and lowest.band.level >= Band.MODERATE.level:
-        return f"NMI was down to {show_nmi(lowest.nmi)} in round {lowest.round}"
+    if report.band and report.band.level >= Band.MODERATE.level:
+        return f"heterogeneity is {report.band}"
     return None

@@ -1,11 +1,16 @@
-"""Bring a state of version 1 or 2 up to date. Each finding then followed its own trouble."""
+"""Migrate a state of an older version to today's. Every such migration is here."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from flwr_nmi import thresholds as th
 from flwr_nmi.findings.behaviour.baselines import NAMES, Baselines
+from flwr_nmi.findings.client_table import ClientTable
+from flwr_nmi.findings.heterogeneity.evidence import Source
+from flwr_nmi.findings.heterogeneity.pooling import PooledEvidence, total_weight
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data
@@ -14,6 +19,8 @@ from flwr_nmi.tracker import CERTAIN
 
 Data = dict[str, Any]
 
+_BIASES = ("offsets", "shares", "logits")
+_TINY = 1e-12
 _BY_READING = ("level", "setting", "turns", "scatter", "latest")
 _READINGS_KEPT = {11: [0, 1, 2, 4, 6, 7, 9, 10], 19: [0, 1, 2, 4, 6, 7, 15, 17]}  # by their number
 _HARMFUL = 0.6  # the chance of harm from which those releases quarantined
@@ -25,7 +32,35 @@ _REPLY_CHECKS = {
 _START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # by the turns needed
 
 
-def from_version_2(state: Data) -> Data:
+def migrated(state: Data, version: int) -> Data:
+    """Version 1 differs from 2 only in its checksum."""
+    if version <= 2:
+        state = _from_version_2(state)
+    if version <= 3:
+        state = _from_version_3(state)
+    return state
+
+
+def _from_version_3(state: Data) -> Data:
+    """The skew's evidence becomes the band's. What the band needs besides is gathered anew."""
+    totals = state["totals"] | {"has_nmi": state["totals"]["lowest"] is not None}
+    skew = state["skew"]
+    table = from_data(ClientTable, skew["clients"])
+    columns = {}
+    for index, measure in enumerate(_BIASES if table.names else ()):
+        sums = table.columns["sums"][:, index]
+        squares = table.columns["squares"][:, index]
+        mean_square = np.mean(squares / total_weight(table.turns.astype(float))) + _TINY
+        columns[measure] = (sums / np.sqrt(mean_square)).astype(np.float16)
+        columns[f"squares of {measure}"] = (squares / mean_square).astype(np.float32)
+        columns[f"turns of {measure}"] = table.turns.astype(np.float32)
+    source = Source.CLASSES if table.names else None
+    evidence = PooledEvidence(source, skew["rounds"], replace(table, columns=columns))
+    return state | {"totals": totals, "heterogeneity": {"evidence": to_data(evidence)}}
+
+
+def _from_version_2(state: Data) -> Data:
+    """Each finding then followed its own trouble."""
     alerts, evaluations = state["alerts"], state.get("sites", {})
     baselines = to_data(_with_todays_readings(from_data(Baselines, alerts["baselines"])))
     return state | {

@@ -9,12 +9,13 @@ from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundR
 # of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.
 ALLOWED = (
     *("round", "status", "reason", "reference", "counts", "restarted"),
-    *("time", "end", "seconds", "calibration_seconds", "calibrated_band", "calibration_reason"),
-    *("nmi", "band", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
-    *("skew", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
+    *("time", "end", "seconds", "calibration_seconds"),
+    *("band", "band_reason", "band_change", "band_is_of_features", "prediction_nmi"),
+    *("nmi", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
+    *("skew", "skew_interval", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
     *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
     *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes", "class_samples"),
-    *("figures", "prediction_nmi"),
+    "figures",
     *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
     *("quarantine_is_on", "quarantine_reason"),
 )
@@ -86,13 +87,15 @@ def _unnamed(problem: Problem) -> Problem:
 def _without_small_means(report: RoundReport, scored: int) -> RoundReport:
     if scored < _FEWEST_FOR_A_SPREAD:
         report = replace(report, nmi_std=None, nmi_weighted=None)
-    if report.skew is not None and sum(report.counts.values()) < _FEWEST_FOR_A_SPREAD:
+    has_a_reading = report.band is not None or report.skew_interval is not None
+    if has_a_reading and sum(report.counts.values()) < _FEWEST_FOR_A_SPREAD:
         reason = "per_client=False withholds it where there are fewer than three clients"
-        report = replace(report, skew=None, skew_band=None, skew_reason=reason)
+        report = replace(report, skew=None, skew_interval=None, skew_band=None, skew_reason=reason)
+        report = replace(report, band=None, band_change=None, band_reason=reason)
     if scored < _FEWEST_FOR_A_MEAN:
         report = replace(report, prediction_nmi=None)
     if scored == 1 and report.nmi is not None:
         reason = "only one client was scored, and per_client=False withholds its score"
         status = Status.NOT_MEASURABLE
-        report = replace(report, status=status, reason=reason, nmi=None, band=None, layers=None)
+        report = replace(report, status=status, reason=reason, nmi=None, layers=None)
     return report

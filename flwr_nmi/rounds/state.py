@@ -13,19 +13,19 @@ from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.measurements import RecentWeights
 from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
 from flwr_nmi.records.verdict import RunTotals
-from flwr_nmi.rounds.migration import from_version_2
+from flwr_nmi.rounds.migration import migrated
 from flwr_nmi.rounds.names import Roster
 from flwr_nmi.rounds.scheduling import Numbering, Turns
 from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.tracker import Tracker
 
-_FORMAT, _VERSION = "flwr-nmi-state", 3
+_FORMAT, _VERSION = "flwr-nmi-state", 4
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how many alerts there are,
 # but not what a score means.
 _FREE_OPTIONS = {"batch_size", "device", "every", "max_clients", "max_samples", "sensitivity"}
-_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups"}
+_FREE_OPTIONS |= {"call", "task_is_assumed", "label_mix", "class_names", "speedups", "thresholds"}
 
 _OF_THE_HEADER = ("settings", "data", "architecture")
 _SCORING = ("layers", "task", "n_clusters", "clustering_method", "random_state", "average")
@@ -50,7 +50,7 @@ class MonitorState:
     @property
     def watches_outputs(self) -> bool | None:
         """`None` until there is an NMI. Then it is settled, so that no series mixes two layers."""
-        return self.last_global.watches_outputs or (None if self.totals.lowest is None else False)
+        return self.last_global.watches_outputs or (False if self.totals.has_nmi else None)
 
 
 # The saved type of each part. The memories' types come from the findings. Weights are not saved.
@@ -72,13 +72,13 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
     """Raises `ValueError` unless it is intact, and from a monitor like the one with `header`."""
     if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
         raise ValueError("this is not a monitor's state; pass what state_dict() returned")
-    if saved.get("version") not in (_UNCHECKED_VERSION, 2, _VERSION):
+    if saved.get("version") not in range(1, _VERSION + 1):
         raise ValueError(
             f"the state has version {saved.get('version')!r:.20}, but this flwr-nmi reads up to "
             f"version {_VERSION}; load it with the release that saved it"
         )
     try:
-        data = saved["state"] if saved["version"] == _VERSION else from_version_2(saved["state"])
+        data = migrated(saved["state"], saved["version"])
         state, cause = _state_from_data(data), find_mismatch(saved, header)
         checksum = _checksum(saved)
         has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved

@@ -95,7 +95,7 @@ def commit(
     problem = aggregate.problem or (start.problem if needs_start else None)
     # Scores against another model than usual would make the round's mean jump.
     apart = report.clients if assessment.start_stood_in else report.scored_apart
-    report = summarize(report, problem, scorer.settings.thresholds, apart)
+    report = summarize(report, problem, apart)
     # Without a starting model, a layer that no client changed would give a global NMI of 1.
     if start.snapshot or not report.clients or report.status is not Status.NOT_MEASURABLE:
         report = replace(report, global_nmi=global_nmi)

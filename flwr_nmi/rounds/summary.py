@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from flwr_nmi.records.reports import ClientScore, RoundReport, Status, UnscorableError, band
+from flwr_nmi.records.reports import ClientScore, RoundReport, Status, UnscorableError
 
 
 def summarize(
     report: RoundReport,
     problem: UnscorableError | None,
-    thresholds: Sequence[float],
     apart: Container[str] = (),
 ) -> RoundReport:
     """`problem` is what was wrong with the global model, if anything. Means leave out `apart`."""
@@ -41,7 +40,6 @@ def summarize(
     return replace(
         report,
         nmi=mean,
-        band=band(mean, thresholds),
         nmi_min=min(values),
         nmi_max=max(values),
         nmi_std=math.sqrt(fmean((value - mean) ** 2 for value in values)),

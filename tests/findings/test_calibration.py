@@ -6,6 +6,7 @@ from benchmarks.validation.federation import Setup
 from flwr_nmi import Band, Calibration, ClientScore, DriftMonitor, Status
 from flwr_nmi.backend.simulator import LabelledPool
 from flwr_nmi.findings.calibration import CalibrationRound, judge
+from flwr_nmi.findings.heterogeneity.scale import to_log_odds
 from tests.support import IMAGES, LABELS, PUBLIC, Federation, fit, net, observe, one_round, recipe
 
 LABELLED = TensorDataset(IMAGES, LABELS)
@@ -17,22 +18,25 @@ def train_fn(model, dataset):
 
 
 @pytest.mark.parametrize(("alpha", "levels"), [(None, {"iid", "low"}), (0.1, {"high", "extreme"})])
-def test_five_rounds_find_the_split_within_a_level_where_the_fixed_band_says_iid(alpha, levels):
+def test_five_rounds_find_the_split_within_a_level_and_narrow_the_interval(alpha, levels):
     federation = Federation(Setup("digits", "mlp", alpha, True, 10, 10, seed=0))
     names = {"train_fn": federation.train_fn, "labelled_data": federation.calibration_data}
     names |= {"model": federation.model, "public_data": federation.public}
-    monitor, state = recipe("Calibrated bands", **names)["monitor"], federation.initial
+    monitor, state = recipe("Calibration", **names)["monitor"], federation.initial
+    monitors = monitor, DriftMonitor(federation.model, federation.public)
     for number in range(1, 6):
         step = federation.play(number, state, {})
-        report = observe(
-            monitor, state, step.end, step.updates, number, num_examples=federation.sizes
+        sharp, plain = (
+            observe(each, state, step.end, step.updates, number, num_examples=federation.sizes)
+            for each in monitors
         )
         state = step.end
-    assert report.calibrated_band in levels
-    assert report.band is Band.IID
+    assert sharp.band in levels
+    widths = [np.diff([*map(to_log_odds, each.skew_interval)]) for each in (sharp, plain)]
+    assert widths[0] < widths[1]
 
 
-def test_the_schedule_bounds_the_cost_and_the_verdict_stands_in_between():
+def test_the_schedule_bounds_the_cost_and_the_level_stands_in_between():
     model, calls = net(), []
 
     def counted(model, dataset):
@@ -45,18 +49,19 @@ def test_the_schedule_bounds_the_cost_and_the_verdict_stands_in_between():
     reports = [observe(monitor, *played, n, num_examples=SIZES) for n in range(1, 7)]
     assert [r.round for r in reports if r.calibration_seconds] == [1, 2, 4]
     assert calls == [100] * 3 * 2 * 5
-    assert reports[5].calibrated_band is reports[3].calibrated_band is not None
+    assert monitor.state_dict()["state"]["calibration"]["latest"]["level"] is not None
+    assert "calibration" not in reports[5].band_reason
 
 
 def test_without_sizes_or_with_a_failing_train_fn_there_is_a_reason_and_still_a_score(caplog):
     model, functions = net(), [train_fn]
     calibration = Calibration(lambda *args: functions.pop()(*args), LABELLED)
     monitor, played = DriftMonitor(model, PUBLIC, calibration=calibration), one_round(model)
-    assert "num_examples" in observe(monitor, *played).calibration_reason
+    assert "num_examples" in observe(monitor, *played).band_reason
     for number in (2, 3):
         report = observe(monitor, *played, number, num_examples=SIZES)
-        assert (report.status, report.calibrated_band) == (Status.OK, None)
-        assert "IndexError" in report.calibration_reason
+        assert report.status is Status.OK
+        assert "IndexError" in report.band_reason
     assert caplog.text.count("IndexError") == 1
 
 
@@ -75,7 +80,7 @@ def test_verdicts(real, step, band, reason):
     verdict = judge(
         [CalibrationRound(around(real), {b: around(0.9 - step * b.level) for b in Band})]
     )
-    assert verdict.band is band
+    assert (verdict.level and round(verdict.level)) == (band and band.level)
     assert verdict.reason is reason is None or reason in verdict.reason
 
 

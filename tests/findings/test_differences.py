@@ -12,10 +12,11 @@ from flwr_nmi import Band, Difference
 DIGITS = Consortium("digits", 6, None, adam=False, evaluates=False, seed=0)
 
 
-def test_the_difference_is_named_and_the_skew_is_doubted():
+def test_the_difference_is_named_and_counts_in_the_band():
     last = run_app(DIGITS, SPLITS["another gain and offset, BatchNorm"], rounds=6).history[-1]
-    assert last.data_difference is (difference := Difference.INPUTS)
-    assert f"the clients' {difference.words} seem to differ too" in last.skew_reason
+    assert last.data_difference is Difference.INPUTS
+    assert last.band.level > last.skew_band.level
+    assert "less sure" in last.skew_reason
     assert not last.health_reason.startswith("no alerts")
 
 
@@ -38,7 +39,6 @@ def test_a_random_split_with_one_common_class_has_no_groups(seed):
     assert not any(report.groups for report in run_app(consortium, SPLITS["alike"], 8).history)
 
 
-def test_tiny_clients_of_a_random_split_get_no_skew():
+def test_tiny_clients_of_a_random_split_differ_by_chance_alone():
     history = run_app(replace(DIGITS, sites=12, adam=True, is_tiny=True), TINY["tiny"], 6).history
-    assert {report.skew_band for report in history} == {None}
-    assert "20 samples differ widely by chance" in history[-1].skew_reason
+    assert {report.band for report in history} <= {None, Band.IID, Band.LOW}

@@ -34,7 +34,7 @@ def test_a_log_without_the_verdict_is_shown_with_the_same_one(capsys):
 
     def headline(log, number):
         main(["show", str(log), "--round", str(number)])
-        return capsys.readouterr().out.splitlines()[0]
+        return capsys.readouterr().out.split("\n\n")[1].splitlines()[0]
 
     for number in (3, 4):
         assert headline("bare.jsonl", number) == headline(monitor.log_path, number)

@@ -48,7 +48,7 @@ def test_a_class_with_few_public_samples_proves_nothing():
 def test_views_lead_with_balanced_accuracy_where_classes_are_unbalanced(capsys):
     labels = (Y == 8).long()
     report = steady(trained(labels), (PUBLIC, labels), log_dir="logs")
-    assert "Public balanced accuracy" in round_lines(report)[0]
+    assert "Balanced accuracy" in round_lines(report)[0]
     main(["show", "logs"])
     assert "Model: public balanced accuracy" in capsys.readouterr().out
 

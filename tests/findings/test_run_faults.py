@@ -52,7 +52,7 @@ def test_the_root_cause_is_named_once_and_no_client_is_blamed(name, rounds):
     assert (alert.kind, alert.client, alert.cause) == ("run-fault", None, cause)
     assert 1 <= len(alert.evidence) <= 3
     assert (last.health, list(last.run_faults)) == ("needs-attention", [cause])
-    assert "cannot be trusted" in last.skew_reason
+    assert "the run is at fault" in last.skew_reason
 
 
 @pytest.mark.parametrize("name", ["one starts anew", "a count of NaN", "a negative count"])

@@ -27,7 +27,7 @@ def test_regression(capsys):
         metrics.root_mean_squared_error(y.ravel(), outputs.ravel()),
     )
     assert report.figures == pytest.approx({"r2": r2, "rmse": rmse}, rel=1e-4)
-    assert f"Public R² {r2:.3g}, RMSE {rmse:.3g}." in round_lines(report)[0]
+    assert f"R² {r2:.3g}, RMSE {rmse:.3g}." in round_lines(report)[0]
     assert to_dataframe("logs")["round_r2"][0] == report.scalars()["nmi-r2"] == report.figures["r2"]
     main(["show", "logs"])
     tables = capsys.readouterr().out.split("\n\n", 1)[1]

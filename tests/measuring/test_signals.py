@@ -8,7 +8,6 @@ from flwr_nmi import ClientScore, DriftMonitor, FunctionModel, read_log, to_data
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.scoring_mod import add_score, read_score
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import THRESHOLDS
 from tests.support import PUBLIC, ROOT, net, observe, one_round
 
 
@@ -22,7 +21,7 @@ def test_a_signal_reaches_the_record_the_log_the_table_the_mod_and_the_docs(sign
     assert signal.bounds[0] <= value <= signal.bounds[1]
     assert getattr(read_log("logs")[0].clients["c0"], signal.name) == value
     assert to_dataframe("logs")[signal.name][0] == value
-    assert getattr(read_score(scalars_of(content), THRESHOLDS), signal.name) == value
+    assert getattr(read_score(scalars_of(content)), signal.name) == value
     assert f"`{signal.name}`" in (ROOT / "docs" / "log-format.md").read_text()
 
 

@@ -35,7 +35,7 @@ def test_the_outputs_are_watched_where_the_default_layer_stands_still():
     by_hand = observe(DriftMonitor(net(), PUBLIC, layer="output"), *head_only)
     assert report.nmi == by_hand.nmi < 1
     assert (report.watches_outputs, by_hand.watches_outputs) == (True, False)
-    assert "NMI is of the model's outputs" in "".join(round_lines(report))
+    assert "the model's outputs stand in for its features" in "".join(round_lines(report))
 
 
 def test_a_broken_first_client_does_not_decide():

@@ -66,5 +66,5 @@ def test_no_sentence_quotes_a_clients_figure(per_client):
     for number in range(1, 10):
         observe(monitor, *played, number, num_examples={"c0": 1, "c1": 13, "c2": 777})
         monitor.record_evaluations(number, {"c2": {"accuracy": 0.137}})
-    figures = ("is 0.137", "777 times", "about 13 samples")
-    assert [words in untimed_log(monitor) for words in figures] == [per_client] * 3
+    figures = ("is 0.137", "777 times")
+    assert [words in untimed_log(monitor) for words in figures] == [per_client] * 2

@@ -76,7 +76,7 @@ def test_the_state_holds_no_weights_and_shares_nothing_with_the_monitor():
     text = json.dumps(monitor.state_dict())
     monitor.state_dict()["state"]["behaviour"]["baselines"].clear()
     assert json.dumps(monitor.state_dict()) == text
-    assert len(text) < 20_000
+    assert len(text) < model[0].weight.nbytes / 20
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_records_pickle_and_pass_through_asdict_to_json():
 
 @pytest.mark.parametrize(
     ("version", "problems"),
-    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"})],
+    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"}), (4, {"c1"})],
 )
 def test_a_state_of_every_format_opens_whole(version, problems):
     federation = Federation(digits(clients=4))
@@ -165,9 +165,13 @@ def test_a_state_of_every_format_opens_whole(version, problems):
     monitor = DriftMonitor(federation.model, public)
     monitor.load_state_dict(saved)
     then, now = saved["state"], monitor.state_dict()["state"]
+    assert is_within({part: then[part] for part in ("roster", "quarantined", "groups")}, now)
+    pooled = now["heterogeneity"]["evidence"]
+    kept = then["skew"] if version < 4 else then["heterogeneity"]["evidence"]
     assert is_within(
-        {part: then[part] for part in ("roster", "quarantined", "skew", "groups")}, now
+        {"rounds": kept["rounds"], "clients": kept["clients"] | {"columns": {}}}, pooled
     )
+    assert "offsets" in pooled["clients"]["columns"]
     assert now["quarantined"]
     before = monitor.record_missed(9, Status.NOT_MEASURABLE, "nothing came")
     assert {problem.client for problem in before.problems} == problems

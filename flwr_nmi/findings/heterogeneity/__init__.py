@@ -1,1 +1,1 @@
-"""How far the clients' label mixes lie apart, read from their models' outputs."""
+"""How far the clients' data differs: the band, and the label skew that it rests on."""

@@ -1,0 +1,42 @@
+"""Tell when the band has changed, and has stayed changed."""
+
+from dataclasses import dataclass, replace
+
+from flwr_nmi.findings.heterogeneity.reading import Reading
+from flwr_nmi.records.reports import BandChange
+
+_ROUNDS_TO_SETTLE = 4  # in one band, from which a move away from it is a change
+_ROUNDS_TO_TELL = 3  # in the new band, before the change is told
+
+
+@dataclass(frozen=True)
+class Course:
+    """The band's latest stretch began with `first`. `settled` is what a change would be from."""
+
+    first: Reading | None = None
+    rounds: int = 0
+    settled: Reading | None = None
+
+
+def follow_band(course: Course, reading: Reading) -> tuple[Course, BandChange | None]:
+    """A change is told once. Another is told only after the band has settled anew."""
+    if course.first is None or course.first.band is not reading.band:
+        return Course(reading, 1, course.settled), None
+    course = replace(course, rounds=course.rounds + 1)
+    first = course.first or reading
+    settled = course.settled
+    if settled is None:
+        return replace(
+            course, settled=reading if course.rounds >= _ROUNDS_TO_SETTLE else None
+        ), None
+    if course.rounds >= _ROUNDS_TO_TELL and _is_a_change(settled, reading):
+        return replace(course, settled=None), BandChange(settled.band, reading.band, first.round)
+    return course, None
+
+
+def _is_a_change(before: Reading, after: Reading) -> bool:
+    """An estimate that only strays over the bound between two bands is no change in the data."""
+    then, now = before.estimate, after.estimate
+    have_parted = now.low > then.high or now.high < then.low
+    others_changed = before.others_differ is not after.others_differ
+    return before.band is not after.band and (have_parted or others_changed)
