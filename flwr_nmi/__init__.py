@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from flwr_nmi.runtime.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from flwr_nmi.backend.function_model import FunctionModel
     from flwr_nmi.backend.simulator import Calibration
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
         Alert,
         AlertKind,
         Band,
+        BandChange,
         ClientScore,
         Difference,
         Evidence,
@@ -49,8 +52,8 @@ _NAMES = {
     "metrics.representations": "NMIRepresentations",
     "monitor": "DriftMonitor",
     "records.causes": "Cause",
-    "records.reports": "Alert AlertKind Band ClientScore Difference Evidence Health Problem "
-    "RoundReport RunState Status band",
+    "records.reports": "Alert AlertKind Band BandChange ClientScore Difference Evidence Health "
+    "Problem RoundReport RunState Status band",
     "rounds.quarantine": "Quarantine",
     "views.export": "to_dataframe",
     "views.notebook": "read_log",

@@ -19,7 +19,7 @@ from torch.utils.data import TensorDataset
 from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
-from flwr_nmi.log.upgrade import upgraded
+from flwr_nmi.log.upgrade import with_listed_problems
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -156,7 +156,7 @@ def as_from_an_old_log(reports):
     """With the problems that their other fields list."""
     rounds = []
     for report in reports:
-        rounds.append(upgraded(report, rounds))
+        rounds.append(with_listed_problems(report, rounds))
     return rounds
 
 

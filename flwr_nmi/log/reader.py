@@ -15,18 +15,17 @@ from typing import Any, TextIO
 
 import msgspec
 
-from flwr_nmi.log.upgrade import upgraded
+from flwr_nmi.log.upgrade import from_version_2
 from flwr_nmi.records.reports import THRESHOLDS, RoundReport, check_thresholds
 from flwr_nmi.records.serialization import from_data
 from flwr_nmi.records.verdict import RunTotals, with_verdict
 
-FORMAT, VERSION = "flwr-nmi-log", 2
+FORMAT, VERSION = "flwr-nmi-log", 3
 UPDATE = "update"  # the key of a line that adds to the round before it
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
 
 _PEEKED_BYTES = 1_024
-_LISTS_PROBLEMS = re.compile(r'"problems"\s*:\s*\[')  # as no line of an earlier release does
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 
 
@@ -104,12 +103,6 @@ def load_and_warn(path: str | os.PathLike[str]) -> Log:
 
 def decode_round(value: Any) -> RoundReport:
     """Raises `ValueError` for anything but a round."""
-    if not isinstance(value, dict):
-        raise ValueError(f"expected dict, found {type(value).__name__}")
-    alerts = value.get("alerts")
-    for alert in alerts if isinstance(alerts, list) else ():
-        if isinstance(alert, dict):
-            alert.setdefault("client", None)  # earlier releases left it out
     return from_data(RoundReport, value)
 
 
@@ -149,8 +142,10 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
 class LogReader:
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
-        self._number, self._partial, self._last_is_old = 1, "", False
+        self._number, self._partial = 1, ""
         self.log = Log(path, self._read_header())
+        self._version = self.log.header["version"]  # of the lines that come next
+        self._last_old_line: dict[str, Any] = {}
 
     def read_more(self) -> list[RoundReport]:
         """The rounds that have been finished or added to since the last call, once a line."""
@@ -169,24 +164,49 @@ class LogReader:
     def _read_line(self, number: int, line: str) -> list[RoundReport]:
         rounds = self.log.rounds
         self._check_depth(number, line)
-        with suppress(msgspec.MsgspecError):
-            return self._add(msgspec.json.decode(line, type=RoundReport), line)
+        if self._version == VERSION:
+            with suppress(msgspec.MsgspecError):
+                rounds.append(msgspec.json.decode(line, type=RoundReport))
+                return rounds[-1:]
         # In two steps it is three times slower, but names the fault and reads any client's name.
         value = self._parse(number, line)
+        if not isinstance(value, dict):
+            raise self._damaged(number, f"expected dict, found {type(value).__name__}")
+        if value.get("format") == FORMAT:  # a later release has resumed the log
+            self._version = self._version_of(value, number)
+            return []
+        if UPDATE in value and not (rounds and rounds[-1].round == value[UPDATE]):
+            return []  # its round was lost, as when the log was emptied just before
         try:
-            if not (isinstance(value, dict) and UPDATE in value):
-                return self._add(decode_round(value), line)
-            if not (rounds and rounds[-1].round == value[UPDATE]):
-                return []  # its round was lost, as when the log was emptied just before
-            rounds[-1] = apply_update(rounds[-1], value)
+            self._add(value)
         except ValueError as error:
             raise self._damaged(number, str(error)) from None
-        return self._add(rounds.pop(), line) if self._last_is_old else rounds[-1:]
-
-    def _add(self, report: RoundReport, line: str) -> list[RoundReport]:
-        rounds, self._last_is_old = self.log.rounds, not _LISTS_PROBLEMS.search(line)
-        rounds.append(upgraded(report, rounds) if self._last_is_old else report)
         return rounds[-1:]
+
+    def _add(self, line: dict[str, Any]) -> None:
+        """Add a round or an update of the last one, migrated from the version that wrote it."""
+        rounds = self.log.rounds
+        if self._version < VERSION and UPDATE in line:
+            self._last_old_line |= line
+            rounds[-1] = from_version_2(self._last_old_line, rounds[:-1])
+        elif self._version < VERSION:
+            rounds.append(from_version_2(line, rounds))
+            self._last_old_line = line
+        elif UPDATE in line:
+            rounds[-1] = apply_update(rounds[-1], line)
+        else:
+            rounds.append(decode_round(line))
+
+    def _version_of(self, header: dict[str, Any], number: int) -> int:
+        version = header.get("version")
+        if type(version) is not int or version < 1:
+            raise self._damaged(number, "the header lacks its version")
+        if version > VERSION:
+            raise LogError(
+                f"{self._path} has format version {version}, but this flwr-nmi reads up to "
+                f"{VERSION}; upgrade flwr-nmi"
+            )
+        return version
 
     def _read_header(self) -> dict[str, Any]:
         first = next(self._lines(), None)
@@ -200,15 +220,9 @@ class LogReader:
         self._partial = ""
         if not isinstance(header, dict) or header.get("format") != FORMAT:
             raise LogError(f"{self._path} is not a flwr-nmi log: its first line is no log header")
-        version = header.get("version")
-        if type(version) is int and version > VERSION:
-            raise LogError(
-                f"{self._path} has format version {version}, but this flwr-nmi reads up to "
-                f"{VERSION}; upgrade flwr-nmi"
-            )
-        has_parts = all(isinstance(header.get(part), dict) for part in ("settings", "data"))
-        if version not in range(1, VERSION + 1) or not has_parts:
-            raise self._damaged(first[0], "the header lacks its version, settings or data")
+        self._version_of(header, first[0])
+        if not all(isinstance(header.get(part), dict) for part in ("settings", "data")):
+            raise self._damaged(first[0], "the header lacks its settings or data")
         try:
             check_thresholds(header["settings"].get("thresholds", THRESHOLDS))
         except (ValueError, OverflowError):

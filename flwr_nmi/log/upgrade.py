@@ -1,4 +1,4 @@
-"""Give a round from an earlier release the fields that it lacks, above all its problems."""
+"""Migrate a round of an older log format to today's. Every such migration is here."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, replace
@@ -6,6 +6,7 @@ from typing import Any
 
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Check, Problem, RoundReport, Status
+from flwr_nmi.records.serialization import from_data
 from flwr_nmi.records.verdict import by_urgency, status_message
 from flwr_nmi.runtime.text import sentence, show_name
 
@@ -13,11 +14,40 @@ from flwr_nmi.runtime.text import sentence, show_name
 # attention, and the share of the clients and the rounds from which silence did.
 _RECENT_ROUNDS, _MANY_SILENT, _LONG_SILENT = 5, 1 / 3, 3
 
+_OLD_BAND = (
+    "this is the old kind of band, which an earlier release read off the features' NMI alone; "
+    "it understates heterogeneity"
+)
+
+Line = dict[str, Any]
 Open = Mapping[tuple[str | None, str], Problem]  # the round before's, by client and check
 
 
-def upgraded(report: RoundReport, earlier: list[RoundReport]) -> RoundReport:
-    """`earlier` are the rounds before it, upgraded. What it did hold stays as it is."""
+def from_version_2(line: Line, earlier: list[RoundReport]) -> RoundReport:
+    """Read a round of format 2, or of format 1, which only has fewer fields.
+
+    `earlier` are the rounds before it. Raises `ValueError` for anything but a round.
+    """
+    alerts = line.get("alerts")
+    if isinstance(alerts, list):  # an alert of the run had no client
+        alerts = [{"client": None} | each if isinstance(each, dict) else each for each in alerts]
+        line = line | {"alerts": alerts}
+    report = _with_old_band(from_data(RoundReport, line), line)
+    return report if "problems" in line else with_listed_problems(report, earlier)
+
+
+def _with_old_band(report: RoundReport, line: Line) -> RoundReport:
+    """Keep the band that was recorded, say what kind it is, and keep what calibration said."""
+    reason = _OLD_BAND if report.band else "no NMI was measured"
+    if calibrated := line.get("calibrated_band"):
+        reason += f"; its calibration read {calibrated}"
+    if doubt := line.get("calibration_reason"):
+        reason += f"; its calibration had no verdict, as {doubt}"
+    return replace(report, band_reason=reason, band_is_of_features=True)
+
+
+def with_listed_problems(report: RoundReport, earlier: list[RoundReport]) -> RoundReport:
+    """Give a round without `problems` those that its other fields list."""
     clients = dict(report.clients)
     for name, score in clients.items():
         if score.status is Status.FAILED and (score.reason or "").startswith("no reply"):

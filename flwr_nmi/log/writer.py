@@ -3,7 +3,6 @@
 import codecs
 import json
 import os
-import re
 import secrets
 from collections import deque
 from collections.abc import Mapping
@@ -15,11 +14,20 @@ from weakref import WeakValueDictionary
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from flwr_nmi.log.reader import FORMAT, MAX_LINE, UPDATE, VERSION, decode_round
+from flwr_nmi.log.reader import (
+    FORMAT,
+    MAX_LINE,
+    UPDATE,
+    VERSION,
+    LogError,
+    decode_round,
+    read_header,
+)
 from flwr_nmi.records.reports import RoundReport, Status
 from flwr_nmi.records.serialization import to_line
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
+from flwr_nmi.runtime.version import __version__
 
 MAX_WAITING_BYTES = 16 << 20
 
@@ -64,8 +72,7 @@ class LogWriter:
                 self._size = file.truncate()
 
     def _header_line(self) -> bytes:
-        created = datetime.now(UTC).isoformat(timespec="seconds")
-        return to_line({"format": FORMAT, "version": VERSION, "created": created} | self._header)
+        return to_line(_stamp() | self._header)
 
     def append(self, report: RoundReport) -> None:
         self._append(_readable_line(report))
@@ -115,7 +122,7 @@ class LogWriter:
             if not (lost.exists() and lost.stat().st_size):
                 logger.warning("NMI: %s was removed or emptied; later rounds start it anew.", lost)
             self._attach()
-        except (InUseError, UnicodeError) as error:
+        except (InUseError, LogError, UnicodeError) as error:
             self._start_anew()
             logger.warning("NMI: the log goes on in %s and not in %s: %s.", self.path, lost, error)
 
@@ -133,16 +140,19 @@ class LogWriter:
                 file.write(self._header_line())
             else:
                 _mend_end(file)
-        _raise_version(self.path)
+                if read_header(self.path)["version"] < VERSION:
+                    file.write(to_line(_stamp()))
         self._size = self.path.stat().st_size
 
 
-def _raise_version(log: Path) -> None:
-    """An older log is about to get lines of this format, which an older reader must not misread."""
-    with log.open("r+b") as file:
-        if found := re.search(rb'-log", ?"version": ?(1)\b', file.readline(MAX_LINE)):
-            file.seek(found.start(1))
-            file.write(b"%d" % VERSION)
+def _stamp() -> dict[str, Any]:
+    """Return what tells a reader the format of the lines that follow, and who wrote them."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "flwr_nmi_version": __version__,
+        "created": datetime.now(UTC).isoformat(timespec="seconds"),
+    }
 
 
 def _mend_end(file: BinaryIO) -> None:

@@ -155,7 +155,7 @@ def test_a_log_of_format_1_says_what_it_lacks_and_resumes(capsys):
     monitor.record_end()
     assert read_log(log) == [*before, report]
     assert report.ongoing == {"c1": 6}
-    assert json.loads(log.read_text().splitlines()[0])["version"] == 2
+    assert log.read_text().startswith((SAMPLES / "state-1.jsonl").read_text())
 
 
 def test_format_2_opens_whole():

@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from flwr_nmi import Band, DriftMonitor, LogError, Status, read_log
+import flwr_nmi
+from flwr_nmi import DriftMonitor, LogError, Status, read_log
 from flwr_nmi.log.reader import MAX_LINE, open_log
 from flwr_nmi.records.serialization import to_data
-from tests.support import PUBLIC, SAMPLE_LOG, SAMPLES, is_within, net
+from tests.support import PUBLIC, SAMPLE_LOG, SAMPLES, is_within, net, observe, one_round
 
 TEXT = SAMPLE_LOG.read_text()
 LINES = TEXT.splitlines(keepends=True)
@@ -19,12 +20,35 @@ def saved(text, encoding="utf-8"):
     return "run.jsonl"
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-problems"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-problems", "format-3"])
 def test_every_format_opens_whole(name):
     path, stored = SAMPLES / f"{name}.jsonl", []
     for line in map(json.loads, path.read_text().splitlines()[1:]):
         stored.append(line if line.pop("update", None) is None else stored.pop() | line)
-    assert is_within(stored, [to_data(report) for report in read_log(path)])
+    reports = read_log(path)
+    for line, report in zip(stored, reports, strict=True):
+        assert line.pop("calibrated_band", "") in report.band_reason
+        assert line.pop("calibration_reason", "") in report.band_reason
+        assert report.band_is_of_features is (name != "format-3")
+    assert is_within(stored, [to_data(report) for report in reports])
+
+
+def test_an_old_log_is_resumed_as_it_is_and_each_line_is_read_by_its_own_version():
+    played, options = one_round(model := net()), {"log_dir": "logs", "resume": True}
+    path = DriftMonitor(model, PUBLIC, **options).log_path
+    header = json.loads(path.read_text())
+    assert (header["version"], header["flwr_nmi_version"]) == (3, flwr_nmi.__version__)
+    old = json.dumps(header | {"version": 2}) + '\n{"round":1,"status":"ok","band":"low"}\n'
+    path.write_text(old)
+    for _ in range(2):
+        observe(DriftMonitor(model, PUBLIC, strict=True, **options), *played)
+    assert path.read_text().startswith(old)
+    reports = read_log(path)
+    assert [report.band_is_of_features for report in reports] == [True, False, False]
+    assert (reports[0].band, "old kind" in reports[0].band_reason) == ("low", True)
+    path.write_text(path.read_text().replace('"version":3', '"version":99'))
+    with pytest.raises(LogError, match="upgrade flwr-nmi"):
+        read_log(path)
 
 
 def test_an_old_log_gets_its_problems():
@@ -32,7 +56,6 @@ def test_an_old_log_gets_its_problems():
     assert found == [("clinic-b", "client-changed", 5, True), ("clinic-c", "failed", 6, True)]
     assert ROUNDS[0].problems == ()
     assert ROUNDS[-1].clients["clinic-c"].status is Status.FAILED
-    assert isinstance(ROUNDS[0].calibrated_band, Band)
     assert ROUNDS[-1].ongoing == {"clinic-b": 5}
 
 
