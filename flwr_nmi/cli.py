@@ -16,10 +16,12 @@ from rich.console import Console, RenderableType
 from flwr_nmi.log.following import find_runs, follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
 from flwr_nmi.runtime.text import printable
+from flwr_nmi.runtime.version import __version__
 from flwr_nmi.views import experiments
 from flwr_nmi.views.check import check_run
 from flwr_nmi.views.export import log_rows, write_csv
 from flwr_nmi.views.terminal import draw, render, render_news
+from flwr_nmi.views.verdict import lines_about_the_data
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _REPORT = "nmi-report.html"
@@ -53,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("flwr-nmi", description="See drift in a Flower federation.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     log_help = "a log file, or a folder whose newest log is taken"
     by_help = 'group every log in the folders by this tag, or by "strategy"; it may be repeated'
@@ -144,8 +147,11 @@ def _follow(
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    verdict, facts = check_run(_load(arguments.log), arguments.max_age)
-    lines = [json.dumps(facts)] if arguments.json else [verdict.headline, *verdict.details]
+    log = _load(arguments.log)
+    verdict, facts = check_run(log, arguments.max_age)
+    lines = [verdict.headline, *verdict.details, *lines_about_the_data(log.rounds)]
+    if arguments.json:
+        lines = [json.dumps(facts)]
     with suppress(BrokenPipeError):  # a closed pipe must not change the exit code
         print(*lines, sep="\n")
     return _EXIT_CODES[verdict.tone]

@@ -11,11 +11,13 @@ from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.runtime.text import show_nmi
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines
-from flwr_nmi.views.phrases import groups_text, skew_text
+from flwr_nmi.views.phrases import band_text, groups_text
+from flwr_nmi.views.tables import figure
 
 _SPLITS = {"IID": 10, "5 classes": 5, "2 classes": 2, "1 class": 1}
 _ROUNDS, _FAULT_ROUNDS = 5, 14
 _BAD_CLIENT, _BAD_FROM, _SWAPPED = 3, 9, (3, 7)
+_ROW = "{:<13}{:<10}{:<12}{:<20}{:<17}{}"
 _FLIPPERS = (3, 4, 5, 6)
 
 
@@ -35,12 +37,14 @@ def run_tour(folder: Path) -> Path:
 
 def _compare_splits(folder: Path) -> None:
     print(f"\nFedAvg on digits, with {CLIENTS} clients and {PUBLIC_SAMPLES} public samples.")
-    print(f"\n1. How skewed is the data? After {_ROUNDS} rounds:\n")
-    print(f"{'each client':<13}{'accuracy':<10}{'NMI':<6}{'band':<10}label skew")
+    print(f"\n1. How heterogeneous is the data? After {_ROUNDS} rounds:\n")
+    columns = "band", "label skew", "NMI on predictions", "NMI on features", "accuracy"
+    print(_ROW.format("each client", *columns))
     for name, classes in _SPLITS.items():
         last = _last_round(Scenario(name.lower().replace(" ", "-"), _ROUNDS, classes), folder)
-        figures = f"{last.accuracy:<10.2f}{show_nmi(last.nmi):<6}{last.band:<10}"
-        print(f"{name:<13}{figures}{skew_text(last, with_reason=False)}", flush=True)
+        scores = show_nmi(last.prediction_nmi), show_nmi(last.nmi)
+        cells = last.band or "-", figure(last.skew), *scores, figure(last.accuracy)
+        print(_ROW.format(name, *cells), flush=True)
 
 
 def _spoil_one_client(folder: Path) -> Path:
@@ -64,6 +68,7 @@ def _find_groups(folder: Path) -> None:
         return images.reshape(-1, 8, 8).rot90(client % 3, (1, 2)).flatten(1), labels
 
     last = _last_round(Scenario("groups", _ROUNDS, spoil=turn), folder)
+    print(f"  Heterogeneity: {band_text(last)}.")
     print("  " + groups_text(last).replace("; ", "\n  "), flush=True)
 
 
@@ -92,4 +97,4 @@ def _last_round(scenario: Scenario, folder: Path) -> RoundReport:
 
 def _print_if_news(report: RoundReport) -> None:
     if report.alerts:
-        print(*round_lines(report), *alert_lines(report), sep="\n", flush=True)
+        print(round_lines(report)[0], *alert_lines(report), sep="\n", flush=True)

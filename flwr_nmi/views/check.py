@@ -12,6 +12,7 @@ from flwr_nmi.views.phrases import read_time
 from flwr_nmi.views.verdict import Verdict, give_verdict
 
 _OF_THE_LAST_ROUND = (
+    *("band", "band_reason", "prediction_nmi", "skew", "skew_interval"),
     *("round", "time", "accuracy", "balanced_accuracy", "auc", "accuracy_reason"),
     *("run_faults", "unchecked", "figures"),
 )

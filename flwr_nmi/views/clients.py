@@ -4,7 +4,6 @@ import difflib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Literal
 
 from flwr_nmi.log.reader import LogError
@@ -14,6 +13,7 @@ from flwr_nmi.records.reports import (
     WITHHELD,
     Alert,
     AlertKind,
+    Band,
     ClientScore,
     Problem,
     RoundReport,
@@ -21,9 +21,18 @@ from flwr_nmi.records.reports import (
 )
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 
-Kind = Literal["alert", "recovery", "quarantine", "return", "departure", "damage", "restart"]
+Kind = Literal[
+    "alert", "recovery", "quarantine", "return", "departure", "damage", "restart", "band change"
+]
 
-_IN_A_STORY = ("nmi", "update_norm", "output_shift", "reversal", "unexplained_shift")
+_IN_A_STORY = (
+    "prediction_nmi",
+    "nmi",
+    "update_norm",
+    "output_shift",
+    "reversal",
+    "unexplained_shift",
+)
 STORY_SIGNALS = [signal for signal in SIGNALS if signal.name in _IN_A_STORY]
 _MOST_QUOTED = 3
 
@@ -60,6 +69,8 @@ def _of_round(
     number = report.round
     if report.restarted:
         yield Event(number, "restart", None, "The server restarted, and the run was resumed.")
+    if report.band_change:
+        yield Event(number, "band change", None, str(report.band_change))
     has_run_alert = any(alert.kind is AlertKind.RUN_FAULT for alert in report.alerts)
     if report.damage and not (before and before.damage) and not has_run_alert:  # an old log
         yield Event(number, "damage", None, sentence(printable(report.damage)))
@@ -130,6 +141,15 @@ class ClientHistory:
         return [(number, score) for number, score in self.turns if not score.is_measured]
 
     @property
+    def band(self) -> tuple[int, Band] | None:
+        """The last round in which it had a band, and that band."""
+        return next(((n, s.band) for n, s in reversed(self.turns) if s.band), None)
+
+    @property
+    def band_text(self) -> str:
+        return f"{self.band[1]}{self.dated(self.band[0])}" if self.band else "-"
+
+    @property
     def skew(self) -> tuple[int, float] | None:
         """The round of its last estimate, and that estimate."""
         return next(((n, s.skew) for n, s in reversed(self.turns) if s.skew is not None), None)
@@ -139,13 +159,12 @@ class ClientHistory:
         return f"{self.skew[1]:.2f}{self.dated(self.skew[0])}" if self.skew else "-"
 
     @property
-    def mean(self) -> float | None:
-        values = [score.nmi for _, score in self.turns if score.nmi is not None]
-        return fmean(values) if values else None
+    def has_nmi(self) -> bool:
+        return any(score.nmi is not None for _, score in self.turns)
 
 
 def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
-    """Clients in trouble first, as the verdict names them, then from the lowest latest score up."""
+    """Clients in trouble first, as the verdict names them, then those that differ most."""
     histories: dict[str, ClientHistory] = {}
     for report in rounds:
         is_judged = _judges_clients(report)
@@ -189,15 +208,17 @@ def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:
     return sorted(report.clients.items(), key=lambda item: (_low_first(item[1]), item[0]))
 
 
-def _most_urgent_first(history: ClientHistory) -> tuple[bool, float, str]:
+def _most_urgent_first(history: ClientHistory) -> tuple[bool, tuple[float, float], str]:
     only_failed = history.last.status is Status.FAILED
     return only_failed, _low_first(history.last), history.name
 
 
-def _low_first(score: ClientScore) -> float:
-    if score.nmi is not None:
-        return score.nmi
-    return -math.inf if score.status.is_fault else math.inf
+def _low_first(score: ClientScore) -> tuple[float, float]:
+    """Order by the band, the worst first, and within a band from the lowest NMI up."""
+    if score.nmi is None:
+        return -math.inf if score.status.is_fault else math.inf, 0.0
+    nmi = score.nmi if score.prediction_nmi is None else score.prediction_nmi
+    return -score.band.level if score.band else 0, nmi
 
 
 def figures_text(rounds: Sequence[RoundReport]) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any
 from flwr_nmi.records.causes import advice
 from flwr_nmi.records.reports import AlertKind, RoundReport, Status
 from flwr_nmi.records.verdict import in_short
-from flwr_nmi.runtime.text import plural, printable, show_name, show_nmi
+from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import figures_text
 
@@ -35,14 +35,10 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
 
 def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[str]:
     """One line for a quiet round, and a handful at most. `before` is the last round."""
-    outcome = f"{report.status}: {printable(report.reason or '').removesuffix('.')}"
-    lines = [f"  {outcome}"] if report.nmi is not None and report.reason else []
-    if report.nmi is not None:
-        clients = plural(report.counts.get(Status.OK, 0), "client")
-        outcome = f"{show_nmi(report.nmi)} ({report.band}) over {clients}"
-    skew = f"Label skew {phrases.skew_text(report, with_reason=False)}." if report.skew_band else ""
-    parts = f"NMI round {report.round}: {outcome}.", phrases.quality_text(report), skew
-    lines.insert(0, " ".join(filter(None, parts)))
+    lines = [_headline(report)]
+    if report.reason and report.nmi is not None:
+        lines.append(f"  {_status_text(report)}")
+    lines += _news_of_the_band(report, before)
     if report.accuracy_reason and (text := figures_text([before, report] if before else [report])):
         lines.append(f"  clients: {text}")
     if report.watches_outputs and not (before and before.watches_outputs):
@@ -50,9 +46,37 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
     lines += _news_of_data(report, before)
     lines += [f"  recovered: {phrases.names_text(report.recovered)}"] if report.recovered else []
     if seconds := report.calibration_seconds:
-        lines.append(f"  calibrated: {phrases.calibration_text(report)} (it took {seconds:.2f} s)")
+        lines.append(f"  calibration took {seconds:.2f} s")
     unscored = ((status, n) for status, n in report.counts.items() if status != Status.OK)
     return lines + [_unscored_line(report, status, count) for status, count in unscored]
+
+
+def _headline(report: RoundReport) -> str:
+    """Return the band and then its evidence, or else why the round has no score."""
+    if report.nmi is None and report.reason:
+        parts = [f"{_status_text(report)}."]
+    else:
+        parts = [f"heterogeneity {phrases.band_cell(report) or 'unknown'}."]
+        parts.append(f"NMI {phrases.nmi_text(report)}.")
+        if report.skew is not None:
+            parts.append(f"Label skew {report.skew:.2f}.")
+    return " ".join([f"NMI round {report.round}:", *parts, phrases.quality_text(report)]).rstrip()
+
+
+def _status_text(report: RoundReport) -> str:
+    return f"{report.status}: {printable(report.reason or '').removesuffix('.')}"
+
+
+def _news_of_the_band(report: RoundReport, before: RoundReport | None) -> list[str]:
+    """Return a lasting change of the band, and the band's reason whenever that is new."""
+    lines = []
+    if report.band_change:
+        lines.append(f"  {report.band_change}")
+    is_new = report.band_reason != (before and before.band_reason)
+    if report.band_reason and is_new and report.nmi is not None:
+        reason = printable(report.band_reason)
+        lines.append(f"  {sentence(reason if report.band else f'there is no band, as {reason}')}")
+    return lines
 
 
 def alert_lines(report: RoundReport) -> list[str]:
@@ -88,11 +112,8 @@ def quarantine_lines(report: RoundReport) -> list[str]:
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
-    """Any doubt about the skew, other differences and the groups, when they have changed."""
+    """Other differences and the groups, when they have changed."""
     lines = []
-    if report.skew_reason and report.skew_reason != (before and before.skew_reason):
-        doubt = printable(report.skew_reason) if report.skew_band else phrases.skew_text(report)
-        lines.append(f"  label skew: {doubt}")
     if report.differences and report.data_difference != (before and before.data_difference):
         lines.append(f"  the clients seem to differ in: {phrases.differences_text(report)}")
     if len(report.groups) != len(before.groups if before else ()):

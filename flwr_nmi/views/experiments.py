@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean, stdev
@@ -11,6 +12,7 @@ from typing import Any
 from flwr_nmi.log.reader import Log, LogError
 from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
+from flwr_nmi.views.phrases import band_cell
 from flwr_nmi.views.tables import Table
 
 _COSMETIC = ("class_names", "label_mix", "speedups")
@@ -20,15 +22,17 @@ Groups = Mapping[tuple[str, ...], Sequence[Log]]
 
 # Each column's figure in a round, and its format.
 _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
+    "label skew": (lambda r: r.skew, ".2f"),
+    "NMI on predictions": (lambda r: r.prediction_nmi, ".2f"),
+    "NMI on features": (lambda r: r.nmi, ".2f"),
     "accuracy": (lambda r: r.accuracy, ".3f"),
     "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".3f"),
     "loss": (lambda r: r.loss if r.accuracy is None else None, ".3g"),
     "R²": (lambda r: r.figures.get("r2"), ".3f"),
     "Dice": (lambda r: r.figures.get("dice"), ".3f"),
     "perplexity": (lambda r: r.figures.get("perplexity"), ".3g"),
-    "NMI": (lambda r: r.nmi, ".2f"),
-    "label skew": (lambda r: r.skew, ".2f"),
 }
+_CSV_KEYS = {"NMI on predictions": "prediction_nmi", "NMI on features": "nmi", "R²": "r2"}
 _OF_THE_MODEL = ("R²", "Dice", "perplexity", "balanced accuracy", "accuracy", "loss")  # best first
 _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
 
@@ -144,8 +148,9 @@ def text_table(groups: Groups, by: Sequence[str]) -> Table:
     spreads, rows = _spreads(groups), []
     for key, logs in groups.items():
         cells = (_shown(column[key], _FIGURES[n][1], len(logs)) for n, column in spreads.items())
-        rows.append([*key, str(len(logs)), *cells, *map(str, _verdicts(logs))])
-    columns = [*map(show_name, by), "runs", *spreads, "need attention", "cannot tell"]
+        rows.append([*key, str(len(logs)), _bands(logs) or "-", *cells, *map(str, _verdicts(logs))])
+    columns = [*map(show_name, by), "runs", "heterogeneity", *spreads]
+    columns += ["need attention", "cannot tell"]
     title = "Mean ± standard deviation, in each run's last round"
     return Table(title, columns, rows, _leader(groups))
 
@@ -153,13 +158,13 @@ def text_table(groups: Groups, by: Sequence[str]) -> Table:
 def number_table(groups: Groups, by: Sequence[str]) -> list[list[Any]]:
     """The same for a spreadsheet, with a column for each number."""
     spreads = _spreads(groups)
-    keys = (name.lower().replace(" ", "_").replace("²", "2") for name in spreads)
+    keys = (_CSV_KEYS.get(name, name.lower().replace(" ", "_")) for name in spreads)
     names = (f"{key}_{part}" for key in keys for part in ("mean", "std", "runs"))
-    rows: list[list[Any]] = [[*by, "runs", *names, "need_attention", "cannot_tell"]]
+    rows: list[list[Any]] = [[*by, "runs", "band", *names, "need_attention", "cannot_tell"]]
     for key, logs in groups.items():
         found = (column[key] for column in spreads.values())
         cells = (cell for s in found for cell in (astuple(s) if s else (None, None, 0)))
-        rows.append([*key, len(logs), *cells, *_verdicts(logs)])
+        rows.append([*key, len(logs), _bands(logs), *cells, *_verdicts(logs)])
     return rows
 
 
@@ -178,10 +183,22 @@ def caveats(groups: Groups) -> Iterator[str]:
     lasts = [log.rounds[-1] for log in logs if log.rounds]
     if reason := next(filter(None, (report.accuracy_reason for report in lasts)), None):
         yield printable(f"some runs' accuracy misleads: {reason}.")
+    if any(report.band_is_of_features for report in lasts):
+        yield "some runs have the old kind of band, which understates heterogeneity."
     if len({report.watches_outputs for report in lasts}) > 1:
         yield "some runs' NMI is of the outputs, and others' of a hidden layer."
     if doubted := sum(bool(report.skew_band and report.skew_reason) for report in lasts):
         yield f"the label skew comes with a doubt in {doubted:,} of {len(logs):,} runs."
+
+
+def _bands(logs: Sequence[Log]) -> str | None:
+    """Return the band of the runs' last rounds or, if they differ, how many runs have each."""
+    lasts = [log.rounds[-1] for log in logs if log.rounds and log.rounds[-1].band]
+    lasts.sort(key=lambda report: report.band.level if report.band else 0)
+    counts = Counter(map(band_cell, lasts))
+    if list(counts.values()) == [len(logs)]:
+        return next(iter(counts))
+    return ", ".join(f"{count:,} {band}" for band, count in counts.items()) or None
 
 
 def _spreads(groups: Groups) -> dict[str, dict[tuple[str, ...], Spread | None]]:

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 LogPath = str | os.PathLike[str]
 
-# The first release's columns keep their places, and later ones follow them.
 _FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
 _FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reason")
 _LATER_FIELDS = (*(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS), "skew")
@@ -94,6 +93,8 @@ def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]
         **_of_the_round(report, "accuracy_reason", "time"),
         "run_end": report.end and report.end.state,
         "run_faults": " ".join(report.run_faults) or None,
+        "round_skew_low": report.skew_interval and report.skew_interval[0],
+        "round_skew_high": report.skew_interval and report.skew_interval[1],
         "round_skew_reason": report.skew_reason,
         "round_differences": " ".join(report.differences) or None,
     }
@@ -110,7 +111,7 @@ def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]
             **{f"nmi[{layer}]": by_layer.get(layer) for layer in layers},
             "alerts": " ".join(alert.kind for alert in raised) or None,
             **first,
-            "calibrated_band": report.calibrated_band,
+            **_of_the_round(report, "band_reason", "prediction_nmi"),
             **{field: getattr(score, field, None) for field in _LATER_FIELDS},
             "label_mix": score and _listed(score.label_mix),
             "group": score and groups.get(name),

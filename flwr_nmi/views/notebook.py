@@ -9,7 +9,7 @@ from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.markup import draw, tag, wrap
 from flwr_nmi.views.phrases import explain
 from flwr_nmi.views.tables import clients_table, figures_table, rounds_table
-from flwr_nmi.views.verdict import give_verdict
+from flwr_nmi.views.verdict import give_verdict, lines_about_the_data
 
 _MOST_ROWS = 10
 
@@ -20,7 +20,8 @@ class Rounds(list[RoundReport]):
     def _repr_html_(self) -> str:
         histories = client_histories(self)
         verdict = give_verdict(Log(Path(), {"settings": {}}, self), histories)
-        parts = [wrap("p", [tag("strong", verdict.headline)])]
+        parts = [tag("div", line) for line in lines_about_the_data(self)]
+        parts += [wrap("p", [tag("strong", verdict.headline)])]
         parts += [tag("div", line) for line in verdict.details]
         tables = (
             rounds_table(self[-_MOST_ROWS:]) if len(self) > 1 else None,

@@ -5,29 +5,37 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundReport, Status
-from flwr_nmi.runtime.text import plural, printable, show_name
+from flwr_nmi.records.reports import (
+    WITHHELD,
+    Alert,
+    AlertKind,
+    ClientScore,
+    Problem,
+    RoundReport,
+    Status,
+)
+from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
 
 NOT_RECORDED = "not recorded in this log"
 
-WATCHES_OUTPUTS = "NMI is of the model's outputs, as only its last layer is trained"
+WATCHES_OUTPUTS = "the model's outputs stand in for its features, as only its last layer is trained"
 
 _MOST_MEMBERS = 3
+_LONGEST_REASON = 1_000
 # Each task's own figures, with their keys in a report. The first of a task's is its main one.
 _KEYS = {"R²": "r2", "RMSE": "rmse", "Dice": "dice", "IoU": "iou", "perplexity": "perplexity"}
 
-# How alike the clients' models and the global one are, in each drift band.
-LIKENESS = ("very alike", "alike", "partly alike", "unlike", "unrelated")
-
 TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
-    "NMI": "normalized mutual information: whether a client's model groups the public data as the "
-    "global model does, from 0 (unrelated) to 1 (the same)",
-    "drift band": "NMI on a fixed scale, from iid (very alike) to extreme (unrelated). It rises "
-    "toward iid as training converges, so it is not the label skew",
+    "heterogeneity": "how far the clients' data differs, in five bands: iid (as if dealt out at "
+    "random), low, moderate, high and extreme. Other mixes of classes count, and so do other "
+    "inputs and labelling rules. A client's own band says how far its data lies from the rest",
+    "NMI": "normalized mutual information, from 0 (unrelated) to 1 (the same). On predictions, it "
+    "says whether a client's model answers as the global model does on the public data. On "
+    "features, it says whether the two group that data alike. Both rise as training converges",
     "label skew": "how far a client's mix of labels lies from the federation's, from 0 (the same) "
-    "to 1 (no class in common), as estimated from its model. Papers simulate it with a "
-    "Dirichlet split, whose number is the smaller the more it skews",
-    "calibrated band": "the label skew of the simulated clients that drift as the real ones do",
+    "to 1 (no class in common), as estimated from its model. Its interval holds the truth nine "
+    "times in ten. Papers simulate it with a Dirichlet split, whose number is the smaller the "
+    "more it skews",
     "peer NMI": "whether two clients' models group the public data alike, from 0 to 1",
     "accuracy": "the share of the public data, the samples that the server holds, that the global "
     "model gets right",
@@ -87,13 +95,45 @@ class Measure:
         return None if value is None else format(value, self.style)
 
 
-def skew_text(report: RoundReport, with_reason: bool = True) -> str:
-    band, reason = report.skew_band, printable(report.skew_reason or "")
-    if band is None or report.skew is None:
+def band_text(report: RoundReport) -> str:
+    """Return the band with what it rests on, or why there is none."""
+    reason = printable(report.band_reason or "", _LONGEST_REASON)
+    if report.band is None:
         return f"cannot tell, as {reason}" if reason else NOT_RECORDED
-    or_more = " or more" * report.skew_is_lower_bound
-    text = f"{report.skew:.2f}{or_more}, like a {band.split_name} split"
-    return f"{text}; {reason}" if reason and with_reason else text
+    return f"{report.band}; {reason}" if reason else report.band
+
+
+def band_cell(report: RoundReport) -> str | None:
+    """Return the band for a place that has no room for its reason."""
+    if report.band and report.band_is_of_features:
+        return f"{report.band} (old kind)"
+    return report.band
+
+
+def nmi_text(scores: RoundReport | ClientScore) -> str:
+    """Return both kinds of NMI, as far as they were measured."""
+    kinds = {"predictions": scores.prediction_nmi, "features": scores.nmi}
+    known = (f"{show_nmi(value)} on {kind}" for kind, value in kinds.items() if value is not None)
+    return ", ".join(known)
+
+
+def interval_text(report: RoundReport) -> str | None:
+    return report.skew_interval and "{:.2f} to {:.2f}".format(*report.skew_interval)
+
+
+def skew_text(report: RoundReport) -> str:
+    band, reason = report.skew_band, printable(report.skew_reason or "")
+    interval = interval_text(report)
+    if band is None or report.skew is None:
+        text = f"cannot tell, as {reason}" if reason else NOT_RECORDED
+        return f"{text} (it may be anything from {interval})" if interval else text
+    text = f"{report.skew:.2f}"
+    if report.skew_is_lower_bound:
+        text += " or more"
+    if interval:
+        text += f" ({interval})"
+    text += f", like a {band.split_name} split"
+    return f"{text}; {reason}" if reason else text
 
 
 def differences_text(report: RoundReport) -> str:
@@ -108,12 +148,6 @@ def groups_text(report: RoundReport) -> str:
     return "; ".join(map(names_text, report.groups)) or "none"
 
 
-def calibration_text(report: RoundReport) -> str:
-    if report.calibrated_band:
-        return f"like a {report.calibrated_band.split_name} split"
-    return f"cannot tell, as {printable(report.calibration_reason or '')}"
-
-
 def task_figures(report: RoundReport) -> dict[str, float]:
     return {term: report.figures[key] for term, key in _KEYS.items() if key in report.figures}
 
@@ -122,13 +156,13 @@ def quality_text(report: RoundReport) -> str:
     """Where classes are unbalanced, plain accuracy would hide the rare ones."""
     doubt = " (not the clients' model)" * bool(report.accuracy_reason)
     if own := task_figures(report):
-        return f"Public {', '.join(f'{term} {value:.3g}' for term, value in own.items())}{doubt}."
+        return sentence(", ".join(f"{term} {value:.3g}" for term, value in own.items()) + doubt)
     if report.is_unbalanced and report.balanced_accuracy is not None:
         auc = "" if report.auc is None else f", AUC {report.auc:.2f}"
-        return f"Public balanced accuracy {report.balanced_accuracy:.2f}{auc}{doubt}."
+        return f"Balanced accuracy {report.balanced_accuracy:.2f}{auc}{doubt}."
     if report.accuracy is not None:
-        return f"Public accuracy {report.accuracy:.2f}{doubt}."
-    return "" if report.loss is None else f"Public loss {report.loss:.3g}{doubt}."
+        return f"Accuracy {report.accuracy:.2f}{doubt}."
+    return "" if report.loss is None else f"Loss {report.loss:.3g}{doubt}."
 
 
 def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:

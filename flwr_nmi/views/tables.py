@@ -9,11 +9,12 @@ from flwr_nmi.records.reports import ClientScore, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.thresholds import ENOUGH_SAMPLES
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
-from flwr_nmi.views.phrases import quality_measure
+from flwr_nmi.views.phrases import band_cell, quality_measure
 
 _FIRST_ROUNDS, _LAST_ROUNDS = 1, 4
 _BAR = 20  # characters for an NMI of 1
-_SCORE_COLUMNS = ("NMI", "band", "AMI", "CKA", "update", "examples")
+_NMI_COLUMNS = ("prediction NMI", "feature NMI")
+_SCORE_COLUMNS = ("band", *_NMI_COLUMNS, "AMI", "CKA", "update", "examples")
 
 
 @dataclass(frozen=True)
@@ -35,23 +36,23 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
     measure = quality_measure(rounds)
     is_of_part = bool(measure and measure.is_of_part)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
+        "label skew": lambda r: None if r.skew is None else figure(r.skew),
+        _NMI_COLUMNS[0]: lambda r: None if r.prediction_nmi is None else show_nmi(r.prediction_nmi),
+        _NMI_COLUMNS[1]: lambda r: show_nmi(r.nmi),
         **({measure.term.split()[0] + "*" * is_of_part: measure.show} if measure else {}),
-        "label skew": lambda r: r.skew_band and f"{figure(r.skew)} ({r.skew_band.split_name})",
-        "calibrated": lambda r: r.calibrated_band and r.calibrated_band.split_name,
     }
     columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
 
     def row(report: RoundReport) -> list[str]:
         return [
             str(report.round),
+            _band_or_status(band_cell(report), report.status),
             *(cell(report) or "-" for cell in columns.values()),
-            show_nmi(report.nmi),
-            report.band or report.status,
             f"{report.counts.get(Status.OK, 0)}/{sum(report.counts.values())}",
             plural(len(report.alerts), "alert") if report.alerts else "",
         ]
 
-    names = ("round", *columns, "NMI", "band", "scored", "")
+    names = ("round", "band", *columns, "scored", "")
     title, rows = "Rounds", [row(report) for report in rounds]
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
@@ -59,7 +60,11 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
     notes = ["* Not the clients' model: they keep a part of it to themselves."] * is_of_part
     terms = [measure.term] if measure else []
     terms += ["label skew"] * ("label skew" in columns)
-    return Table(title, names, rows, notes, [*terms, "NMI", "drift band"])
+    return Table(title, names, rows, notes, ["heterogeneity", *terms, "NMI"])
+
+
+def _band_or_status(band: str | None, status: Status) -> str:
+    return status if status is not Status.OK and not band else band or "-"
 
 
 def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table:
@@ -68,16 +73,20 @@ def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table
         [
             show_name(history.name),
             str(history.turns[-1][0]),
-            show_nmi(history.last.nmi),
-            show_nmi(history.mean),
+            history.band_text,
             *[history.skew_text] * has_skew,
+            show_nmi(history.last.prediction_nmi),
+            show_nmi(history.last.nmi),
             history.state,
         ]
         for history in shown
     ]
-    title = f"Lowest clients, at their latest round ({len(shown):,} of {len(histories):,})"
+    title = (
+        f"Clients that differ most, at their latest round ({len(shown):,} of {len(histories):,})"
+    )
     notes = _reasons((show_name(h.name), h.last) for h in shown)
-    return Table(title, ("client", "round", "NMI", "mean", *["skew"] * has_skew, ""), rows, notes)
+    columns = ("client", "round", "band", *["skew"] * has_skew, *_NMI_COLUMNS, "")
+    return Table(title, columns, rows, notes)
 
 
 def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]) -> Table:
@@ -85,8 +94,9 @@ def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]
     rows = [
         [
             label,
+            _band_or_status(score.band, score.status),
+            show_nmi(score.prediction_nmi),
             show_nmi(score.nmi),
-            score.band or score.status,
             *map(figure, (score.ami, score.cka)),
             figure(score.update_norm, ".3g"),
             figure(score.num_examples, ","),

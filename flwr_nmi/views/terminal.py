@@ -15,7 +15,7 @@ from flwr_nmi.runtime.text import printable, show_name, show_nmi
 from flwr_nmi.views import clients, tables, verdict
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, watching_lines
-from flwr_nmi.views.phrases import explain, state_text
+from flwr_nmi.views.phrases import explain, nmi_text, state_text
 from flwr_nmi.views.verdict import Tone
 
 _CLIENTS, _EVENTS, _CLASSES, _FIGURE_ROWS, _FIGURE_COLUMNS = 3, 3, 10, 4, 5
@@ -44,6 +44,8 @@ def render(
     else:
         top = verdict.give_verdict(log, histories, newest)
         parts = [_verdict(top.tone, top.headline, top.details)]
+        if rounds:
+            parts.insert(0, _heterogeneity(rounds))
         parts += filter(None, _tables(log, histories, number, everything) if rounds else ())
     parts.append(tables.events_table(events, None if everything else _EVENTS))
     terms: list[str] = []
@@ -99,7 +101,8 @@ def render_news(
         yield from map(Text, round_lines(report, before))
     elif score := report.clients.get(client):
         why_not = f"{score.status}: {printable(score.reason or '')}"
-        outcome = f"{show_nmi(score.nmi)} ({score.band})" if score.band else why_not
+        scored = f"heterogeneity {score.band or 'unknown'}. NMI {nmi_text(score)}."
+        outcome = why_not if score.nmi is None else scored
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")
     report = report if client is None else _only_client(report, client)
     alerts = alert_lines(report)
@@ -137,6 +140,12 @@ def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
     return Text("\n").join([Text(headline, _STYLES[tone]), *map(Text, details)])
 
 
+def _heterogeneity(rounds: Sequence[RoundReport]) -> Text:
+    """Return the band in bold, and under it the evidence."""
+    band, *evidence = verdict.lines_about_the_data(rounds)
+    return Text("\n").join([Text(band, "bold"), *map(Text, evidence), Text()])
+
+
 def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
     """The client's latest turn beside its peers', what is known of its classes, and its rounds."""
     concern = verdict.about_a_client(history)
@@ -147,6 +156,7 @@ def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Tex
     note, mix = verdict.label_mix(log, history)
     peers = sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
     facts = {
+        "Its heterogeneity": [history.band_text] if history.band else [],
         "It seems to label": verdict.confusions(history, log.class_names),
         f"Its label mix ({note})": [f"{name} {share:.0%}" for name, share in mix[:_CLASSES]],
         "NMI with its peers": [f"{show_name(name)} {show_nmi(value)}" for name, value in peers],

@@ -7,7 +7,7 @@ from typing import Literal
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
 from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
-from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
+from flwr_nmi.runtime.text import plural, printable, show_class, show_name
 from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import ClientHistory, figures_text
 
@@ -17,15 +17,13 @@ _FOR_STATUS = {
     Status.INCOMPATIBLE: "Check that the client runs the same version of the app and the model.",
     Status.COLLAPSED: "Have the client check the scale of its inputs, and lower its learning rate.",
 }
-_FEDPROX = "FedProx, which holds each client near the global model"
-_FOR_SKEW = {
-    Band.MODERATE: "If accuracy stalls, try fewer local steps or more clients a round.",
-    Band.HIGH: f"If accuracy stalls, try {_FEDPROX}, or a server optimizer such as FedAdam.",
-    Band.EXTREME: f"If accuracy stalls, try {_FEDPROX}, or personalize the model for each client.",
-}
+_FOR_HETEROGENEITY = (
+    "If accuracy stalls, compare strategies and local epochs on a split like this one, as the "
+    "example sweep.py does."
+)
+_FOR_GROUPS = "Ask what each group's clients share, such as a scanner or a labelling rule."
 _FOR_UNDERSERVED = (
-    "Check whether the client's data has changed, or is prepared in another way than the others'. "
-    "If it just differs, fine-tune the model there."
+    "Check whether the client's data has changed, or is prepared in another way than the others'."
 )
 _FOR_AN_OLD_LOG = "Ask the client what changed in its data or code. This log cannot say more."
 _FOR_DAMAGE = (
@@ -70,37 +68,49 @@ class Answer:
         return [f"{self.topic}: {self.text}.", *self.details[1:]]
 
 
+def about_the_data(rounds: Sequence[RoundReport]) -> list[Answer]:
+    """Return the heterogeneity band, and then its evidence."""
+    last = rounds[-1]
+    text = phrases.band_text(last)
+    if change := next((r.band_change for r in reversed(rounds) if r.band_change), None):
+        text += f"; it went from {change.before} to {change.after} in round {change.since}"
+    is_notable = last.band is not None and last.band.level >= Band.MODERATE.level
+    remedy = _FOR_HETEROGENEITY if is_notable and not last.run_faults else None
+    answers = [
+        Answer("Heterogeneity", text, "heterogeneity", remedy),
+        Answer("Label skew", phrases.skew_text(last), "label skew"),
+    ]
+    if last.nmi is not None:
+        clients = plural(last.counts.get(Status.OK, 0), "client")
+        text = f"{phrases.nmi_text(last)}, over {clients} in round {last.round}"
+        if last.watches_outputs:
+            text += f"; {phrases.WATCHES_OUTPUTS}"
+        answers.append(Answer("NMI", text, "NMI"))
+    if last.differences:
+        answers.append(Answer("The clients also seem to differ in", phrases.differences_text(last)))
+    return answers
+
+
+def lines_about_the_data(rounds: Sequence[RoundReport]) -> list[str]:
+    return [line for answer in about_the_data(rounds) for line in answer.lines] if rounds else []
+
+
 def about_the_run(rounds: Sequence[RoundReport]) -> list[Answer]:
     last = rounds[-1]
-    remedy = _FOR_SKEW.get(last.skew_band) if last.skew_band and not last.run_faults else None
     answers = [
         *_about_the_course(rounds),
         *(Answer("Old log", lacks) for lacks in [phrases.what_it_lacks(last)] if lacks),
-        Answer("Label skew", phrases.skew_text(last), "label skew", remedy),
     ]
-    if last.differences:
-        answers.append(Answer("The clients also seem to differ in", phrases.differences_text(last)))
     quality = [about_the_model(rounds), *about_the_clients(rounds)]
     answers += quality[::-1] if last.accuracy_reason else quality
     if last.weak_classes and not (last.accuracy_reason or last.run_faults):
         weakest, *others = last.weak_classes
         text = "".join(f", {each.name} ({each.recall:.0%} of {each.samples:,})" for each in others)
         answers.append(Answer("Weakest classes", printable(f"{weakest}{text}"), "recall"))
-    if last.nmi is not None and last.band:
-        clients = plural(last.counts.get(Status.OK, 0), "client")
-        text = (
-            f"the clients' models and the global one are {phrases.LIKENESS[last.band.level]}: NMI "
-            f"{show_nmi(last.nmi)} over {clients} in round {last.round}"
-        )
-        answers.append(
-            Answer("Drift", text + f"; {phrases.WATCHES_OUTPUTS}" * last.watches_outputs, "NMI")
-        )
     if last.reason:
         answers.append(Answer(f"Round {last.round}", f"{last.status}: {printable(last.reason)}"))
     if last.unchecked:
         answers.append(Answer("Not checked", printable(last.unchecked)))
-    if last.calibrated_band or last.calibration_reason:
-        answers.append(Answer("Calibrated band", phrases.calibration_text(last), "calibrated band"))
     return answers
 
 
@@ -108,8 +118,8 @@ def _about_the_course(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
     """Groups, quarantine and restarts, if there were any."""
     last = rounds[-1]
     if last.groups:
-        remedy = "Ask what each group's clients share. Align their data, or train a model for each."
-        yield Answer(f"{len(last.groups)} groups", phrases.groups_text(last), "groups", remedy)
+        groups = phrases.groups_text(last)
+        yield Answer(f"{len(last.groups)} groups", groups, "groups", _FOR_GROUPS)
     if last.quarantine_is_on:
         reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
         yield Answer("Quarantine", _left_out(rounds) + reason, "quarantine")

@@ -13,9 +13,9 @@ from benchmarks.views import synthetic_log
 from flwr_nmi import Alert, AlertKind, Band, Cause, ClientScore, Evidence, RoundReport, Status
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
-from flwr_nmi.log.upgrade import upgraded
+from flwr_nmi.log.upgrade import with_listed_problems
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import THRESHOLDS, utc_now
+from flwr_nmi.records.reports import utc_now
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.views.html.page import write_report
 from tests.support import SAMPLE_LOG, digits, federate
@@ -226,8 +226,8 @@ def troubled_log(name, count, **of_round_4):
     clients = {str(10**19 + number): sound() for number in range(count)}
     for number in range(1, 5):
         report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())
-        report = replace(summarize(report, None, THRESHOLDS), **of_round_4 if number == 4 else {})
-        rounds.append(upgraded(report, rounds))  # which gives it the problems that its fields list
+        report = replace(summarize(report, None), **of_round_4 if number == 4 else {})
+        rounds.append(with_listed_problems(report, rounds))
         log.append(rounds[-1])
     return log.path
 
@@ -251,7 +251,7 @@ DOWN = {f"down-{number}": ClientScore(Status.FAILED, "it raised") for number in 
             ["round 4, step: 0"],
         ),
         (4, {"clients": DOWN}, "Needs", ["6 more clients", "no fault found as of round 3"]),
-        (1_200, {}, "Healthy", ["1,200 of 1,200 clients", "Show more", "The 30 lowest"]),
+        (1_200, {}, "Healthy", ["1,200 of 1,200 clients", "Show more", "The 30 that differ most"]),
     ],
     ids=["healthy", "failed", "damaged", "run fault", "many concerns", "many clients"],
 )
@@ -265,8 +265,9 @@ def test_each_kind_of_run(open_report, count, changes, headline, words):
 def test_three_runs_of_which_one_is_old(open_report):
     screened = troubled_log("screened", 4, quarantine_is_on=True)
     page = open_report(swapped_run(), screened, SAMPLE_LOG, width=390)
-    _, model, skew, health = page.locator("tbody tr").first.locator("td").all_inner_texts()
+    _, band, skew, model, health = page.locator("tbody tr").first.locator("td").all_inner_texts()
     assert "public accuracy" in model
+    assert band in list(Band)
     assert "like a" in skew
     assert "Needs attention: c1" in health
     assert "different public data" in page.locator(".warning").first.inner_text()

@@ -30,10 +30,8 @@ def test_the_demo_runs_from_a_built_wheel(tmp_path):
     first_round = [read_log(f"runs/demo/{split}")[0].nmi for split in splits]
     assert first_round == sorted(first_round, reverse=True)
     assert first_round[0] - first_round[-1] > 0.3
-    assert [read_log(f"runs/demo/{name}")[-1].skew_band for name in splits[::3]] == [
-        "iid",
-        "extreme",
-    ]
+    bands = [read_log(f"runs/demo/{name}")[-1].band for name in splits]
+    assert bands == ["iid", "high", "extreme", "extreme"]
     assert re.search(r"partition-3 changed in round 9: .* Its model mixes up", output)
     assert not any(report.alerts for split in splits for report in read_log(f"runs/demo/{split}"))
     assert len(read_log("runs/demo/groups")[-1].groups) == 3

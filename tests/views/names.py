@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from flwr_nmi import Alert, AlertKind, ClientScore, RoundReport, Status, band
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import THRESHOLDS
 from flwr_nmi.rounds.summary import summarize
 
 NAMES = [
@@ -32,6 +31,6 @@ def awkward_log():
         }
         clients["down"] = ClientScore(Status.FAILED, NAMES[1] + NAMES[4])
         alerts = tuple(Alert(AlertKind.CLIENT_CHANGED, name, name) for name in NAMES[:5])
-        report = summarize(RoundReport(number, Status.OK, clients=clients), None, THRESHOLDS)
+        report = summarize(RoundReport(number, Status.OK, clients=clients), None)
         log.append(replace(report, alerts=alerts, ongoing=dict.fromkeys(NAMES[:5], 1)))
     return str(log.path)

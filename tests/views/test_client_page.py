@@ -68,6 +68,6 @@ def test_a_badly_served_client_is_told_so_without_anothers_figure():
     assert main(["report", "logs", "--client", "c0", "-o", "client.html"]) == 0
     page = Path("client.html").read_text()
     text = re.sub(r"<script.*?</script>", "", page[page.index("<main>") :], flags=re.DOTALL)
-    for words in ("badly served since round", "accuracy is 0.26", "fine-tune the model"):
+    for words in ("badly served since round", "accuracy is 0.26", "data has changed"):
         assert words in text
     assert [words for words in ("no fault found", "0.97", "0.98") if words in text] == []

@@ -76,7 +76,7 @@ def test_compare_gives_the_mean_and_the_sample_deviation(logs, capsys):
     assert (rows[2]["accuracy_mean"], rows[2]["accuracy_std"]) == ("0.5", "")
     assert "0.850 ± 0.050" in output(capsys, "compare", "runs", "--by", "alpha")
     markdown = output(capsys, "compare", "runs", "--by", "alpha", "--format", "markdown")
-    assert markdown.splitlines()[-1] == r"| a\|\*b\* | 1 | 0.500 | 0 | 0 |"
+    assert markdown.splitlines()[-1] == r"| a\|\*b\* | 1 | - | 0.500 | 0 | 0 |"
 
 
 def test_an_unknown_tag_gets_the_closest(logs, capsys):
@@ -106,7 +106,7 @@ def test_a_notebooks_copies_are_no_runs_and_equal_numbers_are_one_tag(capsys):
         log = LogWriter(folder, {"settings": {"sensitivity": mu}, "data": {}, "tags": {"mu": mu}})
         log.append(RoundReport(1, Status.OK))
     assert main(["compare", "runs", "--by", "mu", "--format", "csv"]) == 0
-    assert tuple(capsys.readouterr()) == ("mu,runs,need_attention,cannot_tell\n1,2,0,2\n", "")
+    assert tuple(capsys.readouterr()) == ("mu,runs,band,need_attention,cannot_tell\n1,2,,0,2\n", "")
 
 
 def test_a_sweep_says_which_setting_leads_and_counts_the_runs_it_cannot_judge(logs, capsys):

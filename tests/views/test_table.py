@@ -38,7 +38,6 @@ def test_the_findings_follow_the_first_releases_columns():
     flips = {"c1": REPORTED["stall"]}
     monitor = federate(digits(), 7, lambda n: flips if n == 7 else {}, labelled=True)
     frame, report = to_dataframe(monitor.history), monitor.history[-1]
-    assert list(frame.columns).index("calibrated_band") == 16
     (row,) = frame.dropna(subset="cause").itertuples()
     assert (row.client, row.cause, row.alert_since, row.cost) == (
         "c1",

@@ -44,8 +44,9 @@ def show(capsys, monkeypatch):
     return run
 
 
-def test_the_verdict_comes_first(show):
-    text = show(SAMPLE_LOG)
+def test_the_band_comes_first_and_then_the_verdict(show):
+    band, text = show(SAMPLE_LOG).split("\n\n", 1)
+    assert band.startswith("Heterogeneity: iid; this is the old kind of band")
     assert text.startswith("Needs attention: clinic-b since round 5 (client-changed)")
     assert text.index("Rounds") < text.index("Lowest clients") < text.index("Alerts")
 
@@ -77,8 +78,7 @@ def test_a_large_run_still_takes_few_lines(show):
         ([], {}, "No round has finished"),
         ([GOOD], {}, "Healthy: no alerts in 1 round"),
         ([GOOD], {"sensitivity": 0}, "alerts were off"),
-        ([replace(GOOD, nmi=0.3, band=Band.HIGH), GOOD], {}, "NMI was down to 0.30 in round 1"),
-        ([replace(GOOD, calibrated_band=Band.EXTREME)], {}, "skewed like a Dirichlet 0.1 split"),
+        ([replace(GOOD, band=Band.EXTREME)], {}, "but heterogeneity is extreme"),
         ([replace(GOOD, ongoing={WITHHELD: 1})], {}, "an unnamed client since round 1"),
         ([RoundReport(1, Status.NOT_MEASURABLE)], {}, "Cannot tell"),
         ([GOOD, *(RoundReport(n, Status.NON_FINITE) for n in (2, 3))], {}, "since round 2"),
@@ -91,7 +91,7 @@ def test_a_verdict_claims_no_more_than_the_log_shows(rounds, settings, headline)
 
 def test_the_top_says_why_what_to_try_and_what_an_old_log_lacks(show):
     federate(digits(), 7, lambda n: {"c1": REPORTED["stall"]} if n == 7 else {}, True, log_dir="l")
-    top = " ".join(show("l").split("\n\n")[0].split())
+    top = " ".join(show("l").split("\nRounds")[0].split())
     for words in (
         "Label skew: ",
         "public accuracy",

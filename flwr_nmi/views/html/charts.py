@@ -4,6 +4,7 @@ dark, and every one comes with a shape or a dash of its own."""
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from itertools import cycle, pairwise
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ _MARKS = {
     "recovery": ("triangle-up", GREEN),
     "return": ("square-open", GREEN),
     "restart": ("diamond", _GREY),
+    "band change": ("star", ORANGE),
 }
 
 Series = tuple[Sequence[int], Sequence[float | None]]
@@ -85,36 +87,71 @@ def spread_chart(
     figure.layout.height += 60
     for (name, spreads), (colour, _) in zip(lines.items(), _styles(), strict=False):
         known = [(n, s.mean, s.deviation) for n, s in spreads.items() if s and s.deviation]
-        outline = [(n, mean + gap) for n, mean, gap in known]
-        outline += [(n, mean - gap) for n, mean, gap in reversed(known)]
-        figure.add_scatter(
-            x=[number for number, _ in outline],
-            y=[value for _, value in outline],
-            mode="none",
-            fill="toself",
-            fillcolor=colour,
-            opacity=0.2,
-            hoverinfo="skip",
-            showlegend=False,
-            legendgroup=label(name),  # so that hiding the line hides its band
-        )
+        _add_ribbon(figure, name, [(n, mean - gap, mean + gap) for n, mean, gap in known], colour)
     return figure
+
+
+def _add_ribbon(
+    figure: go.Figure, name: str, ranges: Sequence[tuple[int, float, float]], colour: str
+) -> None:
+    """Shade from a low to a high value in each round, around the line of that name."""
+    outline = [(number, high) for number, _, high in ranges]
+    outline += [(number, low) for number, low, _ in reversed(ranges)]
+    figure.add_scatter(
+        x=[number for number, _ in outline],
+        y=[value for _, value in outline],
+        mode="none",
+        fill="toself",
+        fillcolor=colour,
+        opacity=0.2,
+        hoverinfo="skip",
+        showlegend=False,
+        legendgroup=label(name),  # so that hiding the line hides its ribbon
+    )
+
+
+def band_chart(rounds: Sequence[RoundReport]) -> go.Figure:
+    """Draw the federation's band by round. Bands of the old kind get a line of their own."""
+    numbers = [report.round for report in rounds]
+    lines: dict[str, Series] = {}
+    for name, is_old in (("heterogeneity", False), ("the old kind of band", True)):
+        bands = [r.band if r.band_is_of_features is is_old else None for r in rounds]
+        if any(bands):
+            lines[name] = numbers, [band.level if band else None for band in bands]
+    figure = series_chart(lines, "", "")
+    figure.update_traces(line_shape="hvh")
+    return with_band_axis(figure)
+
+
+def with_band_axis(figure: go.Figure) -> go.Figure:
+    """Name the levels from 0 to 4 by their bands."""
+    levels = [band.level for band in Band]
+    figure.update_yaxes(title_text="", range=[-0.3, levels[-1] + 0.3], ticklabelstandoff=6)
+    return figure.update_yaxes(tickvals=levels, ticktext=list(Band), hoverformat=".2~f")
+
+
+def skew_chart(rounds: Sequence[RoundReport]) -> go.Figure:
+    """Draw the label skew by round, inside its interval."""
+    line = [report.round for report in rounds], [report.skew for report in rounds]
+    figure = series_chart({"label skew": line}, ".2f", "label skew")
+    intervals = [(r.round, *r.skew_interval) for r in rounds if r.skew_interval]
+    _add_ribbon(figure, "label skew", intervals, BLUE)
+    bounds = next((r.skew_bounds for r in reversed(rounds) if r.skew_bounds), ())
+    return with_skew_bands(figure, bounds)
 
 
 def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
     """The axis runs from 0 to 1, so that noise looks small. An old log has no `bounds`."""
     figure.update_yaxes(range=[0, 1], showgrid=not bounds)
     figure.layout.height += 50
-    bands = zip((band.split_name for band in Band), pairwise([0, *bounds, 1]), strict=False)
-    return _shaded(figure, bands) if bounds else figure
+    return _shaded(figure, zip(Band, pairwise([0, *bounds, 1]), strict=False)) if bounds else figure
 
 
-def with_drift_bands(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
-    figure.update_layout(height=320, hovermode="x unified", showlegend=True)
+def with_nmi_axis(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
+    """The grid has a line at each bound of the published table."""
     ticks = [0, *thresholds, 1]
-    figure.update_yaxes(title_text="NMI")
-    figure.update_yaxes(range=[0, 1.02], tickvals=ticks, hoverformat=".2f", showgrid=False)
-    return _shaded(figure, zip(Band, pairwise([1, *thresholds, 0]), strict=True))
+    figure.update_layout(height=320, hovermode="x unified", showlegend=True)
+    return figure.update_yaxes(title_text="NMI", range=[0, 1.02], tickvals=ticks, hoverformat=".2f")
 
 
 def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]]) -> go.Figure:
@@ -168,16 +205,23 @@ def _who(clients: Sequence[str | None]) -> str:
 def rounds_chart(
     rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], thresholds: Sequence[float]
 ) -> go.Figure:
-    """The mean over shaded bands, with the spread and the clients in trouble."""
+    """Draw both means. The spread and the clients in trouble are of the predictions, if any."""
     numbers = [report.round for report in rounds]
-    figure = with_drift_bands(new_figure(numbers, 320), thresholds)
-    _add_range(figure, "lowest to highest", rounds, trimmed=0, opacity=0.15)
+    has_predictions = any(report.prediction_nmi is not None for report in rounds)
+    nmi_of = attrgetter("prediction_nmi" if has_predictions else "nmi")
+    figure = with_nmi_axis(new_figure(numbers, 320), thresholds)
+    scores = {r.round: [nmi_of(score) for score in r.clients.values()] for r in rounds}
+    _add_range(figure, "lowest to highest", scores, trimmed=0, opacity=0.15)
     if max(len(report.clients) for report in rounds) >= 8:
-        _add_range(figure, "middle half", rounds, trimmed=0.25, opacity=0.3)
-    _add_line(figure, "mean", (numbers, [report.nmi for report in rounds]), BLUE, "solid", 3)
-    troubled = [history for history in histories if history.trouble and history.mean is not None]
+        _add_range(figure, "middle half", scores, trimmed=0.25, opacity=0.3)
+    if has_predictions:
+        means = [report.prediction_nmi for report in rounds]
+        _add_line(figure, "mean on predictions", (numbers, means), BLUE, "solid", 3)
+    means = [report.nmi for report in rounds]
+    _add_line(figure, "mean on features", (numbers, means), _GREY, "solid", 2)
+    troubled = [history for history in histories if history.trouble and history.has_nmi]
     for history, colour, dash in zip(troubled[:_MOST_TRACED], _OTHERS, _DASHES[1:], strict=False):
-        series = [n for n, _ in history.turns], [score.nmi for _, score in history.turns]
+        series = [n for n, _ in history.turns], [nmi_of(score) for _, score in history.turns]
         _add_line(figure, label(history.name), series, colour, dash, 2)
         figure.data[-1].meta = opener(history.name)
     return figure
@@ -187,7 +231,7 @@ def depth_chart(report: RoundReport, thresholds: Sequence[float]) -> go.Figure:
     """One round's NMI from layer to layer: the mean, and a thin line for each client."""
     layers = report.layers or {}
     places = list(range(len(layers)))
-    figure = with_drift_bands(new_figure(places, 320), thresholds)
+    figure = with_nmi_axis(new_figure(places, 320), thresholds)
     figure.update_layout(hovermode="closest", showlegend=False)
     names = [*map(label, layers)]
     figure.update_xaxes(title="layer", tickvals=places, ticktext=names, automargin=True)
@@ -219,10 +263,14 @@ def _add_line(
 
 
 def _add_range(
-    figure: go.Figure, name: str, rounds: Sequence[RoundReport], trimmed: float, opacity: float
+    figure: go.Figure,
+    name: str,
+    by_round: Mapping[int, Sequence[float | None]],
+    trimmed: float,
+    opacity: float,
 ) -> None:
     """Floating bars: unlike a filled area, they leave a gap where a round was not scored."""
-    scores = ((r.round, [s.nmi for s in r.clients.values() if s.nmi is not None]) for r in rounds)
+    scores = ((n, [value for value in own if value is not None]) for n, own in by_round.items())
     ends = trimmed, 1 - trimmed
     if drawn := [(number, *np.quantile(own, ends).tolist()) for number, own in scores if own]:
         figure.add_bar(

@@ -54,6 +54,8 @@ def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
     if concern and problem and not is_badly_served:
         text = concern.text if problem.status else _without_peers(problem.alert, problem.since)
         yield Answer("What is wrong" if problem.confirmed else "What is unusual", text)
+    if history.band:
+        yield Answer("How far its data lies from the rest", history.band_text, "heterogeneity")
     if served := clients.serving_text(history):
         is_worst = history.name in log.rounds[-1].served_worst
         since = f" since round {problem.since}" if problem and is_badly_served else ""

@@ -1,4 +1,4 @@
-"""Clients by rounds, and clients by clients. Blue is a score, and an orange cross is none."""
+"""Clients by rounds, and clients by clients. Darker is more unlike, and a cross is no score."""
 
 from collections.abc import Sequence
 from html import escape
@@ -10,13 +10,17 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import Band, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure, opener
 from flwr_nmi.views.markup import short_ids
+from flwr_nmi.views.phrases import nmi_text
 
 NAMED_ROWS = 30
+# From iid to extreme. page.css has the same colours for the key.
+_BAND_COLOURS = ("#c6dbef", "#84bcdb", "#4292c6", "#2a5fab", "#54278f")
+_NO_BAND_COLOUR = "#b4b8be"
 
 _BLUES = [[0, "#54439b"], [0.45, "#2b7bba"], [0.75, "#6baed6"], [1, "#c6dbef"]]
 _CELLS = {"showscale": False, "hoverongaps": False}
@@ -24,10 +28,8 @@ _MOST_OUTLINED_ROUNDS = 60
 _LONGEST_LABEL = 18
 
 
-def heat_map(
-    rounds: Sequence[RoundReport], histories: Sequence[ClientHistory], floor: float
-) -> go.Figure:
-    """One row a client. `floor` is the score that gets the darkest blue."""
+def heat_map(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> go.Figure:
+    """Draw each client's band by round, with one row a client."""
     numbers = sorted({report.round for report in rounds})
     column = {number: index for index, number in enumerate(numbers)}
     named = len(histories) <= NAMED_ROWS
@@ -38,7 +40,9 @@ def heat_map(
         for number, score in history.turns:
             cell = row, column[number]
             if score.nmi is not None:
-                scores[cell] = score.nmi
+                scores[cell] = score.band.level if score.band else -1
+                if named:
+                    notes[cell] = f"{score.band or 'no band'}<br>NMI {nmi_text(score)}"
             else:
                 reason = f"<br>{escape(printable(score.reason or '', 90), quote=False)}"
                 unscored[cell], notes[cell] = 1, f"{score.status}{reason}"
@@ -48,7 +52,10 @@ def heat_map(
     grid: dict[str, Any] = {"x": numbers, "y": labels, "xgap": gap, "ygap": int(named)}
     grid["text"] = notes.tolist() if named else None
     figure = new_figure(numbers, max(200, 90 + 22 * len(histories)) if named else 620)
-    _add_scores(figure, scores, floor, "%{y}<br>round %{x}: NMI", **grid)
+    what = "round %{x}: %{text}" if named else "round %{x}"
+    grid["hovertemplate"] = f"%{{y}}<br>{what}<extra></extra>"
+    colours = [_NO_BAND_COLOUR, *_BAND_COLOURS]
+    figure.add_heatmap(z=scores, zmin=-1, zmax=len(Band) - 1, colorscale=colours, **_CELLS, **grid)
     if not np.isnan(unscored).all():
         why = "%{text}" if named else "not measured"
         grid["hovertemplate"] = f"%{{y}}<br>round %{{x}}: {why}<extra></extra>"
@@ -95,17 +102,14 @@ def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
     labels, short = [label(name) for name in names], [label(_shortened(name)) for name in names]
     figure = new_figure(range(len(names)), 150 + 26 * len(names))
     scores = values[np.ix_(order, order)]
-    _add_scores(figure, scores, floor, "%{y} and %{x}<br>NMI", x=labels, y=labels, xgap=1, ygap=1)
+    grid: dict[str, Any] = {"x": labels, "y": labels, "xgap": 1, "ygap": 1}
+    grid["hovertemplate"] = "%{y} and %{x}<br>NMI %{z:.2f}<extra></extra>"
+    figure.add_heatmap(z=scores, zmin=floor, zmax=1, colorscale=_BLUES, **_CELLS, **grid)
     axis: dict[str, Any] = {"type": "category", "tickvals": labels, "ticktext": short, "ticks": ""}
     axis |= {"automargin": True, "showgrid": False, "title": None, "constrain": "domain"}
     figure.update_xaxes(tickangle=-90, constraintoward="left", **axis)
     figure.update_yaxes(range=[len(names) - 0.5, -0.5], scaleanchor="x", **axis)
     return figure.update_layout(meta=_rows(names))
-
-
-def _add_scores(figure: go.Figure, scores: Floats, floor: float, what: str, **grid: Any) -> None:
-    grid["hovertemplate"] = f"{what} %{{z:.2f}}<extra></extra>"
-    figure.add_heatmap(z=scores, zmin=floor, zmax=1, colorscale=_BLUES, **_CELLS, **grid)
 
 
 def _like_ones_together(values: Floats) -> list[int]:

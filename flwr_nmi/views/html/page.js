@@ -51,8 +51,10 @@ function showStory() {
 const COLUMNS = [
   { title: "client", key: (c) => c.name, cell: (c) => element("button", { className: "client" }, c.name) },
   { title: "state", key: (c) => c.rank, cell: (c) => element("span", { className: c.concern ? "alerted" : "" }, c.state) },
-  { title: "NMI", key: (c) => c.nmi, cell: (c) => c.nmiText },
+  { title: "band", key: (c) => c.band, cell: (c) => c.bandText },
   { title: "label skew", key: (c) => c.skew, cell: (c) => c.skewText },
+  { title: "NMI on predictions", key: (c) => c.predictionNmi, cell: (c) => c.predictionNmiText, className: "wide" },
+  { title: "NMI on features", key: (c) => c.nmi, cell: (c) => c.nmiText, className: "wide" },
   { title: "group", key: (c) => c.group, cell: (c) => c.group ?? "-", className: "wide" },
   { title: "alerts", key: (c) => c.alerts.length, cell: (c) => c.alerts.length, className: "wide" },
   { title: "rounds", key: (c) => c.count, cell: (c) => c.count, className: "wide" },
@@ -73,13 +75,13 @@ const wordsIn = (text) => text.toLowerCase().split(/[\s\-_.:/]+/).filter(Boolean
 // "group 2" finds that group's members, whatever digits their names hold.
 function matches(client, words) {
   if (words[0] === "group" && client.group) return words.length === 1 || words[1] === `${client.group}`;
-  return words.every((word) => `${client.name} ${client.fullName} ${client.state}`.toLowerCase().includes(word));
+  return words.every((word) => `${client.name} ${client.fullName} ${client.state} ${client.bandText}`.toLowerCase().includes(word));
 }
 
 // Returns functions that give and take the table's search, order and place.
 function buildTable(holder, clients) {
   const columns = COLUMNS.filter((column) => clients.some((client) => column.key(client) != null));
-  const search = element("input", { type: "search", placeholder: "Search by name, state, cause or group", ariaLabel: "Search clients" });
+  const search = element("input", { type: "search", placeholder: "Search by name, band, state, cause or group", ariaLabel: "Search clients" });
   const count = element("span", { className: "note", role: "status" });
   const more = element("button", { className: "link" }, "Show more");
   const body = element("tbody");
@@ -179,6 +181,7 @@ function openStory(client, run) {
   const facts = [
     `Run ${run.name}`,
     client.fullName !== client.name && `node ${client.fullName}`,
+    client.band != null && `heterogeneity ${client.bandText}`,
     client.state,
     `last seen in round ${client.last}`,
     client.group && `in group ${client.group}`,

@@ -18,7 +18,7 @@ from flwr_nmi.views.clients import client_histories, find_client
 from flwr_nmi.views.experiments import repeated_tags, run_names
 from flwr_nmi.views.html.client_page import client_sections
 from flwr_nmi.views.html.comparison import comparison
-from flwr_nmi.views.html.sections import lowest_nmi, run_sections
+from flwr_nmi.views.html.sections import run_sections
 from flwr_nmi.views.markup import data_script, tag, wrap
 
 _POLL_SECONDS = 0.5
@@ -58,7 +58,7 @@ def _body(logs: Sequence[Log], by: Sequence[str], client: str | None) -> tuple[s
         history = find_client(histories, client)
         return f"Report for {show_name(history.name)} · Run {name}", client_sections(log, history)
     tags = (f"{key} {value}".removeprefix("strategy ") for key, value in log.tags.items())
-    sections = run_sections(name, log, histories, "h2", lowest_nmi(logs))
+    sections = run_sections(name, log, histories, "h2")
     return " · ".join([f"Run {name}", *tags]), [wrap("div", sections, "run")]
 
 

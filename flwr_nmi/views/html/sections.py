@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Callable, Container, Iterator, Sequence
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import WITHHELD, RoundReport, Status
+from flwr_nmi.records.reports import WITHHELD, Band, RoundReport, Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
 from flwr_nmi.views import verdict
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, events_of, own_figures
@@ -41,7 +42,8 @@ _FIGURE_COLUMNS = 8
 NMI_TITLE = "NMI between the clients' models and the global one"
 _TREND_ROUNDS = 6
 _USUAL_FLOOR = 0.6
-_MARKS = (
+_BAND_KEY = "".join(f'<span><i class="{band}"></i>{band}</span>' for band in Band) + (
+    '<span><i class="no-band"></i>no band</span>'
     '<span><i class="unscored">&times;</i>not measured</span><span><i></i>not sampled</span>'
     "<span><b>▼</b>alert</span>"
 )
@@ -53,21 +55,16 @@ _MOST_LINES = 50
 _values_of = attrgetter(*(signal.name for signal in STORY_SIGNALS))
 
 
-def lowest_nmi(logs: Sequence[Log]) -> float:
-    """The score that gets the darkest blue, in every heat map of a page."""
-    lowest = (report.nmi_min for log in logs for report in log.rounds)
-    return min([_USUAL_FLOOR, *(value for value in lowest if value is not None)])
-
-
 def run_sections(
-    name: str, log: Log, histories: Sequence[ClientHistory], heading: str, floor: float
+    name: str, log: Log, histories: Sequence[ClientHistory], heading: str
 ) -> Iterator[str]:
     top = verdict.give_verdict(log, histories)
     yield banner(top.tone, top.headline)
     if log.warning:
         yield tag("p", f"Warning: {log.warning}.", "warning")
     if log.rounds:
-        events, answers = events_of(log.rounds), verdict.about_the_run(log.rounds)
+        events = events_of(log.rounds)
+        answers = [*verdict.about_the_data(log.rounds), *verdict.about_the_run(log.rounds)]
         yield tag("p", f"Run: {state_text(log.rounds[-1])}.", "note")
         yield wrap("div", _key_figures(log.rounds), "figures")
         yield from _concerns(log.rounds[-1], histories, heading)
@@ -76,18 +73,22 @@ def run_sections(
         yield from _charts(log, histories, events, heading)
         yield from _table(classes_table(log.rounds[-1], log.class_names), heading)
         yield from _table(figures_table(log.rounds, _FIGURE_COLUMNS, _MOST_LISTED), heading)
-        yield from _clients(name, log, histories, heading, floor)
-        yield from _peers(log, heading, floor)
+        yield from _clients(name, log, histories, heading)
+        yield from _peers(log, heading)
         yield from _events(events, {history.name for history in histories}, heading)
     yield _settings(log)
 
 
 def _key_figures(rounds: Sequence[RoundReport]) -> Iterator[str]:
-    """Each is large, with where it stood a few rounds before."""
+    """Each is large, with where it stood a few rounds before. The band comes first."""
+    yield _band_tile(rounds)
+    has_predictions = any(report.prediction_nmi is not None for report in rounds)
+    nmi_of = attrgetter("prediction_nmi" if has_predictions else "nmi")
+    nmi_title = "NMI on predictions" if has_predictions else "NMI on features"
     figures: dict[str, Callable[[RoundReport], str | None]] = {
-        **({measure.title: measure.show} if (measure := quality_measure(rounds)) else {}),
-        "NMI": lambda r: None if r.nmi is None else show_nmi(r.nmi),
         "label skew": lambda r: None if r.skew is None else f"{r.skew:.2f}",
+        nmi_title: lambda r: None if nmi_of(r) is None else show_nmi(nmi_of(r)),
+        **({measure.title: measure.show} if (measure := quality_measure(rounds)) else {}),
         "clients scored": lambda r: str(r.counts.get(Status.OK, 0)),
     }
     for title, show in figures.items():
@@ -96,8 +97,21 @@ def _key_figures(rounds: Sequence[RoundReport]) -> Iterator[str]:
             arrow = "▲ up from" if float(now) > float(before) else "▼ down from"
             trend = f"as in round {then}" if now == before else f"{arrow} {before} in round {then}"
             trend = trend if known[1:] else f"in round {number}"
-            parts = tag("span", title, "topic"), tag("strong", now), tag("span", trend, "note")
-            yield wrap("div", parts, "card")
+            yield _tile(title, now, trend)
+
+
+def _band_tile(rounds: Sequence[RoundReport]) -> str:
+    last = rounds[-1]
+    if last.band is None:
+        return _tile("heterogeneity", "unknown", f"in round {last.round}")
+    *_, first = takewhile(lambda report: report.band is last.band, reversed(rounds))
+    since = "the old kind of band" if last.band_is_of_features else f"since round {first.round}"
+    return _tile("heterogeneity", last.band, since)
+
+
+def _tile(title: str, value: str, remark: str) -> str:
+    parts = tag("span", title, "topic"), tag("strong", value), tag("span", remark, "note")
+    return wrap("div", parts, "card")
 
 
 def _concerns(last: RoundReport, histories: Sequence[ClientHistory], heading: str) -> Iterator[str]:
@@ -138,30 +152,30 @@ def _charts(
     log: Log, histories: Sequence[ClientHistory], events: Sequence[Event], heading: str
 ) -> Iterator[str]:
     rounds, numbers = log.rounds, [report.round for report in log.rounds]
+    if any(report.band for report in rounds):
+        figure = charts.mark_events(charts.band_chart(rounds), events)
+        yield from (tag(heading, "Heterogeneity"), note("heterogeneity"), chart(figure))
+    if any(report.skew is not None for report in rounds):
+        figure = charts.mark_events(charts.skew_chart(rounds), events)
+        yield from (tag(heading, "Label skew"), note("label skew"), chart(figure))
+    yield from (tag(heading, NMI_TITLE), note("NMI"))
+    yield chart(charts.mark_events(charts.rounds_chart(rounds, histories, log.thresholds), events))
     if measure := quality_measure(rounds):
         line = {measure.term: (numbers, [measure.of(report) for report in rounds])}
         figure = charts.mark_events(charts.series_chart(line, measure.style, measure.term), events)
         yield from (tag(heading, sentence(measure.title)[:-1]), note(measure.term), chart(figure))
-    if any(report.skew is not None for report in rounds):
-        line = {"label skew": (numbers, [report.skew for report in rounds])}
-        figure = charts.series_chart(line, ".2f", "label skew")
-        bounds = next((r.skew_bounds for r in reversed(rounds) if r.skew_bounds), ())
-        figure = charts.mark_events(charts.with_skew_bands(figure, bounds), events)
-        yield from (tag(heading, "Label skew"), note("label skew"), chart(figure))
-    yield from (tag(heading, NMI_TITLE), note("NMI", "drift band"))
-    yield chart(charts.mark_events(charts.rounds_chart(rounds, histories, log.thresholds), events))
     if latest := latest_with_layers(rounds):
         yield tag(heading, f"NMI by layer, in round {latest.round}")
         yield tag("p", "The thick line is the mean NMI, and each thin one a client's.", "note")
         yield chart(charts.depth_chart(latest, log.thresholds))
         by_round = [report.layers or {} for report in rounds]
         lines = {n: (numbers, [each.get(n) for each in by_round]) for n in latest.layers or ()}
-        figure = charts.with_drift_bands(charts.series_chart(lines, ".2f", "NMI"), log.thresholds)
+        figure = charts.with_nmi_axis(charts.series_chart(lines, ".2f", "NMI"), log.thresholds)
         yield from (tag(heading, "NMI by layer and round"), chart(figure))
 
 
 def _clients(
-    name: str, log: Log, histories: Sequence[ClientHistory], heading: str, floor: float
+    name: str, log: Log, histories: Sequence[ClientHistory], heading: str
 ) -> Iterator[str]:
     yield tag(heading, "Clients")
     if not histories:
@@ -171,28 +185,26 @@ def _clients(
     yield f'<div class="clients"></div>{data_script(data)}'
     if any(NODE_ID.fullmatch(history.name) for history in histories):
         yield tag("p", _NODE_IDS, "note")
-    yield note("NMI", "label skew", *(history.trouble for history in histories))
+    yield note("heterogeneity", "label skew", "NMI", *(history.trouble for history in histories))
     is_everyone = len(histories) <= NAMED_ROWS
-    yield tag(heading, "Clients by round" if is_everyone else f"The {NAMED_ROWS} lowest, by round")
-    yield _key(floor, _MARKS) + chart(heat_map(log.rounds, histories[:NAMED_ROWS], floor))
+    who = "Clients" if is_everyone else f"The {NAMED_ROWS} that differ most,"
+    yield tag(heading, f"{who} by round")
+    yield wrap("p", [_BAND_KEY], "key") + chart(heat_map(log.rounds, histories[:NAMED_ROWS]))
     if not is_everyone:
         overview = histories[:_MOST_ROWS]
         title = f"An overview of {len(overview):,} clients"
-        yield folded(title, chart(heat_map(log.rounds, overview, floor)))
+        yield folded(title, chart(heat_map(log.rounds, overview)))
 
 
-def _peers(log: Log, heading: str, floor: float) -> Iterator[str]:
+def _peers(log: Log, heading: str) -> Iterator[str]:
     compared = (r for r in reversed(log.rounds) if any(s.peer_nmi for s in r.clients.values()))
     if report := next(compared, None):
         peers = (score.peer_nmi.values() for score in report.clients.values() if score.peer_nmi)
-        floor = min(floor, *map(min, peers))
+        floor = min(_USUAL_FLOOR, *map(min, peers))
         yield tag(heading, f"NMI between the clients, in round {report.round}")
         yield note("peer NMI") + tag("p", "Like clients stand side by side.", "note")
-        yield _key(floor) + chart(peer_matrix(report, floor))
-
-
-def _key(floor: float, marks: str = "") -> str:
-    return f'<p class="key"><span>NMI {floor:.2f} <i class="scale"></i>1.00</span>{marks}</p>'
+        key = f'<span>NMI {floor:.2f} <i class="scale"></i>1.00</span>'
+        yield wrap("p", [key], "key") + chart(peer_matrix(report, floor))
 
 
 def _events(events: Sequence[Event], clients: Container[str], heading: str) -> Iterator[str]:
@@ -255,6 +267,10 @@ def _story(log: Log, history: ClientHistory) -> dict[str, Any]:
         "fullName": show_name(history.name),
         "state": history.state,
         "concern": concern and [*map(short_ids, (concern.text, *concern.notes))],
+        "band": history.band and history.band[1].level,
+        "bandText": history.band_text,
+        "predictionNmi": last.prediction_nmi,
+        "predictionNmiText": show_nmi(last.prediction_nmi),
         "nmi": last.nmi,
         "nmiText": show_nmi(last.nmi),
         "skew": history.skew and history.skew[1],
