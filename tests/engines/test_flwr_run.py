@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from flwr_nmi import read_log
+from flwr_nmi import Band, read_log
 from flwr_nmi.cli import main
 from tests.loopback import run_example, server
 from tests.support import ROOT
@@ -27,8 +27,7 @@ def test_the_example_on_the_simulation_engine_names_the_client_that_goes_bad(tmp
     alerts = [alert.message for report in reports for alert in report.alerts]
     assert any(message.startswith("partition-2 changed in round 4") for message in alerts)
     assert reports[-1].quarantined == ("partition-2",)
-    assert "label skew" in output.lower()
-    assert "Public accuracy" in output
+    assert re.search(r"heterogeneity (iid|low)\. NMI .* Label skew .* Accuracy", output)
     assert main(["show", "--all", str(tmp_path / "logs")]) == 0
     table = capsys.readouterr().out.split("Each client's own figures")[1]
     for name, figures in reports[-1].evaluations.items():
@@ -41,3 +40,11 @@ def test_the_sweep_ends_in_a_table_and_a_figure():
     table = subprocess.check_output(command, text=True).splitlines()
     assert len([line for line in table if "| FedProx |" in line]) == 5
     assert Path("runs/sweep/sweep.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_example_of_splits_reads_each_within_one_band():
+    command = [sys.executable, ROOT / "examples/quickstart/splits.py"]
+    rows = subprocess.check_output(command, text=True).splitlines()[1:]
+    levels = [Band(row.split()[2]).level for row in rows]
+    assert all(abs(found - level) <= 1 for level, found in enumerate(levels[:5]))
+    assert (levels[0], min(levels[-2:]) > 0) == (0, True)
