@@ -81,8 +81,9 @@ def test_other_inputs_and_labelling_rules_count_and_are_no_label_skew(difference
     assert "their inputs or their labelling rules seem to differ" in last.band_reason
 
 
-def test_the_one_client_that_differs_has_the_worst_band():
-    clients = dict(run(difference="shifted labels", groups=1).reports[-1].clients)
+@pytest.mark.parametrize("difference", ["shifted labels", "inverted inputs"])
+def test_the_one_client_that_differs_has_the_worst_band(difference):
+    clients = dict(run(difference=difference, groups=1).reports[-1].clients)
     assert clients.pop("c0").band in STRONG
     assert {score.band for score in clients.values()}.isdisjoint(STRONG)
 

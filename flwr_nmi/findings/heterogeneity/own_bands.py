@@ -13,6 +13,7 @@ from flwr_nmi.findings.heterogeneity.scale import combined_distance, from_log_od
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Band, ClientScore, RoundReport
 
+_STANDS_OUT = 2  # times the median client's squared deviation
 _TINY = 1e-12
 
 
@@ -29,9 +30,7 @@ def with_own_bands(
     """
     sizes = main_measure(pool).sizes
     skew = from_log_odds(reading.estimate.middle)
-    other_share = counted_other_share(reading.estimate)
-    # Every client deviates a little, by its own samples. Squares let the truly unlike stand out.
-    other_shares = np.minimum(other_share * _relative(sizes, pool), 1).tolist()
+    other_shares = _own_shares(counted_other_share(reading.estimate), sizes, pool).tolist()
     mixes = None if prior is None else estimate_mixes(pool, prior, skew)
     if mixes is None:
         skews = (skew * _relative(np.sqrt(sizes), pool)).tolist()
@@ -51,6 +50,21 @@ def with_own_bands(
                 label_mix=tuple(mixes[row].tolist()) if mixes is not None and label_mix else None,
             )
     return found
+
+
+def _own_shares(mean_share: float, sizes: Floats, pool: Pool) -> Floats:
+    """Return, for each client, the share of the federation that has other inputs or labels.
+
+    A minority of m is 1 - m from the federation, and the rest are m from it. Where nobody stands
+    out, or the mean is too large for there to be a majority, all are equally far.
+    """
+    usual = float(np.median(sizes))
+    stands_out = sizes > max(_STANDS_OUT * usual, (usual + float(sizes.max())) / 2)
+    if mean_share >= 0.5 or not stands_out.any():
+        return np.full(len(sizes), mean_share)
+    minority = float(pool.weights @ stands_out)
+    shares = np.where(stands_out, 1 - minority, minority)
+    return shares * min(1.0, mean_share / (float(pool.weights @ shares) + _TINY))
 
 
 def _relative(values: Floats, pool: Pool) -> Floats:
