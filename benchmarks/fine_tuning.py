@@ -158,6 +158,7 @@ def _outcome(monitor: DriftMonitor) -> str:
     last = monitor.history[-1]
     figures = {"accuracy": last.accuracy, **last.figures, "skew": last.skew}
     said = [f"{what} in round {number}" for what, number in first.items()] or ["no problem"]
+    said.append(last.band or "no band")
     return ", ".join([*said, *(f"{k} {v:.2f}" for k, v in figures.items() if v is not None)])
 
 

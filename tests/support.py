@@ -169,6 +169,11 @@ def is_within(old, new):
     return old == new
 
 
-def without_harm(score):
-    """It is the one signal that the public labels change."""
-    return replace(score, harm=None)
+def signals(scores):
+    """Each client's own figures, without the band and the skew, which rest on its peers too."""
+    return {name: replace(score, band=None, skew=None) for name, score in scores.items()}
+
+
+def without_labels(score):
+    """Its figures without those that the public labels change."""
+    return replace(score, harm=None, band=None, skew=None)

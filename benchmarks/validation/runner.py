@@ -2,6 +2,7 @@
 
 import argparse
 import hashlib
+import logging
 import multiprocessing
 import pickle
 import sys
@@ -56,7 +57,7 @@ def add_cache_option(parser: argparse.ArgumentParser) -> None:
 
 def run_all(title: str, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     results = []
-    with multiprocessing.get_context("spawn").Pool(initializer=_one_thread) as pool:
+    with multiprocessing.get_context("spawn").Pool(initializer=_prepare_worker) as pool:
         for result in pool.imap(function, items):
             results.append(result)
             print(f"\r{title}: {len(results)}/{len(items)}", end="", file=sys.stderr)
@@ -77,7 +78,8 @@ def _train(job: Job) -> Trial:
     return run_trial(job.setup, job.rounds)
 
 
-def _one_thread() -> None:
+def _prepare_worker() -> None:
+    logging.disable(logging.ERROR)
     torch.set_flush_denormal(True)  # a converged model's tiny gradients are very slow otherwise
     torch.set_num_threads(1)
     threadpool_limits(1)

@@ -89,7 +89,7 @@ def test_an_old_log_shows_its_verdict_and_what_it_lacks(open_report):
     assert page.locator(".heatmaplayer image").count() == 2  # the scores, and the unmeasured
     area = page.locator(".chart").last.locator(".nsewdrag")
     size = area.bounding_box()
-    for row, text in ((0, "round 6: NMI 0."), (1, "round 6: failed")):
+    for row, text in ((0, "round 6: low"), (1, "round 6: failed")):
         place = {"x": size["width"] - 9, "y": size["height"] * (row + 0.5) / 4}
         area.hover(position=place, force=True)
         page.locator(".hovertext", has_text=text).wait_for()
@@ -101,7 +101,7 @@ def test_one_of_many_clients_is_found_and_opened_by_keyboard(open_report):
     page.get_by_role("button", name="client", exact=True).press("Enter")
     assert names_listed(page)[:11] == [f"partition-{number}" for number in range(11)]
     page.locator(".clients .scroller").evaluate("box => box.scrollTop = 900")
-    page.get_by_role("button", name="NMI", exact=True).press("Enter")
+    page.get_by_role("button", name="NMI on features", exact=True).press("Enter")
     assert page.locator(".clients .scroller").evaluate("box => box.scrollTop") == 0
     page.get_by_label("Search clients").fill("TION 217")
     assert names_listed(page) == ["partition-217"]
@@ -126,7 +126,7 @@ def test_a_clients_story_tells_why_and_what_to_try(open_report, width, scheme):
     assert '"d" as "h"' in story
     assert "Try: " in story
     assert page.locator("dialog meter").count() == 10
-    assert page.locator("dialog .cartesianlayer").count() == 5
+    assert page.locator("dialog .cartesianlayer").count() == 6
     assert page.eval_on_selector("dialog", "box => box.scrollWidth <= box.clientWidth")
 
 
@@ -267,7 +267,7 @@ def test_three_runs_of_which_one_is_old(open_report):
     page = open_report(swapped_run(), screened, SAMPLE_LOG, width=390)
     _, band, skew, model, health = page.locator("tbody tr").first.locator("td").all_inner_texts()
     assert "public accuracy" in model
-    assert band in list(Band)
+    assert band.removeprefix("heterogeneity") in list(Band)
     assert "like a" in skew
     assert "Needs attention: c1" in health
     assert "different public data" in page.locator(".warning").first.inner_text()

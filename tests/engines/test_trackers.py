@@ -13,7 +13,7 @@ from tests.support import net, observe, one_round, recipe
 pytestmark = pytest.mark.engine
 
 NAME = "../病院 <b>:%\n"
-KEYS = ["nmi-mean", "nmi-band", f"nmi-client/{metric_key(NAME)}"]
+KEYS = ["nmi-mean", "nmi-predictions", f"nmi-client/{metric_key(NAME)}"]
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import DriftMonitor, NMIStrategy, Status, nmi_mod
 from tests.flower.apps import message_app, start
-from tests.support import PUBLIC, net, recipe
+from tests.support import PUBLIC, net, recipe, signals
 
 
 def last_report(monitor, app, arrays):
@@ -92,7 +92,7 @@ def test_clients_that_score_themselves_spare_the_server_their_forward_passes():
     monitor = DriftMonitor(counted, PUBLIC, layer=layers)
     passes.clear()
     last_report(monitor, app, model.state_dict())
-    assert monitor.history[0].clients == expected.history[0].clients
+    assert signals(monitor.history[0].clients) == signals(expected.history[0].clients)
     assert len(passes) == 3  # the initial model and two aggregates
 
 

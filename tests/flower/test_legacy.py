@@ -9,7 +9,7 @@ from flwr.server.workflow import SecAggPlusWorkflow
 
 from flwr_nmi import DriftMonitor, LegacyNMIStrategy, Status, client_name_mod, nmi_mod, read_log
 from tests.flower.apps import legacy_client_fn, run_workflow
-from tests.support import PUBLIC, ROOT, net, recipe
+from tests.support import PUBLIC, ROOT, net, recipe, signals
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_with_the_mod_the_scores_are_those_of_the_plain_weights(model):
     metrics, report = run_securely(model, app)
     plain = LegacyNMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC, reference="previous"))
     run_workflow(plain, ClientApp(client_fn, [client_name_mod]), rounds=1)
-    assert report.clients == plain.monitor.history[0].clients
+    assert signals(report.clients) == signals(plain.monitor.history[0].clients)
     assert (report.reference, metrics["nmi-mean"]) == ("previous", [(1, report.nmi)])
 
 

@@ -12,6 +12,10 @@ from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, Status, clien
 from tests.flower.apps import grid_for, message_app, start
 from tests.support import PUBLIC, net, recipe
 
+OF_THE_FEDERATION = {
+    f"nmi-{key}" for key in ("band", "predictions", "mean", "std", "skew", "skew-band")
+}
+
 
 class Checkpointing(FedAvg):
     label = "mine"
@@ -37,13 +41,13 @@ def test_scores_reach_the_result_the_console_and_the_log(model, caplog):
         metrics = start(names["strategy"], app, model.state_dict()).train_metrics_clientapp[2]
     report = monitor.history[1]
     assert list(report.clients) == ["partition-0", "partition-1", "partition-2"]
-    assert set(metrics) == {"train_loss", "nmi-mean", "nmi-min", "nmi-max", "nmi-std", "nmi-band"}
+    assert set(metrics) == OF_THE_FEDERATION | {"train_loss", "nmi-min", "nmi-max"}
     assert (metrics["nmi-mean"], metrics["nmi-band"]) == (report.nmi, report.band.level)
     assert report.clients["partition-0"].num_examples == 100
     for text in (
         "input of head",
         str(monitor.log_path),
-        f"NMI round 2: {report.nmi:.2f} ({report.band}) over 3 clients",
+        f"NMI round 2: heterogeneity {report.band}",
     ):
         assert text in caplog.text
     assert read_log("runs/nmi") == monitor.history
@@ -53,12 +57,7 @@ def test_per_client_false_shows_no_client(model, caplog):
     strategy = NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC, per_client=False))
     with caplog.at_level(logging.INFO, "flwr"):
         result = start(strategy, message_app(model, [client_name_mod]), model.state_dict())
-    assert set(result.train_metrics_clientapp[1]) == {
-        "train_loss",
-        "nmi-mean",
-        "nmi-std",
-        "nmi-band",
-    }
+    assert set(result.train_metrics_clientapp[1]) == OF_THE_FEDERATION | {"train_loss"}
     assert "partition" not in caplog.text
     assert "NMI round 2" in caplog.text
 
@@ -88,7 +87,7 @@ def test_a_hand_written_loop_with_replies_from_a_generator(model):
     strategy.aggregate_train(1, iter(replies))
     assert [reply.content for reply in replies] == before
     assert set(strategy.monitor.history[0].clients) == {str(node) for node in grid.get_node_ids()}
-    assert strategy.aggregate_train(2, []) == (None, None)
+    assert strategy.aggregate_train(2, [])[0] is None
     assert strategy.monitor.history[1].status is Status.FAILED
 
 

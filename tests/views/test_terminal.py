@@ -48,7 +48,7 @@ def test_the_band_comes_first_and_then_the_verdict(show):
     band, text = show(SAMPLE_LOG).split("\n\n", 1)
     assert band.startswith("Heterogeneity: iid; this is the old kind of band")
     assert text.startswith("Needs attention: clinic-b since round 5 (client-changed)")
-    assert text.index("Rounds") < text.index("Lowest clients") < text.index("Alerts")
+    assert text.index("Rounds") < text.index("Clients that differ most") < text.index("Alerts")
 
 
 def test_narrowing(show):

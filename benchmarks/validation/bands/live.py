@@ -1,6 +1,5 @@
 """Run the reported federations under real monitors."""
 
-import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +34,6 @@ class Outcome:
 
 
 def run_live(mode: str, design: Design) -> Outcome:
-    logging.disable(logging.ERROR)
     federation = Federation(design)
     monitor = _monitor_for(federation, mode)
     truths = []

@@ -55,7 +55,7 @@ def _what_it_rests_on(reading: Reading) -> str:
     is_random = reading.skew_band is Band.IID
     mixes = f"differ as in a {reading.skew_band.split_name} split"
     if not reading.others_differ:
-        alike = "are as alike as in a random split, and no other difference shows"
+        alike = "are as alike as in a random split"
         return f"the clients' class mixes {alike if is_random else mixes}"
     if is_random:
         alike = "are alike but their predictions are not"

@@ -126,7 +126,7 @@ def band_chart(rounds: Sequence[RoundReport]) -> go.Figure:
 def with_band_axis(figure: go.Figure) -> go.Figure:
     """Name the levels from 0 to 4 by their bands."""
     levels = [band.level for band in Band]
-    figure.update_yaxes(title_text="", range=[-0.3, levels[-1] + 0.3], ticklabelstandoff=6)
+    figure.update_yaxes(title=None, range=[-0.3, levels[-1] + 0.3])
     return figure.update_yaxes(tickvals=levels, ticktext=list(Band), hoverformat=".2~f")
 
 

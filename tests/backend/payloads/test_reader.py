@@ -8,7 +8,7 @@ from torch import nn
 from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.backend.payloads.reader import WeightReader
 from flwr_nmi.records.reports import UnscorableError
-from tests.support import PUBLIC, net, observe, one_round, recipe, weights
+from tests.support import PUBLIC, net, observe, one_round, recipe, signals, weights
 
 KEYS = list(net(batch_norm=True).state_dict())
 PARTS = {
@@ -50,7 +50,7 @@ def test_what_was_not_sent_comes_from_the_starting_model(part, form):
     start, end, clients = one_round(net(batch_norm=True))
     partial = {key: clients["c1"][key] for key in PARTS[part]}
     other_model = net(batch_norm=True)
-    expected = scores(other_model, start, end, {"c1": start | partial})["c1"]
+    expected = scores(other_model, start, end, clients | {"c1": start | partial})["c1"]
     sent = clients | {"c1": FORMS[form](partial)}
     assert scores(other_model, start, end, sent)["c1"] == expected
 
@@ -69,7 +69,8 @@ def test_a_body_sent_only_once_is_remembered():
     sent = {name: head(state) for name, state in clients.items()}
     monitor = DriftMonitor(net(), PUBLIC, layer="output")
     first = observe(monitor, start, head(end), sent)
-    assert observe(monitor, head(start), head(end), sent, number=2).clients == first.clients
+    second = observe(monitor, head(start), head(end), sent, number=2)
+    assert signals(second.clients) == signals(first.clients)
 
 
 @pytest.mark.parametrize("control_variates", [False, True])

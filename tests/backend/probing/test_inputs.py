@@ -19,7 +19,7 @@ from tests.backend.cases import (
     texts,
     variation,
 )
-from tests.support import Custom, without_harm
+from tests.support import Custom, without_labels
 
 X, SIDE = torch.randn(2, 100, 8, generator=torch.Generator().manual_seed(0))
 Y = torch.arange(100) * 7 % 4
@@ -164,7 +164,7 @@ def test_tables_and_tensor_subclasses():
         (frame, pd.Series(Y.numpy())),
         [{"image": row.as_subclass(Marked)} for row in X],
     ]
-    expected, *scores = (without_harm(scored(model, client, form)) for form in (X, *forms))
+    expected, *scores = (without_labels(scored(model, client, form)) for form in (X, *forms))
     assert scores == [expected] * 5
     with pytest.raises(ValueError, match="columns are not numbers: city"):
         DriftMonitor(model, frame.assign(city="Oslo"))

@@ -5,7 +5,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from flwr_nmi import DriftMonitor
 from flwr_nmi.backend.public_data.reading import read_public_data
-from tests.support import LABELS, PUBLIC, net, observe, one_round, without_harm
+from tests.support import LABELS, PUBLIC, net, observe, one_round, signals, without_labels
 
 PAIRS = TensorDataset(PUBLIC, LABELS[:200])
 DICTS = [{"img": x, "label": int(y), "id": f"row {y}"} for x, y in PAIRS]
@@ -44,7 +44,7 @@ def test_every_form_of_the_same_data_gives_the_same_scores(data):
     expected, found = (
         observe(DriftMonitor(model, each), *played).clients for each in (PUBLIC, data)
     )
-    assert [*map(without_harm, found.values())] == [*map(without_harm, expected.values())]
+    assert [*map(without_labels, found.values())] == [*map(without_labels, expected.values())]
 
 
 def test_a_shuffling_augmenting_loader_is_frozen_and_its_generator_left_alone():
@@ -62,7 +62,7 @@ def test_later_changes_to_the_callers_data_are_not_seen():
     monitor, played = DriftMonitor(model, data), one_round(model)
     before = observe(monitor, *played).clients
     data.zero_()
-    assert observe(monitor, *played).clients == before
+    assert signals(observe(monitor, *played).clients) == signals(before)
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, list, lambda x: DataLoader(x, batch_size=64)])
