@@ -40,6 +40,7 @@ from flwr_nmi.rounds.state import MonitorState, load_state, save_state
 from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.background import Background
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import (
     ReferenceOption,
@@ -185,6 +186,7 @@ class DriftMonitor:
             class_names=as_class_names(class_names),
             stand_in=stand_in,
         )
+        check_flags(resume=resume, strict=strict)
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
         self.guard = Guard(strict)

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any, Literal
 
 from flwr_nmi.metrics.representations import NMIRepresentations
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.text import cap_name
 
 Updates = Literal["weights", "delta"]
@@ -39,7 +40,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_choice("updates", self.updates, ("weights", "delta"))
         check_choice("reference", self.reference, ("aggregated", "previous"))
-        check_choice("stand_in", self.stand_in, (True, False))
+        check_flags(per_client=self.per_client, label_mix=self.label_mix, stand_in=self.stand_in)
         check_count("every", self.every)
         for name in ("max_samples", "batch_size", "max_clients"):
             if getattr(self, name) is not None:

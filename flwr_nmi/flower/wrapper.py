@@ -27,9 +27,9 @@ from flwr_nmi.records.reports import ClientScore, RoundReport, Status
 from flwr_nmi.rounds.names import Presence
 from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.rounds.screening import FAILED, Screening
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe, printable
-from flwr_nmi.settings import check_choice
 from flwr_nmi.views import console
 
 Names = Mapping[str, str]
@@ -106,7 +106,7 @@ class Wrapper(Generic[Inner]):
             if not isinstance(quarantine, Quarantine):
                 raise TypeError(f"quarantine must be Quarantine() or None; got {quarantine!r:.60}")
             check_allows_quarantine(strategy)
-        check_choice("background", background, (True, False))
+        check_flags(background=background)
         if background and quarantine:
             raise ValueError(
                 "background=True cannot be used with quarantine, which must score a round before "

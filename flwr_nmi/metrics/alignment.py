@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from flwr_nmi.metrics.arrays import Floats, as_matrix, check_same_length, standardize
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import require_memory
 
 Kernel = Literal["linear", "rbf"]
@@ -39,6 +40,7 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
     """
     if kernel not in ("linear", "rbf"):
         raise ValueError(f"kernel must be linear or rbf; got {kernel!r}")
+    check_flags(debiased=debiased)
     left, right = as_matrix(x, "x"), as_matrix(y, "y")
     check_same_length(x=left, y=right)
     n = len(left)

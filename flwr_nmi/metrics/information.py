@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import gammaln
 
 from flwr_nmi.metrics.arrays import Floats, Labels, as_labels, check_same_length
+from flwr_nmi.runtime.flags import check_flags
 
 Average = Literal["geometric", "arithmetic", "min", "max"]
 
@@ -75,6 +76,7 @@ def nmi(
     1.0
     """
     check_average(average)
+    check_flags(force_finite=force_finite)
     overlap = _overlap(u, v)
     if not overlap.has_one_cluster:
         return overlap.nmi(average)

@@ -10,6 +10,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from flwr_nmi.records.causes import Cause
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.text import metric_key, plural
 from flwr_nmi.thresholds import ENOUGH_SAMPLES
 
@@ -444,6 +445,7 @@ class RoundReport:
 
     def scalars(self, *, clients: bool = True) -> dict[str, float]:
         """A flat dict for experiment trackers. What was not measured is left out."""
+        check_flags(clients=clients)
         values = {
             "nmi-weighted": self.nmi_weighted,
             "nmi-global": self.global_nmi,

@@ -38,6 +38,7 @@ from flwr_nmi.backend.running.passes import run_plan
 from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Randomness, Readout, Tap, main_tensor
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
+from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import logger, require_memory
 from flwr_nmi.runtime.random_state import (
     PrivateGenerator,
@@ -74,7 +75,7 @@ class ProbeOptions:
     def __post_init__(self) -> None:
         check_optional_functions(embed_fn=self.embed_fn, output_fn=self.output_fn)
         check_choice("task", self.task, (*TASKS, EMBEDDING, None))
-        check_choice("speedups", self.speedups, (True, False))
+        check_flags(speedups=self.speedups)
         if self.embed_fn and self.layers:
             raise ValueError("pass layer or embed_fn, not both: each says what to embed")
 
