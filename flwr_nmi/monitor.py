@@ -107,7 +107,8 @@ class DriftMonitor:
     log_dir : path, optional
         The folder for the log. Without it, none is written.
     resume : bool
-        Continue the newest matching log in `log_dir`, with its state, or start one.
+        Continue the newest log of this experiment in `log_dir`, or start one. Only then is the
+        state kept beside the log.
     per_client : bool
         If false, no report holds a client's name or values.
     label_mix : bool
@@ -192,7 +193,7 @@ class DriftMonitor:
         self.guard = Guard(strict)
         self._experiment: dict[str, Any] = {"tags": as_tags(tags)}
         callbacks = as_functions("callbacks", callbacks)
-        self._recorder = Recorder(self.guard, callbacks, keeps_state=per_client or resume)
+        self._recorder = Recorder(self.guard, callbacks, keeps_state=resume)
         self.history = self._recorder.history
         check_optional_functions(load_fn=load_fn)
         layers = as_layer_names(layer)

@@ -48,7 +48,7 @@ def test_a_broken_first_client_does_not_decide():
 def test_no_series_mixes_two_layers(restored_from):
     head_only, whole = rounds()
     for folder, first, second in (("a", head_only, whole), ("b", whole, head_only)):
-        observe(monitor := DriftMonitor(net(), PUBLIC, log_dir=folder), *first)
+        observe(monitor := DriftMonitor(net(), PUBLIC, log_dir=folder, resume=True), *first)
         if restored_from == "log":
             next(monitor.log_path.parent.glob(".*.state")).unlink()
         later = DriftMonitor(net(), PUBLIC, log_dir=folder, resume=restored_from == "log")

@@ -48,7 +48,7 @@ def follow(run, steps, first=1, **options):
 def test_a_resumed_run_is_the_unbroken_one(run, first, per_client):
     expected = [untimed(r) for r in follow(run, slice(10), per_client=per_client).history]
     expected[7] = replace(expected[7], restarted=True)
-    earlier = follow(run, slice(7), log_dir="logs", resume=not per_client, per_client=per_client)
+    earlier = follow(run, slice(7), log_dir="logs", resume=True, per_client=per_client)
     later = follow(run, slice(7, 10), first, log_dir="logs", resume=True, per_client=per_client)
     assert later.log_path == earlier.log_path
     assert read_log("logs") == later.history
@@ -82,7 +82,7 @@ def as_first_released(log):
     ],
 )
 def test_what_a_kill_leaves_can_be_resumed_with_its_open_alert(run, harm, rounds):
-    harm(follow(run, slice(8), log_dir="logs").log_path)
+    harm(follow(run, slice(8), log_dir="logs", resume=True).log_path)
     follow(run, slice(8, 10), log_dir="logs", resume=True)
     reports = read_log("logs")
     assert [report.round for report in reports] == list(range(1, rounds + 1))
@@ -195,7 +195,7 @@ def test_the_writer_writes_no_line_that_the_reader_refuses(score):
     ids=["cut", "nested", "no state", "an array's header", "a digit", "the round"],
 )
 def test_a_damaged_state_gets_a_warning_and_is_rebuilt(run, damage, caplog):
-    file = sidecar(follow(run, slice(8), log_dir="logs").log_path, "state")
+    file = sidecar(follow(run, slice(8), log_dir="logs", resume=True).log_path, "state")
     file.write_text(damage(file.read_text()))
     history = follow(run, slice(8, 10), log_dir="logs", resume=True).history
     assert "rebuilt from the log" in caplog.text
@@ -242,7 +242,8 @@ def test_a_file_system_without_locks_gets_a_warning_and_a_log(run, code, monkeyp
 
 
 def test_a_kill_after_an_evaluations_line_loses_nothing():
-    played, monitor = one_round(net()), DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    played = one_round(net())
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, strict=True)
     file = sidecar(monitor.log_path, "state")
     for number in range(1, 6):
         observe(monitor, *played, number)
@@ -257,7 +258,7 @@ def test_a_kill_after_an_evaluations_line_loses_nothing():
 
 
 def test_a_leftover_file_does_not_make_the_state_readable_by_others():
-    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, strict=True)
     sidecar(monitor.log_path, "part").touch(mode=0o644)
     observe(monitor, *one_round(net()))
     assert sidecar(monitor.log_path, "state").stat().st_mode & 0o777 == 0o600
@@ -276,3 +277,8 @@ def test_a_dead_link_beside_a_log_is_passed_over(run):
     log.with_name("nmi-9.jsonl").symlink_to("gone")
     assert main(["show", "logs"]) == 0
     assert follow(run, slice(0), log_dir="logs", resume=True).log_path == log
+
+
+def test_without_resume_no_state_is_written(run):
+    log = follow(run, slice(2), log_dir="logs").log_path
+    assert set(Path("logs").resolve().iterdir()) == {log, sidecar(log, "lock")}
