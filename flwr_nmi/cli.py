@@ -15,7 +15,7 @@ from rich.console import Console, RenderableType
 
 from flwr_nmi.log.following import find_runs, follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
-from flwr_nmi.runtime.text import printable
+from flwr_nmi.runtime.text import metric_key, printable
 from flwr_nmi.runtime.version import __version__
 from flwr_nmi.views import experiments
 from flwr_nmi.views.check import check_run
@@ -24,7 +24,6 @@ from flwr_nmi.views.terminal import draw, render, render_news
 from flwr_nmi.views.verdict import lines_about_the_data
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
-_REPORT = "nmi-report.html"
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
 
 
@@ -83,9 +82,8 @@ def _parser() -> argparse.ArgumentParser:
 
     report = commands.add_parser("report", help="write a self-contained HTML report")
     report.add_argument("logs", metavar="LOG", nargs="+", help=f"{log_help}; several are compared")
-    report.add_argument(
-        "-o", "--output", metavar="FILE", type=Path, default=_REPORT, help=f"default: {_REPORT}"
-    )
+    output_help = "default: nmi-report.html or, with --client, nmi-client-NAME.html"
+    report.add_argument("-o", "--output", metavar="FILE", type=Path, help=output_help)
     report.add_argument("--by", metavar="TAG", action="append", help=by_help)
     report.add_argument("--client", metavar="NAME", help="its own page, with no other's data")
     report.add_argument("--watch", action="store_true", help="rewrite it each round, until Ctrl-C")
@@ -170,11 +168,17 @@ def _report(arguments: argparse.Namespace) -> None:
     logs = [] if arguments.watch else [_load(path) for path in (find_runs(paths) if by else paths)]
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
+    output = arguments.output or _default_output(client)
     if arguments.watch:
-        _watch(paths, arguments.output, by, client)
+        _watch(paths, output, by, client)
     for sentence in experiments.differences(logs):
         _say("warning", sentence)
-    _write_report(logs, arguments.output, by, client)
+    _write_report(logs, output, by, client)
+
+
+def _default_output(client: str | None) -> Path:
+    """A client's page is passed on, so no report with other clients' data may take its place."""
+    return Path("nmi-report.html" if client is None else f"nmi-client-{metric_key(client)}.html")
 
 
 def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | None) -> None:

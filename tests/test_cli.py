@@ -3,11 +3,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from benchmarks.views import synthetic_log
 from flwr_nmi.cli import main
+from flwr_nmi.log.reader import load_log
+from flwr_nmi.views.html import page
 from tests.support import SAMPLE_LOG
 
 COMMAND = [sys.executable, "-m", "flwr_nmi"]
@@ -115,3 +118,28 @@ def test_watch_rewrites_the_report_after_each_round():
             watcher.send_signal(signal.SIGINT)
             signal.signal(signal.SIGINT, before)
     assert watcher.returncode == 0
+
+
+def test_a_clients_page_has_a_default_name_of_its_own():
+    for options in (["--client", "clinic-a"], ["--client", "clinic-b"], []):
+        assert main(["report", str(SAMPLE_LOG), *options]) == 0
+    pages = {path.name: "clinic-c" in path.read_text() for path in Path().glob("*.html")}
+    assert pages == {
+        "nmi-client-clinic-a.html": False,
+        "nmi-client-clinic-b.html": False,
+        "nmi-report.html": True,
+    }
+
+
+def test_on_windows_a_watched_report_waits_for_a_reader_that_holds_it_open(monkeypatch):
+    refusals, replace = [PermissionError(13, "Access is denied")], Path.replace
+
+    def replace_once_closed(file, target):
+        if refusals:
+            raise refusals.pop()
+        return replace(file, target)
+
+    monkeypatch.setattr(Path, "replace", replace_once_closed)
+    monkeypatch.setattr(page, "sys", SimpleNamespace(platform="win32"))
+    page.write_report([load_log(SAMPLE_LOG)], Path("report.html"), is_watched=True)
+    assert (refusals, "clinic-a" in Path("report.html").read_text()) == ([], True)

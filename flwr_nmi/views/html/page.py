@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
@@ -96,10 +97,18 @@ def write_report(
 
 
 def _replace(file: Path, text: str) -> None:
-    """In one step, so that a page which reloads never gets half of it."""
+    """In one step, so that a page which reloads never gets half of it. It waits for readers."""
     unfinished = file.with_name(f".{file.name}.part")
     unfinished.write_text(text, encoding="utf-8")
-    unfinished.replace(file)
+    while True:
+        try:
+            unfinished.replace(file)
+        except PermissionError:
+            if sys.platform != "win32":  # which replaces no file that a reader holds open
+                raise
+            time.sleep(_POLL_SECONDS)
+        else:
+            return
 
 
 def changes(paths: Sequence[str], every_run: bool) -> Iterator[list[Path]]:
