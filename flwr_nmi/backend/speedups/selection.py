@@ -20,7 +20,7 @@ from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
 
 _PADDED_TRIALS = 8
-_NOISE = 0.1  # of a parameter's mean size
+_NOISE = 0.1  # of a parameter's mean size, or of the usual size for its number of inputs
 
 
 class UnsuitableError(Exception):
@@ -44,7 +44,8 @@ class Trial:
 
     def checked(self, plain: Plan, quick: Plan) -> Plan:
         new = partial(Embedder, self.model, device=self.device)  # one copy of the model at a time
-        results = (new(plan).embed({}, feeds=[self.feed]) for plan in (quick, plain))
+        weights = _noisy_parameters(self.model)
+        results = (new(plan).embed(weights, feeds=[self.feed]) for plan in (quick, plain))
         _require(agree(*results), "it changes the result")
         return quick
 
@@ -145,7 +146,6 @@ def _require_plain_passes(plan: Plan, trial: Trial) -> None:
 
 
 def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
-    """The weights get noise first: one that starts at zero could hide a path from the padding."""
     padded = [
         (feed, row)
         for feed in plan.feeds
@@ -162,11 +162,15 @@ def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
 
 
 def _noisy_parameters(model: nn.Module) -> Tensors:
-    generator, noisy = torch.Generator().manual_seed(0), {}
+    """Return weights that hide nothing. One that starts at or near zero shuts a whole path off."""
+    generator = torch.Generator().manual_seed(0)
+    noisy = {}
     for name, parameter in model.named_parameters():
-        values = parameter.detach().cpu()
-        size = _NOISE * (float(values.abs().mean()) or 1.0)
-        noisy[name] = values + size * torch.randn(values.shape, generator=generator)
+        if parameter.is_floating_point() and parameter.numel():
+            values = parameter.detach().cpu()
+            inputs = values[0].numel() if values.ndim else 1
+            size = _NOISE * max(float(values.abs().mean()), inputs**-0.5)
+            noisy[name] = values + size * torch.randn(values.shape, generator=generator)
     return noisy
 
 

@@ -1,5 +1,6 @@
 import copy
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from flwr_nmi import DriftMonitor
 from flwr_nmi.backend.running.passes import tune
+from flwr_nmi.backend.speedups import selection
 from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_pooling
 from tests.support import PUBLIC, Custom
 
@@ -85,3 +87,21 @@ def test_a_model_is_tuned_only_if_it_survives(flatten, is_tuned):
     tunings = DriftMonitor(model, PUBLIC)._scorer.backend._plan.tunings
     assert (quick_pooling in tunings, quick_convolution in tunings) == (True, is_tuned)
     assert type(model.conv) is nn.Conv2d
+
+
+@pytest.mark.parametrize("gate", [0.0, 1e-6])
+def test_a_wrong_speed_up_is_found_behind_a_layer_that_starts_shut(gate, monkeypatch):
+    class Wrong(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x).flip(1)
+
+    def forward(model, x):
+        return model.head(model.norm(model.conv(x)).flatten(1) + model.skip(x.flatten(1)))
+
+    parts = {"conv": nn.Conv2d(1, 8, 3, padding="valid"), "norm": nn.BatchNorm2d(8)}
+    model = Custom(forward, skip=nn.Linear(64, 288), head=nn.Linear(288, 4), **parts)
+    nn.init.constant_(model.norm.weight, gate)
+    tuning = partial(selection._swap_layers, lambda layer: isinstance(layer, nn.Conv2d) and Wrong)
+    monkeypatch.setitem(selection.OF_PASSES, "convolutions", tuning)
+    monitor = DriftMonitor(model, PUBLIC.reshape(-1, 1, 8, 8))
+    assert "convolutions" not in monitor.describe()["settings"]["speedups"]
