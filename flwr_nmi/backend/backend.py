@@ -55,9 +55,9 @@ class Backend:
     ) -> None:
         self.settings = settings
         with torch.inference_mode(False):
-            self._model, self._device = private_copy(model), _find_device(settings.device)
-            self.app_device = next((p.device for p in self._model.parameters()), self._device)
-            self._model.cpu()  # `nmi_mod` pickles it for clients that may have no GPU
+            self._model = private_copy(model)  # `nmi_mod` sends it to clients without a GPU
+            self._device = _find_device(settings.device)
+            self.app_device = next((p.device for p in model.parameters()), self._device)
             self._prepare(data, options, settings)
             self.reads_deltas = settings.updates == "delta"
             self.reader = WeightReader(self._model, load_fn, self.reads_deltas)

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import inspect
+from collections.abc import Mapping
 from types import MethodType
 
 import torch
@@ -13,7 +14,7 @@ from flwr_nmi.runtime.text import describe
 
 
 def private_copy(model: nn.Module) -> nn.Module:
-    """`clone_model`, with an error that says what to do about a model that cannot be copied."""
+    """Return a copy on the CPU, or raise an error that says what to do about the model."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             "model must be a torch.nn.Module instance, like Net(), or for another framework a "
@@ -22,7 +23,12 @@ def private_copy(model: nn.Module) -> nn.Module:
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("model has lazy layers with no shape yet; run one batch through it first")
     try:
-        return clone_model(model)
+        return clone_model(model, _on_the_cpu(model)).cpu()
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        raise MemoryError(
+            f"there is too little memory for a copy of {type(model).__name__} "
+            f"({describe(error)}); free some, or pass an instance that lies on the CPU"
+        ) from error
     except Exception as error:
         raise ValueError(
             f"{type(model).__name__} cannot be copied ({describe(error)}); "
@@ -30,8 +36,25 @@ def private_copy(model: nn.Module) -> nn.Module:
         ) from error
 
 
-def clone_model(model: nn.Module) -> nn.Module:
-    """A private copy, without a DataParallel or torch.compile shell."""
+def _on_the_cpu(model: nn.Module) -> dict[int, Tensor]:
+    """Return a copy on the CPU of each tensor that lies elsewhere, by the original's id.
+
+    Without them, the model would first be copied on its GPU, which may have no room for that.
+    """
+    copies: dict[int, Tensor] = {}
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.device.type != "cpu" and type(tensor) is nn.Parameter:
+            copies[id(tensor)] = nn.Parameter(tensor.detach().cpu(), tensor.requires_grad)
+        elif tensor.device.type != "cpu" and type(tensor) is Tensor:
+            copies[id(tensor)] = tensor.detach().cpu()
+    return copies
+
+
+def clone_model(model: nn.Module, copies: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """Return a private copy, without a DataParallel or torch.compile shell.
+
+    `copies` take the place of the tensors with those ids.
+    """
     parallel = (nn.DataParallel, nn.parallel.DistributedDataParallel)
     while isinstance(model, parallel) or "_orig_mod" in model._modules:
         model = model.get_submodule("module" if isinstance(model, parallel) else "_orig_mod")
@@ -43,7 +66,7 @@ def clone_model(model: nn.Module) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     with torch.no_grad():  # or a TorchScript copy would send gradients to the original
-        clone = copy.deepcopy(model, computed)
+        clone = copy.deepcopy(model, {**computed, **(copies or {})})
     _rebind_forwards(clone, model)
     return clone
 

@@ -9,6 +9,7 @@ from torch.utils.data import TensorDataset
 from transformers import BatchEncoding
 
 from flwr_nmi import Calibration, DriftMonitor
+from flwr_nmi.backend.payloads.copies import private_copy
 from flwr_nmi.backend.probing.trials import Batching
 from flwr_nmi.backend.public_data.reading import read_public_data
 from tests.backend.cases import by_hand, masked_mean, nudged, scored, texts
@@ -87,3 +88,19 @@ def test_what_goes_to_the_clients_is_on_the_cpu(device):
 
     Noting(io.BytesIO()).dump(DriftMonitor(net().to(device), PUBLIC).for_clients())
     assert found == {"cpu"}
+
+
+def test_a_model_goes_to_the_cpu_without_a_copy_on_its_own_device(monkeypatch):
+    def to_cpu(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype)
+
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = net(batch_norm=True).to(META)
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        monkeypatch.setattr(kind, "__deepcopy__", out_of_memory)
+    with pytest.raises(MemoryError, match="too little memory for a copy of Sequential"):
+        private_copy(net())
+    monkeypatch.setattr(torch.Tensor, "cpu", to_cpu)
+    assert {tensor.device.type for tensor in private_copy(model).state_dict().values()} == {"cpu"}
