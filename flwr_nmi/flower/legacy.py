@@ -12,7 +12,6 @@ from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
 from flwr_nmi.flower.wrapper import Reply, Wrapper
 from flwr_nmi.records.reports import ClientScore, Status
-from flwr_nmi.runtime.guard import logger
 
 Evaluated = tuple[ClientProxy, EvaluateRes]
 Results = list[tuple[ClientProxy, FitRes]]
@@ -27,8 +26,7 @@ _LATE_OR_RAISED = replace(
     TIMED_OUT, reason="no reply in time, or an error; Flower does not say whose an error is"
 )
 _LATE_OR_OFFLINE = replace(TIMED_OUT, reason="no reply in time, or its node is offline")
-_RAISED = failure("an error reply, whose words are in the server's log")
-_MOST_SHOWN = 3
+_RAISED = ClientScore(Status.FAILED, "an error reply")
 
 
 class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
@@ -131,10 +129,13 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         self, results: Results, failures: Failures, sampled: Set[str]
     ) -> list[Reply]:
         named = [item for item in failures if isinstance(item, tuple)]
-        replies = [
-            Reply(str(proxy.cid), failure(result.status.message), None, dict(result.metrics))
-            for proxy, result in named
-        ]
+        replies = []
+        for proxy, result in named:
+            failed = failure(result.status.message)
+            scalars = dict(result.metrics)
+            replies.append(
+                Reply(str(proxy.cid), failed.score, None, scalars, error_words=failed.words)
+            )
         errors = [item for item in failures if isinstance(item, BaseException)]
         if not errors:
             return replies
@@ -143,17 +144,14 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
             missing = [f"unknown-{number + 1}" for number in range(len(errors))]
         is_secure = self._is_secure_aggregation([result.parameters for _, result in results])
         score = _outcome_of_missing(len(missing), errors, is_secure)
-        if self.monitor.settings.per_client:
-            causes = dict.fromkeys(map(from_exception, errors))
-            untold = [c for c in causes if not (c.is_silent or (missing and c == score))]
-            for cause in untold[:_MOST_SHOWN]:
-                logger.warning("NMI: a client that Flower does not name raised: %s", cause.reason)
+        told = dict.fromkeys(filter(None, (from_exception(error).words for error in errors)))
+        self._show_errors(("a client that Flower does not name", words) for words in told)
         return replies + [Reply(node, score, is_silence=True) for node in missing]
 
 
 def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bool) -> ClientScore:
     """An exception does not say whose it is, so all missing clients get what is true of each."""
-    causes = set(map(from_exception, errors))
+    causes = {from_exception(error).score for error in errors}
     if all(cause.is_silent for cause in causes):
         return causes.pop() if len(causes) == 1 and len(errors) >= missing else _LATE_OR_OFFLINE
     if is_secure:
@@ -161,7 +159,8 @@ def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bo
         # to a client whose result arrived.
         replies = [id(next(iter(error.args), error)) for error in errors]
         errors = [error for index, error in enumerate(errors) if replies[index] in replies[:index]]
-    raised = [cause for cause in map(from_exception, errors) if not cause.is_silent]
+    scores = (from_exception(error).score for error in errors)
+    raised = [score for score in scores if not score.is_silent]
     if not raised or len(raised) < missing:
         return _LATE_OR_RAISED
     return raised[0] if len(set(raised)) == 1 else _RAISED

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,15 @@ from numpy.typing import NDArray
 
 from flwr_nmi.backend.payloads.reader import is_numbered
 from flwr_nmi.records.reports import ClientScore, Status
-from flwr_nmi.runtime.text import printable
+from flwr_nmi.runtime.text import cap_name, describe, printable
 
 _LEGACY_PLACEHOLDER = "_empty"
 TIMED_OUT = ClientScore(Status.FAILED, "no reply came before the round's timeout", is_silent=True)
 
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
+_RELAYED = re.compile(r"Message contains an Error \(reason: (.*)\)\. It originated", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)
+_ERROR_TYPE = re.compile(r"(?:[\w.]{0,200}\.)?(\w{0,60}(?:Error|Exception))(?:[:(]|$)")
 # What the SuperLink says for an offline node, an expired message and an unfinished upload.
 _UNAVAILABLE = re.compile(
     r"(?:^|\(reason: )((?:Error: (?:Node|(?:Reply )?Message) Unavailable"
@@ -90,21 +92,44 @@ def from_parameters(
     return Payload({str(i): data for i, data in enumerate(parameters.tensors)}, decode_other)
 
 
-def unreachable(reason: object) -> ClientScore:
-    """For a node that the SuperLink answered for."""
-    return replace(failure(f"no reply: {failure(reason).reason}"), is_silent=True)
+@dataclass(frozen=True)
+class Failure:
+    """Why a client sent no weights.
+
+    An error's `words` may quote the client's data. So they go to the console alone, and `score`,
+    which goes into the log, holds no more than the error's type.
+    """
+
+    score: ClientScore
+    words: str | None = None
 
 
-def from_exception(error: BaseException) -> ClientScore:
+def unreachable(reason: object) -> Failure:
+    """For a node that the SuperLink answered for. The words are the SuperLink's own."""
+    words = printable(f"no reply: {error_words(reason)}")
+    return Failure(ClientScore(Status.FAILED, words, is_silent=True))
+
+
+def from_exception(error: BaseException) -> Failure:
     """The legacy API wraps every error reply in an exception, the SuperLink's own included."""
     detail = error.args[0] if len(error.args) == 1 else error
-    reason = getattr(detail, "reason", None) or str(detail) or type(error).__name__
-    unavailable = _UNAVAILABLE.search(str(reason))
-    return unreachable(unavailable[1]) if unavailable else failure(reason)
+    relayed = _RELAYED.match(str(error))
+    reason = relayed[1] if relayed else getattr(detail, "reason", None)
+    unavailable = _UNAVAILABLE.search(str(reason or detail))
+    return unreachable(unavailable[1]) if unavailable else failure(reason or describe(error))
 
 
-def failure(reason: object) -> ClientScore:
-    """An error's own words on one line, without Flower's wrapping or a traceback."""
+def failure(reason: object) -> Failure:
+    words = error_words(reason)
+    wrapped = _WRAPPED.fullmatch(str(reason).strip())
+    named = _ERROR_TYPE.match(words)
+    kind = named[1] if named else wrapped and wrapped[1]
+    what = f"it raised {cap_name(kind)}" if kind else "an error reply"
+    return Failure(ClientScore(Status.FAILED, what), words)
+
+
+def error_words(reason: object) -> str:
+    """Return an error's own words on one line, without Flower's wrapping or a traceback."""
     text, kind = str(reason).strip(), ""
     if wrapped := _WRAPPED.fullmatch(text):
         kind, text = f"{wrapped[1]}: ", wrapped[2]
@@ -113,4 +138,4 @@ def failure(reason: object) -> ClientScore:
         starts = [match.start() for match in _RAISED.finditer(text)]
         kind, text = "", text[starts[-1] :] if starts else text.rpartition("\n")[2]
     words = " ".join(f"{kind}{text[:_READ_CHARACTERS]}".split()).removesuffix(":")
-    return ClientScore(Status.FAILED, printable(words or "an error reply with no reason"))
+    return printable(words or "it gave no reason")

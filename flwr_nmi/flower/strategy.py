@@ -116,10 +116,11 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         if message.has_error():
             reason = message.error.reason or ""
             if message.metadata.src_node_id != SUPERLINK_NODE_ID:
-                return Reply(node, failure(reason))
+                failed = failure(reason)
+                return Reply(node, failed.score, error_words=failed.words)
             # The SuperLink answers for a node that is offline, or whose message expired.
             addressee = addressees.get(message.metadata.reply_to_message_id)
-            outcome = unreachable(reason)
+            outcome = unreachable(reason).score
             return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
         content, key = message.content, self._inner_option("weighted_by_key", "num-examples")
         metrics = {k: v for record in content.metric_records.values() for k, v in record.items()}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 from flwr.app import Metadata
@@ -29,7 +30,7 @@ from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.rounds.screening import FAILED, Screening
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import logger
-from flwr_nmi.runtime.text import describe, printable
+from flwr_nmi.runtime.text import describe, printable, show_name
 from flwr_nmi.views import console
 
 Names = Mapping[str, str]
@@ -45,6 +46,7 @@ BYPASSED = (
     "aggregate_fit or aggregate_train on the wrapper, and a strategy's own start() must call "
     "them on self; or call monitor.observe where the app aggregates"
 )
+_MOST_ERRORS_SHOWN = 3
 _SUMMED = "quarantine is refused, as secure aggregation has summed the replies already"
 _STRATEGY_NEEDS_ALL = QuarantineChoice(
     reason="nobody was left out, as the strategy could not aggregate without them"
@@ -65,6 +67,7 @@ class Reply:
     scalars: Mapping[str, Any] = field(default_factory=dict)
     is_silence: bool = False  # the node itself said nothing
     metrics: Mapping[str, Any] = field(default_factory=dict)
+    error_words: str | None = None  # for the console alone
     is_summed: bool = False  # secure aggregation has put the sum in place of its weights
 
 
@@ -197,7 +200,15 @@ class Wrapper(Generic[Inner]):
         silent = {reply.node for reply in replies if reply.is_silence}
         presence = replace(opened.presence if opened else Presence(), silent=silent)
         names = self.monitor.name_nodes(_claimed_names(replies), presence)
-        return {names[reply.node]: reply for reply in replies if reply.node in names}
+        named = {names[reply.node]: reply for reply in replies if reply.node in names}
+        self._show_errors((show_name(n), r.error_words) for n, r in named.items() if r.error_words)
+        return named
+
+    def _show_errors(self, errors: Iterable[tuple[str, str]]) -> None:
+        """Print who raised what. These words never reach a report."""
+        if self.monitor.settings.per_client:
+            for who, words in islice(errors, _MOST_ERRORS_SHOWN):
+                logger.warning("NMI: %s raised: %s", who, words)
 
     def _aggregate(
         self,

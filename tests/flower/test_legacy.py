@@ -49,7 +49,7 @@ def test_an_anonymous_exception_is_put_down_to_the_missing_client(model):
     run_workflow(strategy, ClientApp(legacy_client_fn(model, fails={1})), rounds=1)
     report = strategy.monitor.history[0]
     assert report.counts == {"ok": 2, "failed": 1}
-    assert "on fire" in report.clients[str(2**63 + 1)].reason
+    assert report.clients[str(2**63 + 1)].reason == "it raised RuntimeError"
 
 
 def test_under_secure_aggregation_the_server_says_that_it_is_blind(model):

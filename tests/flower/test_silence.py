@@ -1,6 +1,7 @@
 """Clients that do not answer, nodes that come back, and rounds that never arrive."""
 
 import pickle
+from pathlib import Path
 
 import pytest
 from flwr.app import ArrayRecord, ConfigRecord, Error, Message
@@ -26,7 +27,7 @@ from flwr_nmi import (
 )
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.replies import failure, from_exception
+from flwr_nmi.flower.replies import failure, from_exception, from_exception
 from flwr_nmi.rounds.names import Presence, name_nodes
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net, untimed_log
@@ -104,20 +105,42 @@ def test_a_legacy_exception_is_not_blamed_on_a_client_that_may_be_late(caplog):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "words", "logged"),
     [
-        ("<class 'OSError'>:<'No space left\n'>", "OSError: No space left"),
-        ("<class 'a.b.Oops'>:<'Out of memory.\nTry less.\n\n'>", "Oops: Out of memory. Try less."),
-        ("<class 'KeyError'>:<''>", "KeyError"),
+        ("<class 'OSError'>:<'No space left\n'>", "OSError: No space left", "it raised OSError"),
+        ("ValueError('row 7: Ann')", "ValueError('row 7: Ann')", "it raised ValueError"),
+        ("Ann: born 1970", "Ann: born 1970", "an error reply"),
+        (
+            "<class 'a.b.Oops'>:<'Out of memory.\nTry less.\n\n'>",
+            "Oops: Out of memory. Try less.",
+            "it raised Oops",
+        ),
+        ("<class 'KeyError'>:<''>", "KeyError", "it raised KeyError"),
         (
             "<class 'R'>:<'Traceback (most recent call last):\n  f()\nOSError: a\nb\n'>",
             "OSError: a b",
+            "it raised OSError",
         ),
-        (" \n", "an error reply with no reason"),
+        (" \n", "it gave no reason", "an error reply"),
     ],
 )
-def test_an_errors_own_words_survive(text, words):
-    assert failure(text).reason == words
+def test_an_errors_words_are_for_the_console_and_its_type_for_the_log(text, words, logged):
+    assert (failure(text).words, failure(text).score.reason) == (words, logged)
+
+
+@pytest.mark.parametrize("api", ["message", "legacy"])
+@pytest.mark.parametrize("per_client", [True, False])
+def test_a_clients_words_reach_no_file(api, per_client, caplog):
+    model = net()
+    strategy, app = wrapped(api, model, log_dir="logs", resume=True, per_client=per_client)
+    grid = Unreliable(app, FOUR)
+    grid.fates = {11: "<class 'ValueError'>:<'bad row: Ann Other, 1970'>"}
+    play(strategy, grid, model)
+    files = "".join(path.read_text() for path in Path("logs").iterdir())
+    assert "Ann Other" not in files
+    assert ("it raised ValueError" in strategy.monitor.log_path.read_text()) is per_client
+    ours = [record.getMessage() for record in caplog.records if record.name == "flwr.nmi"]
+    assert any("ValueError: bad row: Ann Other" in line for line in ours) is per_client
 
 
 @pytest.mark.parametrize("api", ["message", "legacy"])
@@ -261,7 +284,7 @@ TRAINING, UNMASKING = "collect_masked_vectors", "unmask"
 @pytest.mark.parametrize(
     ("stages", "failed"),
     [
-        ({TRAINING: {10: "fire"}}, {"10": "fire"}),
+        ({TRAINING: {10: "fire"}}, {"10": "an error"}),
         ({TRAINING: {10: "fire", 11: "late"}}, {"10": "no reply", "11": "no reply"}),
         ({UNMASKING: {10: "offline"}}, {}),
         ({UNMASKING: {10: "fire"}}, {}),
@@ -318,3 +341,12 @@ def test_an_unfinished_upload_is_silence_in_the_legacy_api():
     grid = Unreliable(app, FOUR)
     grid.fates = {10: "Reply message objects are unavailable. The sender may not have completed"}
     assert play(strategy, grid, model).clients["10"].is_silent
+
+
+def test_the_exception_in_which_flower_relays_an_error_is_not_taken_for_the_clients():
+    relayed = ValueError(
+        "Message contains an Error (reason: <class 'OSError'>:<'disk (full)'>). "
+        "It originated during client-side execution of a message."
+    )
+    found = from_exception(relayed)
+    assert (found.score.reason, found.words) == ("it raised OSError", "OSError: disk (full)")

@@ -119,7 +119,7 @@ def test_an_error_reply_keeps_the_clients_name(model):
     start(strategy, message_app(model, [client_name_mod], send), model.state_dict())
     report = strategy.monitor.history[1]
     assert report.counts == {"ok": 2, "failed": 1}
-    assert "on fire" in report.clients["partition-1"].reason
+    assert report.clients["partition-1"].reason == "it raised AssertionError"
 
 
 def test_a_nan_client_poisons_fedavg_and_is_named(model):
