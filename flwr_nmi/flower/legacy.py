@@ -33,8 +33,8 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.server.strategy.Strategy`, and leaves its training as it is.
 
     Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy. With `background`, a round
-    is scored while the clients work on the next.
+    aggregate: it keeps the replies of harmful clients from the strategy. Rounds are scored in the
+    foreground even with `background`, as this API never says which round is the last.
     """
 
     _wraps = Strategy

@@ -23,8 +23,8 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.serverapp.strategy.Strategy`, and leaves its training as it is.
 
     Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy. With `background`, a round
-    is scored while the clients work on the next.
+    aggregate: it keeps the replies of harmful clients from the strategy. With `background`,
+    `start` scores a round while the clients work on the next.
     """
 
     _wraps = Strategy
@@ -32,9 +32,12 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
     def start(self, *args: Any, **kwargs: Any) -> Result:
         """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
         self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
-        with self._recording_errors(), rerouted(self.strategy, self, ("summary", *_STEPS)):
+        with (
+            self._recording_errors(),
+            rerouted(self.strategy, self, ("summary", *_STEPS)),
+            self._with_background_rounds(),
+        ):
             result = self.strategy.start(*args, **kwargs)
-            self.wait()
         with self.monitor.guard("close the last round"):
             self._close_missed_round(None)
             self._add_late_metrics(getattr(result, "train_metrics_clientapp", {}))

@@ -54,6 +54,10 @@ _STRATEGY_NEEDS_ALL = QuarantineChoice(
 _SKIPPED_FOR_PRIVACY = (
     "the model is unchanged, as differential privacy skips a round in which a client fails"
 )
+_NOTHING_WAITS = (
+    "rounds are scored in the foreground, as only NMIStrategy.start knows when the run ends, and "
+    "the last round would otherwise be lost"
+)
 _HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack of clients"
 
 
@@ -118,7 +122,9 @@ class Wrapper(Generic[Inner]):
         if background and (reason := monitor.why_not_in_the_background):
             monitor.guard.warn_once(f"rounds are scored in the foreground, as {reason}")
             background = False
-        self._quarantine, self._in_background = quarantine, background
+        self._quarantine = quarantine
+        self._wants_background = background
+        self._in_background = False
         self._late_metrics: dict[int, dict[str, float]] = {}
         self._sent: Payload | None = None
         self._open: OpenRound | None = None
@@ -270,6 +276,8 @@ class Wrapper(Generic[Inner]):
             )
             return self._tell(report, screening)
 
+        if self._wants_background and not self._in_background:
+            self.monitor.guard.warn_once(_NOTHING_WAITS)
         if not self._in_background or error is not None:
             return score()
         self._in_order("report a round", lambda: self._late_metrics.update({server_round: score()}))
@@ -320,6 +328,16 @@ class Wrapper(Generic[Inner]):
         self.monitor.record_evaluations(server_round, evaluations)
         for alert in history[-1].alerts[shown:] if history else ():
             logger.warning("NMI round %d: %s", history[-1].round, printable(alert.message))
+
+    @contextmanager
+    def _with_background_rounds(self) -> Iterator[None]:
+        """Allow rounds to be scored in the background, and wait for the last of them."""
+        self._in_background = self._wants_background
+        try:
+            yield
+        finally:
+            self._in_background = False
+        self.wait()
 
     @contextmanager
     def _recording_errors(self) -> Iterator[None]:

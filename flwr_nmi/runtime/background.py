@@ -1,9 +1,6 @@
 """Do the monitor's work on another thread, in order, while the app's own thread goes on."""
 
-import concurrent.futures.thread  # noqa: F401  # so that its exit hook runs after ours
-import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -20,17 +17,21 @@ class Job(threading.Thread):
     def __init__(self, work: Callable[[], object], owner: "Background") -> None:
         super().__init__(name="flwr-nmi-background", daemon=True)
         self._work, self._owner, self._before = work, owner, owner.last
+        # Not `join`: once Ctrl-C has interrupted that, Python 3.11 takes the thread for ended.
+        self.is_done = threading.Event()
 
     def run(self) -> None:
-        if self._before:
-            self._before.join()
         try:
+            if self._before:
+                self._before.is_done.wait()
             self._work()
         except _Cancelled:
             pass
         except Exception as error:  # only strict=True lets one through
             self._owner.on_the_apps_thread(partial(_raise, error))
-        del self._work, self._before  # they hold a round's payloads
+        finally:
+            del self._work, self._before  # they hold a round's payloads
+            self.is_done.set()
 
     def stop_if_cancelled(self) -> None:
         if self._owner.is_cancelled:
@@ -50,12 +51,11 @@ class Background:
         self._calls: deque[Callable[[], object]] = deque()
 
     def submit(self, work: Callable[[], object]) -> None:
-        _IN_USE.add(self)
         self.last = Job(work, self)
         self.last.start()
 
     def on_the_apps_thread(self, call: Callable[[], object]) -> None:
-        """For the user's code, which may draw random numbers that the app's thread must undo."""
+        """For the user's code, which need not be safe on another thread."""
         self._calls.append(call)
         self.catch_up()
 
@@ -65,12 +65,22 @@ class Background:
             self._calls.popleft()()
 
     def wait(self, cancel: bool = False) -> None:
-        """With `cancel`, a round that is being scored is dropped after the model in hand."""
+        """With `cancel` or on Ctrl-C, a round in hand is dropped after the model in hand."""
         if self.last and not current_job():
-            self.is_cancelled = cancel
-            self.last.join()
-            self.last, self.is_cancelled = None, False
+            self.is_cancelled |= cancel
+            try:
+                self.last.is_done.wait()
+            except KeyboardInterrupt:
+                self.is_cancelled = True
+                self.last.is_done.wait()
+                self._rest()
+                raise
+            self._rest()
         self.catch_up()
+
+    def _rest(self) -> None:
+        self.last = None
+        self.is_cancelled = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Background, ()
@@ -78,14 +88,3 @@ class Background:
 
 def _raise(error: Exception) -> None:
     raise error
-
-
-def _finish_all() -> None:
-    for background in list(_IN_USE):
-        background.wait(cancel=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
-
-
-_IN_USE: weakref.WeakSet[Background] = weakref.WeakSet()
-# The legacy API never says that a run has ended. `atexit` would be too late, as thread pools have
-# shut down by then.
-threading._register_atexit(_finish_all)  # type: ignore[attr-defined]

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import random
 import signal
 import subprocess
 import sys
@@ -12,8 +11,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from flwr.app import ArrayRecord
+from flwr.app import ArrayRecord, ConfigRecord
 from flwr.clientapp import ClientApp
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp.strategy import FedAvg
@@ -33,14 +31,12 @@ def run(api, background):
 
     def callback(report):
         heard.append((report.round, threading.current_thread()))
-        random.random(), torch.rand(1)
 
     options = {"callbacks": callback, "log_dir": f"logs-{background}", "strict": True}
     monitor = DriftMonitor(model, (PUBLIC, LABELS[:200]), **options)
     if api == "legacy":
         strategy = LegacyNMIStrategy(LegacyFedAvg(), monitor, background=background)
         _, weights = run_workflow(strategy, ClientApp(client_fn=legacy_client_fn(model)), 4)
-        strategy.wait()
         metrics = None
     else:
         strategy = NMIStrategy(FedAvg(), monitor, background=background)
@@ -147,10 +143,41 @@ def test_quarantine_is_refused():
 
 
 def test_a_wrapper_pickles_with_a_round_in_hand():
-    model = net()
-    strategy = LegacyNMIStrategy(LegacyFedAvg(), DriftMonitor(model, PUBLIC), background=True)
-    run_workflow(strategy, ClientApp(client_fn=legacy_client_fn(model)), 1)
-    assert len(pickle.loads(pickle.dumps(strategy)).monitor.history) == 1
+    strategy, rounds = NMIStrategy(FedAvg(), DriftMonitor(net(), PUBLIC), background=True), []
+
+    def checkpoint(*_):
+        rounds.append(len(pickle.loads(pickle.dumps(strategy)).monitor.history))
+
+    grid, arrays = grid_for(message_app(net())), ArrayRecord(net().state_dict())
+    strategy.start(grid, arrays, 1, evaluate_fn=checkpoint)
+    assert rounds == [0, 1]
+
+
+@pytest.mark.parametrize("api", ["legacy", "a loop of the app's own"])
+def test_where_nothing_would_wait_for_the_last_round_it_is_scored_at_once(api, caplog):
+    model, heard = net(), []
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs", callbacks=heard.append)
+    if api == "legacy":
+        strategy = LegacyNMIStrategy(LegacyFedAvg(fraction_evaluate=0), monitor, background=True)
+        run_workflow(strategy, ClientApp(client_fn=legacy_client_fn(model)), 1)
+    else:
+        strategy = NMIStrategy(FedAvg(), monitor, background=True)
+        grid, arrays = grid_for(message_app(model)), ArrayRecord(model.state_dict())
+        messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
+        strategy.aggregate_train(1, grid.send_and_receive(messages))
+    assert (len(heard), len(read_log("logs")), monitor.background.last) == (1, 1, None)
+    assert caplog.text.count("scored in the foreground") == 1
+
+
+def test_ctrl_c_while_waiting_leaves_no_round_running(held):
+    def after_round(number):
+        main = threading.main_thread().ident
+        threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()
+        threading.Timer(0.6, held.go.set).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        held.play(1, after_round)
+    assert (held.go.is_set(), held.history) == (True, [])
 
 
 @pytest.mark.parametrize(

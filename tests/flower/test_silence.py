@@ -27,7 +27,7 @@ from flwr_nmi import (
 )
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.replies import failure, from_exception, from_exception
+from flwr_nmi.flower.replies import failure, from_exception
 from flwr_nmi.rounds.names import Presence, name_nodes
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net, untimed_log
