@@ -20,7 +20,7 @@ from flwr_nmi.backend.probing.readout import describe_readout, read_truth
 from flwr_nmi.backend.public_data.feeds import rescaled_feeds
 from flwr_nmi.backend.public_data.reading import read_public_data
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
-from flwr_nmi.backend.running.plan import OUTPUT, Randomness
+from flwr_nmi.backend.running.plan import OUTPUT
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
 from flwr_nmi.metrics.arrays import Floats, Labels
@@ -163,7 +163,7 @@ class Backend:
         is_function = isinstance(self._model, FunctionModel)
         reasons = {
             "the model has compiled parts": self._plan.is_compiled,
-            "the model draws random numbers": self._plan.randomness is not Randomness.NONE,
+            "the model draws random numbers": self._plan.is_random,
             "a FunctionModel may share its state with the app": is_function,
             "load_fn may draw random numbers": self.reader.has_load_fn,
         }
@@ -227,7 +227,7 @@ class Backend:
         model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
         embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
         # The user's functions may share a tokenizer or a hook's output between models.
-        is_thread_safe = plan.randomness is Randomness.NONE and not has_function
+        is_thread_safe = not (plan.is_random or has_function)
         self._workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
         self._embedders = self._build_workers()
         self.head_start = count_head_start(model_bytes + embedding_bytes, self._workers)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import LABEL_KEYS, Batch
-from flwr_nmi.runtime.random_state import PrivateGenerator, undoing_shared_draws
+from flwr_nmi.runtime.random_state import PrivateGenerator
 from flwr_nmi.runtime.text import describe
 from flwr_nmi.settings import check_callable, check_optional_functions
 
@@ -68,7 +68,7 @@ class FunctionModel(nn.Module):
         rows, rng = batches.count_rows(batch), np.random.default_rng(0)
         for name in self._functions:
             try:
-                with PrivateGenerator(seed=0), undoing_shared_draws():
+                with PrivateGenerator(seed=0):
                     first, second = (self._call(name, batch, noise) for noise in (None, rng))
             except Exception as error:
                 raise ValueError(

@@ -12,7 +12,7 @@ from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.public_data.batches import LABEL_KEYS
 from flwr_nmi.records.reports import SKEWS, Band
-from flwr_nmi.runtime.random_state import isolated_random_state
+from flwr_nmi.runtime.random_state import PrivateGenerator, moves_global_generators
 from flwr_nmi.runtime.text import describe
 from flwr_nmi.settings import check_callable, check_count
 
@@ -27,7 +27,8 @@ class Calibration:
     Parameters
     ----------
     train_fn : function (model, dataset)
-        Trains `model` in place for one round, exactly as a client does.
+        Trains `model` in place for one round, exactly as a client does. It may draw with torch,
+        but not from the global generators of NumPy or `random`.
     data : Dataset
         Labelled public samples: (x, label) pairs, or dicts with a "label" key.
     references : int
@@ -57,7 +58,7 @@ class ClientSimulator:
             raise TypeError(f"calibration must be Calibration(train_fn, data); got {calibration!r}")
         self.options, self._backend = calibration, backend
         rng = np.random.default_rng(seed := backend.settings.clustering.random_state)
-        with isolated_random_state(seed):
+        with PrivateGenerator(seed):
             self._pool = LabelledPool(calibration.data, rng)
         self._try_train_fn(rng)
         self.first_state = rng.bit_generator.state
@@ -75,10 +76,9 @@ class ClientSimulator:
         self, start: ModelWeights, level: Band, size: int, rng: np.random.Generator
     ) -> ModelWeights:
         seed, reader = int(rng.integers(2**32)), self._backend.reader
-        with isolated_random_state(seed), torch.inference_mode(False), torch.enable_grad():
+        with PrivateGenerator(seed), torch.inference_mode(False), torch.enable_grad():
             model = reader.build(start.tensors).to(self._backend.app_device).train()
-            with self._backend.eagerly():
-                self.options.train_fn(model, self._pool.draw(level, size, rng))
+            self.options.train_fn(model, self._pool.draw(level, size, rng))
         return start.overlaid(reader.tensors_from(model))
 
     def _try_train_fn(self, rng: np.random.Generator) -> None:
@@ -92,6 +92,13 @@ class ClientSimulator:
             ) from error
         if trained.equals(initial):
             raise ValueError("train_fn changed nothing; it must train the given model in place")
+        trial_rng = np.random.default_rng(0)
+        if moves_global_generators(lambda: self.train(initial, Band.IID, _TRIAL_ROWS, trial_rng)):
+            raise ValueError(
+                "train_fn seeds a global random generator, or draws from NumPy's or Python's, "
+                "which would change the app's own random numbers; draw with torch or from "
+                "np.random.default_rng(), and seed nothing"
+            )
 
 
 class LabelledPool:

@@ -1,5 +1,6 @@
 """FedAvg on scikit-learn's digits: ten clients, and a public set that none of them holds."""
 
+import random
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from flwr_nmi.flower.strategy import NMIStrategy
 from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.rounds.quarantine import Quarantine
-from flwr_nmi.runtime.random_state import isolated_random_state
 
 CLIENTS = CLASSES = 10
 PUBLIC_SAMPLES = 400
@@ -44,25 +44,27 @@ class Scenario:
 def federate(
     scenario: Scenario, folder: Path, on_round: Callable[[RoundReport], object]
 ) -> DriftMonitor:
-    with isolated_random_state(seed=0):
-        images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
-        images = images.float() / 16
-        public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
-        split = _split(private, labels, scenario.classes)
-        shards = [(images[rows], labels[rows]) for rows in split]
-        nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
-        grid, model = LocalGrid(_client_app(shards, scenario), nodes), _new_model()
+    """The demo is an app of its own, so it seeds its generators as any app may."""
+    random.seed(0)
+    torch.manual_seed(0)
+    images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
+    images = images.float() / 16
+    public, private = torch.randperm(len(labels)).tensor_split([PUBLIC_SAMPLES])
+    split = _split(private, labels, scenario.classes)
+    shards = [(images[rows], labels[rows]) for rows in split]
+    nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
+    grid, model = LocalGrid(_client_app(shards, scenario), nodes), _new_model()
 
-        monitor = DriftMonitor(
-            model,
-            TensorDataset(images[public], labels[public]),
-            class_names=_CLASS_NAMES,
-            log_dir=folder / scenario.name,
-            callbacks=[on_round],
-            strict=True,
-        )
-        strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, scenario.quarantine)
-        strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=scenario.rounds)
+    monitor = DriftMonitor(
+        model,
+        TensorDataset(images[public], labels[public]),
+        class_names=_CLASS_NAMES,
+        log_dir=folder / scenario.name,
+        callbacks=[on_round],
+        strict=True,
+    )
+    strategy = NMIStrategy(FedAvg(fraction_evaluate=0.0), monitor, scenario.quarantine)
+    strategy.start(grid, ArrayRecord(model.state_dict()), num_rounds=scenario.rounds)
     return monitor
 
 

@@ -42,7 +42,7 @@ class Scorer:
     @property
     def why_not_in_the_background(self) -> str | None:
         if self.simulator:
-            return "calibration seeds the random generators"
+            return "calibration runs the app's own train_fn"
         if not self.settings.clustering.is_anchored:
             return "scikit-learn's clustering sets thread limits"
         return self.backend.why_not_in_the_background

@@ -14,7 +14,6 @@ from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.guard import Guard, logger
-from flwr_nmi.runtime.random_state import isolated_random_state
 from flwr_nmi.runtime.text import describe, plural
 from flwr_nmi.views.notebook import Rounds
 
@@ -61,7 +60,7 @@ class Recorder:
     def _call_back(self, report: RoundReport) -> None:
         for number, callback in enumerate(self.callbacks, start=1):
             name = getattr(callback, "__name__", type(callback).__name__)
-            with self.guard(f"run callback {number}, {name}"), isolated_random_state():
+            with self.guard(f"run callback {number}, {name}"):
                 callback(report)
 
     def save_state(self, state: SaveState) -> None:

@@ -1,17 +1,16 @@
 """Run the user's code without changing the random numbers that the app will draw.
 
-`PrivateGenerator` and `undoing_shared_draws` leave other threads alone, and scoring uses them.
-`isolated_random_state` is for code that may draw from anything. It saves and restores the global
-generators, so what other threads draw meanwhile is undone too.
+The global generators are shared by every thread, and another thread's draws may be privacy noise.
+So none is ever seeded. torch's draws are given a `PrivateGenerator`. NumPy and `random` allow no
+such thing, so code that draws from them is found out at construction.
 """
 
 import pickle
 import random
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -21,7 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flwr_nmi.runtime.eager import running_eagerly
 
 aten = torch.ops.aten
-_WATCHED_SECONDS = 0.05
+_TRIALS = 3
+_LEAST_WATCHED_SECONDS = 0.05
 
 # A mode acts on one thread, but torch notes in a global flag that one is active.
 _ONE_MODE_AT_A_TIME = threading.RLock()
@@ -129,65 +129,43 @@ def _takes_generator(func: Any, given: int) -> bool:
     return any(argument.name == "generator" for argument in func._schema.arguments[given:])
 
 
-@dataclass
-class SharedDraws:
-    """Whether a block drew from NumPy's or Python's global generator. Set when it ends."""
+class GlobalGenerators:
+    """The states of the global generators of `random`, NumPy and torch's CPU, at one moment."""
 
-    happened: bool = False
+    def __init__(self) -> None:
+        self._states = _global_states()
 
+    @property
+    def have_moved(self) -> bool:
+        return _global_states() != self._states
 
-@contextmanager
-def undoing_shared_draws() -> Iterator[SharedDraws]:
-    """Undo what the block draws from NumPy or `random`, which have no per-thread mode.
-
-    Another thread may have drawn instead, and would repeat its numbers if the states were
-    restored. So they are left alone if they go on moving after the block.
-    """
-    draws, before = SharedDraws(), _shared_states()
-    try:
-        yield draws
-    finally:
-        if (after := _shared_states()) != before:
-            time.sleep(_WATCHED_SECONDS)
-            draws.happened = _shared_states() == after
-        if draws.happened:
-            python, numpy = pickle.loads(before)
-            random.setstate(python)
-            np.random.set_state(numpy)
-
-
-def _shared_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
-
-
-@contextmanager
-def isolated_random_state(seed: int | None = None) -> Iterator[None]:
-    """Whatever is drawn inside, from `random`, NumPy or torch, is undone afterwards."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    devices = [(kind, index) for kind in _accelerators() for index in range(kind.device_count())]
-    states = [kind.get_rng_state(index) for kind, index in devices]
-    try:
-        if seed is not None:
-            _seed_everything(int(seed))
-        yield
-    finally:
+    def restore(self) -> None:
+        """Only for construction, and only after code that is known to have drawn from them."""
+        python, numpy, cpu = pickle.loads(self._states)
         random.setstate(python)
         np.random.set_state(numpy)
-        torch.set_rng_state(cpu)
-        for (kind, index), state in zip(devices, states, strict=True):
-            kind.set_rng_state(state, index)
+        torch.set_rng_state(torch.from_numpy(cpu))
 
 
-def _accelerators() -> list[Any]:
-    """torch's module for each kind of device with generators. None is started for our sake."""
-    started = [kind for kind in (torch.cuda, torch.xpu) if kind.is_initialized()]
-    return [*started, torch.mps] if torch.backends.mps.is_available() else started
+def _global_states() -> bytes:
+    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state().numpy()
+    return pickle.dumps(states)
 
 
-def _seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    # Not torch.manual_seed: it would also queue a seed for a GPU that is not yet started.
-    torch.default_generator.manual_seed(seed)
-    for kind in _accelerators():
-        (kind.manual_seed if kind is torch.mps else kind.manual_seed_all)(seed)
+def moves_global_generators(run: Callable[[], object]) -> bool:
+    """Return whether they move each time that `run` runs, and stand still in between.
+
+    Where another thread draws too, this cannot tell and says no. The app's random numbers then
+    depend on timing in any case.
+    """
+    for _ in range(_TRIALS):
+        before = GlobalGenerators()
+        started = time.perf_counter()
+        run()
+        if not before.have_moved:
+            return False
+        after = GlobalGenerators()
+        time.sleep(max(time.perf_counter() - started, _LEAST_WATCHED_SECONDS))
+        if after.have_moved:
+            return False
+    return True

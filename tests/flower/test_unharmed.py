@@ -104,7 +104,7 @@ def test_legacy_api(name):
     assert_scored_as_sent(strategy.monitor, name)
 
 
-def test_calibration_callbacks_and_the_client_mod_draw_nothing():
+def test_calibration_and_the_client_mod_draw_nothing():
     model, outcomes = net(batch_norm=True), []
 
     def train_fn(model, dataset):
@@ -115,7 +115,7 @@ def test_calibration_callbacks_and_the_client_mod_draw_nothing():
         strategy, mods = current.FedAvg(fraction_train=0.7), []
         if monitored:
             options = {"calibration": Calibration(train_fn, LABELLED), "strict": True}
-            monitor = DriftMonitor(model, PUBLIC, callbacks=lambda _: torch.rand(1), **options)
+            monitor = DriftMonitor(model, PUBLIC, **options)
             strategy, mods = NMIStrategy(strategy, monitor), [nmi_mod(DriftMonitor(model, PUBLIC))]
         result = start(strategy, message_app(model, mods), model.state_dict())
         outcomes.append(([array.data for array in result.arrays.values()], random_fingerprint()))

@@ -12,9 +12,9 @@ from sklearn.pipeline import make_pipeline
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from flwr_nmi import DriftMonitor
+from flwr_nmi import Calibration, DriftMonitor
 from flwr_nmi.runtime.random_state import PrivateGenerator
-from tests.support import PUBLIC, Custom, net, observe, one_round, random_fingerprint
+from tests.support import LABELS, PUBLIC, Custom, fit, net, observe, one_round, random_fingerprint
 
 DRAWS = {
     "rand": lambda x: torch.rand(x.shape),
@@ -94,9 +94,59 @@ def test_another_thread_never_repeats_a_number(noisy, options):
 
 
 @pytest.mark.parametrize("draw", [lambda: np.random.rand(), lambda: random.gauss(0, 1)])
-def test_a_model_that_draws_from_numpy_or_python_is_undone_with_a_warning(draw, caplog):
+def test_a_model_that_cannot_be_made_repeatable_is_refused(draw):
     model = Custom(lambda m, x: m.inner(x + 0.01 * draw()), inner=net())
-    state, before = model.state_dict(), random_fingerprint()
-    report = DriftMonitor(model, PUBLIC).observe(1, state, {"same": state})
-    assert (report.nmi, random_fingerprint()) == (1, before)
-    assert "other threads may repeat their numbers" in caplog.text
+    with pytest.raises(ValueError, match=r"other outputs each time.*draw with torch"):
+        DriftMonitor(model, PUBLIC)
+
+
+def test_a_model_whose_draws_change_nothing_is_named(caplog):
+    DriftMonitor(Custom(lambda m, x: m.inner(x + 0 * random.random()), inner=net()), PUBLIC)
+    assert "seems to draw from a global random generator" in caplog.text
+
+
+def test_no_generator_is_written_to_whenever_another_thread_draws():
+    """The other thread draws just while the model, the data set or a callback runs."""
+    drawn = []
+
+    def draw_on_another_thread(*_):
+        thread = threading.Thread(target=lambda: drawn.append((random.random(), np.random.rand())))
+        thread.start()
+        thread.join()
+
+    class Rows(TensorDataset):
+        def __getitem__(self, row):
+            draw_on_another_thread()
+            return super().__getitem__(row)
+
+    def load(model, weights):
+        draw_on_another_thread()
+        model.load_state_dict(weights)
+
+    model = Custom(lambda m, x: draw_on_another_thread() or m.inner(x), inner=net())
+    played, options = one_round(model), {"callbacks": draw_on_another_thread, "load_fn": load}
+    monitor = DriftMonitor(model, Rows(PUBLIC), strict=True, **options)
+    assert all(observe(monitor, *played, number).nmi for number in (1, 2))
+    assert len({number for pair in drawn for number in pair}) == 2 * len(drawn)
+
+
+@pytest.mark.parametrize("misdeed", [np.random.rand, random.random])
+def test_a_train_fn_that_would_change_the_apps_numbers_is_refused(misdeed):
+    def train_fn(model, dataset):
+        misdeed()
+        fit(model, *dataset[:])
+
+    calibration = Calibration(train_fn, TensorDataset(PUBLIC, LABELS[:200]))
+    with pytest.raises(ValueError, match="would change the app's own random numbers"):
+        DriftMonitor(net(), PUBLIC, calibration=calibration)
+
+
+def test_what_a_data_sets_transform_draws_is_undone():
+    class Augmented(TensorDataset):
+        def __getitem__(self, row):
+            return PUBLIC[row] * random.random() * np.random.rand() + torch.rand(64)
+
+    model = net()
+    before = random_fingerprint()
+    DriftMonitor(model, Augmented(PUBLIC))
+    assert random_fingerprint() == before

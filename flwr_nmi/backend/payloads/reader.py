@@ -22,7 +22,7 @@ from flwr_nmi.backend.payloads.weights import (
     tensors_of,
 )
 from flwr_nmi.records.reports import Status, UnscorableError
-from flwr_nmi.runtime.random_state import PrivateGenerator, undoing_shared_draws
+from flwr_nmi.runtime.random_state import PrivateGenerator
 from flwr_nmi.runtime.text import describe
 
 Weights = Mapping[str, Any] | Sequence[Any]
@@ -118,7 +118,7 @@ class WeightReader:
     def _load_with(self, load_fn: LoadFn, weights: Weights, base: Tensors) -> dict[str, Tensor]:
         model = self.build(base)  # a scratch model: whatever load_fn does, no other client sees it
         try:
-            with torch.no_grad(), PrivateGenerator(seed=0), undoing_shared_draws():
+            with torch.no_grad(), PrivateGenerator(seed=0):
                 load_fn(model, copy.deepcopy(_unpacked(weights)))
         except (MemoryError, torch.cuda.OutOfMemoryError):
             raise

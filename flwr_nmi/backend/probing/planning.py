@@ -1,7 +1,6 @@
 """Try the model on a few public rows, to learn how to embed with it or to fail early."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,22 +34,23 @@ from flwr_nmi.backend.public_data.batches import Path, at, tensors_in
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
 from flwr_nmi.backend.running.passes import run_plan
-from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Randomness, Readout, Tap, main_tensor
+from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Readout, Tap, main_tensor
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import logger, require_memory
-from flwr_nmi.runtime.random_state import (
-    PrivateGenerator,
-    isolated_random_state,
-    undoing_shared_draws,
-)
+from flwr_nmi.runtime.random_state import PrivateGenerator, moves_global_generators
 from flwr_nmi.settings import check_choice, check_optional_functions
 
 _LIVE_EMBEDDINGS = 12  # the reference's, the starting model's, and the workers' own
-_SHARED_DRAWS = (
-    "NMI: the model draws from NumPy's or Python's global generator in eval mode. Scoring has to "
-    "seed and restore it, so other threads may repeat their numbers; draw with torch instead."
+_REMEDY_FOR_DRAWS = "draw with torch, or only while self.training"
+_UNREPEATABLE = (
+    "the model gives other outputs each time in eval mode, as when it draws from NumPy or "
+    f"`random`, so that noise would read as drift; {_REMEDY_FOR_DRAWS}"
+)
+_IDLE_DRAWS = (
+    "NMI: the model seems to draw from a global random generator in eval mode. Its outputs stay "
+    f"the same, but the app's later draws do not; {_REMEDY_FOR_DRAWS}."
 )
 _IGNORES_WEIGHTS = "does not change with the model's weights, so every client would score 1"
 _MIXES = "depends on the other samples in its batch"
@@ -58,6 +58,8 @@ _NO_PREDICTIONS = (
     "the model's predictions could not be found, so there are no output signals; pass "
     'output_fn(model, batch), or task="embedding" if it makes none'
 )
+_REPEATS = 2
+_ROUNDING = 1e-4  # of the largest value: a GPU sums in another order each time
 _NOTABLE_CHANGE = 0.1  # of the spread between samples; rounding and quantization stay below it
 
 
@@ -87,15 +89,10 @@ def plan_embedding(
     probe = clone_model(model).to(device).eval()
     planner = _Planner(probe, Batching(probe, data, options.batch_size, device), options, seed)
     with torch.no_grad():
-        with PrivateGenerator(seed, noiseless=True) as private, undoing_shared_draws() as shared:
+        with PrivateGenerator(seed, noiseless=True) as private:
             call = planner.find_call()
-        randomness = Randomness.TORCH if private.was_used else Randomness.NONE
-        if shared.happened:
-            randomness = Randomness.SHARED
-            logger.warning(_SHARED_DRAWS)
-        undone = isolated_random_state(seed) if shared.happened else nullcontext()
-        with PrivateGenerator(seed, noiseless=True), undone:
-            plan = planner.plan(call, randomness)
+        with PrivateGenerator(seed, noiseless=True):
+            plan = planner.plan(call, is_random=private.was_used)
     samples = sum(feed.kept for feed in plan.feeds)
     require_memory(
         _LIVE_EMBEDDINGS * 4 * samples * sum(tap.width for tap in plan.taps),
@@ -121,7 +118,7 @@ class _Planner:
                 if not next(alternatives, False):
                     raise
 
-    def plan(self, call: Call, randomness: Randomness) -> Plan:
+    def plan(self, call: Call, is_random: bool) -> Plan:
         trace, batching = self._trace(call), self._batching
         bound = call.predict if isinstance(call, EmbedAndPredict) else call
         inputs = bound.arguments if isinstance(bound, BoundCall) else {}
@@ -133,7 +130,8 @@ class _Planner:
         copies_input = trace.changes_input or batching.are_loader_batches
         for possible in self._possible_taps(trace, readout):
             taps = [placed_against_decoder(trace, tap, masking.decoded) for tap in possible]
-            plan = Plan(call, feeds, taps, readout, copies_input, randomness, self._seed)
+            plan = Plan(call, feeds, taps, readout, copies_input, is_random, self._seed)
+            _check_is_repeatable(self._probe, plan, trial)
             noisy = _is_noise(self._probe, plan, trial)
             if not any(noisy):
                 break
@@ -252,9 +250,24 @@ def _vectors(model: nn.Module, plan: Plan, feed: Feed) -> list[Tensor]:
     return run_plan(model, replace(plan, feeds=[feed], readout=None))[0]
 
 
+def _check_is_repeatable(model: nn.Module, plan: Plan, feed: Feed) -> None:
+    """A model is told by its outputs, as the generators may have been moved by another thread."""
+
+    def run() -> Tensor:
+        (results,) = run_plan(model, replace(plan, feeds=[feed]))
+        return torch.cat([result.flatten() for result in results]).nan_to_num(0, 0, 0)
+
+    first = run()
+    rounding = _ROUNDING * float(first.abs().max())
+    if any(float((run() - first).abs().max()) > rounding for _ in range(_REPEATS)):
+        raise ValueError(_UNREPEATABLE)
+    if moves_global_generators(run):
+        logger.warning(_IDLE_DRAWS)
+
+
 def _is_noise(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
     """For each tap: do the differences between samples change with the random seed?"""
-    if plan.randomness is Randomness.NONE:
+    if not plan.is_random:
         return [False] * len(plan.taps)
     reseeded = replace(plan, seed=plan.seed + 1)
     pairs = zip(_vectors(model, plan, feed), _vectors(model, reseeded, feed), strict=True)

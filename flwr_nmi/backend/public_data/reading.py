@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.runtime.guard import require_memory
-from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
+from flwr_nmi.runtime.random_state import GlobalGenerators, PrivateGenerator
 from flwr_nmi.runtime.text import describe
 
 _READ_ROWS = 256
@@ -42,9 +42,22 @@ class PublicData:
 def read_public_data(
     data: Any, max_samples: int | None, seed: int, keep_batches: bool = False
 ) -> PublicData:
-    """Copy `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches."""
-    # A shuffling loader draws from torch alone. A transform may draw from anything.
-    with PrivateGenerator(seed) if _is_plain_storage(data) else isolated_random_state(seed):
+    """Copy `data`, or a seeded sample of its rows or, with `keep_batches`, of its batches.
+
+    What a transform draws from NumPy or `random` is undone. That it does so is told by a second
+    reading that differs, as the generators may have been moved by another thread.
+    """
+    before = GlobalGenerators()
+    public = _read_once(data, max_samples, seed, keep_batches)
+    if before.have_moved:
+        with suppress(ValueError):  # a stream may be used up
+            if _read_once(data, max_samples, seed, keep_batches).fingerprint != public.fingerprint:
+                before.restore()
+    return public
+
+
+def _read_once(data: Any, max_samples: int | None, seed: int, keep_batches: bool) -> PublicData:
+    with PrivateGenerator(seed):
         rng = np.random.default_rng(seed)
         is_samples = isinstance(data, IterableDataset) or hasattr(data, "__getitem__")
         if keep_batches and isinstance(data, Iterable) and not is_samples:
@@ -69,17 +82,6 @@ def _read_loader_batches(loader: Any, limit: int | None, rng: np.random.Generato
         raise ValueError(_EMPTY)
     fingerprint = _fingerprint(map(contents, blocks))
     return PublicData(blocks, held, total, fingerprint, are_loader_batches=True)
-
-
-def _is_plain_storage(data: Any) -> bool:
-    """Whether reading it runs none of the user's code."""
-    if type(data) is DataLoader:
-        samplers = (data.sampler, data.batch_sampler)
-        plain = all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
-        return plain and data.collate_fn is default_collate and _is_plain_storage(data.dataset)
-    if type(data) is Subset:
-        return _is_plain_storage(data.dataset)
-    return _is_one_batch(data) or type(data) in (list, tuple, TensorDataset)
 
 
 def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> PublicData:

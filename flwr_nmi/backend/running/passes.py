@@ -15,10 +15,10 @@ from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, tensors_of
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
-from flwr_nmi.backend.running.plan import OUTPUT, Plan, Randomness, Tap, Tuning, UnknownPaddingError
+from flwr_nmi.backend.running.plan import OUTPUT, Plan, Tap, Tuning, UnknownPaddingError
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Status, UnscorableError
-from flwr_nmi.runtime.random_state import PrivateGenerator, isolated_random_state
+from flwr_nmi.runtime.random_state import PrivateGenerator
 
 Listener = Callable[[Any, Any], object]  # gets (args, kwargs) and the output
 _ROUNDING = 1e-4  # of the largest value
@@ -132,9 +132,7 @@ def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> 
     """For each feed: each tap's vectors, and then the predictions."""
     passes = _Passes(model, plan)
     with torch.no_grad(), ExitStack() as stack:
-        if plan.randomness is Randomness.SHARED:
-            stack.enter_context(isolated_random_state(plan.seed))
-        if plan.randomness is not Randomness.NONE:
+        if plan.is_random:
             # Two models that drew the same noise would agree on it, so it is replaced by its mean.
             stack.enter_context(PrivateGenerator(plan.seed, noiseless=True))
         if plan.head:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -139,14 +138,6 @@ class Readout:
         return feed.pick(values).to(torch.float32, copy=True)
 
 
-class Randomness(Enum):
-    """What a model draws from in eval mode."""
-
-    NONE = auto()
-    TORCH = auto()
-    SHARED = auto()  # NumPy's or Python's global generator, of which there is no private copy
-
-
 @dataclass(frozen=True)
 class Plan:
     """How to run one architecture: settled once, then the same for every model."""
@@ -156,7 +147,7 @@ class Plan:
     taps: list[Tap]  # where to watch it
     readout: Readout | None  # how to read its predictions
     copies_input: bool  # the call changes its batch, so each pass gets a copy
-    randomness: Randomness
+    is_random: bool  # it draws with torch, even in eval mode
     seed: int
     is_compiled: bool = False  # a pass reaches code that the app has given to `torch.compile`
     parameter_order: tuple[str, ...] = ()  # by their first use in a pass

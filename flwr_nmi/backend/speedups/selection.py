@@ -13,7 +13,7 @@ from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import Feed, Masking
 from flwr_nmi.backend.running.passes import Embedder, agree, listening
-from flwr_nmi.backend.running.plan import Plan, Randomness, Tuning
+from flwr_nmi.backend.running.plan import Plan, Tuning
 from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
 from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_linear, quick_pooling
 from flwr_nmi.runtime.guard import logger
@@ -118,7 +118,7 @@ def _sample_the_head(plan: Plan, trial: Trial) -> Plan:
 def _swap_layers(tuning: Tuning, plan: Plan, trial: Trial) -> Plan:
     """Put quicker forms of some layers in their place. Channels-last can break `view()`."""
     _require(trial.device.type == "cpu", "it is for a CPU")
-    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+    _require(not plan.is_random, "the model draws random numbers")
     _require(any(map(tuning, trial.model.modules())), "no layer has a quicker form")
     return trial.checked(plan, replace(plan, tunings=(*plan.tunings, tuning)))
 
@@ -142,7 +142,7 @@ def _require(condition: bool, otherwise: str) -> None:
 
 def _require_plain_passes(plan: Plan, trial: Trial) -> None:
     _require(not trial.has_user_function, "embed_fn or output_fn makes the call")
-    _require(plan.randomness is Randomness.NONE, "the model draws random numbers")
+    _require(not plan.is_random, "the model draws random numbers")
 
 
 def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
