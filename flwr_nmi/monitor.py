@@ -32,6 +32,7 @@ from flwr_nmi.records.reports import (
     UnscorableError,
     check_thresholds,
 )
+from flwr_nmi.rounds.ending import end_at_the_latest
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
 from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run, open_log_folder
@@ -344,7 +345,7 @@ class DriftMonitor:
             failed = RoundReport(number, Status.FAILED, reason, end=end)
             self._state, report = miss(scorer, state, failed, choice)
         seconds = screened.seconds + time.perf_counter() - started
-        return self._recorder.add(replace(report, seconds=seconds), self.state_dict)
+        return self._record(replace(report, seconds=seconds))
 
     def screen(
         self,
@@ -382,7 +383,7 @@ class DriftMonitor:
         report = RoundReport(number, status, clients=clients)
         report = summarize(report, problem)
         self._state, report = miss(self._scorer, self._state, report)
-        return self._recorder.add(report, self.state_dict)
+        return self._record(report)
 
     def record_evaluations(
         self, server_round: int, evaluations: Mapping[str, Mapping[str, Any]]
@@ -402,7 +403,7 @@ class DriftMonitor:
         if not self.history and end.reason:  # there is no round to add it to
             failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
             self._state, report = miss(self._scorer, self._state, failed)
-            self._recorder.add(report, self.state_dict)
+            self._record(report)
         elif self.history and not end.repeats(self.history[-1].end):
             self._state, report = add_end(self.settings, self._state, self.history[-1], end)
             self._recorder.revise(report, self.state_dict)
@@ -433,6 +434,10 @@ class DriftMonitor:
         for_clients._recorder = Recorder(self.guard, callbacks=[], keeps_state=False)
         for_clients.history, for_clients._state = for_clients._recorder.history, MonitorState()
         return for_clients
+
+    def _record(self, report: RoundReport) -> RoundReport:
+        end_at_the_latest(self, self._recorder)
+        return self._recorder.add(report, self.state_dict)
 
     def _key(self, name: str) -> str:
         """What stands for a client's name in reports and in the state."""

@@ -15,8 +15,9 @@ from typing import Any, TextIO
 
 import msgspec
 
+from flwr_nmi.log.locks import has_a_writer
 from flwr_nmi.log.upgrade import from_version_2
-from flwr_nmi.records.reports import THRESHOLDS, RoundReport, check_thresholds
+from flwr_nmi.records.reports import THRESHOLDS, Health, RoundReport, check_thresholds
 from flwr_nmi.records.serialization import from_data
 from flwr_nmi.records.verdict import RunTotals, with_verdict
 
@@ -39,12 +40,17 @@ class LogNotFoundError(LogError, FileNotFoundError):
 
 @dataclass
 class Log:
-    """A log as read so far. `torn_line` is the number of an unfinished last line."""
+    """A log as read so far. `torn_line` is the number of an unfinished last line.
+
+    `has_a_writer` is `None` where that is unknown, and for a format whose writers did not always
+    record an end.
+    """
 
     path: Path
     header: dict[str, Any]
     rounds: list[RoundReport] = field(default_factory=list)
     torn_line: int | None = None
+    has_a_writer: bool | None = None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -76,12 +82,23 @@ class Log:
         return next(used, self.settings.get("reference"))
 
     @property
+    def was_killed(self) -> bool:
+        """Whether the run's process is gone, and recorded no end."""
+        return self.has_a_writer is False and bool(self.rounds) and self.rounds[-1].end is None
+
+    @property
     def judged(self) -> RoundReport:
-        """The last round, with a verdict even if the log is older than that field."""
-        if (last := self.rounds[-1]).health:
+        """The last round with the run's verdict, even if the log is older than that field."""
+        last = self.rounds[-1]
+        if last.health is None:
+            totals = reduce(RunTotals.after, self.rounds, RunTotals())
+            last = with_verdict(last, totals, alerts_on=self.settings.get("sensitivity") != 0)
+        if not self.was_killed:
             return last
-        totals = reduce(RunTotals.after, self.rounds, RunTotals())
-        return with_verdict(last, totals, alerts_on=self.settings.get("sensitivity") != 0)
+        reason = f"the run's process is gone, and recorded no end after round {last.round}"
+        if last.health is Health.NEEDS_ATTENTION:
+            reason += f"; {last.health_reason}"
+        return replace(last, health=Health.NEEDS_ATTENTION, health_reason=reason)
 
     @property
     def warning(self) -> str | None:
@@ -135,7 +152,11 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
     with file:
         reader = LogReader(found, file)
         if read_rounds:
+            is_written = has_a_writer(
+                found.resolve()
+            )  # first, as a writer records its end and goes
             reader.read_more()
+            reader.log.has_a_writer = is_written if reader.version == VERSION else None
         yield reader
 
 
@@ -144,7 +165,7 @@ class LogReader:
         self._path, self._file = path, file
         self._number, self._partial = 1, ""
         self.log = Log(path, self._read_header())
-        self._version = self.log.header["version"]  # of the lines that come next
+        self.version = self.log.header["version"]  # of the lines that come next
         self._last_old_line: dict[str, Any] = {}
 
     def read_more(self) -> list[RoundReport]:
@@ -164,7 +185,7 @@ class LogReader:
     def _read_line(self, number: int, line: str) -> list[RoundReport]:
         rounds = self.log.rounds
         self._check_depth(number, line)
-        if self._version == VERSION:
+        if self.version == VERSION:
             with suppress(msgspec.MsgspecError):
                 rounds.append(msgspec.json.decode(line, type=RoundReport))
                 return rounds[-1:]
@@ -173,7 +194,7 @@ class LogReader:
         if not isinstance(value, dict):
             raise self._damaged(number, f"expected dict, found {type(value).__name__}")
         if value.get("format") == FORMAT:  # a later release has resumed the log
-            self._version = self._version_of(value, number)
+            self.version = self._version_of(value, number)
             return []
         if UPDATE in value and not (rounds and rounds[-1].round == value[UPDATE]):
             return []  # its round was lost, as when the log was emptied just before
@@ -186,10 +207,10 @@ class LogReader:
     def _add(self, line: dict[str, Any]) -> None:
         """Add a round or an update of the last one, migrated from the version that wrote it."""
         rounds = self.log.rounds
-        if self._version < VERSION and UPDATE in line:
+        if self.version < VERSION and UPDATE in line:
             self._last_old_line |= line
             rounds[-1] = from_version_2(self._last_old_line, rounds[:-1])
-        elif self._version < VERSION:
+        elif self.version < VERSION:
             rounds.append(from_version_2(line, rounds))
             self._last_old_line = line
         elif UPDATE in line:

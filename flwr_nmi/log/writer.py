@@ -10,10 +10,8 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
-from weakref import WeakValueDictionary
 
-from filelock import BaseFileLock, FileLock, Timeout
-
+from flwr_nmi.log.locks import InUseError, LogClaim
 from flwr_nmi.log.reader import (
     FORMAT,
     MAX_LINE,
@@ -30,8 +28,6 @@ from flwr_nmi.runtime.text import describe
 from flwr_nmi.runtime.version import __version__
 
 MAX_WAITING_BYTES = 16 << 20
-
-_claims: "WeakValueDictionary[Path, LogClaim]" = WeakValueDictionary()
 
 
 class LogWriter:
@@ -66,7 +62,7 @@ class LogWriter:
     def add_to_header(self, fields: Mapping[str, Any]) -> None:
         """Only while the log holds nothing else. In place: Windows cannot replace an open file."""
         self._header |= fields
-        if self._is_as_left():
+        if self.is_as_left():
             with self.path.open("r+b") as file:
                 file.write(self._header_line())
                 self._size = file.truncate()
@@ -93,7 +89,7 @@ class LogWriter:
         """Write the lines that wait."""
         if not self._waiting:
             return
-        if not self._is_as_left():
+        if not self.is_as_left():
             self._recover()
         with self.path.open("ab", buffering=0) as file:
             while self._waiting:
@@ -110,7 +106,8 @@ class LogWriter:
             raise
         self._size += len(line)
 
-    def _is_as_left(self) -> bool:
+    def is_as_left(self) -> bool:
+        """Return whether the file is still this writer's, and nobody else has touched it."""
         is_ours = self._claim and self._claim.is_held and self._claim.is_visible
         return bool(is_ours) and self.path.exists() and self.path.stat().st_size == self._size
 
@@ -197,56 +194,3 @@ def _within_limit(line: bytes) -> bytes:
     if len(line) > MAX_LINE:
         raise ValueError(f"a line may have {MAX_LINE >> 20} MiB")
     return line
-
-
-class InUseError(OSError):
-    """Another process is writing to the log."""
-
-
-class LogClaim:
-    """The right to append to a log. It ends with this object, or with its process.
-
-    An earlier claim in this process gives way, as when a notebook cell is run again.
-    """
-
-    is_held: bool
-    _lock: BaseFileLock | None
-
-    def __init__(self, log: Path) -> None:
-        if earlier := _claims.get(log):
-            earlier.is_held = False
-            if earlier._lock:
-                earlier._lock.release()
-        self.is_held, self._lock = True, _lock(log)
-        _claims[log] = self
-
-    @property
-    def is_visible(self) -> bool:
-        """False once the lock's file has been deleted, so that other processes cannot see it."""
-        return self._lock is None or Path(self._lock.lock_file).exists()
-
-
-def _lock(log: Path) -> BaseFileLock | None:
-    """`None` on a file system without locks, as some network and cluster ones are."""
-    path = sidecar(log, "lock")
-    path.touch()  # if the folder is not writable, that is the error to give
-    # The library's fallback is a marker file, which would shut a killed run out of its own log.
-    lock = FileLock(path, thread_local=False, fallback_to_soft=False)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InUseError("another process is writing to it") from None
-    except OSError as error:
-        logger.warning(
-            "NMI: %s cannot be locked (%s). It is written all the same; "
-            "see that no second server resumes it.",
-            log,
-            error.strerror,
-        )
-        return None
-    return lock
-
-
-def sidecar(log: Path, kind: str) -> Path:
-    """A hidden file that belongs to a log."""
-    return log.with_name(f".{log.stem}.{kind}")

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
+from flwr_nmi.log.locks import sidecar
 from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_header
-from flwr_nmi.log.writer import LogWriter, sidecar
+from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.background import Background
@@ -20,8 +22,10 @@ from flwr_nmi.views.notebook import Rounds
 Callback = Callable[[RoundReport], object]
 SaveState = Callable[[], Mapping[str, Any]]
 
+_last_writers: "WeakValueDictionary[Path, Recorder]" = WeakValueDictionary()  # by log
 
-@dataclass
+
+@dataclass(eq=False)
 class Recorder:
     """With `keeps_state`, the state is saved beside the log."""
 
@@ -36,6 +40,8 @@ class Recorder:
         report = replace(report, time=utc_now())
         self.history.append(report)
         self._write(lambda log: log.append(report), state)
+        if self.log:
+            _last_writers[self.log.path] = self
         self.background.on_the_apps_thread(partial(self._call_back, report))
         return report
 
@@ -46,6 +52,21 @@ class Recorder:
         if alerts := report.alerts[len(before.alerts) :]:
             news = replace(report, alerts=alerts)
             self.background.on_the_apps_thread(partial(self._call_back, news))
+
+    @property
+    def lacks_an_end(self) -> bool:
+        """Whether the log ends in a round of this recorder's, and says nothing of an end."""
+        is_ours = self.log and _last_writers.get(self.log.path) is self and self.log.is_as_left()
+        return bool(is_ours) and self.history[-1].end is None
+
+    def close(self, reason: str) -> None:
+        """Record that the run has finished, if the log lacks an end."""
+        if self.log and self.lacks_an_end:
+            last = self.history[-1]
+            end = RunEnd(RunState.FINISHED, utc_now(), reason)
+            with self.guard(f"write to {self.log.path}"):
+                self.log.append_update(last, replace(last, end=end))
+            del _last_writers[self.log.path]
 
     def flush(self, state: SaveState) -> None:
         """Try again to write what a failure, such as a full disk, has held up."""
@@ -89,6 +110,8 @@ def open_log_folder(
     if resume:
         try:
             path = _newest_match(Path(folder).expanduser().resolve(), header)
+            if earlier := _last_writers.get(path):
+                earlier.close("a newer monitor took its log over")
             writer = LogWriter(folder, header, existing=path)  # first, so that nobody else writes
             past = _read_past(path, header)
         except (LogError, OSError, UnicodeError) as error:

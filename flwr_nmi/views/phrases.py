@@ -188,7 +188,7 @@ def show_time(time: str | None) -> str:
     return f"{moment:%Y-%m-%d %H:%M} UTC" if (moment := read_time(time)) else "an unknown date"
 
 
-def state_text(last: RoundReport) -> str:
+def state_text(last: RoundReport, has_a_writer: bool | None = None) -> str:
     """When the run's last round was, and how the run ended."""
     if last.end:
         joint = "of" if last.has_died else "as"
@@ -196,7 +196,8 @@ def state_text(last: RoundReport) -> str:
         return f"{last.end.state} on {show_time(last.end.time)}, at round {last.round}{cause}"
     if last.time is None:
         return f"round {last.round} is its last; when, and how the run ended, is {NOT_RECORDED}"
-    return f"still running, or stopped unseen; round {last.round} ended on {show_time(last.time)}"
+    state = {True: "still running", False: "killed", None: "still running, or stopped unseen"}
+    return f"{state[has_a_writer]}; round {last.round} ended on {show_time(last.time)}"
 
 
 def what_it_lacks(last: RoundReport) -> str | None:

@@ -1,7 +1,7 @@
 """The top of every view: the run's health, and the answers to an operator's questions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from flwr_nmi.log.reader import Log
@@ -262,11 +262,13 @@ def give_verdict(
     """The run's state is read from `newest`, the whole log's last round, if `log` ends earlier."""
     if not log.rounds:
         return Verdict(Health.CANNOT_TELL, "No round has finished yet", [])
-    last = log.judged
+    newest = newest or log.rounds[-1]
+    last = (log if newest is log.rounds[-1] else replace(log, has_a_writer=None)).judged
     reason = printable(last.health_reason or "the log gives no reason", 1_000)
     details = [line for answer in about_run_faults(last) for line in answer.lines]
     for concern in filter(None, map(about_a_client, histories[:MOST_EXPLAINED])):
         details += concern.details
-    for answer in (Answer("Run", phrases.state_text(newest or last)), *about_the_run(log.rounds)):
+    state = Answer("Run", phrases.state_text(newest, log.has_a_writer))
+    for answer in (state, *about_the_run(log.rounds)):
         details += answer.lines
     return Verdict(last.health or Health.CANNOT_TELL, reason, details)

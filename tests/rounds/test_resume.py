@@ -19,7 +19,7 @@ from benchmarks.validation.federation import Setup
 from flwr_nmi import ClientScore, DriftMonitor, NMIStrategy, RoundReport, Status, read_log
 from flwr_nmi.cli import main
 from flwr_nmi.log import writer
-from flwr_nmi.log.writer import sidecar
+from flwr_nmi.log.locks import sidecar
 from tests.flower.apps import message_app, start
 from tests.support import IMAGES, PUBLIC, ROOT, Federation, net, observe, one_round, recipe, untimed
 
@@ -82,7 +82,8 @@ def as_first_released(log):
     ],
 )
 def test_what_a_kill_leaves_can_be_resumed_with_its_open_alert(run, harm, rounds):
-    harm(follow(run, slice(8), log_dir="logs", resume=True).log_path)
+    killed = follow(run, slice(8), log_dir="logs", resume=True)  # held, so it records no end
+    harm(killed.log_path)
     follow(run, slice(8, 10), log_dir="logs", resume=True)
     reports = read_log("logs")
     assert [report.round for report in reports] == list(range(1, rounds + 1))
@@ -115,7 +116,7 @@ def test_an_earlier_monitor_in_this_process_gives_way():
 def test_a_log_in_use_is_left_alone_until_its_process_is_killed(caplog):
     log = DriftMonitor(net(), PUBLIC, log_dir="logs").log_path
     script = (
-        "import sys, pathlib; from flwr_nmi.log.writer import LogClaim; "
+        "import sys, pathlib; from flwr_nmi.log.locks import LogClaim; "
         "claim = LogClaim(pathlib.Path(sys.argv[1])); print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

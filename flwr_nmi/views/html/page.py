@@ -13,6 +13,7 @@ from urllib.parse import quote
 from plotly.offline import get_plotlyjs
 
 from flwr_nmi.log.following import find_runs
+from flwr_nmi.log.locks import has_a_writer
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import client_histories, find_client
@@ -118,10 +119,12 @@ def changes(paths: Sequence[str], every_run: bool) -> Iterator[list[Path]]:
         try:
             newest = (find_log(Path(path).expanduser()) for path in paths)
             logs = find_runs(paths) if every_run else list(newest)
-            marks = [(log, log.stat().st_size, log.stat().st_mtime_ns) for log in logs]
+            marks = [
+                (log.stat().st_size, log.stat().st_mtime_ns, has_a_writer(log), log) for log in logs
+            ]
         except (LogNotFoundError, FileNotFoundError):
             marks = None
-        if marks and marks != seen and all(size for _, size, _ in marks):
+        if marks and marks != seen and all(size for size, *_ in marks):
             seen = marks
             yield logs
         time.sleep(_POLL_SECONDS)

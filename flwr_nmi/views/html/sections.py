@@ -65,7 +65,7 @@ def run_sections(
     if log.rounds:
         events = events_of(log.rounds)
         answers = [*verdict.about_the_data(log.rounds), *verdict.about_the_run(log.rounds)]
-        yield tag("p", f"Run: {state_text(log.rounds[-1])}.", "note")
+        yield tag("p", f"Run: {state_text(log.rounds[-1], log.has_a_writer)}.", "note")
         yield wrap("div", _key_figures(log.rounds), "figures")
         yield from _concerns(log.rounds[-1], histories, heading)
         yield from _groups(log, answers, heading)
