@@ -17,6 +17,7 @@ from flwr_nmi.backend.probing.planning import ProbeOptions
 from flwr_nmi.backend.simulator import Calibration, ClientSimulator
 from flwr_nmi.backend.workers import limit_threads
 from flwr_nmi.findings.failures import ATTENDANCE
+from flwr_nmi.log.reader import read_header
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
 from flwr_nmi.measuring.scorer import Scorer
@@ -35,14 +36,20 @@ from flwr_nmi.records.reports import (
 from flwr_nmi.rounds.ending import end_at_the_latest
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
-from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run, open_log_folder
+from flwr_nmi.rounds.recording import (
+    Callback,
+    Recorder,
+    end_of_run,
+    find_other_experiment,
+    open_log_folder,
+)
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
 from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.flags import check_flags
-from flwr_nmi.runtime.guard import Guard
+from flwr_nmi.runtime.guard import Guard, logger
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
@@ -53,6 +60,7 @@ from flwr_nmi.settings import (
     as_tags,
     check_optional_functions,
 )
+from flwr_nmi.views.notebook import Rounds
 
 
 class DriftMonitor:
@@ -205,14 +213,19 @@ class DriftMonitor:
         self._state = MonitorState()
         self._resumes = resume
         if log_dir is not None:
-            self._recorder.log, past = open_log_folder(log_dir, self.describe(), resume)
-            if past and past.rounds:
-                state, last = past.state, past.rounds[past.covered - 1]
-                if past.lacks_evaluation:
-                    state, _ = add_evaluations(self._scorer, state, last, last.evaluations)
-                state = replay(self._scorer, state, past.rounds[past.covered :])
-                self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
-                self.history += past.rounds
+            self._open_log(log_dir)
+
+    def _open_log(self, folder: str | os.PathLike[str]) -> None:
+        """Start a log or, with `resume`, take up this experiment's log and its state."""
+        self._recorder.log, past = open_log_folder(folder, self.describe(), self._resumes)
+        self.history = self._recorder.history = Rounds(past.rounds if past else ())
+        self._state = MonitorState()
+        if past and past.rounds:
+            state, last = past.state, past.rounds[past.covered - 1]
+            if past.lacks_evaluation:
+                state, _ = add_evaluations(self._scorer, state, last, last.evaluations)
+            state = replay(self._scorer, state, past.rounds[past.covered :])
+            self._state = replace(state, numbering=replace(state.numbering, is_restart=True))
 
     @property
     def log_path(self) -> Path | None:
@@ -245,11 +258,21 @@ class DriftMonitor:
         }
 
     def record_strategy(self, name: str, options: Mapping[str, float] | None = None) -> None:
-        """Put the strategy and its numeric options in the header of a log that has no round yet."""
+        """Put the strategy and its numeric options in the log's header.
+
+        If the log has rounds of another strategy, the monitor leaves it and its state behind.
+        """
         strategy = {"strategy": {"name": name, "options": as_tags(options)}}
         self._experiment = self._experiment | strategy
-        if self._recorder.log and not self.history:
-            self._recorder.log.add_to_header(strategy)
+        log = self._recorder.log
+        if log is None:
+            return
+        if not self.history:
+            log.add_to_header(strategy)
+        elif cause := find_other_experiment(read_header(log.path), self.describe()):
+            logger.warning("NMI: leaving %s as it is, as %s.", log.path, cause)
+            self._recorder.close("its monitor went on to another experiment")
+            self._open_log(log.path.parent)
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next round needs, as JSON-ready data with no weights.

@@ -13,6 +13,7 @@ from flwr_nmi.findings.finding import Finding
 from flwr_nmi.findings.groups import DIFFERENCES, GROUPS, PEERS
 from flwr_nmi.findings.heterogeneity.finding import HETEROGENEITY
 from flwr_nmi.findings.quality import QUALITY
+from flwr_nmi.findings.restarts import RESTARTS
 
 FINDINGS: tuple[Finding[Any], ...] = (
     ATTENDANCE,
@@ -22,6 +23,7 @@ FINDINGS: tuple[Finding[Any], ...] = (
     EVALUATIONS,
     RUN_CHECKS,
     FAILURES,
+    RESTARTS,
     CALIBRATION,
     GROUPS,
     DIFFERENCES,

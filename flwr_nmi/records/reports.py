@@ -353,6 +353,7 @@ class RoundReport:
     health_reason: str | None = None
     self_scored: tuple[str, ...] = ()
     restarted: bool = False
+    model_was_reset: bool = False
     skew: Share | None = None
     skew_interval: tuple[Share, Share] | None = None
     skew_band: Band | None = None

@@ -8,7 +8,7 @@ from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundR
 # These are about the whole round, and stay as they are. So their sentences must quote no figure
 # of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.
 ALLOWED = (
-    *("round", "status", "reason", "reference", "counts", "restarted"),
+    *("round", "status", "reason", "reference", "counts", "restarted", "model_was_reset"),
     *("time", "end", "seconds", "calibration_seconds"),
     *("band", "band_reason", "band_change", "band_is_of_features", "prediction_nmi"),
     *("nmi", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),

@@ -16,7 +16,7 @@ from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.guard import Guard, logger
-from flwr_nmi.runtime.text import describe, plural
+from flwr_nmi.runtime.text import describe, plural, printable
 from flwr_nmi.views.notebook import Rounds
 
 Callback = Callable[[RoundReport], object]
@@ -132,11 +132,31 @@ def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None
     unfinished.replace(sidecar(log, "state"))
 
 
+def find_other_experiment(theirs: Header, ours: Header) -> str | None:
+    """Return why two headers are of different experiments. What either lacks counts as equal."""
+    for part in ("tags", "strategy"):
+        if part in theirs and part in ours and theirs[part] != ours[part]:
+            then = _flat(theirs[part])
+            now = _flat(ours[part])
+            changed = (key for key in then | now if then.get(key) != now.get(key))
+            changes = ", ".join(f"{k} was {then.get(k)!r} and is {now.get(k)!r}" for k in changed)
+            return printable(f"it is of another experiment ({part}: {changes})")
+    return None
+
+
+def _flat(part: Any) -> dict[str, Any]:
+    """Return tags as they are, and a strategy's name beside its options."""
+    items = dict(part) if isinstance(part, dict) else {}
+    options = items.get("options")
+    return {"name": items.get("name"), **options} if isinstance(options, dict) else items
+
+
 def _newest_match(folder: Path, header: Header) -> Path:
     causes = []
     for path in latest_first(logs_in(folder, "*.jsonl")):
         try:
-            cause = find_mismatch(read_header(path), header)
+            theirs = read_header(path)
+            cause = find_mismatch(theirs, header) or find_other_experiment(theirs, header)
         except LogError as error:
             causes.append(str(error))
             continue

@@ -178,12 +178,13 @@ def _finish(
     replied: Collection[str],
     global_is_broken: bool,
 ) -> tuple[MonitorState, RoundReport]:
+    report = replace(report, restarted=state.numbering.is_restart)
     now, report = _run_findings(now, report, before_aggregation=False)
     held = state.quarantined
     if choice:
         held, report = record_choice(held, choice, replied, report)
     run_first = tuple(sorted(report.alerts, key=lambda alert: alert.client is not None))
-    report = replace(report, alerts=run_first, restarted=state.numbering.is_restart)
+    report = replace(report, alerts=run_first)
     if not now.settings.per_client:
         report = withhold_clients(report, global_is_broken)
     state = replace(state, memories=now.memories, tracker=now.tracker, quarantined=held)

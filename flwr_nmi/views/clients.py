@@ -20,6 +20,7 @@ from flwr_nmi.records.reports import (
     Status,
 )
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
+from flwr_nmi.views.phrases import MODEL_WAS_RESET
 
 Kind = Literal[
     "alert", "recovery", "quarantine", "return", "departure", "damage", "restart", "band change"
@@ -68,7 +69,8 @@ def _of_round(
 ) -> Iterator[Event]:
     number = report.round
     if report.restarted:
-        yield Event(number, "restart", None, "The server restarted, and the run was resumed.")
+        resumed = "The server restarted, and the run was resumed."
+        yield Event(number, "restart", None, MODEL_WAS_RESET if report.model_was_reset else resumed)
     if report.band_change:
         yield Event(number, "band change", None, str(report.band_change))
     has_run_alert = any(alert.kind is AlertKind.RUN_FAULT for alert in report.alerts)

@@ -82,7 +82,7 @@ def _news_of_the_band(report: RoundReport, before: RoundReport | None) -> list[s
 def alert_lines(report: RoundReport) -> list[str]:
     """New alerts in full, and then what is still open. `round_lines` has those that failed."""
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
-    lines = []
+    lines = [f"  {phrases.MODEL_WAS_RESET}"] if report.model_was_reset else []
     for alert in alerts[:_MOST]:
         lines.append(f"  Needs attention: {printable(alert.message)}")
         lines += [f"    Try: {advice(alert.cause)}"] * (alert.cause in report.run_faults)

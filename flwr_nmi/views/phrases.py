@@ -18,6 +18,9 @@ from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_n
 
 NOT_RECORDED = "not recorded in this log"
 
+MODEL_WAS_RESET = (
+    "The run has resumed, but its model has not: it starts afresh, or from an older checkpoint."
+)
 WATCHES_OUTPUTS = "the model's outputs stand in for its features, as only its last layer is trained"
 
 _MOST_MEMBERS = 3

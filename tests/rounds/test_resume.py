@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, FedProx
 
 from benchmarks.validation.faults import REPORTED
 from benchmarks.validation.federation import Setup
@@ -283,3 +283,37 @@ def test_a_dead_link_beside_a_log_is_passed_over(run):
 def test_without_resume_no_state_is_written(run):
     log = follow(run, slice(2), log_dir="logs").log_path
     assert set(Path("logs").resolve().iterdir()) == {log, sidecar(log, "lock")}
+
+
+def experiment(strategy=None, start_from=None, **tags):
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, tags=tags, strict=True)
+    wrapped = NMIStrategy(strategy or FedAvg(), monitor)
+    result = start(wrapped, message_app(net()), start_from or net().state_dict())
+    return monitor, result.arrays.to_torch_state_dict()
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"split": "skewed"}, "split was None and is 'skewed'"),
+        ({"strategy": FedProx(proximal_mu=0.1)}, "name was 'FedAvg' and is 'FedProx'"),
+        ({"strategy": FedAvg(fraction_evaluate=0.5)}, "fraction_evaluate was 1.0 and is 0.5"),
+    ],
+)
+def test_each_experiment_resumes_its_own_log(other, cause, caplog):
+    monitors = [experiment(**options)[0] for options in ({}, other, {}, other)]
+    assert cause in caplog.text
+    first, second, *resumed = (monitor.log_path for monitor in monitors)
+    assert resumed == [first, second] != [first, first]
+    assert [len(monitor.history) for monitor in monitors] == [2, 2, 4, 4]
+    assert [read_log(log) for log in resumed] == [monitor.history for monitor in monitors[2:]]
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_resumed_run_says_when_its_model_starts_afresh(is_restored, caplog, capsys):
+    _, weights = experiment()
+    monitor, _ = experiment(start_from=weights if is_restored else None)
+    assert [r.round for r in monitor.history if r.model_was_reset] == ([] if is_restored else [3])
+    main(["show", "logs", "--all"])
+    for text in (caplog.text, " ".join(capsys.readouterr().out.split())):
+        assert ("but its model has not" in text) is not is_restored

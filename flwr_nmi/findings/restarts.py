@@ -1,0 +1,49 @@
+"""Tell when a run has resumed, and its model has not."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from flwr_nmi.findings.finding import Finding
+from flwr_nmi.measuring.global_models import GlobalModel
+from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.records.reports import RoundReport
+
+
+@dataclass(frozen=True)
+class ModelMarks:
+    """Checksums of the run's `first` starting model, and of the `last` aggregate, from `round`.
+
+    Some apps change the model between two rounds. The mark of the last aggregate then says nothing.
+    """
+
+    first: str | None = None
+    last: str | None = None
+    round: int = 0
+    app_changes_the_model: bool = False
+
+
+def find_reset(
+    marks: ModelMarks, now: Measurements, report: RoundReport
+) -> tuple[ModelMarks, RoundReport]:
+    start = _mark(now, now.start)
+    if start is None:
+        return marks, report
+    has_jumped = report.round == marks.round + 1 and marks.last not in (None, start)
+    if report.restarted:
+        is_the_first = start == marks.first != marks.last
+        was_reset = is_the_first or (has_jumped and not marks.app_changes_the_model)
+        report = replace(report, model_was_reset=was_reset)
+    elif has_jumped:
+        marks = replace(marks, app_changes_the_model=True)
+    last = _mark(now, now.aggregate)
+    return replace(marks, first=marks.first or start, last=last, round=report.round), report
+
+
+def _mark(now: Measurements, model: GlobalModel) -> str | None:
+    if model.weights is None:
+        return None
+    sample = now.scorer.backend.sample(model.weights)
+    return hashlib.sha256(sample.values.tobytes()).hexdigest()[:16]
+
+
+RESTARTS = Finding("restarts", "see whether the model was restored", ModelMarks, find_reset)
