@@ -43,6 +43,7 @@ from flwr_nmi.rounds.recording import (
     find_other_experiment,
     open_log_folder,
 )
+from flwr_nmi.rounds.renaming import with_new_name
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
 from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
@@ -50,6 +51,7 @@ from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import Guard, logger
+from flwr_nmi.runtime.text import show_name
 from flwr_nmi.settings import (
     ReferenceOption,
     Settings,
@@ -294,18 +296,17 @@ class DriftMonitor:
         self, claims: Mapping[str, object], presence: Presence | None = None
     ) -> dict[str, str]:
         """A lasting, distinct name for each node id, given the name that it claims, if any."""
-        presence, seen = presence or Presence(), ATTENDANCE.memory_in(self._state.memories).clients
-        # A node that has gone by its id so far keeps it, and with it its past.
-        registered = {
-            n: name for n, name in presence.registered.items() if self._key(n) not in seen
-        }
-        if not self.settings.per_client:
-            claims = {node: claim and pseudonym(claim) for node, claim in claims.items()}
-            registered = {node: pseudonym(name) for node, name in registered.items()}
-        presence = replace(presence, registered=registered)
-        roster, names = name_nodes(self._state.roster, claims, presence)
-        self._state = replace(self._state, roster=roster)
-        return names
+        presence = presence or Presence()
+        seen = ATTENDANCE.memory_in(self._state.memories).clients
+        known_by_id = {node for node in presence.registered if self._key(node) in seen}
+        naming = name_nodes(self._state.roster, claims, presence, known_by_id, self._key)
+        self._state = replace(self._state, roster=naming.roster)
+        for old, new in naming.renamed.items():
+            self._state = with_new_name(self._state, self._key(old), self._key(new))
+            if self.settings.per_client:
+                message = "NMI: a node is registered as %s, so the client of that name is now %s."
+                logger.warning(message, show_name(old), show_name(new))
+        return naming.names
 
     def is_due(self, server_round: int) -> bool:
         """Whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
@@ -462,7 +463,7 @@ class DriftMonitor:
         end_at_the_latest(self, self._recorder)
         return self._recorder.add(report, self.state_dict)
 
-    def _key(self, name: str) -> str:
+    def _key(self, name: object) -> str:
         """What stands for a client's name in reports and in the state."""
         return str(name) if self.settings.per_client else pseudonym(name)
 

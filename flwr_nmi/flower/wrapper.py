@@ -203,6 +203,8 @@ class Wrapper(Generic[Inner]):
         self.wait()  # so that no more than one round is ever in hand
         missing = opened.sampled - {reply.node for reply in replies} if opened else ()
         replies = [*replies, *(Reply(node, TIMED_OUT, is_silence=True) for node in sorted(missing))]
+        # Replies arrive in any order, and the order breaks ties between clients.
+        replies.sort(key=lambda reply: (str(reply.scalars.get(NAME_KEY)), reply.node))
         silent = {reply.node for reply in replies if reply.is_silence}
         presence = replace(opened.presence if opened else Presence(), silent=silent)
         names = self.monitor.name_nodes(_claimed_names(replies), presence)

@@ -1,9 +1,9 @@
 """A round's input, checked and keyed by the names that the monitor uses."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
@@ -49,11 +49,11 @@ class Replies:
         is_known = None not in claimed.values()
         return {name: float(size or 0) if is_known else 1.0 for name, size in claimed.items()}
 
-    @cached_property
-    def offered(self) -> set[str]:
-        """The clients that gave the strategy something to aggregate."""
+    @property
+    def offered(self) -> Set[str]:
+        """The clients that gave the strategy something to aggregate, in the order given."""
         settled = (n for n, score in self.reported.items() if score.status is not Status.FAILED)
-        return {*self.weights, *settled}
+        return dict.fromkeys([*self.weights, *settled]).keys()
 
 
 def gather(

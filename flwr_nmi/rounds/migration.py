@@ -14,6 +14,7 @@ from flwr_nmi.findings.heterogeneity.pooling import PooledEvidence, total_weight
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data
+from flwr_nmi.rounds.names import pseudonym
 from flwr_nmi.runtime.text import sentence, show_name
 from flwr_nmi.tracker import CERTAIN
 
@@ -32,17 +33,19 @@ _REPLY_CHECKS = {
 _START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # by the turns needed
 
 
-def migrated(state: Data, version: int) -> Data:
+def migrated(state: Data, version: int, per_client: bool) -> Data:
     """Version 1 differs from 2 only in its checksum."""
     if version <= 2:
         state = _from_version_2(state)
     if version <= 3:
-        state = _from_version_3(state)
+        state = _from_version_3(state, per_client)
     return state
 
 
-def _from_version_3(state: Data) -> Data:
+def _from_version_3(state: Data, per_client: bool) -> Data:
     """The skew's evidence becomes the band's. What the band needs besides is gathered anew."""
+    if not per_client:  # the roster had the nodes' raw ids
+        state = state | {"roster": {pseudonym(n): entry for n, entry in state["roster"].items()}}
     totals = state["totals"] | {"has_nmi": state["totals"]["lowest"] is not None}
     skew = state["skew"]
     table = from_data(ClientTable, skew["clients"])

@@ -1,7 +1,7 @@
 """Give every client one name for the whole run, through restarts of its node."""
 
 import hashlib
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi.runtime.text import cap_name
@@ -34,8 +34,8 @@ class Presence:
     `registered` has the names that the SuperLink knows nodes by, which no client can choose.
     """
 
-    connected: Container[str] | None = None
-    silent: Container[str] = field(default_factory=frozenset)
+    connected: Collection[str] | None = None
+    silent: Collection[str] = field(default_factory=frozenset)
     registered: Mapping[str, str] = field(default_factory=dict)
 
     def is_gone(self, node: str, claims: Container[str]) -> bool:
@@ -44,59 +44,129 @@ class Presence:
         return self.connected is not None and node not in self.connected
 
 
+@dataclass(frozen=True)
+class Naming:
+    """The new roster, and a name for each node that was asked about and was not replaced.
+
+    `renamed` has the new name of each client that had to give its own up to a registered node.
+    """
+
+    roster: Roster
+    names: dict[str, str]
+    renamed: dict[str, str]
+
+
 def name_nodes(
-    roster: Roster, claims: Mapping[str, object], presence: Presence
-) -> tuple[Roster, dict[str, str]]:
-    """The new roster, and a distinct name for each node in `claims` that was not replaced.
+    roster: Roster,
+    claims: Mapping[str, object],
+    presence: Presence,
+    known_by_id: Container[str] = (),
+    hide: Callable[[object], str] = str,
+) -> Naming:
+    """Give each node in `claims` a distinct name.
 
     A node keeps the first name that it is registered with or claims, so its error replies are
-    named too. A name whose node is gone passes to the next node that claims it. One that is in
-    use, or registered for another node, gains the node's id.
+    named too. One that is `known_by_id` already keeps that. The roster holds every id and name as
+    `hide` gives it, so that the same rules apply whether or not names are withheld.
     """
-    nodes = dict(roster)
-    holders = {entry.name: node for node, entry in nodes.items() if not entry.is_replaced}
-
-    def free_name(wanted: str, node: str) -> str:
-        while holders.get(name := cap_name(wanted), node) != node or (
-            name != node and name in claims
-        ):
-            wanted = f"{wanted} ({node})"
-        return name
-
-    answered = {node for node in claims if node not in presence.silent}
-    registered = {node: name for node, name in presence.registered.items() if name}
-    # Not in reply order, which varies. The registered come first, whether they were sampled or not.
-    for node in (*sorted(registered), *sorted(answered - registered.keys())):
-        if wanted := _wanted_name(nodes.get(node), registered.get(node) or claims[node]):
-            holder = holders.get(wanted)
-            is_reserved = holder and nodes[holder].is_registered and node not in registered
-            if holder and presence.is_gone(holder, claims) and not is_reserved:
-                nodes[holder] = replace(nodes[holder], is_replaced=True)
-                del holders[wanted]
-            name = free_name(wanted, node)
-            awaits = None if name == wanted else wanted
-            nodes[node] = Node(name, awaits, is_registered=node in registered)
-            holders[name] = node
-    for node, entry in nodes.items():
-        if entry.awaits and holders.get(entry.awaits) in answered:  # both are alive
-            nodes[node] = replace(entry, awaits=None)
-
-    names = {
-        node: nodes[node].name if node in nodes else free_name(node, node)
-        for node in claims
-        if node not in nodes or not nodes[node].is_replaced
-    }
-    names |= {node: free_name(node, node) for node in answered - names.keys()}
+    registered = {node: name for node, name in sorted(presence.registered.items()) if name}
+    hidden = Presence(
+        None if presence.connected is None else set(map(hide, presence.connected)),
+        set(map(hide, presence.silent)),
+        {hide(node): cap_name(hide(name)) for node, name in registered.items()},
+    )
+    # Not in reply order, which varies.
+    wishes = {hide(node): _as_name(claims[node], hide) for node in sorted(claims)}
+    namer = _Namer(roster, wishes, hidden)
+    for node in registered:  # they come first, whether they were sampled or not
+        if node not in known_by_id:
+            namer.grant(hide(node), hidden.registered[hide(node)])
+    for node in sorted(claims):
+        if node not in presence.silent and (node not in registered or node in known_by_id):
+            namer.grant(hide(node), wishes[hide(node)])
+    found = namer.finish()
+    names = {node: found[hide(node)] for node in claims if hide(node) in found}
+    names |= {node: node for node, name in names.items() if name == hide(node)}
     kept = max(_MOST_NODES, _ROUNDS_KEPT * len(claims)) + len(registered)
-    return dict(list(nodes.items())[-kept:]), names
+    return Naming(dict(list(namer.nodes.items())[-kept:]), names, namer.renamed)
+
+
+class _Namer:
+    """Hands out one round's names. `wishes` has each node that is asked about, with its claim."""
+
+    def __init__(
+        self, roster: Roster, wishes: Mapping[str, str | None], presence: Presence
+    ) -> None:
+        self.nodes = dict(roster)
+        self.renamed: dict[str, str] = {}
+        self._wishes = wishes
+        self._presence = presence
+        self._holders = {
+            entry.name: node for node, entry in roster.items() if not entry.is_replaced
+        }
+        self._registered_names = set(presence.registered.values())
+
+    def grant(self, node: str, claim: str | None) -> None:
+        """Give a node the name that it wants, or else that name with the node's id."""
+        entry = self.nodes.get(node)
+        wanted = entry.awaits if entry and not entry.is_replaced else claim
+        if wanted is None:
+            return
+        is_registered = self._presence.registered.get(node) == wanted
+        if holder := self._holders.get(wanted):
+            self._take_from(holder, is_registered)
+        name = self._free_name(wanted, node)
+        self.nodes[node] = Node(
+            name, None if name == wanted else wanted, is_registered=is_registered
+        )
+        self._holders[name] = node
+
+    def finish(self) -> dict[str, str]:
+        """Return the name of each node that answered, or that still has its name."""
+        answered = {node for node in self._wishes if node not in self._presence.silent}
+        for node, entry in self.nodes.items():
+            if entry.awaits and self._holders.get(entry.awaits) in answered:  # both are alive
+                self.nodes[node] = replace(entry, awaits=None)
+        names = {}
+        for node in self._wishes:
+            known = self.nodes.get(node)
+            if known and not known.is_replaced:
+                names[node] = known.name
+            elif known is None or node in answered:
+                names[node] = self._free_name(node, node)
+        return names
+
+    def _take_from(self, holder: str, is_for_a_registered_node: bool) -> None:
+        """Free the holder's name if it is gone, or if it only claimed a name that is registered."""
+        entry = self.nodes[holder]
+        if entry.is_registered and not is_for_a_registered_node:
+            return
+        if self._presence.is_gone(holder, self._wishes):
+            del self._holders[entry.name]
+            self.nodes[holder] = replace(entry, is_replaced=True)
+        elif is_for_a_registered_node and self._presence.registered.get(holder) != entry.name:
+            del self._holders[entry.name]
+            name = self._free_name(entry.name, holder)
+            self.nodes[holder] = Node(name)
+            self._holders[name] = holder
+            self.renamed[entry.name] = name
+
+    def _free_name(self, wanted: str, node: str) -> str:
+        while not self._is_free(cap_name(wanted), node):
+            wanted = f"{wanted} ({node})"
+        return cap_name(wanted)
+
+    def _is_free(self, name: str, node: str) -> bool:
+        is_held = self._holders.get(name, node) != node
+        is_anothers_id = name != node and name in self._wishes
+        is_reserved = name in self._registered_names and self._presence.registered.get(node) != name
+        return not (is_held or is_anothers_id or is_reserved)
 
 
 def pseudonym(name: object) -> str:
-    """What stands for a name in the state, with `per_client=False`."""
+    """What stands for a name or a node's id in the state, with `per_client=False`."""
     return hashlib.sha256(ascii(str(name)).encode()).hexdigest()[:16]
 
 
-def _wanted_name(entry: Node | None, claim: object) -> str | None:
-    if entry and not entry.is_replaced:
-        return entry.awaits
-    return cap_name(str(claim)) if claim is not None and str(claim).strip() else None
+def _as_name(claim: object, hide: Callable[[object], str]) -> str | None:
+    return cap_name(hide(claim)) if claim is not None and str(claim).strip() else None

@@ -64,8 +64,11 @@ def select_left_out(
     fewest: int,
     without_examples: Collection[str] = (),
 ) -> QuarantineChoice:
-    """The worst of those who `replied`, as far as `max_share` and the `fewest` to keep allow."""
-    worst_first = sorted((n for n in replied if n in harmful), key=lambda n: (-harmful[n], n))
+    """The worst of those who `replied`, as far as `max_share` and the `fewest` to keep allow.
+
+    Ties go by the order of `replied`, which does not depend on whether names are withheld.
+    """
+    worst_first = sorted((n for n in replied if n in harmful), key=lambda n: -harmful[n])
     by_share = math.floor(max_share * len(replied) + _ROUNDING)
     most = max(min(by_share, len(replied) - fewest), 0)
     left_out = worst_first[:most]

@@ -1,6 +1,6 @@
 """Which clients are scored in a round, and which number the round gets after a restart."""
 
-import hashlib
+import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
@@ -10,16 +10,17 @@ _MOST_REMEMBERED = 1_000  # a client that is forgotten counts as having waited l
 
 
 def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple[Turns, list[str]]:
-    """Those who have waited longest. A hash breaks ties, so names carry no bias."""
-    if limit is None:
-        return turns, list(names)
+    """Return the next turns, and those who have waited longest.
 
-    def place_in_queue(name: str) -> tuple[int, bytes]:
-        return turns.get(str(name), 0), hashlib.sha256(ascii(name).encode()).digest()
-
+    A seeded shuffle breaks ties, so that neither a name nor its pseudonym has a say.
+    """
     offered = list(names)
-    chosen = sorted(offered, key=place_in_queue)[:limit]
-    numbered = enumerate(chosen, start=max(turns.values(), default=0) + 1)
+    if limit is None:
+        return turns, offered
+    last_turn = max(turns.values(), default=0)
+    shuffled = random.Random(last_turn).sample(offered, len(offered))
+    chosen = sorted(shuffled, key=lambda name: turns.get(name, 0))[:limit]
+    numbered = enumerate(chosen, start=last_turn + 1)
     latest = {str(name): turn for turn, name in numbered}
     earlier = [(name, turn) for name, turn in turns.items() if name not in latest]
     return dict(earlier[-max(_MOST_REMEMBERED, 2 * len(offered)) :]) | latest, chosen

@@ -78,7 +78,7 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
             f"version {_VERSION}; load it with the release that saved it"
         )
     try:
-        data = migrated(saved["state"], saved["version"])
+        data = migrated(saved["state"], saved["version"], saved["settings"]["per_client"])
         state, cause = _state_from_data(data), find_mismatch(saved, header)
         checksum = _checksum(saved)
         has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved

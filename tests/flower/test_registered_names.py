@@ -7,6 +7,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import DriftMonitor, NMIStrategy
 from flwr_nmi.demo.grid import LocalGrid
+from flwr_nmi.findings.client_table import ClientTable
+from flwr_nmi.records.serialization import from_data
 from tests.flower.apps import message_app
 from tests.support import PUBLIC, net
 
@@ -47,3 +49,15 @@ def test_a_resumed_run_keeps_its_names(claim):
     log = {"log_dir": "logs", "resume": True}
     before = names_after({10: None, 11: None}, claim, **log)
     assert names_after({10: "st-anne", 11: "st-mary"}, claim, **log) == before
+
+
+def test_a_client_that_came_first_gives_a_registered_name_up_and_keeps_its_own_past():
+    log = {"log_dir": "logs", "resume": True}
+    assert "st-mary" in names_after({10: None, 12: None}, "st-mary", **log)
+    names = names_after({10: None, 11: "st-mary", 12: None}, "st-mary", **log)
+    assert names == {"st-mary", "st-mary (10)", "st-mary (12)"}
+    state = DriftMonitor(net(), PUBLIC, **log).state_dict()["state"]
+    assert state["roster"]["11"]["name"] == "st-mary"
+    for table in (state["attendance"]["clients"], state["behaviour"]["baselines"]["clients"]):
+        seen = from_data(ClientTable, table)
+        assert seen.turns_of(["st-mary", "st-mary (10)"]).tolist() == [1, 2]

@@ -158,12 +158,12 @@ def test_a_restarted_node_is_the_same_client(api, old_node):
 
 
 def test_a_name_waits_for_a_holder_that_was_not_sampled_but_not_for_one_that_answers():
-    roster, _ = name_nodes({}, {"1": "a"}, Presence())
-    waiting, names = name_nodes(roster, {"2": "a"}, Presence({"1", "2"}))
-    assert names == {"2": "a (2)"}
-    assert name_nodes(waiting, {"2": "a"}, Presence({"2"}))[1] == {"2": "a"}
-    apart, _ = name_nodes(waiting, {"1": "a"}, Presence({"1", "2"}))
-    assert name_nodes(apart, {"2": "a"}, Presence({"2"}))[1] == {"2": "a (2)"}
+    roster = name_nodes({}, {"1": "a"}, Presence()).roster
+    waiting = name_nodes(roster, {"2": "a"}, Presence({"1", "2"}))
+    assert waiting.names == {"2": "a (2)"}
+    assert name_nodes(waiting.roster, {"2": "a"}, Presence({"2"})).names == {"2": "a"}
+    apart = name_nodes(waiting.roster, {"1": "a"}, Presence({"1", "2"})).roster
+    assert name_nodes(apart, {"2": "a"}, Presence({"2"})).names == {"2": "a (2)"}
 
 
 def test_a_secagg_round_that_halts_is_logged():

@@ -1,0 +1,55 @@
+"""Move a client's past to a new name."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any, TypeVar
+
+from flwr_nmi.findings.behaviour.detector import BEHAVIOUR
+from flwr_nmi.findings.client_table import ClientTable
+from flwr_nmi.findings.evaluations import EVALUATIONS, EvaluationMemory
+from flwr_nmi.findings.failures import ATTENDANCE
+from flwr_nmi.rounds.state import MonitorState
+from flwr_nmi.tracker import Tracker
+
+Value = TypeVar("Value")
+
+
+def with_new_name(state: MonitorState, old: str, new: str) -> MonitorState:
+    def listed(names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(new if name == old else name for name in names)
+
+    def keyed(by_name: Mapping[str, Value]) -> dict[str, Value]:
+        return dict(zip(listed(by_name), by_name.values(), strict=True))
+
+    def in_tables(memory: Any) -> Any:
+        if isinstance(memory, ClientTable):
+            return replace(memory, names=listed(memory.names))
+        if not is_dataclass(memory) or isinstance(memory, type):
+            return memory
+        return replace(
+            memory, **{f.name: in_tables(getattr(memory, f.name)) for f in fields(memory)}
+        )
+
+    memories = {name: in_tables(memory) for name, memory in state.memories.items()}
+    attendance = ATTENDANCE.memory_in(memories)
+    behaviour = BEHAVIOUR.memory_in(memories)
+    evaluations = EVALUATIONS.memory_in(memories)
+    memories |= {
+        ATTENDANCE.name: replace(attendance, evaluated=listed(attendance.evaluated)),
+        BEHAVIOUR.name: replace(behaviour, accepted=listed(behaviour.accepted)),
+        EVALUATIONS.name: EvaluationMemory(
+            keyed(evaluations.clients), keyed(evaluations.served_worst)
+        ),
+    }
+    tracks = tuple(
+        replace(track, last=replace(track.last, client=new)) if track.last.client == old else track
+        for track in state.tracker.tracks
+    )
+    return replace(
+        state,
+        turns=keyed(state.turns),
+        quarantined=listed(state.quarantined),
+        tracker=Tracker(tracks),
+        memories=memories,
+        recent=replace(state.recent, replies=keyed(state.recent.replies)),
+    )
