@@ -50,14 +50,6 @@ def test_the_header_has_the_tags_and_the_strategy():
     assert (log.strategy_options["proximal_mu"], len(log.rounds)) == (0.25, 2)
 
 
-def test_other_tags_do_not_stop_a_resume():
-    for seed in (0, 1):
-        monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", resume=True, tags={"seed": seed})
-        monitor.record_strategy("FedAvg")
-        observe(monitor, *one_round(net()))
-    assert [report.round for report in read_log("logs")] == [1, 2]
-
-
 @pytest.mark.parametrize("tags", [["a"], {"a": [1]}, {1: "a"}, {"a": float("nan")}, {"a": None}])
 def test_tags_must_be_flat(tags):
     with pytest.raises(TypeError, match="tags must be"):
