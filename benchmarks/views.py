@@ -17,7 +17,7 @@ from benchmarks.timing import race
 from benchmarks.validation.watcher import Watcher
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import utc_now
+from flwr_nmi.records.reports import RunEnd, RunState, utc_now
 from flwr_nmi.rounds.summary import summarize
 
 
@@ -43,7 +43,8 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         sampled = (client for client in range(clients) if rng.random() < participation)
         scores = {f"partition-{client}": score(client, number) for client in sampled}
         report = summarize(RoundReport(number, Status.OK, clients=scores, time=utc_now()), None)
-        log.append(detector.review(report))
+        end = RunEnd(RunState.FINISHED, utc_now()) if number == rounds else None
+        log.append(replace(detector.review(report), end=end))
     return log.path
 
 

@@ -20,10 +20,12 @@ from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
 from flwr_nmi.log.upgrade import with_listed_problems
+from flwr_nmi.records.reports import RunEnd, RunState, utc_now
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
 SAMPLE_LOG = SAMPLES / "format-1.jsonl"
+FINISHED = RunEnd(RunState.FINISHED, utc_now())
 IMAGES, LABELS = (torch.tensor(array) for array in load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
 PUBLIC = IMAGES[:200]

@@ -152,9 +152,8 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
     with file:
         reader = LogReader(found, file)
         if read_rounds:
-            is_written = has_a_writer(
-                found.resolve()
-            )  # first, as a writer records its end and goes
+            # The lock is asked first: a writer that goes in between has recorded its end by then.
+            is_written = has_a_writer(found.resolve())
             reader.read_more()
             reader.log.has_a_writer = is_written if reader.version == VERSION else None
         yield reader

@@ -18,7 +18,7 @@ from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import utc_now
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.views.html.page import write_report
-from tests.support import SAMPLE_LOG, digits, federate
+from tests.support import FINISHED, SAMPLE_LOG, digits, federate
 from tests.views.names import NAMES, awkward_log
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -228,7 +228,7 @@ def troubled_log(name, count, **of_round_4):
         report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())
         report = replace(summarize(report, None), **of_round_4 if number == 4 else {})
         rounds.append(with_listed_problems(report, rounds))
-        log.append(rounds[-1])
+        log.append(replace(rounds[-1], end=FINISHED if number == 4 else None))
     return log.path
 
 

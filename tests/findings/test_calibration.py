@@ -55,8 +55,9 @@ def test_the_schedule_bounds_the_cost_and_the_level_stands_in_between():
 
 def test_without_sizes_or_with_a_failing_train_fn_there_is_a_reason_and_still_a_score(caplog):
     model, functions = net(), [train_fn]
-    calibration = Calibration(lambda *args: functions.pop()(*args), LABELLED)
+    calibration = Calibration(lambda *args: functions[0](*args), LABELLED)
     monitor, played = DriftMonitor(model, PUBLIC, calibration=calibration), one_round(model)
+    functions.clear()
     assert "num_examples" in observe(monitor, *played).band_reason
     for number in (2, 3):
         report = observe(monitor, *played, number, num_examples=SIZES)

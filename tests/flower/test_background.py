@@ -169,7 +169,11 @@ def test_where_nothing_would_wait_for_the_last_round_it_is_scored_at_once(api, c
     assert caplog.text.count("scored in the foreground") == 1
 
 
-def test_ctrl_c_while_waiting_leaves_no_round_running(held):
+def test_ctrl_c_while_waiting_leaves_no_round_running(held, request):
+    # A shell ignores Ctrl-C for what it starts in the background.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def after_round(number):
         main = threading.main_thread().ident
         threading.Timer(0.2, signal.pthread_kill, (main, signal.SIGINT)).start()

@@ -265,7 +265,7 @@ def test_an_offline_node_is_told_through_the_older_servers_proxy_too():
     proxy = GridClientProxy(10, grid, 1)
     with pytest.raises(ValueError, match="contains an Error") as raised:
         proxy.fit(FitIns(ndarrays_to_parameters([]), {}), None, 1)
-    assert from_exception(raised.value).is_silent
+    assert from_exception(raised.value).score.is_silent
 
 
 class UnreliableAtStages(Unreliable):

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 from flwr.serverapp.strategy import FedProx
 
-from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport, Status, read_log, to_dataframe
+from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport, Status, to_dataframe
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.html.page import render_report
 from tests.flower.apps import message_app, start
-from tests.support import PUBLIC, net, observe, one_round
+from tests.support import FINISHED, PUBLIC, net
 
 ACCURACIES = {10: [0.9, 0.8, 0.85], 0.5: [0.6, 0.7], "a|*b*": [0.5]}
 
@@ -29,7 +29,7 @@ def logs():
             tags = {"alpha": alpha, "seed": seed, "nmi": "=x"}
             log = LogWriter(f"runs/{seed}", {"settings": {}, "data": {}, "tags": tags})
             for number, value in enumerate((0.1, accuracy), start=1):
-                log.append(RoundReport(number, Status.OK, accuracy=value, loss=1.0))
+                log.append(RoundReport(number, Status.OK, accuracy=value, loss=1.0, end=FINISHED))
             paths.append(log.path)
     Path("runs/other.jsonl").write_text('{"a": 1}\n{"a": 2}\n')
     LogWriter("runs", {"settings": {}, "data": {}})
@@ -96,7 +96,7 @@ def test_a_report_draws_a_band_only_for_runs_that_differ_by_their_seed(logs):
 def test_a_notebooks_copies_are_no_runs_and_equal_numbers_are_one_tag(capsys):
     for folder, mu in (("runs", 1), ("runs", 1.0), ("runs/.ipynb_checkpoints", 1)):
         log = LogWriter(folder, {"settings": {"sensitivity": mu}, "data": {}, "tags": {"mu": mu}})
-        log.append(RoundReport(1, Status.OK))
+        log.append(RoundReport(1, Status.OK, end=FINISHED))
     assert main(["compare", "runs", "--by", "mu", "--format", "csv"]) == 0
     assert tuple(capsys.readouterr()) == ("mu,runs,band,need_attention,cannot_tell\n1,2,,0,2\n", "")
 
