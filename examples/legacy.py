@@ -58,4 +58,3 @@ if __name__ == "__main__":
         app, {node: {"partition-id": node - 100} for node in range(100, 100 + CLIENTS)}
     )
     start_grid(grid=grid, strategy=strategy, config=ServerConfig(num_rounds=3))
-    monitor.record_end()  # the legacy API does not tell a strategy that the run is over
