@@ -36,8 +36,8 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "says whether a client's model answers as the global model does on the public data. On "
     "features, it says whether the two group that data alike. Both rise as training converges",
     "label skew": "how far a client's mix of labels lies from the federation's, from 0 (the same) "
-    "to 1 (no class in common), as estimated from its model. Its interval holds the truth nine "
-    "times in ten. Papers simulate it with a Dirichlet split, whose number is the smaller the "
+    "to 1 (no class in common), as estimated from its model. Its interval holds the truth about "
+    "nine times in ten. Papers simulate it with a Dirichlet split, whose number is the smaller the "
     "more it skews",
     "peer NMI": "whether two clients' models group the public data alike, from 0 to 1",
     "accuracy": "the share of the public data, the samples that the server holds, that the global "
