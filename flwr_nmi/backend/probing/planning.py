@@ -33,10 +33,11 @@ from flwr_nmi.backend.probing.trials import (
 from flwr_nmi.backend.public_data.batches import Path, at, tensors_in
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
-from flwr_nmi.backend.running.passes import run_plan
+from flwr_nmi.backend.running.passes import are_close, run_plan
 from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Readout, Tap, main_tensor
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
+from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.guard import logger, require_memory
 from flwr_nmi.runtime.random_state import PrivateGenerator, moves_global_generators
@@ -59,7 +60,6 @@ _NO_PREDICTIONS = (
     'output_fn(model, batch), or task="embedding" if it makes none'
 )
 _REPEATS = 2
-_ROUNDING = 1e-4  # of the largest value: a GPU sums in another order each time
 _NOTABLE_CHANGE = 0.1  # of the spread between samples; rounding and quantization stay below it
 
 
@@ -253,13 +253,13 @@ def _vectors(model: nn.Module, plan: Plan, feed: Feed) -> list[Tensor]:
 def _check_is_repeatable(model: nn.Module, plan: Plan, feed: Feed) -> None:
     """A model is told by its outputs, as the generators may have been moved by another thread."""
 
-    def run() -> Tensor:
+    def run() -> Floats:
         (results,) = run_plan(model, replace(plan, feeds=[feed]))
-        return torch.cat([result.flatten() for result in results]).nan_to_num(0, 0, 0)
+        values = torch.cat([result.flatten() for result in results])
+        return values.nan_to_num(0, 0, 0).cpu().double().numpy()
 
     first = run()
-    rounding = _ROUNDING * float(first.abs().max())
-    if any(float((run() - first).abs().max()) > rounding for _ in range(_REPEATS)):
+    if not all(are_close(run(), first) for _ in range(_REPEATS)):
         raise ValueError(_UNREPEATABLE)
     if moves_global_generators(run):
         logger.warning(_IDLE_DRAWS)

@@ -119,10 +119,11 @@ class Embedder:
 def agree(a: Embedding, b: Embedding) -> bool:
     """Whether two ways to run one model gave the same, but for rounding."""
     pairs = zip((*a.layers, a.output), (*b.layers, b.output), strict=True)
-    return all(x is y or _are_close(x, y) for x, y in pairs)
+    return all(x is y or are_close(x, y) for x, y in pairs)
 
 
-def _are_close(a: Floats | None, b: Floats | None) -> bool:
+def are_close(a: Floats | None, b: Floats | None) -> bool:
+    """Whether they differ by rounding alone, as when a GPU sums in another order."""
     if a is None or b is None or a.shape != b.shape:
         return False
     return bool(np.abs(a - b).max() <= _ROUNDING * np.abs(b).max())
