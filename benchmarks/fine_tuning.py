@@ -1,7 +1,6 @@
 """Fine-tune published models in a sound federation, a skewed one, and one with a faulty client."""
 
 import argparse
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pydoc_data.topics import topics
@@ -108,7 +107,6 @@ def _passages(name: str) -> Samples:
 
 
 def federate(job: tuple[str, str]) -> list[str]:
-    logging.disable(logging.WARNING)
     torch.manual_seed(0)
     app, run = APPS[job[0]](), job[1]
     public = app.public(*(part[: app.public_rows] for part in app.data))

@@ -1,7 +1,6 @@
 """Final accuracy under quarantine, beside Flower's own robust strategies."""
 
 import argparse
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -66,7 +65,6 @@ class Result:
 
 
 def run(trial: Trial) -> Result:
-    logging.disable(logging.WARNING)
     federation = Federation(
         Setup("fashion", "mlp", trial.alpha, False, _CLIENTS, _CLIENTS, trial.seed)
     )

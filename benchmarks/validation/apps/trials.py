@@ -1,6 +1,5 @@
 """Draw consortia, and run apps on them."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -105,7 +104,6 @@ def run_trials(study: Study, trials: Sequence[AppTrial], mode: str = "labels") -
 
 
 def recorded(cache: Path, trial: AppTrial) -> RecordedApp:
-    logging.disable(logging.ERROR)
     return kept_in(cache / "apps", _record)(trial)
 
 
