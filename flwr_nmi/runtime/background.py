@@ -73,12 +73,12 @@ class Background:
             except KeyboardInterrupt:
                 self.is_cancelled = True
                 self.last.is_done.wait()
-                self._rest()
+                self._become_idle()
                 raise
-            self._rest()
+            self._become_idle()
         self.catch_up()
 
-    def _rest(self) -> None:
+    def _become_idle(self) -> None:
         self.last = None
         self.is_cancelled = False
 

@@ -22,13 +22,12 @@ def follow_band(course: Course, reading: Reading) -> tuple[Course, BandChange | 
     """A change is told once. Another is told only after the band has settled anew."""
     if course.first is None or course.first.band is not reading.band:
         return Course(reading, 1, course.settled), None
+    first = course.first
     course = replace(course, rounds=course.rounds + 1)
-    first = course.first or reading
     settled = course.settled
     if settled is None:
-        return replace(
-            course, settled=reading if course.rounds >= _ROUNDS_TO_SETTLE else None
-        ), None
+        has_settled = course.rounds >= _ROUNDS_TO_SETTLE
+        return replace(course, settled=reading if has_settled else None), None
     if course.rounds >= _ROUNDS_TO_TELL and _is_a_change(settled, reading):
         return replace(course, settled=None), BandChange(settled.band, reading.band, first.round)
     return course, None
