@@ -1,6 +1,7 @@
 """Run one app with Flower's own strategy and messages, and the monitor as users add it."""
 
 import copy
+import math
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -93,6 +94,7 @@ class Variation:
     has_labels: bool = True
     at_every_second_site: bool = False
     onset: int = 1  # before this round, every site is as the `others`
+    mended_in: int | None = None  # and so it is again from this round
 
 
 @dataclass(frozen=True)
@@ -214,11 +216,11 @@ class _Sites:
             client.data(*data[0 if client.is_a_copy else site], self.classes)
             for site, client in enumerate(self._clients)
         ]
-        self._early_data = list(self._data)
+        self._sound_data = list(self._data)
         if variation.onset > 1:
-            self._early_data[self.culprit] = variation.others.data(
-                *data[self.culprit], self.classes
-            )
+            for site in chosen:
+                self._sound_data[site] = variation.others.data(*data[site], self.classes)
+        self.changed = [f"partition-{site}" for site in chosen]
         self.public = variation.public(*public, self.classes)
         before, after = data[self.culprit][1], self._data[self.culprit][1]
         are_classes = before.shape == after.shape and before.ndim == 1
@@ -262,8 +264,9 @@ class _Sites:
 
     def _site(self, site: int) -> tuple[Client, Samples]:
         """How it trains, and on what, in the current round."""
-        if max(self._received) < self._variation.onset:
-            return self._variation.others, self._early_data[site]
+        variation = self._variation
+        if not variation.onset <= max(self._received) < (variation.mended_in or math.inf):
+            return variation.others, self._sound_data[site]
         return self._clients[site], self._data[site]
 
     def _load(self, site: int, state: State) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from itertools import cycle, product
 
+import numpy as np
+
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
 from benchmarks.validation.apps.site_faults import (
     APPS,
@@ -11,8 +13,10 @@ from benchmarks.validation.apps.site_faults import (
     IN_MID_RUN,
     LATE_SPECIALIST,
     LONG,
+    MENDED,
     OF_MASKS,
     OF_TARGETS,
+    OTHER_INPUTS,
     SITE_FAULTS,
     TEXTBOOK_APPS,
 )
@@ -35,6 +39,7 @@ TASKS = {
 }
 _SKEWS = (None, 1.0, 0.3, 0.1)
 _FROM_THE_START, _MID_RUN = (1, 10), (9, 14)  # a fault's first round, and the run's last
+_ROUNDS_TO_ADAPT = 13
 _SOUND_ROUNDS, _RUN_FAULT_ROUNDS, _LONG_ROUNDS = 20, 10, 300
 
 
@@ -76,6 +81,25 @@ def faults_among_many_classes(study: Study) -> list[AppTrial]:
 
 def harmless_changes(study: Study) -> list[AppTrial]:
     return _with(product(_for_mid_run(study)[:12], HARMLESS), _MID_RUN[0], _SOUND_ROUNDS)
+
+
+def other_input_runs(study: Study) -> list[AppTrial]:
+    """Sound sites with inputs of their own. In a third of the runs those set in later."""
+    datasets = ("digits", "fashion", "letters"), ("fashion", "satellite", "dna", "digits", "vowel")
+    consortia = draw(study, "other inputs", 88 if study.tuning else 136, _SKEWS[:3], 4, datasets)
+    sound = [AppTrial(c, app, 0) for c, app in zip(consortia, cycle(list(APPS)[:5]))]
+    sound += _textbook(study)[:16]
+    rng = np.random.default_rng(len(sound))
+    onsets = rng.choice([1, 1, _MID_RUN[0]], len(sound)).tolist()
+    return [
+        replace(trial, rounds=onset + _ROUNDS_TO_ADAPT, site_fault=change, onset=onset)
+        for trial, change, onset in zip(sound, cycle(OTHER_INPUTS), onsets)
+    ]
+
+
+def mended_runs(study: Study) -> list[AppTrial]:
+    """One site's labels are wrong from round 6 to round 11."""
+    return _with(product(_for_mid_run(study), MENDED), 6, 16)
 
 
 def run_fault_runs(study: Study) -> list[AppTrial]:
