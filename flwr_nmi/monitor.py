@@ -16,7 +16,6 @@ from flwr_nmi.backend.payloads.reader import LoadFn, Weights
 from flwr_nmi.backend.probing.planning import ProbeOptions
 from flwr_nmi.backend.simulator import Calibration, ClientSimulator
 from flwr_nmi.backend.workers import limit_threads
-from flwr_nmi.findings.failures import ATTENDANCE
 from flwr_nmi.log.reader import read_header
 from flwr_nmi.measuring.global_models import read_start
 from flwr_nmi.measuring.replies import gather
@@ -46,7 +45,7 @@ from flwr_nmi.rounds.recording import (
 from flwr_nmi.rounds.renaming import with_new_name
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
-from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, miss, replay
+from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, commit_unmeasured_round, replay
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.flags import check_flags
@@ -297,7 +296,7 @@ class DriftMonitor:
     ) -> dict[str, str]:
         """A lasting, distinct name for each node id, given the name that it claims, if any."""
         presence = presence or Presence()
-        seen = ATTENDANCE.memory_in(self._state.memories).clients
+        seen = self._state.memories.attendance.clients
         known_by_id = {node for node in presence.registered if self._key(node) in seen}
         naming = name_nodes(self._state.roster, claims, presence, known_by_id, self._key)
         self._state = replace(self._state, roster=naming.roster)
@@ -367,7 +366,7 @@ class DriftMonitor:
         except Exception as failure:
             reason = self.guard.handle("score a model", failure)
             failed = RoundReport(number, Status.FAILED, reason, end=end)
-            self._state, report = miss(scorer, state, failed, choice)
+            self._state, report = commit_unmeasured_round(scorer, state, failed, choice)
         seconds = screened.seconds + time.perf_counter() - started
         return self._record(replace(report, seconds=seconds))
 
@@ -406,7 +405,7 @@ class DriftMonitor:
         problem, number = UnscorableError(status, reason), self._number(server_round)
         report = RoundReport(number, status, clients=clients)
         report = summarize(report, problem)
-        self._state, report = miss(self._scorer, self._state, report)
+        self._state, report = commit_unmeasured_round(self._scorer, self._state, report)
         return self._record(report)
 
     def record_evaluations(
@@ -426,7 +425,7 @@ class DriftMonitor:
         end = end_of_run(error, self.settings.per_client)
         if not self.history and end.reason:  # there is no round to add it to
             failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
-            self._state, report = miss(self._scorer, self._state, failed)
+            self._state, report = commit_unmeasured_round(self._scorer, self._state, failed)
             self._record(report)
         elif self.history and not end.repeats(self.history[-1].end):
             self._state, report = add_end(self.settings, self._state, self.history[-1], end)

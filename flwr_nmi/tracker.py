@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import LARGEST, AlertKind, Evidence, Problem, RoundReport, Status
-from flwr_nmi.records.verdict import with_problems
+from flwr_nmi.records.reports import LARGEST, Alert, AlertKind, Check, Evidence, Problem, Status
+from flwr_nmi.records.verdict import by_urgency
 from flwr_nmi.runtime.text import show_name
 
+SOUND_TURNS = 2  # before a client's fault, for it to be called a change
 CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
 
 
@@ -46,6 +46,9 @@ class Observation:
 _SHARED = Problem.__dataclass_fields__.keys() & Observation.__dataclass_fields__.keys()
 
 
+TURNS_TO_CLOSE = 2  # in a row with nothing found; one is enough for what showed only once
+
+
 @dataclass(frozen=True)
 class Track:
     """What a check last found, which is a problem once it `is_open`.
@@ -74,7 +77,23 @@ class Track:
         """For a problem that is known from a log alone."""
         shared = {name: getattr(problem, name) for name in _SHARED}
         last = Observation(level=CERTAIN, is_harmful=is_harmful, **shared)
-        return cls(last, problem.since, problem.as_of, turns=th.TURNS_TO_CLOSE)
+        return cls(last, problem.since, problem.as_of, turns=TURNS_TO_CLOSE)
+
+
+@dataclass(frozen=True)
+class News:
+    """The alerts that were raised, and the clients whose confirmed problem has closed."""
+
+    alerts: tuple[Alert, ...] = ()
+    recovered: tuple[str, ...] = ()
+    departed: tuple[str, ...] = ()
+
+    def __add__(self, later: "News") -> "News":
+        return News(
+            self.alerts + later.alerts,
+            self.recovered + later.recovered,
+            self.departed + later.departed,
+        )
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,7 @@ class Tracker:
         """The round in which a finding of round `number` began."""
         return track.since if (track := self.get(client, check)) else number
 
-    def of_drift(
+    def drift_observation(
         self, client: str, check: str, number: int, has_changed: bool, text: str
     ) -> Observation:
         """A finding about a client's updates, with the kind and the round that it began with."""
@@ -139,49 +158,70 @@ class Tracker:
         causes = {seen.cause for seen in found if seen.client is None and seen.cause}
         return causes - {Cause.IDENTICAL_REPLIES}
 
+    @cached_property
+    def problems(self) -> tuple[Problem, ...]:
+        """All that is open, the most pressing first."""
+        return by_urgency(track.problem for track in self.tracks if track.is_open)
+
+    @property
+    def run_faults(self) -> list[Cause]:
+        """The causes of the run's confirmed faults, the most pressing first."""
+        return [p.cause for p in self.problems if p.confirmed and p.client is None and p.cause]
+
+    @property
+    def drifting(self) -> set[str]:
+        """The clients whose updates are confirmed to differ, from their past or their peers'."""
+        return {seen.client or "" for seen in self.confirmed if seen.kind.is_of_drift}
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.get(None, Check.DAMAGE) is not None
+
     def update(
-        self, report: RoundReport, observations: Iterable[Observation], tells_causes: bool = True
-    ) -> tuple["Tracker", RoundReport]:
-        """The next tracker, and the report with its problems and what is new about them.
+        self, number: int, observations: Iterable[Observation], tells_causes: bool = True
+    ) -> tuple["Tracker", News]:
+        """Return the tracker after what was observed in round `number`, and what is new.
 
         A problem raises an alert when it is confirmed and, with `tells_causes`, when its cause
         changes.
         """
-        tracks, alerts = dict(self._by_key), list(report.alerts)
-        ended = {"recovered": list(report.recovered), "departed": list(report.departed)}
-        ended["accepted"] = []
+        tracks = dict(self._by_key)
+        alerts = []
+        recovered = []
+        departed = []
         for seen in observations:
-            before = tracks.get(key := (seen.client, seen.check))
-            told = before.problem if before and before.is_confirmed else None
-            if after := follow(before, seen, report.round):
+            key = seen.client, seen.check
+            before = tracks.get(key)
+            told = before.last if before and before.is_confirmed else None
+            if after := follow(before, seen, number):
                 tracks[key] = after
                 is_new_cause = tells_causes and told and seen.cause not in (None, told.cause)
                 if after.is_confirmed and (not told or is_new_cause):
                     alerts.append(after.problem.alert)
-            elif tracks.pop(key, None) and told and told.client is not None:
-                is_told = seen.ending == "departed" or told.is_of_drift
-                ended[seen.ending] += [told.client] * is_told
-        tracker = Tracker(tuple(tracks.values()))
-        report = with_problems(report, (t.problem for t in tracker.tracks if t.is_open))
-        return tracker, replace(
-            report,
-            alerts=tuple(alerts),
-            recovered=tuple(
-                n for n in dict.fromkeys(ended["recovered"]) if n not in report.ongoing
-            ),
-            departed=tuple(sorted(set(ended["departed"]))),
-        )
+                continue
+            tracks.pop(key, None)
+            if told is None or told.client is None:
+                continue
+            if seen.ending == "departed":
+                departed.append(told.client)
+            elif seen.ending == "recovered" and told.kind.is_of_drift:
+                recovered.append(told.client)
+        news = News(tuple(alerts), tuple(recovered), tuple(departed))
+        return Tracker(tuple(tracks.values())), news
 
     @cached_property
     def _by_key(self) -> dict[tuple[str | None, str], Track]:
         return {(track.last.client, track.last.check): track for track in self.tracks}
 
 
+CALM = 0.8  # of a threshold: below this a check finds nothing, so a borderline case cannot flicker
+
+
 def follow(before: Track | None, seen: Observation, number: int) -> Track | None:
     """What is confirmed stays so for as long as it is open."""
     if before and before.is_open:
-        if seen.level < th.CALM:
-            needed = before.last.turns_to_close or min(th.TURNS_TO_CLOSE, before.turns)
+        if seen.level < CALM:
+            needed = before.last.turns_to_close or min(TURNS_TO_CLOSE, before.turns)
             is_over = seen.ending != "recovered" or before.calm_turns + 1 >= needed
             return None if is_over else replace(before, calm_turns=before.calm_turns + 1)
         confirmed = before.last.confirmed or (seen.confirmed and seen.level > 1)

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.validation.faults import REPORTED
 from flwr_nmi import AlertKind, Cause, DriftMonitor, Quarantine, RoundReport, Status
+from flwr_nmi.rounds.assembly import with_news
 from flwr_nmi.tracker import Observation, Tracker
 from tests.support import Federation, digits, mean
 
@@ -20,8 +21,8 @@ CLEAR = Observation("a", "check")
 def follow(*rounds):
     tracker, reports = Tracker(), []
     for number, observations in enumerate(rounds, start=1):
-        tracker, report = tracker.update(RoundReport(number, Status.OK), observations)
-        reports.append(report)
+        tracker, news = tracker.update(number, observations)
+        reports.append(with_news(RoundReport(number, Status.OK), tracker, news, True))
     return reports
 
 

@@ -49,10 +49,11 @@ def _replay(run: Run) -> Outcome:
     """Without labels. With them, a group of another labelling rule gets alerts in its place."""
     memory, detector, claims = GroupMemory(), Watcher(), []
     for measured in without_labels(run.healthy[:_ROUNDS]):
-        report = detector.review(measured.report, measured.profiles)
-        memory, report = find_groups(memory, report, measured.profiles)
-        claims.append(bool(report.groups))
-    found = {name: number for number, group in enumerate(report.groups) for name in group}
+        detector.review(measured.report, measured.profiles)
+        groups = find_groups(memory, measured.report, measured.profiles, detector.tracker)
+        memory = groups.memory
+        claims.append(bool(groups.members))
+    found = {name: number for number, group in enumerate(groups.members) for name in group}
     truth = run.trial.groups
     agreement = adjusted_rand_score(list(truth.values()), [found.get(name, -1) for name in truth])
     return Outcome(run.trial.setup, claims, agreement)

@@ -9,11 +9,9 @@ from statistics import fmean, variance
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.backend.simulator import ClientSimulator
-from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records.reports import SKEWS, Band, ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import SKEWS, Band, ClientScore, Status
 
 _NOT_YET = "no round has been scored yet"
 _NO_GAP = "the IID and the extreme simulated clients cannot be told apart"
@@ -44,30 +42,41 @@ class CalibrationMemory:
     generator: str | None = None
 
 
-def calibrate(
-    memory: CalibrationMemory, now: Measurements, report: RoundReport
-) -> tuple[CalibrationMemory, RoundReport]:
+@dataclass(frozen=True)
+class Calibrated:
+    """`seconds` is how long the simulated clients took, in a round that trained any."""
+
+    memory: CalibrationMemory
+    seconds: float | None = None
+
+
+def calibrate(memory: CalibrationMemory, now: Measurements) -> Calibrated:
     """Keep the level for the band to be sharpened by. Between calibration rounds, it stands."""
-    if (simulator := now.scorer.simulator) is None:
-        return memory, report
-    if report.status is not Status.OK or now.reference is None or now.aggregate.weights is None:
-        return memory, report
-    memory, options, seconds = replace(memory, rounds=memory.rounds + 1), simulator.options, None
+    simulator = now.scorer.simulator
+    is_sound = now.scores.status is Status.OK and now.reference and now.aggregate.weights
+    if simulator is None or not is_sound:
+        return Calibrated(memory)
+    memory = replace(memory, rounds=memory.rounds + 1)
+    options = simulator.options
+    seconds = None
     if memory.rounds <= options.first_rounds or memory.rounds % options.every == 0:
         started = time.perf_counter()
         try:
-            memory = _simulate_clients(memory, now, report, simulator)
+            memory = _simulate_clients(memory, now, simulator)
         except Exception as error:
             reason = now.scorer.guard.handle("train simulated clients", error)
             memory = replace(memory, latest=CalibratedLevel(reason=reason))
         seconds = time.perf_counter() - started
-    return memory, replace(report, calibration_seconds=seconds)
+    return Calibrated(memory, seconds)
+
+
+_CALIBRATION_ROUNDS = 10  # that are averaged
 
 
 def _simulate_clients(
-    memory: CalibrationMemory, now: Measurements, report: RoundReport, simulator: ClientSimulator
+    memory: CalibrationMemory, now: Measurements, simulator: ClientSimulator
 ) -> CalibrationMemory:
-    scored = (client for client in report.clients.values() if client.status is Status.OK)
+    scored = (client for client in now.scores.clients.values() if client.status is Status.OK)
     clients = tuple(replace(client, metrics=None) for client in scored)  # they would be saved
     known_sizes = [client.num_examples for client in clients if client.num_examples]
     start, end, reference = now.start.weights, now.aggregate.weights, now.reference
@@ -85,9 +94,14 @@ def _simulate_clients(
 
     sizes = np.quantile(known_sizes, (np.arange(count) + 0.5) / count)
     simulated = {level: tuple(simulate(level, size) for size in sizes) for level in SKEWS}
-    evidence = (*memory.evidence, CalibrationRound(clients, simulated))[-th.CALIBRATION_ROUNDS :]
+    evidence = (*memory.evidence, CalibrationRound(clients, simulated))[-_CALIBRATION_ROUNDS:]
     generator = json.dumps(rng.bit_generator.state)
     return CalibrationMemory(memory.rounds, evidence, judge(evidence), generator)
+
+
+_STANDARD_ERRORS = 3.0  # by which the IID and the extreme simulated clients must differ
+_LEAST_GAP = 1.25  # the factor by which their drift must also differ
+_LEEWAY = 0.4  # of a level: how far the unrounded level may lie from the nearest simulated one
 
 
 def judge(evidence: Sequence[CalibrationRound]) -> CalibratedLevel:
@@ -110,23 +124,23 @@ def judge(evidence: Sequence[CalibrationRound]) -> CalibratedLevel:
     offset = {level: fmean(values) for level, values in offsets.items()}
     gap = offset[Band.EXTREME] - offset[Band.IID]
     error = math.sqrt(sum(gap_variances)) / len(gap_variances)
-    if gap < max(th.STANDARD_ERRORS * error, math.log(th.LEAST_GAP)):
+    if gap < max(_STANDARD_ERRORS * error, math.log(_LEAST_GAP)):
         return CalibratedLevel(reason=_NO_GAP)
     nearest = min(Band, key=lambda level: abs(offset[level]))
     if abs(offset[nearest]) > gap:
         return CalibratedLevel(reason=_UNLIKE)
     rising = sorted(offset.values())  # noise may have put two neighbours out of order
     between = float(np.interp(0.0, rising, range(len(Band)))) - nearest.level
-    return CalibratedLevel(nearest.level + min(max(between, -th.LEEWAY), th.LEEWAY))
+    return CalibratedLevel(nearest.level + min(max(between, -_LEEWAY), _LEEWAY))
+
+
+_OUTPUT_SHARE = 0.75  # the outputs' weight in a model's drift: skew shows best in them
 
 
 def _drifts(scores: Sequence[ClientScore], use_outputs: bool) -> list[float]:
-    share = th.OUTPUT_SHARE if use_outputs else 0.0
+    share = _OUTPUT_SHARE if use_outputs else 0.0
     return [
         (1.01 - score.nmi) ** (1 - share) * ((score.output_shift or 0.0) + 1e-3) ** share
         for score in scores
         if score.nmi is not None
     ]
-
-
-CALIBRATION = Finding("calibration", "calibrate", CalibrationMemory, calibrate)

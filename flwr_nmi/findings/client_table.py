@@ -55,7 +55,7 @@ class ClientTable:
             return np.zeros((len(names), *shape), np.float32)
         return self._take(self.columns[column], names)
 
-    def written(
+    def with_rows(
         self, number: int, names: Sequence[str], limits: RowLimits, **columns: Floats
     ) -> "ClientTable":
         """The table after round `number`, with new rows for `names`. Other columns carry on."""

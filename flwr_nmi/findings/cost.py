@@ -1,41 +1,52 @@
 """What an alerted client costs: the accuracy of the clients' mean without it, less that with it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightedMean
 from flwr_nmi.backend.workers import Embed
-from flwr_nmi.findings.finding import Finding, NoMemory
+from flwr_nmi.findings.quality import LEARNED, Quality
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Alert, Check, RoundReport, UnscorableError
+from flwr_nmi.records.reports import Alert, Check, UnscorableError
 from flwr_nmi.runtime.text import plural
+from flwr_nmi.tracker import Tracker
 
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
 
 
-def add_costs(
-    memory: NoMemory, now: Measurements, report: RoundReport
-) -> tuple[NoMemory, RoundReport]:
+@dataclass(frozen=True)
+class Cost:
+    accuracy: float
+    sentence: str
+
+
+def find_costs(
+    now: Measurements, tracker: Tracker, alerts: Iterable[Alert], quality: Quality
+) -> dict[str, Cost]:
     """A model that was ruined before this round no longer shows what any client does to it."""
-    of_drift = (alert for alert in report.alerts if alert.is_of_drift)
+    number = now.scores.round
+    of_drift = (alert for alert in alerts if alert.is_of_drift)
     names = [a.client for a in of_drift if a.client and a.cause is not Cause.STALLED]
-    was_ruined = now.tracker.since(None, Check.DAMAGE, report.round) < report.round
-    has_accuracy = report.accuracy is not None and not report.accuracy_reason
-    if not (names and has_accuracy and now.settings.per_client) or report.self_scored or was_ruined:
-        return memory, report
+    grade = quality.usable_grade
+    if not (names and grade and grade.accuracy is not None and now.settings.per_client):
+        return {}
+    if now.scores.self_scored or tracker.since(None, Check.DAMAGE, number) < number:
+        return {}
     counted = _counted_replies(now)
-    costs = _measure(now, [n for n in names if n in counted][:_MOST_CLIENTS], report.is_unbalanced)
-    alerts = (
-        _with_cost(a, costs[a.client], now, report) if a.client in costs else a
-        for a in report.alerts
-    )
-    return memory, replace(report, alerts=tuple(alerts))
+    names = [name for name in names if name in counted][:_MOST_CLIENTS]
+    is_balanced = quality.classes is not None and quality.classes.is_unbalanced
+    return {
+        name: Cost(cost, _in_words(cost, is_balanced, name in now.left_out))
+        for name, cost in _measure(now, names, is_balanced).items()
+    }
+
+
+_DROPPED = 0.25  # of the weight that its size would give a reply: the strategy left it out
 
 
 def _counted_replies(now: Measurements) -> set[str]:
@@ -44,7 +55,7 @@ def _counted_replies(now: Measurements) -> set[str]:
     if updates is None or aggregate is None or not updates.changes.any():
         return set(now.replies.weights)
     weights = np.linalg.lstsq(updates.changes.T, aggregate.values - updates.start, rcond=None)[0]
-    is_counted = weights >= th.DROPPED * updates.shares * weights.sum()
+    is_counted = weights >= _DROPPED * updates.shares * weights.sum()
     return {*compress(updates.names, is_counted), *now.left_out}
 
 
@@ -86,18 +97,15 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
     costs, usual = {}, accuracy(with_all)
     for name, output in zip(left_out, without, strict=True):
         grade, value = backend.grade(output), accuracy(output)
-        if grade and grade.skill >= th.LEARNED and value is not None and usual is not None:
+        if grade and grade.skill >= LEARNED and value is not None and usual is not None:
             costs[name] = value - usual
     return costs
 
 
-def _with_cost(alert: Alert, cost: float, now: Measurements, report: RoundReport) -> Alert:
-    points, measure = round(100 * cost), "balanced " * report.is_unbalanced + "accuracy"
-    costs = "would cost" if alert.client in now.left_out else "costs"
-    sentence = f"That {costs} about {plural(points, 'point')} of {measure}."
+def _in_words(cost: float, is_balanced: bool, is_left_out: bool) -> str:
+    points = round(100 * cost)
+    measure = "balanced accuracy" if is_balanced else "accuracy"
+    costs = "would cost" if is_left_out else "costs"
     if points < 1:
-        sentence = f"In this round that {costs} no {measure} to speak of."
-    return replace(alert, cost=cost, message=f"{alert.message} {sentence}")
-
-
-COST = Finding("cost", "work out what a client costs", NoMemory, add_costs)
+        return f"In this round that {costs} no {measure} to speak of."
+    return f"That {costs} about {plural(points, 'point')} of {measure}."

@@ -9,8 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from flwr_nmi import thresholds as th
-from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.records.figures import by_metric, direction
 from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
@@ -18,6 +16,9 @@ from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _MOST_METRICS, _MOST_CLIENTS, _MOST_NAMED = 6, 1_000, 10
 Collapse = tuple[str, Evidence, bool]  # in words, its figure, and whether it used to do well
+
+
+_EVALUATIONS_KEPT = 5  # how far back that earlier figure lies
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class MetricHistory:
     best: float = 0.0
 
     def after(self, value: float) -> "MetricHistory":
-        values = (*self.values, value)[-th.EVALUATIONS_KEPT :]
+        values = (*self.values, value)[-_EVALUATIONS_KEPT:]
         return MetricHistory(values, max([self.best, *map(min, pairwise(values))]))
 
 
@@ -38,9 +39,17 @@ class EvaluationMemory:
     served_worst: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Evaluations:
+    """What the last evaluation showed stands until the next, so it is part of the `memory`."""
+
+    memory: EvaluationMemory
+    observations: list[Observation]
+
+
 def judge_evaluations(
     memory: EvaluationMemory, tracker: Tracker, report: RoundReport
-) -> Observed[EvaluationMemory]:
+) -> Evaluations:
     now: dict[str, dict[str, MetricHistory]] = {client: {} for client in report.evaluations}
     gaps: list[tuple[float, str, str]] = []
     collapses: dict[str, Collapse] = {}
@@ -70,8 +79,7 @@ def judge_evaluations(
             served_worst.setdefault(client, why)
     absent = [(client, past) for client, past in memory.clients.items() if client not in now]
     clients = dict([*absent, *now.items()][-max(_MOST_CLIENTS, len(now)) :])
-    report = replace(report, served_worst=served_worst)
-    return EvaluationMemory(clients, served_worst), report, observations
+    return Evaluations(EvaluationMemory(clients, served_worst), observations)
 
 
 def _observe(
@@ -86,6 +94,13 @@ def _observe(
     sat_out = name not in report.clients and any(n in report.clients for n in report.evaluations)
     confirmed = has_fallen and not (fails_all or sat_out)
     return replace(found, evidence=(evidence,), confirmed=confirmed, turns_to_close=1)
+
+
+_FAR_BEHIND = {1: 0.75, -1: 0.5}  # the ratio to the median client: a client is served worst
+_DEVIATIONS = 4.5  # median absolute deviations that it must also lie from that median
+_WORSENED = {1: 0.9, -1: 0.8}  # the ratio to its own earlier figure, while the others improved
+_SERVED = 0.5  # the median client's figure, below which a model is poor and swings between clients
+_COLLAPSED = 0.4  # of both its own best and the median: the model fails a client
 
 
 class _Peers:
@@ -103,10 +118,10 @@ class _Peers:
     def collapse(self, client: MetricHistory) -> Collapse | None:
         """A loss has no bounds to judge a collapse by."""
         recent, name = client.values[-2:], f"its own {self._name}"
-        if self._direction < 0 or max(recent) >= th.COLLAPSED * self._median:
+        if self._direction < 0 or max(recent) >= _COLLAPSED * self._median:
             return None
-        was_served = client.best >= th.FAR_BEHIND[1] * self._median and self._median >= th.SERVED
-        if was_served and max(recent) < th.COLLAPSED * client.best:
+        was_served = client.best >= _FAR_BEHIND[1] * self._median and self._median >= _SERVED
+        if was_served and max(recent) < _COLLAPSED * client.best:
             why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
             return why, Evidence(name, recent[-1], client.best), True
         why = f"{name} is {recent[-1]:.3g}, {self._others}"
@@ -116,11 +131,11 @@ class _Peers:
         """How the client compares, from 0 for worst to 1, and that in words."""
         first, last = client.values[0], client.values[-1]
         ratio = self._ratio(last, self._median)
-        is_apart = abs(last - self._median) > th.DEVIATIONS * self._deviation
-        if is_apart and ratio < th.FAR_BEHIND[self._direction]:
+        is_apart = abs(last - self._median) > _DEVIATIONS * self._deviation
+        if is_apart and ratio < _FAR_BEHIND[self._direction]:
             return ratio, f"its own {self._name} is {last:.3g}, {self._others}"
         decline = max(self._ratio(value, first) for value in client.values[-2:])
-        if self._have_improved and decline < th.WORSENED[self._direction]:
+        if self._have_improved and decline < _WORSENED[self._direction]:
             change = f"went from {first:.3g} to {last:.3g} in {len(client.values)} evaluations"
             return decline, f"its own {self._name} {change}, while the others' improved"
         return None
@@ -133,13 +148,3 @@ class _Peers:
         """Below 1 if `value` is the worse."""
         worse, better = (value, usual) if self._direction > 0 else (usual, value)
         return worse / better if better > 0 else 1.0
-
-
-EVALUATIONS: Finding[EvaluationMemory] = Finding(
-    "evaluations",
-    "compare the clients' own figures",
-    EvaluationMemory,
-    # What the last evaluation showed stands until the next.
-    lambda memory, _, report: (memory, replace(report, served_worst=memory.served_worst)),
-    after_evaluation=judge_evaluations,
-)

@@ -1,19 +1,16 @@
 """Watch the global model itself. If all clients go wrong together, none stands out."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
-from flwr_nmi.findings.finding import Finding, Observed
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
 from flwr_nmi.records.figures import bounded
-from flwr_nmi.records.reports import Check, Evidence, RoundReport, WeakClass
+from flwr_nmi.records.reports import ENOUGH_SAMPLES, Check, Evidence, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
@@ -48,103 +45,137 @@ class QualityMemory:
     latest: PredictedClasses | None = None
 
 
+@dataclass(frozen=True)
+class Quality:
+    """The aggregate on the public labels, and any damage to it."""
+
+    memory: QualityMemory
+    observations: Sequence[Observation] = ()
+    grade: Grade | None = None
+    figures: Mapping[str, float] = field(default_factory=dict)
+    classes: ClassFigures | None = None
+    weak_classes: tuple[WeakClass, ...] = ()
+    why_not_their_model: str | None = None
+
+    @property
+    def usable_grade(self) -> Grade | None:
+        """The grade, unless the clients' model is another than ours."""
+        return None if self.why_not_their_model else self.grade
+
+
 def judge_model(
-    memory: QualityMemory, now: Measurements, report: RoundReport
-) -> Observed[QualityMemory]:
-    """Add the accuracy, the loss, the figures by class and any damage."""
-    backend, output = now.scorer.backend, now.aggregate.output
-    grade, report = backend.grade(output), replace(report, figures=bounded(backend.figures(output)))
-    if figures := backend.by_class(output):
-        report = _with_class_figures(report, figures, now.settings.class_names)
+    memory: QualityMemory, now: Measurements, tracker: Tracker, is_early: bool
+) -> Quality:
+    """While it `is_early`, a model may still be worse than a guess."""
+    backend = now.scorer.backend
+    output = now.aggregate.output
+    number = now.scores.round
+    grade = backend.grade(output)
+    classes = backend.by_class(output)
+    quality = Quality(
+        memory,
+        grade=grade,
+        figures=bounded(backend.figures(output)),
+        classes=classes,
+        weak_classes=_weakest(classes, now.settings.class_names) if classes else (),
+    )
     if layer := now.local_layer:
         reason = (
             f'the clients keep "{show_name(layer)}" to themselves, so this is not their model '
             "(if that layer is frozen, set its requires_grad to False)"
         )
-        accuracy, loss = (grade.accuracy, grade.loss) if grade else (None, None)
-        report = replace(report, accuracy=accuracy, loss=loss, accuracy_reason=reason)
-        return QualityMemory(), report, []
+        return replace(quality, memory=QualityMemory(), why_not_their_model=reason)
+    found: list[Observation] = []
     if grade:
         start = None if memory.peak else backend.grade(now.start.output)
-        return judge_by_labels(memory, now.tracker, report, grade, start)
-    if isinstance(outputs := backend.read(output), Predictions) and not now.settings.stand_in:
-        return judge_by_answers(memory, now.tracker, report, outputs)
-    return memory, report, []
+        memory, found = judge_by_labels(memory, tracker, number, grade, start, is_early)
+    elif isinstance(outputs := backend.read(output), Predictions) and not now.settings.stand_in:
+        memory, found = judge_by_answers(memory, tracker, number, outputs)
+    return replace(quality, memory=memory, observations=found)
 
 
-def _with_class_figures(
-    report: RoundReport, figures: ClassFigures, names: Sequence[str]
-) -> RoundReport:
-    recall, samples = figures.recall.tolist(), figures.samples.tolist()
+_NEVER_FOUND = 0.1  # a recall below this: the model misses the class
+
+
+def _weakest(figures: ClassFigures, names: Sequence[str]) -> tuple[WeakClass, ...]:
+    recall = figures.recall.tolist()
+    samples = figures.samples.tolist()
     # A guess among many classes finds few of each, so "never" is below that too.
-    never = min(th.NEVER_FOUND, 1 / len(recall))
+    never = min(_NEVER_FOUND, 1 / len(recall))
     known = (label for label in range(len(recall)) if samples[label])
     weakest = sorted((label for label in known if recall[label] < 1), key=recall.__getitem__)
-    weak_classes = (
+    return tuple(
         WeakClass(
             show_class(label, names),
             recall[label],
             samples[label],
             show_class(other, names) if (other := int(figures.taken_for[label])) >= 0 else None,
-            is_missed=recall[label] < never and samples[label] >= th.ENOUGH_SAMPLES,
+            is_missed=recall[label] < never and samples[label] >= ENOUGH_SAMPLES,
         )
         for label in weakest[:_MOST_WEAK_CLASSES]
     )
-    return replace(
-        report,
-        balanced_accuracy=figures.balanced_accuracy,
-        recall=tuple(None if math.isnan(value) else value for value in recall),
-        class_samples=tuple(samples),
-        auc=figures.auc,
-        is_unbalanced=figures.is_unbalanced,
-        weak_classes=tuple(weak_classes),
-    )
+
+
+LEARNED = 0.2  # the skill from which a model has learned, and so has something to lose
+_RUINED = 0.45  # of its best skill, or of its agreement with its surest answers: it is damaged
+_REPAIRED = 0.7  # of the same: it is repaired
+_LOPSIDED = 0.3  # of its best skill, left by a bias toward some classes
+_LOPSIDED_ROUNDS = 5  # in a row, after which such a bias is damage too
+GUESSING = 0.05  # a skill within this of 0 is a guess's
 
 
 def judge_by_labels(
-    memory: QualityMemory, tracker: Tracker, report: RoundReport, grade: Grade, start: Grade | None
-) -> Observed[QualityMemory]:
+    memory: QualityMemory,
+    tracker: Tracker,
+    number: int,
+    grade: Grade,
+    start: Grade | None,
+    is_early: bool,
+) -> tuple[QualityMemory, list[Observation]]:
     """`start` is the starting model's grade: a trained one can be ruined in the first round."""
-    peak = memory.peak or Peak(report.round - 1, start or grade)
+    peak = memory.peak or Peak(number - 1, start or grade)
     if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
-        peak = Peak(report.round, grade)
+        peak = Peak(number, grade)
     best, was_damaged = peak.grade, tracker.get(None, Check.DAMAGE) is not None
-    has_learned = min(best.skill, best.fair_skill) >= th.LEARNED
-    is_lopsided = has_learned and grade.skill < th.LOPSIDED * best.skill
+    has_learned = min(best.skill, best.fair_skill) >= LEARNED
+    is_lopsided = has_learned and grade.skill < _LOPSIDED * best.skill
     lopsided_rounds = memory.lopsided_rounds + 1 if is_lopsided else 0
-    needed = th.REPAIRED if was_damaged else th.RUINED
+    needed = _REPAIRED if was_damaged else _RUINED
     has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
 
     damage = None
-    if has_fallen or lopsided_rounds >= th.LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
+    if has_fallen or lopsided_rounds >= _LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
-        if (grade.accuracy or 0) > (best.accuracy or 1) - th.GUESSING:  # as with a rare class
+        if (grade.accuracy or 0) > (best.accuracy or 1) - GUESSING:  # as with a rare class
             now, then = (f"{min(each.skill, each.fair_skill):.2f}" for each in (grade, best))
             damage = f"its skill (0 is a guess) is {now}, against {then} {_when(peak.round)}"
-    elif max(grade.fair_skill, grade.skill) < -th.GUESSING and (was_damaged or not report.unjudged):
+    elif max(grade.fair_skill, grade.skill) < -GUESSING and (was_damaged or not is_early):
         damage = f"{_figure(grade)}, which is worse than guessing"
     evidence = Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
     memory = replace(memory, peak=peak, lopsided_rounds=lopsided_rounds)
-    report = replace(report, accuracy=grade.accuracy, loss=grade.loss)
-    return memory, report, [_observe_damage(tracker, report.round, damage, evidence)]
+    return memory, [_observe_damage(tracker, number, damage, evidence)]
+
+
+_SURE = 0.5  # of the way from a guess to certainty: the model is sure of an answer
+_FEWEST_SURE = 0.1  # of the public data, for its sure answers to stand in for labels
 
 
 def judge_by_answers(
-    memory: QualityMemory, tracker: Tracker, report: RoundReport, outputs: Predictions
-) -> Observed[QualityMemory]:
+    memory: QualityMemory, tracker: Tracker, number: int, outputs: Predictions
+) -> tuple[QualityMemory, list[Observation]]:
     """Without labels, the answers that the model was surest of stand in for them."""
     now, surest, found = _answers(outputs), memory.surest, []
-    is_sure = surest.sureness > th.SURE if surest else np.zeros(1, bool)
-    if surest and is_sure.mean() >= th.FEWEST_SURE and np.ptp(surest.classes[is_sure]):
+    is_sure = surest.sureness > _SURE if surest else np.zeros(1, bool)
+    if surest and is_sure.mean() >= _FEWEST_SURE and np.ptp(surest.classes[is_sure]):
         then, kept = surest.classes[is_sure], now.classes[is_sure]
         changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
         damage = None
-        if kappa(kept, then) < (th.REPAIRED if tracker.get(None, Check.DAMAGE) else th.RUINED):
+        if kappa(kept, then) < (_REPAIRED if tracker.get(None, Check.DAMAGE) else _RUINED):
             damage = f"it has changed {changed.value:.0%} of the answers that it was sure of"
-        found.append(_observe_damage(tracker, report.round, damage, changed))
+        found.append(_observe_damage(tracker, number, damage, changed))
     if memory.latest and not any(seen.level for seen in found):
         surest = _surest(surest, memory.latest, now)
-    return replace(memory, surest=surest, latest=now), report, found
+    return replace(memory, surest=surest, latest=now), found
 
 
 def _answers(outputs: Predictions) -> PredictedClasses:
@@ -186,8 +217,3 @@ def _figure(grade: Grade, named: bool = True) -> str:
 
 def _when(number: int) -> str:
     return f"in round {number}" if number > 0 else "at the start"
-
-
-QUALITY = Finding(
-    "quality", "judge the global model", QualityMemory, judge_model, decides_health=True
-)

@@ -3,10 +3,8 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.finding import Finding
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records.reports import RoundReport
 
 
 @dataclass(frozen=True)
@@ -22,21 +20,26 @@ class ModelMarks:
     app_changes_the_model: bool = False
 
 
-def find_reset(
-    marks: ModelMarks, now: Measurements, report: RoundReport
-) -> tuple[ModelMarks, RoundReport]:
+@dataclass(frozen=True)
+class Restart:
+    marks: ModelMarks
+    model_was_reset: bool = False
+
+
+def find_reset(marks: ModelMarks, now: Measurements) -> Restart:
     start = _mark(now, now.start)
     if start is None:
-        return marks, report
-    has_jumped = report.round == marks.round + 1 and marks.last not in (None, start)
-    if report.restarted:
+        return Restart(marks)
+    number = now.scores.round
+    has_jumped = number == marks.round + 1 and marks.last not in (None, start)
+    was_reset = False
+    if now.scores.restarted:
         is_the_first = start == marks.first != marks.last
         was_reset = is_the_first or (has_jumped and not marks.app_changes_the_model)
-        report = replace(report, model_was_reset=was_reset)
     elif has_jumped:
         marks = replace(marks, app_changes_the_model=True)
-    last = _mark(now, now.aggregate)
-    return replace(marks, first=marks.first or start, last=last, round=report.round), report
+    marks = replace(marks, first=marks.first or start, last=_mark(now, now.aggregate), round=number)
+    return Restart(marks, was_reset)
 
 
 def _mark(now: Measurements, model: GlobalModel) -> str | None:
@@ -44,6 +47,3 @@ def _mark(now: Measurements, model: GlobalModel) -> str | None:
         return None
     sample = now.scorer.backend.sample(model.weights)
     return hashlib.sha256(sample.values.tobytes()).hexdigest()[:16]
-
-
-RESTARTS = Finding("restarts", "see whether the model was restored", ModelMarks, find_reset)

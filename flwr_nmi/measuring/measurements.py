@@ -4,11 +4,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.replies import Replies
@@ -16,13 +14,18 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
-from flwr_nmi.metrics.weight_samples import WeightSample, norm
-from flwr_nmi.records.causes import Cause
+from flwr_nmi.metrics.weight_samples import WeightSample
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.settings import Settings
-from flwr_nmi.tracker import Tracker
 
 _STARTS_KEPT, _REPLIES_KEPT = 5, 300
 _THINNED = 10  # one weight in so many is enough for a quartile
+
+
+ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
+AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one
+NO_UPDATE = 1e-5  # of the weights: a mean update below this is only rounding
+_FEW_VALUES = 0.05  # distinct values, over the weights: they are rounded
 
 
 class SampledUpdates:
@@ -50,7 +53,7 @@ class SampledUpdates:
     def is_trained(self) -> Mask:
         """The weights that any client moved. Frozen ones would hide a fault."""
         farthest = np.maximum(self.changes.max(axis=0), -self.changes.min(axis=0))
-        return np.asarray(farthest > th.NO_UPDATE * np.abs(self.start))
+        return np.asarray(farthest > NO_UPDATE * np.abs(self.start))
 
     @cached_property
     def grid(self) -> Floats:
@@ -61,7 +64,7 @@ class SampledUpdates:
     def are_rounded(self) -> bool:
         """Weights that take few values coincide by chance, so that proves nothing."""
         count, distinct = len(self.start), len(self.grid)
-        return count >= th.ENOUGH_TO_COMPARE and distinct < th.FEW_VALUES * count
+        return count >= ENOUGH_TO_COMPARE and distinct < _FEW_VALUES * count
 
     @cached_property
     def with_varied_steps(self) -> set[str]:
@@ -75,7 +78,7 @@ class SampledUpdates:
         if self.are_rounded or not steps.size:
             return set()
         low, high = steps[:, steps.shape[1] // 4], steps[:, 3 * steps.shape[1] // 4]
-        return set(compress(self.names, low <= (1 - 2 * th.AT_A_MODEL) * high))
+        return set(compress(self.names, low <= (1 - 2 * AT_A_MODEL) * high))
 
     @cached_property
     def norms(self) -> Floats:
@@ -134,7 +137,7 @@ class Measurements:
     """One round. Its parts are empty where there was nothing to measure."""
 
     scorer: Scorer  # for the few findings that run further models
-    memories: Mapping[str, Any]  # by finding: of this round if it has run, else of the last
+    scores: RoundReport  # holds what was measured, and no finding
     replies: Replies
     clients: Mapping[str, ClientMeasurement] = field(default_factory=dict)  # scored by the server
     start: GlobalModel = field(default_factory=lambda: GlobalModel("starting"))
@@ -142,7 +145,6 @@ class Measurements:
     reference: Reference | None = None  # what the clients' embeddings were compared with
     recent: RecentWeights = field(default_factory=RecentWeights)
     updates: SampledUpdates | None = None  # after aggregation, without those in quarantine
-    tracker: Tracker = field(default_factory=Tracker)  # after the findings that have run
     left_out: tuple[str, ...] = ()  # by quarantine
 
     @property
@@ -155,14 +157,6 @@ class Measurements:
         return self.scorer.backend.sample(weights) if weights else None
 
     @cached_property
-    def start_may_be_spoiled(self) -> bool:
-        """A spoiled model makes sound training blow up, turn it right round or kill it."""
-        before, updates = self.recent.last_start, self.updates
-        usual = 0 if before is None else norm(before)
-        has_leapt = updates is not None and 0 < th.HARD_TRAINING * usual < norm(updates.start)
-        return has_leapt or bool(self.tracker.early_signs - {Cause.PUBLIC_DATA})
-
-    @property
     def local_layer(self) -> str | None:
         """A layer that every client keeps to itself, so that we do not hold the whole model."""
         layers = [each.local_layer for each in self.clients.values() if each.score.is_measured]
@@ -170,7 +164,7 @@ class Measurements:
             return self.scorer.backend.find_local_layer(weights.sent, self.aggregate.received)
         return layers[0] if layers and all(layers) else None
 
-    @property
+    @cached_property
     def profiles(self) -> Profiles:
         """What each client's training did to a classifier, class by class."""
         reference = self.reference

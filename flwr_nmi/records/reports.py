@@ -12,10 +12,10 @@ from msgspec import Meta
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.text import metric_key, plural
-from flwr_nmi.thresholds import ENOUGH_SAMPLES
 
 THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
+ENOUGH_SAMPLES = 10  # of a class in the public data, for its recall to mean something
 
 # The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
 LARGEST = 1e300

@@ -19,23 +19,24 @@ from flwr_nmi.runtime.text import plural, printable, show_name
 _MOST_NAMED = 3
 
 
-def with_problems(report: RoundReport, problems: Iterable[Problem]) -> RoundReport:
-    """The report with `problems`, the most pressing first, and every field that restates them."""
-    ordered = by_urgency(problems)
-    confirmed = [problem for problem in ordered if problem.confirmed]
+def with_problems(
+    report: RoundReport, problems: tuple[Problem, ...], clients_are_judged: bool
+) -> RoundReport:
+    """Return the report with `problems`, and with every field that restates them."""
+    confirmed = [problem for problem in problems if problem.confirmed]
     ongoing = _earliest(p for p in confirmed if p.is_of_drift)
     run_faults = {p.cause: p.since for p in confirmed if p.client is None and p.cause}
     damage = next((p for p in confirmed if p.check == Check.DAMAGE), None)
     count = len(ongoing) + bool(run_faults)
     return replace(
         report,
-        problems=ordered,
+        problems=problems,
         ongoing=ongoing,
         run_faults=run_faults,
         underserved=_earliest(p for p in confirmed if p.kind is AlertKind.CLIENT_UNDERSERVED),
         damage=_as_clause(damage.message) if damage else None,
         damage_evidence=next(iter(damage.evidence), None) if damage else None,
-        open_alerts=count or (None if report.open_alerts is None else 0),
+        open_alerts=count if count or clients_are_judged else None,
     )
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.behaviour.baselines import NAMES, Baselines
+from flwr_nmi.findings.behaviour.shift import SHIFT_ROUNDS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.heterogeneity.evidence import Source
 from flwr_nmi.findings.heterogeneity.pooling import PooledEvidence, total_weight
@@ -16,7 +16,7 @@ from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data
 from flwr_nmi.rounds.names import pseudonym
 from flwr_nmi.runtime.text import sentence, show_name
-from flwr_nmi.tracker import CERTAIN
+from flwr_nmi.tracker import CERTAIN, TURNS_TO_CLOSE
 
 Data = dict[str, Any]
 
@@ -93,7 +93,7 @@ def _track(client: str | None, check: str, old: Data, text: str, **seen: Any) ->
     message = sentence(message) if client is None else message
     last = {"client": client, "check": check, "level": CERTAIN, "message": message} | seen
     calm_turns = old.get("calm_turns", old.get("clean_turns", 0))
-    defaults = {"as_of": old["since"], "turns": th.TURNS_TO_CLOSE}
+    defaults = {"as_of": old["since"], "turns": TURNS_TO_CLOSE}
     return defaults | old | {"calm_turns": calm_turns, "last": last}
 
 
@@ -142,5 +142,5 @@ def _of_the_run(state: Data) -> Iterator[Data]:
         yield _track(None, Check.ROUND, rounds, text, status=rounds["kind"], turns_to_close=1)
     if shift := health["shift"]:
         message = f"Most clients moved at once in round {shift['since']}."
-        seen = {"kind": shift["kind"], "message": message, "turns_to_close": th.SHIFT_ROUNDS}
+        seen = {"kind": shift["kind"], "message": message, "turns_to_close": SHIFT_ROUNDS}
         yield _track(None, Check.SHIFT, shift | {"calm_turns": shift["age"]}, "", **seen)

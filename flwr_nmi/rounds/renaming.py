@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeVar
 
-from flwr_nmi.findings.behaviour.detector import BEHAVIOUR
 from flwr_nmi.findings.client_table import ClientTable
-from flwr_nmi.findings.evaluations import EVALUATIONS, EvaluationMemory
-from flwr_nmi.findings.failures import ATTENDANCE
+from flwr_nmi.findings.evaluations import EvaluationMemory
+from flwr_nmi.findings.memories import Memories
 from flwr_nmi.rounds.state import MonitorState
 from flwr_nmi.tracker import Tracker
 
@@ -30,17 +29,15 @@ def with_new_name(state: MonitorState, old: str, new: str) -> MonitorState:
             memory, **{f.name: in_tables(getattr(memory, f.name)) for f in fields(memory)}
         )
 
-    memories = {name: in_tables(memory) for name, memory in state.memories.items()}
-    attendance = ATTENDANCE.memory_in(memories)
-    behaviour = BEHAVIOUR.memory_in(memories)
-    evaluations = EVALUATIONS.memory_in(memories)
-    memories |= {
-        ATTENDANCE.name: replace(attendance, evaluated=listed(attendance.evaluated)),
-        BEHAVIOUR.name: replace(behaviour, accepted=listed(behaviour.accepted)),
-        EVALUATIONS.name: EvaluationMemory(
-            keyed(evaluations.clients), keyed(evaluations.served_worst)
-        ),
-    }
+    memories: Memories = in_tables(state.memories)
+    attendance = memories.attendance
+    evaluations = memories.evaluations
+    memories = replace(
+        memories,
+        attendance=replace(attendance, evaluated=listed(attendance.evaluated)),
+        behaviour=replace(memories.behaviour, accepted=listed(memories.behaviour.accepted)),
+        evaluations=EvaluationMemory(keyed(evaluations.clients), keyed(evaluations.served_worst)),
+    )
     tracks = tuple(
         replace(track, last=replace(track.last, client=new)) if track.last.client == old else track
         for track in state.tracker.tracks

@@ -65,8 +65,8 @@ def screen(
     if is_due or unreadable:
         watched = (t.last.client for t in state.tracker.tracks if t.last.kind.is_of_drift)
         assessment = assess(scorer, state, start, replies, also={*unreadable, *watched})
-        broken, doubt = find_broken(assessment.report.clients, replies)
-        harmful = assessment.measurements.tracker.harmful | dict.fromkeys(broken, math.inf)
+        broken, doubt = find_broken(assessment.measurements.scores.clients, replies)
+        harmful = assessment.findings.tracker.harmful | dict.fromkeys(broken, math.inf)
     if scorer.guard.failures > failures:
         return Screening(FAILED, assessment)
     empty = [name for name, size in replies.num_examples.items() if size == 0]

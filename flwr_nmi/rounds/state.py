@@ -8,7 +8,7 @@ from typing import Any, get_type_hints
 
 import msgspec
 
-from flwr_nmi.findings.registry import FINDINGS
+from flwr_nmi.findings.memories import Memories
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.measurements import RecentWeights
 from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
@@ -44,7 +44,7 @@ class MonitorState:
     tracker: Tracker = field(default_factory=Tracker)
     totals: RunTotals = field(default_factory=RunTotals)
     numbering: Numbering = field(default_factory=Numbering)
-    memories: Mapping[str, Any] = field(default_factory=dict)  # by the finding's name
+    memories: Memories = field(default_factory=Memories)
     recent: RecentWeights = field(default_factory=RecentWeights)
 
     @property
@@ -53,7 +53,7 @@ class MonitorState:
         return self.last_global.watches_outputs or (False if self.totals.has_nmi else None)
 
 
-# The saved type of each part. The memories' types come from the findings. Weights are not saved.
+# The saved type of each part. The memories stand beside them. Weights are not saved.
 _PARTS = get_type_hints(MonitorState) | {"last_global": SavedGlobalModel}
 del _PARTS["memories"], _PARTS["recent"]
 
@@ -101,19 +101,18 @@ def state_to_data(state: MonitorState) -> Any:
     parts = {name: getattr(state, name) for name in _PARTS}
     last = state.last_global
     parts["last_global"] = SavedGlobalModel(last.clustering, last.inherited, last.watches_outputs)
-    return to_data(parts | {f.name: f.memory_in(state.memories) for f in FINDINGS if f.is_saved})
+    return to_data(parts | vars(state.memories))
 
 
 def _state_from_data(data: Any) -> MonitorState:
-    """A finding that is newer than the state starts with an empty memory."""
-    fields: list[Any] = [*_PARTS.items(), *((f.name, f.memory, f.memory()) for f in FINDINGS)]
+    fields: list[Any] = list(_PARTS.items())
     try:
         parts = msgspec.structs.asdict(from_data(msgspec.defstruct("State", fields), data))
+        memories = from_data(Memories, data)
     except InvalidDataError as error:
         place = ".".join(["state", *error.path]).replace(".[", "[")
         raise ValueError(f"{place} {error.problem}") from None
     parts["last_global"] = LastGlobalModel(**vars(parts["last_global"]))
-    memories = {finding.name: parts.pop(finding.name) for finding in FINDINGS}
     return MonitorState(**parts, memories=memories)
 
 

@@ -7,9 +7,9 @@ state and the report. Neither changes the state that it is given, and no model i
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.behaviour.detector import BEHAVIOUR, BehaviourDetector
+from flwr_nmi.findings.behaviour.detector import Circumstances, judge_behaviour
 from flwr_nmi.findings.failures import observe_end
-from flwr_nmi.findings.registry import FINDINGS
+from flwr_nmi.findings.judging import ClientFindings, judge_clients, judge_evaluation, judge_round
 from flwr_nmi.measuring.global_models import GlobalModel, remember
 from flwr_nmi.measuring.measurements import Measurements, Profiles, SampledUpdates
 from flwr_nmi.measuring.replies import Replies
@@ -17,6 +17,7 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.records.figures import Figures
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
 from flwr_nmi.records.verdict import with_verdict
+from flwr_nmi.rounds.assembly import assemble, with_news
 from flwr_nmi.rounds.privacy import withhold_clients
 from flwr_nmi.rounds.quarantine import QuarantineChoice, record_choice
 from flwr_nmi.rounds.scheduling import Turns, pick_clients
@@ -28,10 +29,10 @@ from flwr_nmi.tracker import Observation, Track, Tracker
 
 @dataclass(frozen=True)
 class Assessment:
-    """The clients' scores and alerts in `report`, and what `commit` needs to finish the round."""
+    """The clients' scores, what was found of them, and what `commit` needs to finish the round."""
 
-    report: RoundReport
     measurements: Measurements
+    findings: ClientFindings
     turns: Turns
     start_stood_in: bool  # for a broken aggregate, as the model to compare the clients with
 
@@ -69,10 +70,12 @@ def assess(
         self_scored=replies.self_scored,
         watches_outputs=bool(reference and reference.watches_outputs),
     )
-    now = Measurements(scorer, state.memories, replies, clients, start, reference=reference)
-    now = replace(now, recent=state.recent, updates=_sample_updates(now), tracker=state.tracker)
-    now, report = _run_findings(now, report, before_aggregation=True)
-    return Assessment(report, now, turns, start_stood_in)
+    now = Measurements(
+        scorer, report, replies, clients, start, reference=reference, recent=state.recent
+    )
+    now = replace(now, updates=_sample_updates(now))
+    findings = judge_clients(state.memories, state.tracker, now)
+    return Assessment(now, findings, turns, start_stood_in)
 
 
 def commit(
@@ -87,7 +90,8 @@ def commit(
 
     `end` is given if the run died in aggregation.
     """
-    left_out, report = choice.left_out if choice else (), assessment.report
+    left_out = choice.left_out if choice else ()
+    report = assessment.measurements.scores
     now = replace(assessment.measurements, aggregate=aggregate, left_out=left_out)
     start, reference = now.start, now.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
@@ -107,32 +111,27 @@ def commit(
     if left_out and now.updates:
         now = replace(now, updates=now.updates.without(left_out))
     state = replace(state, turns=assessment.turns, last_global=last_global, recent=recent)
-    return _finish(state, now, replace(report, end=end), choice, now.replies.offered, bool(problem))
+    now = replace(now, scores=replace(report, end=end))
+    return _finish(state, now, assessment.findings, choice, now.replies.offered, bool(problem))
 
 
-def miss(
+def commit_unmeasured_round(
     scorer: Scorer, state: MonitorState, report: RoundReport, choice: QuarantineChoice | None = None
 ) -> tuple[MonitorState, RoundReport]:
     """Finish a round in which nothing was measured. Open problems stay open."""
-    now = Measurements(scorer, state.memories, Replies(report.round), tracker=state.tracker)
-    now, report = _run_findings(now, report, before_aggregation=True)
+    now = Measurements(scorer, report, Replies(report.round))
+    findings = judge_clients(state.memories, state.tracker, now)
     replied = choice.left_out if choice else ()
-    return _finish(state, now, report, choice, replied, global_is_broken=True)
+    return _finish(state, now, findings, choice, replied, global_is_broken=True)
 
 
 def add_evaluations(
     scorer: Scorer, state: MonitorState, report: RoundReport, evaluations: Mapping[str, Figures]
 ) -> tuple[MonitorState, RoundReport]:
     """Add the clients' evaluation of its model to the last round, and judge it again."""
-    memories, report = dict(state.memories), replace(report, evaluations=evaluations)
-    observations: list[Observation] = []
-    for finding in FINDINGS:
-        if finding.after_evaluation:
-            with scorer.guard(finding.task):
-                memory = finding.memory_in(memories)
-                memory, report, found = finding.after_evaluation(memory, state.tracker, report)
-                memories[finding.name] = memory
-                observations += found
+    report = replace(report, evaluations=evaluations)
+    memories, observations = judge_evaluation(state.memories, state.tracker, report, scorer.guard)
+    report = replace(report, served_worst=memories.evaluations.served_worst)
     return _revise(scorer.settings, replace(state, memories=memories), report, observations)
 
 
@@ -146,10 +145,11 @@ def add_end(
 def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
     """The state after logged rounds, as far as a log tells it. It has the log's problems."""
     settings = scorer.settings
+    circumstances = Circumstances(settings.sensitivity)
     for report in rounds:
-        detector = BehaviourDetector(state.tracker, settings.sensitivity)
-        behaviour, _, _ = detector.observe(BEHAVIOUR.memory_in(state.memories), report, Profiles())
-        state = replace(state, memories={**state.memories, BEHAVIOUR.name: behaviour})
+        past = state.memories.behaviour
+        behaviour = judge_behaviour(past, report, Profiles(), state.tracker, circumstances)
+        state = replace(state, memories=replace(state.memories, behaviour=behaviour.memory))
         if report.evaluations:
             state, _ = add_evaluations(scorer, state, report, report.evaluations)
         held = tuple(name for name in report.held_after(state.quarantined) if name != WITHHELD)
@@ -173,42 +173,22 @@ def _sample_updates(now: Measurements) -> SampledUpdates | None:
 def _finish(
     state: MonitorState,
     now: Measurements,
-    report: RoundReport,
+    clients: ClientFindings,
     choice: QuarantineChoice | None,
     replied: Collection[str],
     global_is_broken: bool,
 ) -> tuple[MonitorState, RoundReport]:
-    report = replace(report, restarted=state.numbering.is_restart)
-    now, report = _run_findings(now, report, before_aggregation=False)
+    now = replace(now, scores=replace(now.scores, restarted=state.numbering.is_restart))
+    found = judge_round(clients, now)
+    report = assemble(now.scores, found)
     held = state.quarantined
     if choice:
         held, report = record_choice(held, choice, replied, report)
-    run_first = tuple(sorted(report.alerts, key=lambda alert: alert.client is not None))
-    report = replace(report, alerts=run_first)
     if not now.settings.per_client:
         report = withhold_clients(report, global_is_broken)
-    state = replace(state, memories=now.memories, tracker=now.tracker, quarantined=held)
+    state = replace(state, memories=found.memories, tracker=found.tracker, quarantined=held)
     state = _count_round(state, report)
     return state, with_verdict(report, state.totals, alerts_on=now.settings.sensitivity > 0)
-
-
-def _run_findings(
-    now: Measurements, report: RoundReport, before_aggregation: bool
-) -> tuple[Measurements, RoundReport]:
-    """Each is guarded by itself, so that one which fails costs no other."""
-    tracker, report = now.tracker.update(report, ())
-    for finding in FINDINGS:
-        if finding.before_aggregation is before_aggregation:
-            try:
-                memory = finding.memory_in(now.memories)
-                memory, report, *observed = finding.find(memory, now, report)
-                for observations in filter(None, observed):
-                    tracker, report = tracker.update(report, observations, now.settings.per_client)
-                now = replace(now, memories={**now.memories, finding.name: memory}, tracker=tracker)
-            except Exception as error:
-                reason = now.scorer.guard.handle(finding.task, error)
-                report = replace(report, unjudged=reason) if finding.decides_health else report
-    return now, report
 
 
 def _count_round(state: MonitorState, report: RoundReport) -> MonitorState:
@@ -222,7 +202,8 @@ def _revise(
     settings: Settings, state: MonitorState, report: RoundReport, observations: list[Observation]
 ) -> tuple[MonitorState, RoundReport]:
     """Judge a round again that has been logged, and since been added to."""
-    tracker, revised = state.tracker.update(report, observations, settings.per_client)
+    tracker, news = state.tracker.update(report.round, observations, settings.per_client)
+    revised = with_news(report, tracker, news, clients_are_judged=report.open_alerts is not None)
     if not settings.per_client:
         revised = withhold_clients(revised, global_is_broken=True)  # its reason is withheld already
     new_alerts = len(revised.alerts) - len(report.alerts)

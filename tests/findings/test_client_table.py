@@ -7,7 +7,7 @@ LIMITS = RowLimits(returning=5, newcomers=4)
 
 
 def write(ledger, number, *names):
-    return ledger.written(number, names, LIMITS, value=np.full((len(names), 2), number, "f4"))
+    return ledger.with_rows(number, names, LIMITS, value=np.full((len(names), 2), number, "f4"))
 
 
 def test_a_row_is_replaced_and_a_strangers_is_zeros():
@@ -27,7 +27,7 @@ def test_clients_that_come_once_do_not_crowd_out_one_that_returns():
 
 
 def test_it_survives_json_exactly():
-    ledger = ClientTable().written(1, ["a"], LIMITS, value=np.array([[1 / 3]], np.float16))
+    ledger = ClientTable().with_rows(1, ["a"], LIMITS, value=np.array([[1 / 3]], np.float16))
     restored = from_data(ClientTable, to_data(ledger))
     assert restored.columns["value"].tobytes() == ledger.columns["value"].tobytes()
     assert restored.names == ("a",)

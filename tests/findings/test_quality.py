@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from benchmarks.validation.faults import REPORTED
-from flwr_nmi import DriftMonitor, Health, RoundReport, Status
+from flwr_nmi import DriftMonitor, Health
 from flwr_nmi.findings.quality import QualityMemory, judge_by_labels
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.tracker import Tracker
@@ -92,8 +92,5 @@ def test_a_causal_model_is_graded_on_the_next_token():
 
 def test_a_model_that_has_lost_all_it_knew_is_not_said_to_have_learned_nothing():
     learned, lost = Grade(0.9, 0.3, 0.89, 0.89), Grade(0.1, 2.3, 0.0, 0.0)
-    report = RoundReport(1, Status.OK)
-    _, report, found = judge_by_labels(QualityMemory(), Tracker(), report, lost, start=learned)
-    _, report = Tracker().update(report, found)
-    assert "its accuracy is 0.10, against 0.90 at the start" in report.damage
-    assert report.unjudged is None
+    _, (found,) = judge_by_labels(QualityMemory(), Tracker(), 1, lost, learned, is_early=True)
+    assert "its accuracy is 0.10, against 0.90 at the start" in found.message

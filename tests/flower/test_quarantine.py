@@ -26,7 +26,7 @@ from flwr_nmi import (
     read_log,
 )
 from flwr_nmi.backend.running.passes import Embedder
-from flwr_nmi.findings.behaviour.detector import BehaviourDetector
+from flwr_nmi.findings import judging
 from flwr_nmi.flower.limits import fewest_replies
 from flwr_nmi.flower.replies import Payload
 from flwr_nmi.records.reports import WITHHELD
@@ -188,11 +188,11 @@ def test_a_strategy_that_gives_up_gets_every_reply():
 
 
 def test_when_the_monitor_fails_nobody_is_left_out(monkeypatch):
-    judge = BehaviourDetector.observe
+    judge = judging.judge_behaviour
     monkeypatch.setattr(
-        BehaviourDetector,
-        "observe",
-        lambda s, past, r, *a: 1 / 0 if r.round == 7 else judge(s, past, r, *a),
+        judging,
+        "judge_behaviour",
+        lambda past, r, *a: 1 / 0 if r.round == 7 else judge(past, r, *a),
     )
     strategy, _ = run(flips(5), 8, strict=False)
     assert strategy.missing[4:] == [[1], [1], [], [1]]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.tables import share_of, table
 from benchmarks.validation.apps import design
 from benchmarks.validation.apps.app import AppResult
-from benchmarks.validation.apps.site_faults import CHANGES, HARMLESS
+from benchmarks.validation.apps.site_faults import CHANGES
 from benchmarks.validation.apps.split_tables import split_trials
 from benchmarks.validation.apps.splits import ALIKE
 from benchmarks.validation.apps.trials import AppTrial, run_trials
@@ -65,11 +65,11 @@ def _true_causes(trial: AppTrial, result: AppResult, client: str | None) -> tupl
     """What is wrong with a client, or with the run. A bug in all clients' code is each one's."""
     variation, is_culprit = trial.variation, client == result.culprit
     if trial.site_fault:
-        is_faulty = is_culprit and trial.site_fault not in HARMLESS
+        cause = CHANGES[trial.site_fault].cause
         blows_up = (Cause.DIVERGED,) * (
             trial.site_fault == "inputs times 255"
         )  # as such inputs can
-        return (CHANGES[trial.site_fault].cause, *blows_up) if is_faulty else ()
+        return (cause, *blows_up) if is_culprit and cause else ()
     if client is None:
         return variation.causes
     has_the_bug = is_culprit if variation.at_one_site else variation.client != variation.others

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
-from flwr_nmi import thresholds as th
-from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, NAMES, ZScores
+from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, NAMES, NOISE_OF, ZScores
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
@@ -17,7 +16,17 @@ from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ClientScore, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
 
-_WEIGHTS = np.array([th.SCORE_WEIGHTS[name] for name in NAMES])
+_SCORE_WEIGHTS = {  # of each reading's z-score in the score
+    "update_norm": 1.5,
+    "reversal": 1.25,
+    "new own classes": 1.25,
+    "new offsets": 0.75,
+    "entropy_change": 0.5,
+    "first_layer_share": 0.5,
+    "nmi": 0.15,
+    "cka": 0.15,
+}
+_WEIGHTS = np.array([_SCORE_WEIGHTS[name] for name in NAMES])
 _FALLS_TOO = np.array([name == "entropy_change" for name in NAMES])  # of others, rises count
 _NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
 _ROUNDS_BEFORE = 3  # that a jump in the common level is set against
@@ -55,6 +64,18 @@ class Alarm:
         return cls(float(value / limits[0]), bool(value > limits[1]), text, evidence)
 
 
+NOTHING = Alarm(0.0)
+
+
+def no_harm(is_measured: bool) -> str:
+    return "No harm is proven so far." if is_measured else "Harm cannot be measured here."
+
+
+AGAINST_ITS_PAST = (3.3, 6.6)  # the score: a weighted sum of z-scores
+AGAINST_ITS_PEERS = (5.5, 7.0)  # the same score, against the other clients alone
+_LINEAR_UP_TO = 6.0  # standard deviations beyond which a z-score counts ever less
+
+
 def by_score(
     z_scores: ZScores, by_past: bool, strictness: float, accepted: Container[str]
 ) -> dict[str, Alarm]:
@@ -66,10 +87,10 @@ def by_score(
     own, peers, alarms = z_scores.own, z_scores.peers, {}
     is_known = np.array([[name in accepted] for name in z_scores.readings.names])
     scores = np.where(np.isnan(peers) | is_known, own, (2 * own + peers) / 3) if by_past else peers
-    damped = th.LINEAR_UP_TO * np.arcsinh(np.nan_to_num(scores) / th.LINEAR_UP_TO)
+    damped = _LINEAR_UP_TO * np.arcsinh(np.nan_to_num(scores) / _LINEAR_UP_TO)
     terms = _WEIGHTS * np.where(_FALLS_TOO, np.abs(damped), np.maximum(damped, 0))
     known = np.sqrt(np.isfinite(scores) @ _WEIGHTS**2)
-    limits = th.AGAINST_ITS_PAST if by_past else th.AGAINST_ITS_PEERS
+    limits = AGAINST_ITS_PAST if by_past else AGAINST_ITS_PEERS
     for row in np.flatnonzero(known).tolist():
         score, reading = terms[row].sum() / known[row], NAMES[terms[row].argmax()]
         text = f"{_WORDS[reading]}, compared with {'its own past' if by_past else 'its peers'}"
@@ -77,6 +98,9 @@ def by_score(
             text = f"its update is {math.exp(z_scores.growth(_NORM)[row]):.3g} times its usual size"
         alarms[z_scores.readings.names[row]] = _unusual(score, limits, strictness, text)
     return alarms
+
+
+_SHIFTED = (3.5, 6.0)  # standard deviations by which the level common to all clients jumps
 
 
 def by_common_level(
@@ -89,13 +113,18 @@ def by_common_level(
         if len(before) >= _ROUNDS_BEFORE and np.isfinite(z_scores.common[NAMES.index(name)]):
             usual_step = MAD_TO_SD * np.median(np.abs(np.diff(before)))
             rise = now - np.median(before[-_ROUNDS_BEFORE:])
-            rises.append(max(rise, 0.0) / math.hypot(usual_step, th.USUAL_NOISE[name]))
-    return _unusual(math.hypot(*rises), th.SHIFTED, strictness, "most clients moved at once")
+            rises.append(max(rise, 0.0) / math.hypot(usual_step, NOISE_OF[name]))
+    return _unusual(math.hypot(*rises), _SHIFTED, strictness, "most clients moved at once")
 
 
 def _unusual(score: float, limits: tuple[float, float], strictness: float, text: str) -> Alarm:
     evidence = Evidence("how unusual, in standard deviations", score, limits[0] * strictness, True)
     return Alarm.of(score / strictness, limits, text, evidence)
+
+
+_STALLED = 0.01  # of its usual update norm: a client has stopped training
+_BLANK = 0.05  # of the first layer's usual odds against the last: a client's inputs are blank
+_PLAIN_LEVEL = 3.0  # what either of those counts as, where quarantine takes the worst first
 
 
 def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
@@ -106,16 +135,29 @@ def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
     rows = zip(readings.names, z_scores.growth(_NORM), z_scores.growth(_FIRST_LAYER), strict=True)
     for row, (name, norm, share) in enumerate(rows):
         is_new = math.isnan(z_scores.change[row, _NORM])  # a new client may just be very small
-        if norm < math.log(th.STALLED) * (2 if is_new else 1):
+        if norm < math.log(_STALLED) * (2 if is_new else 1):
             evidence = Evidence("its update, over its usual one", math.exp(norm), 1)
             text, cause = "it has all but stopped training", Cause.STALLED
-        elif max(share, readings.values[row, _FIRST_LAYER]) < math.log(th.BLANK):
+        elif max(share, readings.values[row, _FIRST_LAYER]) < math.log(_BLANK):
             evidence = Evidence("its first layer's update, over its usual one", math.exp(share), 1)
             text, cause = "its first layer does not train, as with blank inputs", Cause.INPUTS
         else:
             continue
-        faults[name] = Alarm(th.PLAIN_LEVEL, True, text, (evidence,), cause)
+        faults[name] = Alarm(_PLAIN_LEVEL, True, text, (evidence,), cause)
     return faults
+
+
+_MIXED_UP = (0.45, 0.6)  # standard deviations by which a pair of classes is the wrong way round
+_MIXED_UP_UNTRAINED = (
+    0.45,
+    1.05,
+)  # the same for an untrained model, which mixes pairs up by chance
+_LAG = (0.08, 0.16)  # by which its AUC falls short of its peers'
+_LAG_OF_ONE_PAIR = (0.2, 0.75)  # the same with two classes, where no other pair evens out the noise
+_TRAINED_AUC = 0.75  # that the peers need before the labels judge anyone
+_HELD = 0.3  # a pair's weight from which the client counts as holding both classes
+_NO_GAIN = 0.02  # in AUC: a client that gains more does not lag
+_FEW_SAMPLES = 75  # a smaller client gets higher thresholds
 
 
 def by_labels(
@@ -130,21 +172,21 @@ def by_labels(
         return {}
     aucs = np.array([own.mean_auc(own.client) for own in clients.values()])
     gains = aucs - [own.mean_auc(own.start) for own in clients.values()]
-    is_trained = bool(np.median(aucs - gains) > th.TRAINED_AUC)
+    is_trained = bool(np.median(aucs - gains) > _TRAINED_AUC)
     usual_aucs, usual_gains = medians_of_the_others(aucs), medians_of_the_others(gains)
     alarms, is_public_error = {}, _mixed_up_by_all(clients)
     for row, (name, own) in enumerate(clients.items()):
-        if (usual := usual_aucs[row]) > th.TRAINED_AUC:
-            needed = strictness * math.sqrt(np.fmax(th.FEW_SAMPLES / sizes[name], 1))
+        if (usual := usual_aucs[row]) > _TRAINED_AUC:
+            needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
             # Its classes may be hard ones, so it must trail both in its AUC and in what it gained.
             lag = min(usual - aucs[row], usual_gains[row] - gains[row])
-            lag *= gains[row] < th.NO_GAIN and own.weights.max() >= th.HELD
+            lag *= gains[row] < _NO_GAIN and own.weights.max() >= _HELD
             evidence = Evidence("AUC on its own classes (0.5 is a guess)", aucs[row], usual)
-            limits = th.LAG_OF_ONE_PAIR if len(own.weights) == 1 else th.LAG
+            limits = _LAG_OF_ONE_PAIR if len(own.weights) == 1 else _LAG
             text = "its model is poor at telling its own classes apart"
             lagging = Alarm.of(max(lag, 0) / needed, limits, text, evidence)
             turned = own.turned(is_trained) * ~is_public_error[*own.classes.T] / needed
-            limits = th.MIXED_UP if is_trained else th.MIXED_UP_UNTRAINED
+            limits = _MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
             text = "its model tells some of its own classes apart the wrong way round"
             mixed_up = Alarm.of(turned.max(), limits, text, evidence)
             alarm = max(lagging, mixed_up, key=lambda each: (each.at_once, each.level))
@@ -152,16 +194,20 @@ def by_labels(
     return alarms
 
 
+_INTACT = 0.7  # the share of its other classes that it answers right, for a pair to be a swap
+_FEWEST_INTACT = 5  # such classes
+
+
 def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
     """A swap has each of two classes answered as the other, and most others answered right.
 
     Among few classes, other faults give that by chance.
     """
-    is_held = own.weights > th.HELD / 2
+    is_held = own.weights > _HELD / 2
     is_swapped = is_held & (own.answers[own.classes] == own.classes[:, ::-1]).all(axis=1)
     others = np.setdiff1d(own.classes[is_held], own.classes[is_swapped])
     intact = (own.answers[others] == others).sum()
-    if is_swapped.sum() != 1 or intact < max(th.FEWEST_INTACT, th.INTACT * len(others)):
+    if is_swapped.sum() != 1 or intact < max(_FEWEST_INTACT, _INTACT * len(others)):
         return alarm
     first, second = own.classes[is_swapped][0].tolist()
     auc = round(float(ndtr(own.client[is_swapped][0])), 2)
@@ -173,7 +219,7 @@ def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
 def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
     """At [a, b], whether several clients hold both, and none tells them apart as our labels do."""
     pairs = np.concatenate([own.classes for own in clients.values()])
-    is_held = np.concatenate([own.weights for own in clients.values()]) >= th.HELD
+    is_held = np.concatenate([own.weights for own in clients.values()]) >= _HELD
     is_right = np.concatenate([own.client for own in clients.values()]) > 0
     holders = np.zeros((pairs.max() + 1,) * 2, int)
     np.add.at(holders, (*pairs[is_held].T,), 1)
@@ -214,22 +260,27 @@ class HarmTest:
         }
 
 
+_HARM = 0.15  # for a classifier: the rise in its Brier score on data like the client's own
 BY_LABELS = HarmTest(
-    th.HARM,
+    _HARM,
     "its training makes the model worse on data like its own",
     "rise in the error on such data (Brier score)",
 )
 BY_ANSWERS = HarmTest(
-    th.HARM,
+    _HARM,
     "its training overturns the global model's answers on data like its own",
     "change in those answers (Brier score)",
 )
+_RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
 BY_LOSS = HarmTest(
-    th.RISE_IN_LOSS,
+    _RISE_IN_LOSS,
     "its training makes the model worse on every part of the public data",
     "rise in the loss where it rises least, as a share",
     stands_alone=True,
 )
+
+
+_OWN_LOSS = 10.0  # times the highest training loss that any other client reports
 
 
 def own_losses(report: RoundReport) -> dict[str, Alarm]:
@@ -241,5 +292,5 @@ def own_losses(report: RoundReport) -> dict[str, Alarm]:
                 ratio, name = values[worst] / values[second], show_name(metric)
                 text = f"its own {name} is {ratio:,.0f} times any other client's"
                 evidence = Evidence(f"its own {name}", values[worst], values[second])
-                return {worst: Alarm(ratio / th.OWN_LOSS, text=text, evidence=(evidence,))}
+                return {worst: Alarm(ratio / _OWN_LOSS, text=text, evidence=(evidence,))}
     return {}

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import softmax
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.client_table import ALL_CLIENTS, ClientTable
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.profile import Profile
@@ -28,7 +27,17 @@ _SCALES: dict[str, Callable[[float], float]] = {
     "first_layer_share": lambda share: math.log((share + 0.01) / (1.01 - share)),
 }
 NAMES = (*_SCALES, "new offsets", "new own classes")  # the last two are against the client's past
-USUAL_NOISE = np.array([th.USUAL_NOISE[name] for name in NAMES])
+NOISE_OF = {  # how far a sound client's reading moves between two rounds
+    "update_norm": 0.11,
+    "reversal": 0.15,
+    "new own classes": 0.25,
+    "new offsets": 0.25,
+    "entropy_change": 0.15,
+    "first_layer_share": 0.08,
+    "nmi": 0.2,
+    "cka": 0.3,
+}
+USUAL_NOISE = np.array([NOISE_OF[name] for name in NAMES])
 PROFILE_PARTS = ("offsets", "own_change")
 _NO_UPDATE = -20.0  # a log update norm below this is an update of 0
 _LEAST_CHANGE = 0.05  # below this, a change in a class's probability hardly counts
@@ -107,6 +116,19 @@ class Baselines:
     noise: Floats = field(default_factory=lambda: USUAL_NOISE)
 
 
+_LEVEL_TURNS = 4  # over which a client's own level is averaged
+_NOISE_TURNS = 10  # over which its own noise is averaged
+_NOISE_ROUNDS = 6  # over which the clients' common noise is averaged
+_BORROWED_TURNS = 3  # the common noise counts as this many turns in a client's own
+_LEAST_NOISE = 0.7  # of a reading's usual noise, added to every client's
+_WORST_TURN = 3.0  # standard deviations: no one turn adds more to the noise
+_STALENESS = 0.4  # of how far the federation has moved: the doubt in a client's level
+_FEWEST_PEERS = 3  # that a client can be set against
+_MOST_PEERS = 64  # of those seen last, who stand in as peers while they are absent
+_STEEPEST = 2.0  # the most that a reading may rise for each e-fold in a client's size
+_PER_SIZE_GAP = 2.0  # the noise grows by this for each e-fold between its size and its peers'
+
+
 class ZScores:
     """One round against the baselines. Each array has shape (n_clients, len(NAMES)).
 
@@ -135,9 +157,9 @@ class ZScores:
         self._relative = readings.values - self.common
         self.change = self._relative - usual
         # A short past is itself uncertain.
-        self._residual = self.change / np.sqrt(1 + 1 / np.clip(self.turns, 1, th.LEVEL_TURNS))
+        self._residual = self.change / np.sqrt(1 + 1 / np.clip(self.turns, 1, _LEVEL_TURNS))
         self._noise = self._own_noise()
-        staleness = th.STALENESS * (self.common - self._setting)
+        staleness = _STALENESS * (self.common - self._setting)
         self.own = self._residual / np.hypot(self._noise, staleness)
         self.peers = self._against_peers(is_trusted, suspects)
 
@@ -154,9 +176,9 @@ class ZScores:
         """
         turns = np.where(renewed[:, None], 0, self.turns)
         learns = np.isfinite(self._relative) & trusted[:, None]
-        rate = learns / np.minimum(turns + 1, th.LEVEL_TURNS)
-        squares = np.minimum(self._residual**2, (th.WORST_TURN * self._noise) ** 2)
-        scatter = self._scatter + (squares - self._scatter) / np.clip(turns, 1, th.NOISE_TURNS)
+        rate = learns / np.minimum(turns + 1, _LEVEL_TURNS)
+        squares = np.minimum(self._residual**2, (_WORST_TURN * self._noise) ** 2)
+        scatter = self._scatter + (squares - self._scatter) / np.clip(turns, 1, _NOISE_TURNS)
         columns = {
             "level": self._level + rate * np.nan_to_num(self._relative - self._level),
             "setting": self._setting + rate * np.nan_to_num(self.common - self._setting),
@@ -167,14 +189,14 @@ class ZScores:
         }
         columns = {name: column.astype(np.float32) for name, column in columns.items()}
         columns |= self._class_profiles(trusted, renewed)
-        clients = self._past.clients.written(number, self.readings.names, ALL_CLIENTS, **columns)
+        clients = self._past.clients.with_rows(number, self.readings.names, ALL_CLIENTS, **columns)
 
         common = dict(self._past.common)
         for name, level in zip(NAMES, self.common.tolist(), strict=True):
             if np.isfinite(level):
                 common[name] = (*common.get(name, ()), level)[-_COMMON_ROUNDS:]
         noise, latest = self._past.noise, spreads(self._residual[trusted & ~renewed])
-        noise = noise + np.nan_to_num(latest - noise) / th.NOISE_ROUNDS
+        noise = noise + np.nan_to_num(latest - noise) / _NOISE_ROUNDS
         return Baselines(clients, common, noise)
 
     def _common_level(self, usual: Floats, is_trusted: Mask) -> Floats:
@@ -184,22 +206,22 @@ class ZScores:
         counts = np.isfinite(votes).sum(axis=0)
         last = np.array([self._past.common.get(name, [np.nan])[-1] for name in NAMES])
         # Last round breaks the tie between two clients.
-        by_change = medians(np.vstack([votes, np.where(counts < th.FEWEST_PEERS, last, np.nan)]))
+        by_change = medians(np.vstack([votes, np.where(counts < _FEWEST_PEERS, last, np.nan)]))
         trusted = values[is_trusted]
-        by_value = medians(trusted if len(trusted) >= th.FEWEST_PEERS else values)
+        by_value = medians(trusted if len(trusted) >= _FEWEST_PEERS else values)
         is_known = (counts > 0) | (~is_trusted.any() & np.isfinite(last))
         return np.where(is_known & np.isfinite(values).any(axis=0), by_change, by_value)
 
     def _own_noise(self) -> Floats:
-        seen = np.clip(self.turns - 1, 0, th.NOISE_TURNS)
-        borrowed = th.BORROWED_TURNS * self._past.noise**2
-        variance = (seen * self._scatter + borrowed) / (seen + th.BORROWED_TURNS)
-        noise: Floats = np.sqrt(variance + (th.LEAST_NOISE * USUAL_NOISE) ** 2)
+        seen = np.clip(self.turns - 1, 0, _NOISE_TURNS)
+        borrowed = _BORROWED_TURNS * self._past.noise**2
+        variance = (seen * self._scatter + borrowed) / (seen + _BORROWED_TURNS)
+        noise: Floats = np.sqrt(variance + (_LEAST_NOISE * USUAL_NOISE) ** 2)
         return noise
 
     def _against_peers(self, is_trusted: Mask, suspects: Container[str | None]) -> Floats:
         clients, present = self._past.clients, set(self.readings.names)
-        recent = clients.names[-th.MOST_PEERS :]
+        recent = clients.names[-_MOST_PEERS:]
         absent = [name for name in recent if name not in present and name not in suspects]
         was_read = clients.recall("turns", absent, _WIDTH) > 0
         earlier = np.where(was_read, clients.recall("latest", absent, _WIDTH), np.nan)
@@ -209,22 +231,22 @@ class ZScores:
             self.readings.log_sizes, np.where(earlier_sizes < 0, np.nan, earlier_sizes)
         )
         is_peer = np.append(is_trusted, np.ones(len(absent), bool))
-        if is_peer.sum() < th.FEWEST_PEERS:  # too few are trusted, so suspects count as peers too
+        if is_peer.sum() < _FEWEST_PEERS:  # too few are trusted, so suspects count as peers too
             is_peer[:] = True
 
-        slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -th.STEEPEST, th.STEEPEST)
+        slope = np.clip(slopes(sizes[is_peer], rows[is_peer]), -_STEEPEST, _STEEPEST)
         rows = rows - np.nan_to_num(sizes - medians(sizes[:, None]))[:, None] * slope
         rows -= medians(rows[is_peer])
         scores = rows[: len(present)] / np.hypot(spreads(rows[is_peer]), USUAL_NOISE)
-        scores /= np.hypot(1, th.PER_SIZE_GAP * _gaps(sizes)[: len(present), None])
-        return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= th.FEWEST_PEERS, scores, np.nan)
+        scores /= np.hypot(1, _PER_SIZE_GAP * _gaps(sizes)[: len(present), None])
+        return np.where(np.isfinite(rows[is_peer]).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
 
     def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
         readings, clients, names = self.readings, self._past.clients, self.readings.names
         turns = np.where(renewed, 0, clients.recall("profiles", names))
         learns = trusted & np.array([name in readings.profiles for name in names])
         columns = {"profiles": (turns + learns).astype(np.float32)}
-        rate = (learns / np.minimum(turns + 1, th.LEVEL_TURNS)).astype(np.float32)
+        rate = (learns / np.minimum(turns + 1, _LEVEL_TURNS)).astype(np.float32)
         for part in PROFILE_PARTS if readings.profiles else ():
             usual = clients.recall(part, names, [readings.classes]).astype(np.float32)
             moved = rate[:, None] * (readings.current(part) - usual)
@@ -235,7 +257,7 @@ class ZScores:
 def _gaps(values: Floats) -> Floats:
     """How far each value lies outside the range of all the others. 0 where that is unknown."""
     known = np.sort(values[np.isfinite(values)])
-    if len(known) < th.FEWEST_PEERS:
+    if len(known) < _FEWEST_PEERS:
         return np.zeros(len(values))
     gaps: Floats = np.nan_to_num(np.abs(values - np.clip(values, known[1], known[-2])))
     return gaps

@@ -11,13 +11,14 @@ from statistics import fmean
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
-from flwr_nmi.findings.checks.replies import Fault
+from flwr_nmi.findings.checks.replies import Fault, ReplyChecks
+from flwr_nmi.findings.quality import LEARNED
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.figures import Figures, direction
-from flwr_nmi.records.reports import Evidence, RoundReport
+from flwr_nmi.records.reports import Evidence
 from flwr_nmi.runtime.text import words_in
+from flwr_nmi.tracker import Tracker
 
 _CHANCE = "chance gives"
 
@@ -41,6 +42,14 @@ class Standing:
         return f"{figure.name} is {figure.value:.3g}, where {self.against} {figure.expected:.3g}"
 
 
+_RANKS_WELL = 0.4  # the skill, with its bias taken out, from which a model has learned all the same
+ROUNDS_TO_STOP = 8  # without progress; their later half is set against the earlier
+_IMPROVING_ROUNDS = 3  # in which the loss has fallen steadily: the model does not suffer
+_SKILL_GAIN = 0.04  # between those halves, that is progress
+_LOSS_GAIN = 0.003  # the share by which the loss falls between them, that is progress
+_STEADY_LOSS_GAIN = 0.0003  # the same for a loss that falls in every round
+
+
 @dataclass(frozen=True)
 class Progress:
     """The last rounds' standings, the best skill of any, and the first loss."""
@@ -51,7 +60,7 @@ class Progress:
 
     def after(self, standing: Standing) -> "Progress":
         return Progress(
-            (*self.recent, standing)[-th.ROUNDS_TO_STOP :],
+            (*self.recent, standing)[-ROUNDS_TO_STOP:],
             max(self.best_skill, standing.skill or 0.0),
             standing.loss if self.first_loss is None else self.first_loss,
         )
@@ -63,17 +72,17 @@ class Progress:
     @property
     def is_improving(self) -> bool:
         """Whether the loss has fallen in each of the last few rounds."""
-        losses = [each.loss for each in self.recent[-th.IMPROVING_ROUNDS - 1 :] if each.loss]
-        falls = [later < earlier * (1 - th.STEADY_LOSS_GAIN) for earlier, later in pairwise(losses)]
+        losses = [each.loss for each in self.recent[-_IMPROVING_ROUNDS - 1 :] if each.loss]
+        falls = [later < earlier * (1 - _STEADY_LOSS_GAIN) for earlier, later in pairwise(losses)]
         return bool(falls) and all(falls)
 
     @property
     def has_stopped(self) -> bool:
         """Near chance for several rounds, and no better in the later ones."""
-        recent, half = self.recent, th.ROUNDS_TO_STOP // 2
-        if len(recent) < th.ROUNDS_TO_STOP or recent[-1].skill is None:
+        recent, half = self.recent, ROUNDS_TO_STOP // 2
+        if len(recent) < ROUNDS_TO_STOP or recent[-1].skill is None:
             return False  # without a skill, where chance lies is not known
-        if any(each.has_learned or each.fair_skill >= th.RANKS_WELL for each in recent[half:]):
+        if any(each.has_learned or each.fair_skill >= _RANKS_WELL for each in recent[half:]):
             return False
 
         def gain(values: list[float]) -> float:
@@ -82,8 +91,8 @@ class Progress:
         skills = [((each.skill or 0.0) + each.fair_skill) / 2 for each in recent]
         losses = [math.log(each.loss) if each.loss else 0.0 for each in recent]
         is_steady = all(later < earlier for earlier, later in pairwise(losses))
-        needed = th.STEADY_LOSS_GAIN if is_steady else th.LOSS_GAIN
-        return gain(skills) < th.SKILL_GAIN and -gain(losses) < needed
+        needed = _STEADY_LOSS_GAIN if is_steady else _LOSS_GAIN
+        return gain(skills) < _SKILL_GAIN and -gain(losses) < needed
 
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
@@ -94,8 +103,11 @@ def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) ->
         figure = Evidence("its correlation with the public labels", grade.skill, 0)
     elif grade.accuracy is not None:
         figure = Evidence("its accuracy", grade.accuracy, grade.guess)
-    has_learned = grade.skill >= (th.LEARNED if is_multilabel else _needed_skill(classes))
+    has_learned = grade.skill >= (LEARNED if is_multilabel else _needed_skill(classes))
     return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
+
+
+_LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was reported
 
 
 def by_clients(means: Figures, classes: int | None, first_loss: float | None) -> Standing | None:
@@ -111,9 +123,9 @@ def by_clients(means: Figures, classes: int | None, first_loss: float | None) ->
     first = first_loss or loss
     at_chance = max(math.log(classes), first) if classes else first
     figure = Evidence("the clients' mean loss", loss, first)
-    has_learned = loss < th.LOSS_OF_A_LEARNER * at_chance
+    has_learned = loss < _LOSS_OF_A_LEARNER * at_chance
     # A loss may be summed over rows, so it shows chance only where it is that of a uniform guess.
-    is_a_guess = classes and math.isclose(loss, math.log(classes), rel_tol=1 - th.LOSS_OF_A_LEARNER)
+    is_a_guess = classes and math.isclose(loss, math.log(classes), rel_tol=1 - _LOSS_OF_A_LEARNER)
     return Standing(figure, has_learned, 0.0 if is_a_guess else None, 0.0, loss, "at first it was")
 
 
@@ -123,11 +135,17 @@ def accuracy_in(means: Figures) -> float | None:
     return next((value / 100 if value > 1 else value for value in found if 0 <= value <= 100), None)
 
 
+_LEARNED_OF_MANY = 0.04  # the least skill that counts as learned, with many classes or none
+
+
 def _needed_skill(classes: int | None) -> float:
     """For regression it is a share of the variance: the square of the correlation needed."""
     if classes is None:
-        return th.LEARNED_OF_MANY
-    return max(th.LEARNED_OF_MANY, min(th.LEARNED, 4 / (classes - 1)))
+        return _LEARNED_OF_MANY
+    return max(_LEARNED_OF_MANY, min(LEARNED, 4 / (classes - 1)))
+
+
+_TRAILING = 0.05  # in skill, behind the clients' mean outputs: the aggregate suffers
 
 
 @dataclass(frozen=True)
@@ -135,17 +153,17 @@ class RunView:
     """A round, with what is known of the run so far."""
 
     now: Measurements
-    report: RoundReport
+    tracker: Tracker
     progress: Progress
     grade: Grade | None  # the aggregate's, if there are labels and we hold the whole model
     evaluations: tuple[Figures, ...]  # the clients' mean figures, at first and most recently
-    common: Fault | None  # what most clients' replies showed
+    replies: ReplyChecks
     rescaling: Fault | None  # what the last trial of other input scales showed
 
     @property
     def is_going_badly(self) -> bool:
-        is_broken = self.report.status.is_fault and self.now.aggregate.problem is not None
-        return is_broken or self.progress.is_near_chance or bool(self.report.damage)
+        is_broken = self.now.scores.status.is_fault and self.now.aggregate.problem is not None
+        return is_broken or self.progress.is_near_chance or self.tracker.is_damaged
 
     @cached_property
     def trails_the_clients(self) -> bool:
@@ -160,4 +178,4 @@ class RunView:
         if any(each is None for each in outputs):
             return False
         together = now.scorer.backend.grade(np.tensordot(now.updates.shares, np.array(outputs), 1))
-        return together is not None and together.skill > self.grade.skill + th.TRAILING
+        return together is not None and together.skill > self.grade.skill + _TRAILING

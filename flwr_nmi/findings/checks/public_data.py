@@ -3,13 +3,15 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.progress import RunView, accuracy_in
 from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.outputs import class_numbers, kappa
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 from flwr_nmi.runtime.text import show_class
+
+_MENDED_GAIN = 0.12  # in skill over the best so far, once the public data is rescaled or relabelled
+_MENDED_SKILL = 0.6  # that the model must then reach
 
 
 def try_other_scales(run: RunView) -> Fault | None:
@@ -18,14 +20,14 @@ def try_other_scales(run: RunView) -> Fault | None:
     if grade is None or weights is None or run.progress.is_improving:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
-    needed = max(max(run.progress.best_skill, grade.fair_skill) + th.MENDED_GAIN, th.MENDED_SKILL)
+    needed = max(max(run.progress.best_skill, grade.fair_skill) + _MENDED_GAIN, _MENDED_SKILL)
     scaling = max(grades, key=lambda name: grades[name].skill, default=None)
     if scaling is None or grades[scaling].skill < needed:
         return None
     name, ours, theirs = "accuracy", grade.accuracy, grades[scaling].accuracy
     if ours is None or theirs is None:
         name, ours, theirs = "loss", grade.loss, grades[scaling].loss
-    elif theirs < ours + th.MENDED_GAIN:  # on a rare class, a shift of the bias passes for skill
+    elif theirs < ours + _MENDED_GAIN:  # on a rare class, a shift of the bias passes for skill
         return None
     text = (
         f"the public inputs seem to be on another scale than the clients', as the {name} goes "
@@ -37,7 +39,7 @@ def try_other_scales(run: RunView) -> Fault | None:
 def labels_are_in_another_order(run: RunView) -> Fault | None:
     """A model that once matched the public labels shows that they are in the right order."""
     backend, output = run.now.scorer.backend, run.now.aggregate.output
-    needed = max(run.progress.best_skill + th.MENDED_GAIN, th.MENDED_SKILL)
+    needed = max(run.progress.best_skill + _MENDED_GAIN, _MENDED_SKILL)
     if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
         return None
     if (outputs := backend.labelled(output)) is None:
@@ -49,7 +51,7 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     # A common class that is taken for a rare one gains in accuracy too, but not in mean recall.
     recalls = confusion / np.maximum(confusion.sum(axis=0), 1)
     gains = recalls[np.arange(len(renamed)), renamed] - recalls.diagonal()
-    if kappa(renamed[answers], truth) < needed or gains.mean() < th.MENDED_GAIN:
+    if kappa(renamed[answers], truth) < needed or gains.mean() < _MENDED_GAIN:
         return None
     ours, theirs = float((answers == truth).mean()), float((renamed[answers] == truth).mean())
     np.fill_diagonal(confusion, 0)
@@ -64,6 +66,10 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)
 
 
+_CLIENTS_AHEAD = 0.3  # by which the clients' own accuracy exceeds the public one
+_CLIENTS_ROSE = 0.15  # by which their accuracy has risen since their first evaluation
+
+
 def clients_do_far_better(run: RunView) -> Fault | None:
     """Their figure must have risen: always saying "no" also scores well where "yes" is rare."""
     ours = run.grade.accuracy if run.grade else None
@@ -72,7 +78,7 @@ def clients_do_far_better(run: RunView) -> Fault | None:
     first, theirs = accuracy_in(run.evaluations[0]), accuracy_in(run.evaluations[-1])
     if first is None or theirs is None:
         return None
-    if theirs < max(ours + th.CLIENTS_AHEAD, first + th.CLIENTS_ROSE):
+    if theirs < max(ours + _CLIENTS_AHEAD, first + _CLIENTS_ROSE):
         return None
     text = (
         f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "

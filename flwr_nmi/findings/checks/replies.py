@@ -1,21 +1,20 @@
 """Checks on each client's reply: its count, its statistics, its size and where it started from."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
-from flwr_nmi.findings.failures import ATTENDANCE
-from flwr_nmi.findings.finding import Finding, Observed
-from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.findings.attendance import Attendance
+from flwr_nmi.findings.differences import UNEQUAL_VARIANCES
+from flwr_nmi.measuring.measurements import AT_A_MODEL, ENOUGH_TO_COMPARE, NO_UPDATE, Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Check, Evidence, RoundReport
+from flwr_nmi.records.reports import Check, Evidence
 from flwr_nmi.runtime.text import show_name
-from flwr_nmi.tracker import Observation
+from flwr_nmi.tracker import SOUND_TURNS, Observation, Tracker
 
 _TINY = 1e-30
 
@@ -47,6 +46,11 @@ def count_is_impossible(now: Measurements) -> Found:
         yield name, Fault(Cause.EXAMPLE_COUNT, text, evidence, is_harmful=True)
 
 
+_FAR_LARGER = (
+    20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
+)
+
+
 def inputs_are_far_larger(now: Measurements) -> Found:
     """The first BatchNorm layer's variance is a client's own measure of its inputs' scale.
 
@@ -60,9 +64,9 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
-        if variance <= max(th.UNEQUAL_VARIANCES * usual, start):
+        if variance <= max(UNEQUAL_VARIANCES * usual, start):
             yield name, None
-        if variance <= max(th.FAR_LARGER * usual, start):
+        if variance <= max(_FAR_LARGER * usual, start):
             continue
         text = (
             "its inputs seem to be on another scale, as the variance in its first BatchNorm "
@@ -72,13 +76,18 @@ def inputs_are_far_larger(now: Measurements) -> Found:
         yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
 
 
+_HARD_TRAINING = 3.0  # the largest factor by which a sound round, or a new model, grows the weights
+_SHRUNK = 0.1  # of the first model's weights: smaller ones have decayed, and are no new model
+_UNRELATED = 0.12  # a cosine with the global weights: a new model's lies within this of 0
+
+
 def started_from_a_new_model(now: Measurements) -> Found:
     """Training turns the weights a little. A new model is unrelated, and of a usual size."""
     for name, start, reply in _trained_weights(now):
         first = next(iter(now.recent.starts.values()), start)
-        if abs(alike := cosine(reply, start)) >= th.UNRELATED:
+        if abs(alike := cosine(reply, start)) >= _UNRELATED:
             yield name, None
-        elif th.SHRUNK * first.std() < reply.std() <= th.HARD_TRAINING * start.std():
+        elif _SHRUNK * first.std() < reply.std() <= _HARD_TRAINING * start.std():
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -87,9 +96,12 @@ def started_from_a_new_model(now: Measurements) -> Found:
             yield name, Fault(Cause.WRONG_START, text, evidence, is_harmful=True)
 
 
+_BLOWN_UP = 10.0  # times the norm of the starting weights: local training has blown up
+
+
 def weights_blow_up(now: Measurements) -> Found:
     for name, start, reply in _trained_weights(now):
-        if (growth := norm(reply) / norm(start)) <= th.BLOWN_UP:
+        if (growth := norm(reply) / norm(start)) <= _BLOWN_UP:
             yield name, None
             continue
         text = f"local training blows up, and makes the weights {growth:.3g} times as large"
@@ -101,16 +113,19 @@ def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
     """Each client's name, start and reply. Weights that start from 0 have no size to go by."""
     if updates := now.updates:
         start = updates.start[counted := updates.is_trained & (updates.start != 0)]
-        if len(start) >= th.ENOUGH_TO_COMPARE:
+        if len(start) >= ENOUGH_TO_COMPARE:
             for name, sample in updates.samples.items():
                 yield name, start, sample.values[counted].astype(np.float64)
+
+
+_SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
 
 def started_from_its_own_model(now: Measurements) -> Found:
     updates, last_start = now.updates, now.recent.last_start
     if updates is None or last_start is None:
         return
-    if norm(updates.start - last_start) < th.SERVER_MOVED * norm(updates.mean_change):
+    if norm(updates.start - last_start) < _SERVER_MOVED * norm(updates.mean_change):
         return  # from the same start as before, a sound client returns to the very same place
     for name, change in zip(updates.names, updates.changes, strict=True):
         if name in updates.with_varied_steps and (last := now.recent.replies.get(name)) is not None:
@@ -123,7 +138,7 @@ def started_from_an_old_model(now: Measurements) -> Found:
         return
     olds = np.array(list(now.recent.starts.values()))
     gaps = olds - updates.start
-    near = (th.AT_A_MODEL * np.abs(gaps)).astype(np.float32)
+    near = (AT_A_MODEL * np.abs(gaps)).astype(np.float32)
     are_past_halfway = (updates.changes @ gaps.T > (gaps**2).sum(axis=1) / 2).all(axis=1)
     for name, change, is_far in zip(updates.names, updates.changes, are_past_halfway, strict=True):
         if name in updates.with_varied_steps:
@@ -133,20 +148,24 @@ def started_from_an_old_model(now: Measurements) -> Found:
                 yield name, fault
 
 
+_LEAD_OF_ANOTHER_START = 0.08  # the share of the weights at it, less that at the global model
+_FIRM_LEAD = 0.2  # the same, for one client alone to be blamed: stuck training gives a smaller one
+
+
 def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fault | None:
     """Training leaves some weights all but exactly where they began, which shows where that was.
 
     A sound client under skew also ends near its last model, but not exactly at it.
     """
     gaps = other - start
-    differ = np.abs(gaps) > th.NO_UPDATE * np.abs(start)
-    if (count := np.count_nonzero(differ)) < th.ENOUGH_TO_COMPARE:
+    differ = np.abs(gaps) > NO_UPDATE * np.abs(start)
+    if (count := np.count_nonzero(differ)) < ENOUGH_TO_COMPARE:
         return None
-    near = th.AT_A_MODEL * np.abs(gaps) * differ
+    near = AT_A_MODEL * np.abs(gaps) * differ
     usual, stayed = (
         np.count_nonzero(np.abs(each) < near) / count for each in (change, change - gaps)
     )
-    if stayed - usual <= th.LEAD_OF_ANOTHER_START:
+    if stayed - usual <= _LEAD_OF_ANOTHER_START:
         return None
     text = (
         f"training seems to start from {what}, as {stayed:.0%} of the weights that tell the two "
@@ -154,7 +173,7 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
     )
     evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
     return Fault(
-        Cause.WRONG_START, text, evidence, turns=2, is_firm=bool(stayed - usual > th.FIRM_LEAD)
+        Cause.WRONG_START, text, evidence, turns=2, is_firm=bool(stayed - usual > _FIRM_LEAD)
     )
 
 
@@ -174,43 +193,54 @@ _OF_THE_RUN_TOO = {
 
 
 @dataclass(frozen=True)
-class CommonFaults:
-    """A fault that most of a round's clients have is the run's, and the run's checks report it.
+class ReplyChecks:
+    """A fault that most of a round's clients have is `common`, and the run's checks report it.
 
     `checked` are the causes that the round could have shown.
     """
 
+    observations: Sequence[Observation] = ()
     common: Fault | None = None
     checked: tuple[Cause, ...] = ()
 
 
-def check_replies(
-    _: CommonFaults, now: Measurements, report: RoundReport
-) -> Observed[CommonFaults]:
+def check_replies(now: Measurements, tracker: Tracker, attendance: Attendance) -> ReplyChecks:
     if not now.settings.sensitivity:
-        return CommonFaults(), report, now.tracker.dismissed(CHECKS)
+        return ReplyChecks(tracker.dismissed(CHECKS))
     found = {check: dict(function(now)) for check, function in CHECKS.items()}
     first: dict[str, Fault] = {}
     for faults in reversed(found.values()):
         first |= {name: fault for name, fault in faults.items() if fault}
     common = _common_fault(first, len(now.updates.names) if now.updates else 0)
-    at_fault = {seen.client for seen in now.tracker.confirmed if seen.check == Check.BEHAVIOUR}
+    run_is_suspect = common is not None or start_may_be_spoiled(now, tracker)
+    at_fault = {seen.client for seen in tracker.confirmed if seen.check == Check.BEHAVIOUR}
     observations = []
     for check, faults in found.items():
-        observations += now.tracker.nothing_found(check, {n for n in faults if not faults[n]})
-        may_follow = check is not Check.COUNT and bool(common or now.start_may_be_spoiled)
+        observations += tracker.nothing_found(check, {n for n in faults if not faults[n]})
+        may_follow = run_is_suspect and check is not Check.COUNT
         for name, fault in sorted(faults.items()):
             if fault:
                 # Training on wrong data can return to the very same weights in each round.
                 is_explained = check is Check.OWN_START and name in at_fault
                 is_its_own = fault is first[name] and not (is_explained or may_follow)
-                observations.append(_observe(now, name, check, fault, is_its_own and fault.is_firm))
+                seen = _observe(tracker, attendance, now.scores.round, name, check, fault)
+                observations.append(replace(seen, confirmed=is_its_own and fault.is_firm))
     checked = tuple(
         cause
         for cause, checks in _OF_THE_RUN_TOO.items()
         if 2 * min(len(found[check]) for check in checks) > len(now.clients)
     )
-    return CommonFaults(common, checked), report, observations
+    return ReplyChecks(observations, common, checked)
+
+
+def start_may_be_spoiled(now: Measurements, tracker: Tracker) -> bool:
+    """A spoiled model makes sound training blow up, turn it right round or kill it."""
+    if tracker.early_signs - {Cause.PUBLIC_DATA}:
+        return True
+    before = now.recent.last_start
+    if before is None or now.updates is None:
+        return False
+    return 0 < _HARD_TRAINING * norm(before) < norm(now.updates.start)
 
 
 def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
@@ -226,27 +256,17 @@ def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
 
 
 def _observe(
-    now: Measurements, name: str, check: Check, fault: Fault, confirmed: bool
+    tracker: Tracker, attendance: Attendance, number: int, name: str, check: Check, fault: Fault
 ) -> Observation:
-    (turns,) = ATTENDANCE.memory_in(now.memories).clients.turns_of([name])
-    number, is_ambiguous = now.replies.round, check is Check.OWN_START
-    text = f"{fault.text}." + " Training that is stuck can look the same." * is_ambiguous
+    (turns,) = attendance.clients.turns_of([name])
+    is_ambiguous = check is Check.OWN_START
+    text = f"{fault.text}."
+    if is_ambiguous:
+        text += " Training that is stuck can look the same."
     return replace(
-        now.tracker.of_drift(name, check, number, turns > th.SOUND_TURNS, text),
+        tracker.drift_observation(name, check, number, turns > SOUND_TURNS, text),
         evidence=fault.evidence,
         cause=None if is_ambiguous else fault.cause,
-        confirmed=confirmed,
         is_harmful=fault.is_harmful,
         turns_to_open=fault.turns,
     )
-
-
-REPLIES = Finding(
-    "replies",
-    "check the replies",
-    CommonFaults,
-    check_replies,
-    before_aggregation=True,
-    decides_health=True,
-    is_saved=False,
-)

@@ -1,14 +1,13 @@
 """Run the checks on the whole run, and name the root cause once."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks import progress, public_data, server, training
-from flwr_nmi.findings.checks.progress import Progress, RunView, Standing
-from flwr_nmi.findings.checks.replies import CHECKS, REPLIES, Fault
-from flwr_nmi.findings.finding import Finding, Observed
+from flwr_nmi.findings.checks.progress import ROUNDS_TO_STOP, Progress, RunView, Standing
+from flwr_nmi.findings.checks.replies import CHECKS, Fault, ReplyChecks
+from flwr_nmi.findings.quality import GUESSING
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.causes import Cause
@@ -27,7 +26,7 @@ DIRECT_CHECKS: tuple[RunCheck, ...] = (
     server.step_goes_backwards,
     server.statistics_do_not_follow,
     server.step_drowns_the_updates,
-    lambda run: run.common,
+    lambda run: run.replies.common,
     training.nobody_trains,
     training.replies_are_identical,
     training.weights_are_rounded,
@@ -58,66 +57,106 @@ class RunMemory:
     evaluations: tuple[Figures, ...] = ()
     rescaling: Fault | None = None
 
+    def with_evaluation(self, report: RoundReport) -> "RunMemory":
+        means = mean_figures(report)
+        if means is None or means.are_from_training:
+            return self
+        return replace(self, evaluations=(*self.evaluations[:1], means.means))
 
-def check_run(memory: RunMemory, now: Measurements, report: RoundReport) -> Observed[RunMemory]:
+
+@dataclass(frozen=True)
+class RunChecks:
+    """`unchecked` says which checks cannot be made, and `unjudged` why it is too early to judge."""
+
+    memory: RunMemory
+    observations: Sequence[Observation] = ()
+    unchecked: str | None = None
+    unjudged: str | None = None
+
+
+def check_run(
+    memory: RunMemory,
+    now: Measurements,
+    tracker: Tracker,
+    replies: ReplyChecks,
+    grade: Grade | None,
+) -> RunChecks:
+    """`grade` is the aggregate's, if there are labels and we hold the whole model."""
     if not now.settings.sensitivity:
-        return RunMemory(), report, now.tracker.dismissed(tuple(Cause))
-    grade = None if report.accuracy_reason else now.scorer.backend.grade(now.aggregate.output)
-    if standing := _standing(memory, now, report, grade):
+        return RunChecks(RunMemory(), tracker.dismissed(tuple(Cause)))
+    standing = _standing(memory, now, grade)
+    if standing:
         before = memory.progress
-        if now.tracker.root_causes - {Cause.NOT_LEARNING}:  # the model gets time to learn anew
+        if tracker.root_causes - {Cause.NOT_LEARNING}:  # the model gets time to learn anew
             before = replace(before, recent=())
         memory = replace(memory, rounds=memory.rounds + 1, progress=before.after(standing))
-    common = REPLIES.memory_in(now.memories).common
-    run = RunView(now, report, memory.progress, grade, memory.evaluations, common, memory.rescaling)
+    run = RunView(
+        now, tracker, memory.progress, grade, memory.evaluations, replies, memory.rescaling
+    )
     if standing and _is_time_to_rescale(memory, run):
         memory = replace(memory, rescaling=public_data.try_other_scales(run))
         run = replace(run, rescaling=memory.rescaling)
-    unchecked = [_why_unchecked(now), _UNSEEN if report.is_measured and not standing else None]
-    unchecked.append(_STAND_IN if now.settings.stand_in else None)
-    report = replace(report, unchecked="; ".join(filter(None, unchecked)) or None)
-    if report.is_unchanged:
-        report = replace(report, unjudged=report.unjudged or "no client changed the model")
-    if standing and not standing.has_learned and not (report.damage or report.unjudged):
-        how = "nothing" if (standing.skill or 0) < th.GUESSING else "little"
-        may_be_quoted = grade or now.settings.per_client  # a mean may be of a single client
-        why = f": {standing}" if may_be_quoted else ", by the clients' own figures"
-        what = "shows no progress" if standing.skill is None else f"has learned {how} yet"
-        report = replace(report, unjudged=f"the model {what}{why}")
-    return memory, report, list(_observe_faults(run))
+    unchecked = [
+        _why_unchecked(now),
+        _UNSEEN if now.scores.is_measured and not standing else None,
+        _STAND_IN if now.settings.stand_in else None,
+    ]
+    return RunChecks(
+        memory,
+        list(_observe_faults(run)),
+        unchecked="; ".join(filter(None, unchecked)) or None,
+        unjudged=_why_unjudged(run, standing),
+    )
 
 
-def _standing(
-    memory: RunMemory, now: Measurements, report: RoundReport, grade: Grade | None
-) -> Standing | None:
+def _why_unjudged(run: RunView, standing: Standing | None) -> str | None:
+    if run.now.scores.is_unchanged:
+        return "no client changed the model"
+    if standing is None or standing.has_learned or run.tracker.is_damaged:
+        return None
+    if standing.skill is None:
+        what = "shows no progress"
+    elif standing.skill < GUESSING:
+        what = "has learned nothing yet"
+    else:
+        what = "has learned little yet"
+    if run.grade or run.now.settings.per_client:
+        return f"the model {what}: {standing}"
+    return f"the model {what}, by the clients' own figures"  # a mean may be of a single client
+
+
+def _standing(memory: RunMemory, now: Measurements, grade: Grade | None) -> Standing | None:
     backend = now.scorer.backend
     if grade:
         is_multilabel = grade.accuracy is not None and backend.choices is None
         return progress.by_labels(grade, backend.choices, is_multilabel)
-    if now.aggregate.problem or not report.is_measured:
+    if now.aggregate.problem or not now.scores.is_measured:
         return None
-    trained = mean_figures(report)
+    trained = mean_figures(now.scores)
     means = memory.evaluations[-1] if memory.evaluations else trained.means if trained else {}
     return progress.by_clients(means, backend.choices, memory.progress.first_loss)
 
 
+_FIRST_RESCALING = 4  # other scales are tried in this scored round, in twice this, and so on
+
+
 def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
-    if run.grade is None or memory.rounds < th.FIRST_RESCALING or memory.rounds.bit_count() > 1:
+    if run.grade is None or memory.rounds < _FIRST_RESCALING or memory.rounds.bit_count() > 1:
         return False
     classes = run.now.scorer.backend.choices
     is_worse_than_a_guess = classes is not None and run.grade.loss > math.log(classes)
-    is_explained = bool(run.now.tracker.root_causes - {Cause.PUBLIC_DATA})
+    is_explained = bool(run.tracker.root_causes - {Cause.PUBLIC_DATA})
     is_bad = run.progress.is_near_chance or is_worse_than_a_guess
     return memory.rescaling is not None or (is_bad and not is_explained)
 
 
 def _observe_faults(run: RunView) -> Iterator[Observation]:
     """While the model does badly, the first cause may explain the others, which are suspected."""
-    faults, tracker = _faults(run), run.now.tracker
+    faults, tracker = _faults(run), run.tracker
     roots = tracker.root_causes - {Cause.NOT_LEARNING}
     for cause, (fault, is_of_a_client) in faults.items():
         may_follow = is_of_a_client or bool(run.is_going_badly and roots - {cause})
-        since = tracker.since(None, cause, run.report.round)
+        since = tracker.since(None, cause, run.now.scores.round)
         message = f"The run is at fault since round {since} ({cause}): {fault.text}."
         found = Observation(
             None, cause, CERTAIN, message=message, evidence=fault.evidence, cause=cause
@@ -128,7 +167,7 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
     for track in tracker.tracks:
         seen = track.last
         if seen.client is None and seen.cause and seen.cause not in faults:
-            if not track.is_open and seen.confirmed and run.report.status is Status.COLLAPSED:
+            if not track.is_open and seen.confirmed and run.now.scores.status is Status.COLLAPSED:
                 yield replace(seen, turns_to_open=1)  # no further round could show it again
             elif _could_show(seen.cause, run) and not (
                 track.is_confirmed and faults and run.is_going_badly
@@ -136,17 +175,22 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
                 yield Observation(None, seen.check)
 
 
+_DOMINANT = 0.5  # of the weight in the mean: the model may be as one client's data makes it
+
+
 def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
     """The first fault of each cause, and whether a client in the aggregate may have caused it."""
     now = run.now
-    aggregated = [t for t in now.tracker.tracks if t.is_open and t.last.client not in now.left_out]
+    aggregated = [t for t in run.tracker.tracks if t.is_open and t.last.client not in now.left_out]
     suspects = [track for track in aggregated if track.last.kind.is_of_drift]
     at_fault = [track.last for track in suspects if track.is_confirmed]
     is_spoiled = any(seen.is_harmful and seen.check in CHECKS for seen in at_fault)
     found = [(check(run), is_spoiled) for check in DIRECT_CHECKS]
-    is_dominated = bool(now.updates and now.updates.shares.max() > th.DOMINANT)
+    is_dominated = bool(now.updates and now.updates.shares.max() > _DOMINANT)
     found += [(check(run), bool(suspects) or is_dominated) for check in OUTCOME_CHECKS]
-    found.append((_not_learning(run), bool(at_fault or run.report.damage or run.report.run_faults)))
+    found.append(
+        (_not_learning(run), bool(at_fault or run.tracker.is_damaged or run.tracker.run_faults))
+    )
     faults: dict[Cause, tuple[Fault, bool]] = {}
     for fault, is_of_a_client in found:
         if fault:
@@ -157,19 +201,19 @@ def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
 def _could_show(cause: Cause, run: RunView) -> bool:
     """Whether the checks for a cause could be made. A broken model hides every cause."""
     now, progress = run.now, run.progress
-    if now.aggregate.problem or not run.report.is_measured:
+    if now.aggregate.problem or not run.now.scores.is_measured:
         return False
     match cause:
         case Cause.AGGREGATION:
             return server.step_of(run) is not None
         case Cause.WRONG_START | Cause.DIVERGED:
-            return cause in REPLIES.memory_in(now.memories).checked
+            return cause in run.replies.checked
         case Cause.IDENTICAL_REPLIES:
             return now.updates is not None and len(now.updates.names) > 1
         case Cause.PUBLIC_DATA:
             return run.grade is not None
         case Cause.NOT_LEARNING:
-            return len(progress.recent) == th.ROUNDS_TO_STOP or not progress.is_near_chance
+            return len(progress.recent) == ROUNDS_TO_STOP or not progress.is_near_chance
     return now.start.snapshot is not None
 
 
@@ -181,7 +225,7 @@ def _not_learning(run: RunView) -> Fault | None:
     if run.grade:
         ruled_out = f"{ruled_out}, or in the public data's scale and label order"
     looked = "" if _why_unchecked(run.now) else f"; no fault shows in {ruled_out}"
-    text = f"the model has made no progress for {th.ROUNDS_TO_STOP} rounds, as {standing}{looked}"
+    text = f"the model has made no progress for {ROUNDS_TO_STOP} rounds, as {standing}{looked}"
     return Fault(Cause.NOT_LEARNING, text, (standing.figure,))
 
 
@@ -192,19 +236,3 @@ def _why_unchecked(now: Measurements) -> str | None:
     if now.replies.weights and len(now.clients) < len(now.replies.weights):
         return "aggregation cannot be checked, since max_clients leaves some replies unread"
     return None
-
-
-def _note_evaluation(memory: RunMemory, _: Tracker, report: RoundReport) -> Observed[RunMemory]:
-    if (means := mean_figures(report)) and not means.are_from_training:
-        memory = replace(memory, evaluations=(*memory.evaluations[:1], means.means))
-    return memory, report, []
-
-
-RUN_CHECKS = Finding(
-    "run_checks",
-    "check the run",
-    RunMemory,
-    check_run,
-    decides_health=True,
-    after_evaluation=_note_evaluation,
-)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.progress import RunView
 from flwr_nmi.findings.checks.replies import Fault
+from flwr_nmi.measuring.measurements import NO_UPDATE
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
@@ -61,8 +61,11 @@ def variance_is_negative(run: RunView) -> Fault | None:
     return None
 
 
+_STANDSTILL = 0.005  # of the clients' mean update: the server does not update the model
+
+
 def model_is_not_updated(run: RunView) -> Fault | None:
-    if (server := step_of(run)) and server.ratio < th.STANDSTILL:
+    if (server := step_of(run)) and server.ratio < _STANDSTILL:
         return server.fault("the server does not update the model", turns=3)
     return None
 
@@ -75,12 +78,16 @@ def aggregate_is_not_sent(run: RunView) -> Fault | None:
         return None
     is_repeat = np.array_equal(last, now.aggregate_sample.values)
     is_dropped = np.array_equal(last_start, server.start) and not np.array_equal(last, last_start)
-    has_never_learned = run.progress.is_near_chance and not run.report.damage
+    has_never_learned = run.progress.is_near_chance and not run.tracker.is_damaged
     if is_dropped and (has_never_learned or not is_repeat):
         text = "the server aggregates, but then sends the clients the same model as before"
         evidence = (Evidence("change in the model sent out / the server's last step", 0, 1),)
         return Fault(Cause.AGGREGATION, text, evidence, turns=3)
     return None
+
+
+_OFF_SCALE = 0.1  # how far from 1 the factor between its weights and the clients' mean may be
+_LEFT_BY_SCALE = 0.2  # of the gap between the two, that may be left without that factor
 
 
 def weights_are_scaled(run: RunView) -> Fault | None:
@@ -89,17 +96,24 @@ def weights_are_scaled(run: RunView) -> Fault | None:
         return None
     mean, aggregate = server.start + server.mean, server.start + server.step
     factor = float(aggregate @ mean) / max(float(mean @ mean), 1e-300)
-    is_explained = norm(aggregate - factor * mean) < th.LEFT_BY_SCALE * norm(aggregate - mean)
-    if abs(factor - 1) > th.OFF_SCALE and is_explained:
+    is_explained = norm(aggregate - factor * mean) < _LEFT_BY_SCALE * norm(aggregate - mean)
+    if abs(factor - 1) > _OFF_SCALE and is_explained:
         text = f"the server's weights are {factor:.3g} times the clients' mean"
         return Fault(Cause.AGGREGATION, text, (Evidence("global / mean weights", factor, 1),), 2)
     return None
 
 
+_BACKWARDS = -0.9  # a cosine with the mean update: it moves the model the wrong way
+
+
 def step_goes_backwards(run: RunView) -> Fault | None:
-    if (server := step_of(run)) and server.cosine < th.BACKWARDS and _suffers(run):
+    if (server := step_of(run)) and server.cosine < _BACKWARDS and _suffers(run):
         return server.fault("the server moves the model the wrong way", turns=2)
     return None
+
+
+_STATISTICS_LAG = 0.05  # of how far the clients' BatchNorm variances move: the global ones lag
+_STATISTICS_OFF = 2.0  # the factor by which they may differ from the clients' mean
 
 
 def statistics_do_not_follow(run: RunView) -> Fault | None:
@@ -108,29 +122,34 @@ def statistics_do_not_follow(run: RunView) -> Fault | None:
         return None
     start = updates.start_sample.variances
     theirs = updates.shares @ np.array([sample.variances for sample in updates.samples.values()])
-    if not (moved := norm(theirs - start)) > th.NO_UPDATE * norm(start):
+    if not (moved := norm(theirs - start)) > NO_UPDATE * norm(start):
         return None
     followed = norm(aggregate.variances - start) / moved
     ratio = norm(aggregate.variances) / norm(theirs)
-    if followed < th.STATISTICS_LAG:
+    if followed < _STATISTICS_LAG:
         text = f"the global BatchNorm statistics move {followed:.2g} times as far as the clients'"
         evidence = Evidence("change in the global statistics / in the clients'", followed, 1)
         return Fault(Cause.NORMALIZATION, text, (evidence,), 2) if _suffers(run) else None
-    if not 1 / th.STATISTICS_OFF < ratio < th.STATISTICS_OFF and _suffers(run):
+    if not 1 / _STATISTICS_OFF < ratio < _STATISTICS_OFF and _suffers(run):
         text = f"the global BatchNorm variances are {ratio:.3g} times the clients' mean"
         return Fault(Cause.NORMALIZATION, text, (Evidence("global / mean variance", ratio, 1),), 2)
     return None
+
+
+_CRAWL = 0.05  # of the mean update: it barely moves the model
+_LEAP = 3.5  # times the mean update: it overshoots
+_ASTRAY = 0.3  # a cosine with the mean update: noise drowns the updates
 
 
 def step_drowns_the_updates(run: RunView) -> Fault | None:
     if (server := step_of(run)) is None:
         return None
     what = None
-    if server.cosine < th.ASTRAY and server.is_beyond_the_clients:
+    if server.cosine < _ASTRAY and server.is_beyond_the_clients:
         what = "noise or the server's optimizer drowns the clients' updates"
-    elif server.ratio > th.LEAP and server.is_beyond_the_clients:
+    elif server.ratio > _LEAP and server.is_beyond_the_clients:
         what = "the server overshoots"
-    elif server.ratio < th.CRAWL:
+    elif server.ratio < _CRAWL:
         what = "the server barely moves the model"
     return server.fault(what, turns=3) if what and _suffers(run) else None
 
@@ -146,7 +165,7 @@ def step_of(run: RunView) -> ServerStep | None:
     aggregated = len(now.replies.offered) - len(now.left_out)
     if not (updates and aggregate) or len(updates.names) < aggregated:
         return None
-    if not norm(updates.mean_change) > th.NO_UPDATE * norm(updates.start):
+    if not norm(updates.mean_change) > NO_UPDATE * norm(updates.start):
         return None
     step = aggregate.values - updates.start
     return ServerStep(updates.start, step, updates.mean_change, float(updates.norms.max()))

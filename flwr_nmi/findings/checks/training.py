@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from flwr_nmi import thresholds as th
 from flwr_nmi.findings.checks.progress import RunView
 from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.weight_samples import norm
@@ -13,20 +12,26 @@ from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence, Status
 from flwr_nmi.runtime.text import show_name
 
+_UNCHANGED = 1e-6  # an update, over the weights: nobody trains
+_ALL_BUT_UNCHANGED = 2e-4  # the same, while the model does badly
+
 
 def nobody_trains(run: RunView) -> Fault | None:
     now = run.now
-    norms = [s.update_norm for s in run.report.clients.values() if s.update_norm is not None]
+    norms = [s.update_norm for s in now.scores.clients.values() if s.update_norm is not None]
     if not norms or now.start.weights is None or now.start.problem:
         return None
-    if not (run.is_going_badly or max(norms) < th.UNCHANGED):  # spares a sound run the norm below
+    if not (run.is_going_badly or max(norms) < _UNCHANGED):  # spares a sound run the norm below
         return None
     change = max(norms) / max(now.start.weights.norm(), 1e-300)
-    if change > (th.ALL_BUT_UNCHANGED if run.is_going_badly else th.UNCHANGED):
+    if change > (_ALL_BUT_UNCHANGED if run.is_going_badly else _UNCHANGED):
         return None
     text = "no client changed the model"
     text += f" by more than {change:.1g} of its size" if change else ""
     return Fault(Cause.STALLED, text, (Evidence("largest update / weights", change, 0.01),), 3)
+
+
+_MOSTLY_STILL = 0.6  # the share of the weights that move less than one step of that rounding
 
 
 def weights_are_rounded(run: RunView) -> Fault | None:
@@ -36,7 +41,7 @@ def weights_are_rounded(run: RunView) -> Fault | None:
         return None
     grid, count = updates.grid, len(updates.start)
     steps = np.abs(updates.changes) / max(float(np.ptp(grid)), 1e-300) * len(grid)
-    if (steps < 1).mean() > th.MOSTLY_STILL:
+    if (steps < 1).mean() > _MOSTLY_STILL:
         text = (
             f"the weights seem to be rounded so coarsely that training is lost, as {count:,} "
             f"of them take {len(grid):,} values"
@@ -46,6 +51,9 @@ def weights_are_rounded(run: RunView) -> Fault | None:
     return None
 
 
+_SAME_UPDATE = 1e-3  # the distance between two updates, over their length
+
+
 def replies_are_identical(run: RunView) -> Fault | None:
     """Equal updates are equally long, so only neighbours in length need comparing."""
     if (updates := run.now.updates) is None or updates.are_rounded:
@@ -53,7 +61,7 @@ def replies_are_identical(run: RunView) -> Fault | None:
     order = [row for row in np.argsort(updates.norms) if updates.norms[row] > 0]
     twins: dict[str, None] = {}
     for a, b in pairwise(order):
-        if norm(updates.changes[a] - updates.changes[b]) < th.SAME_UPDATE * updates.norms[a]:
+        if norm(updates.changes[a] - updates.changes[b]) < _SAME_UPDATE * updates.norms[a]:
             twins |= dict.fromkeys((updates.names[a], updates.names[b]))
     if not twins:
         return None
@@ -78,6 +86,10 @@ def training_breaks_the_model(run: RunView) -> Fault | None:
     return None
 
 
+_RUNAWAY_LOSS = 5.0  # times the loss of a uniform guess
+_GROWING = 1.03  # the factor by which the weights grow in a round, while the loss runs away
+
+
 def loss_runs_away(run: RunView) -> Fault | None:
     """Adam's steps are bounded, so under it the outputs explode long before the weights do."""
     updates, classes = run.now.updates, run.now.scorer.backend.choices
@@ -87,7 +99,7 @@ def loss_runs_away(run: RunView) -> Fault | None:
         return None
     replies = start + updates.changes[:, updates.is_trained]
     guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
-    if run.grade.loss < th.RUNAWAY_LOSS * guess or np.median(growths) < th.GROWING:
+    if run.grade.loss < _RUNAWAY_LOSS * guess or np.median(growths) < _GROWING:
         return None
     text = (
         f"the weights grow with every round, most at {show_name(updates.names[growths.argmax()])}, "

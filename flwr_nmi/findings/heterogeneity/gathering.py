@@ -1,6 +1,6 @@
 """Take the best evidence of heterogeneity that a round's measurements hold."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TypeVar
 
 from flwr_nmi.findings.heterogeneity import evidence
@@ -8,7 +8,7 @@ from flwr_nmi.findings.heterogeneity.evidence import RoundEvidence
 from flwr_nmi.measuring.comparison import score_outputs
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import Problem
 
 Item = TypeVar("Item")
 
@@ -17,23 +17,22 @@ _NO_START = "it needs the starting model's outputs; pass previous_weights"
 _TOO_FEW = "it takes two sound clients in a round"
 
 
-def broken_clients(report: RoundReport) -> set[str]:
+def broken_clients(problems: Iterable[Problem]) -> set[str]:
     """Return the clients whose models show a fault of theirs, and not their data.
 
     A client that only stands apart, or has other labels, is part of the heterogeneity.
     """
     return {
         problem.client
-        for problem in report.problems
+        for problem in problems
         if problem.client and problem.cause not in (None, Cause.RELABELLED)
     }
 
 
-def gather_evidence(
-    now: Measurements, report: RoundReport, left_out: Container[str]
-) -> RoundEvidence | str:
+def gather_evidence(now: Measurements, left_out: Container[str]) -> RoundEvidence | str:
     """Return the round's evidence, or else why it has none."""
     backend = now.scorer.backend
+    report = now.scores
     if backend.readout is None:
         return _NO_PREDICTIONS
     if now.local_layer:

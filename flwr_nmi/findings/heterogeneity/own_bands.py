@@ -1,6 +1,7 @@
 """Each client's own band and skew, on the federation's scale."""
 
-from dataclasses import replace
+from collections.abc import Container
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,22 +12,28 @@ from flwr_nmi.findings.heterogeneity.reading import Reading, counted_other_share
 from flwr_nmi.findings.heterogeneity.reporting import DECIMALS
 from flwr_nmi.findings.heterogeneity.scale import combined_distance, from_log_odds
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import Band, ClientScore, RoundReport
+from flwr_nmi.records.reports import Band
 
 _STANDS_OUT = 2  # times the median client's squared deviation
 _TINY = 1e-12
 
 
-def with_own_bands(
-    report: RoundReport,
-    reading: Reading,
-    pool: Pool,
-    prior: Floats | None,
-    label_mix: bool,
-) -> dict[str, ClientScore]:
+@dataclass(frozen=True)
+class OwnBand:
+    """How far one client's data lies from the federation's. The fields are a `ClientScore`'s."""
+
+    band: Band
+    skew: float | None
+    label_mix: tuple[float, ...] | None
+
+
+def own_bands(
+    reading: Reading, pool: Pool, prior: Floats | None, unlike: Container[str], label_mix: bool
+) -> dict[str, OwnBand]:
     """The federation's distance is shared out by how far each client deviates from the others.
 
-    `prior` is the starting model's mean prediction, where classes are read.
+    `prior` is the starting model's mean prediction, where classes are read. The clients that an
+    alert has shown to be `unlike` the others are never IID.
     """
     sizes = main_measure(pool).sizes
     skew = from_log_odds(reading.estimate.middle)
@@ -36,19 +43,16 @@ def with_own_bands(
         skews = (skew * _relative(np.sqrt(sizes), pool)).tolist()
     else:
         skews = distances(mixes, pool.weights).tolist()
-    scores = report.clients
-    found = dict(scores)
+    found = {}
     for row, name in enumerate(pool.names):
-        if name in scores and scores[name].is_measured:
-            band = reading.scale.band(combined_distance(min(skews[row], 1), other_shares[row]))
-            if band is Band.IID and name in report.ongoing:
-                band = Band.LOW  # an alert has shown that it is unlike the others
-            found[name] = replace(
-                scores[name],
-                band=band,
-                skew=None if mixes is None else round(skews[row], DECIMALS),
-                label_mix=tuple(mixes[row].tolist()) if mixes is not None and label_mix else None,
-            )
+        band = reading.scale.band(combined_distance(min(skews[row], 1), other_shares[row]))
+        if band is Band.IID and name in unlike:
+            band = Band.LOW
+        found[name] = OwnBand(
+            band,
+            skew=None if mixes is None else round(skews[row], DECIMALS),
+            label_mix=tuple(mixes[row].tolist()) if mixes is not None and label_mix else None,
+        )
     return found
 
 

@@ -47,7 +47,7 @@ class PooledEvidence:
             name: share * value + (1 - share) * past.figures.get(name, value)
             for name, value in latest.figures.items()
         }
-        clients = past.clients.written(past.rounds, names, _LIMITS, **columns)
+        clients = past.clients.with_rows(past.rounds, names, _LIMITS, **columns)
         return PooledEvidence(latest.source, past.rounds + 1, clients, figures)
 
 

@@ -1,13 +1,13 @@
-"""Write a reading into a round's report, with its reason in words."""
+"""State a reading, with its reason in words."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 from flwr_nmi.findings.heterogeneity.evidence import Source
 from flwr_nmi.findings.heterogeneity.network import Estimate
 from flwr_nmi.findings.heterogeneity.reading import Reading
 from flwr_nmi.findings.heterogeneity.scale import from_log_odds
-from flwr_nmi.records.reports import Band, RoundReport
+from flwr_nmi.records.reports import Band
 
 DECIMALS = 4
 
@@ -18,18 +18,29 @@ _RESTS_ON = {
 _OTHER_DIFFERENCES = "their inputs or their labelling rules seem to differ"
 
 
-def with_reading(
-    report: RoundReport, reading: Reading, remarks: Sequence[str], why_no_skew: str
-) -> RoundReport:
+@dataclass(frozen=True)
+class BandStatement:
+    """What is said of the federation's heterogeneity. The fields are those of a `RoundReport`."""
+
+    band: Band | None = None
+    band_reason: str | None = None
+    skew: float | None = None
+    skew_interval: tuple[float, float] | None = None
+    skew_band: Band | None = None
+    skew_bounds: tuple[float, ...] = ()
+    skew_reason: str | None = None
+
+
+def state_reading(reading: Reading, remarks: Sequence[str], why_no_skew: str) -> BandStatement:
     """`remarks` qualify the band and the skew alike."""
     reason = "; ".join([_what_it_rests_on(reading), *remarks])
-    report = replace(report, band=reading.band, band_reason=reason)
     if reading.source is not Source.CLASSES:
-        return replace(report, skew_reason=why_no_skew)
+        return BandStatement(reading.band, reason, skew_reason=why_no_skew)
     if reading.others_differ:
         remarks = ["other inputs or labelling rules make it less sure", *remarks]
-    return replace(
-        report,
+    return BandStatement(
+        reading.band,
+        reason,
         skew=round(from_log_odds(reading.estimate.middle), DECIMALS),
         skew_interval=interval_of(reading.estimate),
         skew_band=reading.skew_band,

@@ -1,0 +1,126 @@
+"""Gather all that one round shows of each client."""
+
+import math
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from flwr_nmi.findings.behaviour.alarms import (
+    BY_LOSS,
+    NOTHING,
+    Alarm,
+    HarmTest,
+    by_labels,
+    by_score,
+    own_losses,
+    plain_faults,
+)
+from flwr_nmi.findings.behaviour.baselines import ZScores
+from flwr_nmi.measuring.measurements import Profiles
+from flwr_nmi.metrics.arrays import Floats
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.tracker import CALM, SOUND_TURNS
+
+
+@dataclass(frozen=True)
+class Turn:
+    """All that one round shows of a client. A part is `None` if it could not be measured."""
+
+    plain: Alarm | None
+    labels: Alarm | None
+    changed: Alarm | None
+    outlier: Alarm | None
+    harm: Alarm | None
+    own_loss: Alarm | None
+    has_a_past: bool
+    teaches_a_class: bool
+
+    @property
+    def fails_the_labels(self) -> bool:
+        return (self.labels or NOTHING).level > CALM
+
+
+_USUAL_ROUNDS = 50  # the least length that a run is taken to have
+_USUAL_TURNS = 500  # the clients times the rounds that the thresholds are set for
+_STRICTER_BY = 0.07  # the rise in the thresholds for each e-fold of turns beyond those
+_EARLY_ROUNDS = 5  # the first rounds, which are noisier
+_EARLY_STRICTNESS = 1.25  # multiplies the score's thresholds in those rounds
+
+
+def gather_turns(
+    z_scores: ZScores,
+    scores: RoundReport,
+    profiles: Profiles,
+    test: HarmTest,
+    sensitivity: float,
+    rounds: int,
+    accepted: Container[str],
+    usual_prior: Floats | None,
+) -> dict[str, Turn]:
+    """`rounds` have been judged before this one."""
+    readings = z_scores.readings
+    names = readings.names
+    count = len(names) * max(rounds, _USUAL_ROUNDS)
+    strictness = 1 + _STRICTER_BY * math.log(max(count / _USUAL_TURNS, 1))
+    strictness /= sensitivity
+    sizes = dict(zip(names, np.exp(readings.log_sizes), strict=True))
+    pairs = {name: profiles.pairs[name] for name in names if name in profiles.pairs}
+    labels = by_labels(pairs, sizes, strictness)
+    if rounds < _EARLY_ROUNDS:
+        strictness *= _EARLY_STRICTNESS
+    strictness *= allowance_for_noise(z_scores)
+    changed = by_score(z_scores, True, strictness, accepted)
+    outliers = by_score(z_scores, False, strictness, accepted)
+    if not rounds:  # the usual spread between clients is not yet known
+        outliers = {name: replace(alarm, at_once=False) for name, alarm in outliers.items()}
+    plain = plain_faults(z_scores)
+    # A classifier's loss says little: it goes by how many classes a client holds, and which.
+    losses = own_losses(scores) if test is BY_LOSS else {}
+    harm = test.judge(scores.clients)
+    turns = {}
+    for name, earlier in zip(names, z_scores.turns.max(axis=1), strict=True):
+        # With two classes, labels that are the wrong way round look like teaching the rarer.
+        is_flipped = readings.classes == 2 and labels.get(name, NOTHING).level > CALM
+        turns[name] = Turn(
+            plain=plain.get(name),
+            labels=labels.get(name),
+            changed=changed.get(name),
+            outlier=outliers.get(name),
+            harm=harm.get(name),
+            own_loss=losses.get(name),
+            has_a_past=earlier >= SOUND_TURNS,
+            teaches_a_class=not is_flipped and _teaches_a_class(name, profiles, usual_prior),
+        )
+    return turns
+
+
+_FEW_CLIENTS = 5  # among so few clients, the one logit of two classes swings widely
+_TWO_CLASSES_STRICTNESS = 2.0  # multiplies the score's thresholds there
+
+
+def allowance_for_noise(z_scores: ZScores) -> float:
+    """With two classes there is one logit, whose readings swing widely among a few clients."""
+    readings = z_scores.readings
+    is_noisy = readings.classes == 2 and len(readings.names) <= _FEW_CLIENTS
+    return _TWO_CLASSES_STRICTNESS if is_noisy else 1.0
+
+
+_FORGOTTEN = 0.5  # of how often a class used to be predicted: the model has lost it
+_UNKNOWN = 0.1  # of an even share of the predictions: the model lacks the class
+_MOSTLY_RESTORES = 0.5  # of what a client moves goes to such classes: it only teaches them
+
+
+def _teaches_a_class(name: str, profiles: Profiles, usual: Floats | None) -> bool:
+    """Whether most of what a client moves goes to classes that the model has lost or lacks.
+
+    While a class's only holder is left out, the model forgets that class. So the client deviates
+    more and more, even once it is repaired.
+    """
+    profile = profiles.clients.get(name)
+    prior = profiles.prior
+    if profile is None or prior is None or usual is None:
+        return False
+    gained = np.maximum(profile.share_change, 0)
+    is_missing = prior < np.maximum(_FORGOTTEN * usual, _UNKNOWN / len(prior))
+    return bool(gained[is_missing].sum() > _MOSTLY_RESTORES * gained.sum())
