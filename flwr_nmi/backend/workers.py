@@ -64,6 +64,8 @@ def worker_pool(
         if job:
             job.stop_if_cancelled()
         tensors = weights.tensors
+        if not (base or feeds):
+            return Snapshot(weights, own.embedder.embed_global_model(tensors))
         if prefix_cache and base and not feeds:
             return Snapshot(weights, prefix_cache.embed(own.embedder, tensors, base.tensors))
         return Snapshot(weights, own.embedder.embed(tensors, None, feeds))

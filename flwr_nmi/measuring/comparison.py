@@ -16,6 +16,7 @@ from flwr_nmi.metrics.alignment import Gram
 from flwr_nmi.metrics.arrays import CollapsedError, Floats, Labels
 from flwr_nmi.metrics.harm import ClassHarm, PartHarm
 from flwr_nmi.metrics.information import Average, Overlap, nmi_of_answers
+from flwr_nmi.metrics.novelty import NoveltyMeter
 from flwr_nmi.metrics.outputs import Outputs, Predictions, class_numbers
 from flwr_nmi.metrics.pairs import OwnPairs, PairGrader
 from flwr_nmi.metrics.profile import Profile, Profiler
@@ -57,6 +58,7 @@ class Comparison:
     profile: Profile | None
     harm: float | None = None
     prediction_nmi: float | None = None
+    novelty: float | None = None
 
     def signals(self) -> dict[str, float]:
         """Every signal that can be measured, by name."""
@@ -150,6 +152,8 @@ class Reference:
         elif truth and start and (outputs := backend.labelled(start.embedding.output)):
             parts = self._clusterings[0].labels[backend.sample_of_each_unit][truth.is_labelled]
             self._part_harm = PartHarm(outputs, truth.labels, parts)
+        inputs = start.embedding.widest_inputs if start and not settings.stand_in else None
+        self._novelty_meter = None if inputs is None else NoveltyMeter(inputs)
         self._change_reader = None
         if self._start_outputs and not self.profiler:
             self._change_reader = ChangeReader(self._start_outputs)
@@ -177,7 +181,9 @@ class Reference:
         local_layer = self._backend.find_local_layer(client.weights.sent, self._received)
         harm = None if local_layer or self._settings.stand_in else self._harm(client, outputs)
         prediction_nmi = self._prediction_nmi(own_outputs)
-        signals = Comparison(embeddings, update, outputs, profile, harm, prediction_nmi).signals()
+        novelty = None if local_layer else self._novelty(client)
+        comparison = Comparison(embeddings, update, outputs, profile, harm, prediction_nmi, novelty)
+        signals = comparison.signals()
         if status is Status.OK:
             self._check_is_not_a_delta(client, signals.get("update_norm", 0.0))
         if status is Status.OK and embeddings is None:
@@ -232,6 +238,12 @@ class Reference:
             return self._class_harm(outputs.client)
         labelled = self._backend.labelled(client.embedding.output) if self._part_harm else None
         return self._part_harm(labelled) if self._part_harm and labelled else None
+
+    def _novelty(self, client: Snapshot) -> float | None:
+        layer = self._backend.widest_layer
+        if not (layer and self._start and self._novelty_meter):
+            return None
+        return self._novelty_meter(layer.change(client.weights, self._start.weights))
 
     def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""

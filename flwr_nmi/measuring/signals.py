@@ -26,7 +26,9 @@ class Signal:
     name: str  # its field of `ClientScore`
     title: str  # its name in a sentence
     meaning: str
-    reads: Literal["prediction_nmi", "embeddings", "update", "outputs", "profile", "harm"]
+    reads: Literal[
+        "prediction_nmi", "embeddings", "update", "outputs", "profile", "harm", "novelty"
+    ]
     measure: Callable[[Any], float | None]  # `None` where it is undefined
 
     @cached_property
@@ -118,5 +120,12 @@ SIGNALS = (
         meaning="how much local training raised the model's error on public data like the client's",
         reads="harm",
         measure=lambda harm: round(harm, _DECIMALS),
+    ),
+    Signal(
+        "input_novelty",
+        title="input novelty",
+        meaning="how far the client's update points to inputs unlike the public ones",
+        reads="novelty",
+        measure=lambda novelty: round(novelty, _DECIMALS),
     ),
 )

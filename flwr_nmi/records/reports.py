@@ -316,6 +316,7 @@ class ClientScore:
     is_silent: bool = False
     harm: Annotated[float, Meta(ge=-2, le=LARGEST)] | None = None
     prediction_nmi: Share | None = None
+    input_novelty: Size | None = None
 
     @property
     def is_measured(self) -> bool:

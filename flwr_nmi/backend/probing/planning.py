@@ -35,6 +35,7 @@ from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
 from flwr_nmi.backend.running.passes import are_close, run_plan
 from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Readout, Tap, main_tensor
+from flwr_nmi.backend.running.widest_layer import find_widest_layer
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
 from flwr_nmi.metrics.arrays import Floats
@@ -141,7 +142,11 @@ class _Planner:
             self._check_samples_are_independent(plan, trial, other_neighbours)
         _refuse(taps, _ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
         flow = trace.flow
-        plan = replace(plan, parameter_order=tuple(flow.used), is_compiled=flow.is_compiled)
+        order = tuple(flow.used)
+        widest = find_widest_layer(self._probe, order)
+        plan = replace(
+            plan, parameter_order=order, widest_layer=widest, is_compiled=flow.is_compiled
+        )
         return self._with_sampled_units_and_speedups(plan, trace, trial, masking)
 
     def _with_sampled_units_and_speedups(

@@ -16,6 +16,7 @@ from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, ten
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.plan import OUTPUT, Plan, Tap, Tuning, UnknownPaddingError
+from flwr_nmi.backend.running.widest_layer import InputRecorder
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator
@@ -52,10 +53,14 @@ def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[N
 
 @dataclass(frozen=True)
 class Embedding:
-    """One (n_samples, n_features) array a watched layer, and the predictions if any are read."""
+    """One (n_samples, n_features) array a watched layer, and the predictions if any are read.
+
+    Of a global model, a sample of what its widest layer was given is kept too.
+    """
 
     layers: Sequence[Floats]
     output: Floats | None
+    widest_inputs: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -114,6 +119,14 @@ class Embedder:
                 raise _non_finite(OUTPUT)
             output = None  # minus infinity is a masked class: no fault, but it cannot be compared
         return Embedding(arrays, output)
+
+    def embed_global_model(self, tensors: Tensors) -> Embedding:
+        plan = self._plan
+        if plan.widest_layer is None:
+            return self.embed(tensors)
+        recorder = InputRecorder(plan.widest_layer, len(plan.feeds))
+        embedding = self.embed(tensors, recorder.around_feed)
+        return replace(embedding, widest_inputs=recorder.inputs)
 
 
 def agree(a: Embedding, b: Embedding) -> bool:
