@@ -19,6 +19,9 @@ SOUND_TURNS = 2  # before a client's fault, for it to be called a change
 CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
 
 
+Ending = Literal["recovered", "departed", "accepted"]
+
+
 @dataclass(frozen=True)
 class Observation:
     """What one check saw of one client, or of the run, in one round. By default that is nothing.
@@ -37,10 +40,11 @@ class Observation:
     classes: tuple[tuple[int, int], ...] = ()
     status: Status | None = None
     confirmed: bool = True  # false for a suspicion, as when another problem may explain it
+    is_retraction: bool = False  # what confirmed the problem has turned out to prove nothing
     is_harmful: bool = False  # the client's reply spoils the average
     turns_to_open: int = 1  # observations in a row
     turns_to_close: int | None = None
-    ending: Literal["recovered", "departed", "accepted"] = "recovered"
+    ending: Ending = "recovered"
 
 
 _SHARED = Problem.__dataclass_fields__.keys() & Observation.__dataclass_fields__.keys()
@@ -218,13 +222,14 @@ CALM = 0.8  # of a threshold: below this a check finds nothing, so a borderline 
 
 
 def follow(before: Track | None, seen: Observation, number: int) -> Track | None:
-    """What is confirmed stays so for as long as it is open."""
+    """What is confirmed stays so for as long as it is open, unless it is retracted."""
     if before and before.is_open:
         if seen.level < CALM:
             needed = before.last.turns_to_close or min(TURNS_TO_CLOSE, before.turns)
             is_over = seen.ending != "recovered" or before.calm_turns + 1 >= needed
             return None if is_over else replace(before, calm_turns=before.calm_turns + 1)
-        confirmed = before.last.confirmed or (seen.confirmed and seen.level > 1)
+        stays_confirmed = before.last.confirmed and not seen.is_retraction
+        confirmed = stays_confirmed or (seen.confirmed and seen.level > 1)
         return Track(replace(seen, confirmed=confirmed), before.since, number, before.turns + 1)
     if seen.level <= 1:
         return None

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field, replace
 
 from flwr_nmi import RoundReport
 from flwr_nmi.findings.attendance import Attendance, observe_departures
-from flwr_nmi.findings.behaviour.detector import BehaviourMemory, Circumstances, judge_behaviour
+from flwr_nmi.findings.behaviour.circumstances import Circumstances
+from flwr_nmi.findings.behaviour.detector import BehaviourMemory, judge_behaviour
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.records.verdict import RunTotals, with_verdict
 from flwr_nmi.rounds.assembly import with_news

@@ -88,7 +88,8 @@ def _observe(
     since = tracker.since(name, Check.EVALUATION, report.round)
     message = f"The model fails {show_name(name)} since round {since}: {why}."
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
-    is_spoiled = any(seen.is_harmful and seen.client != name for seen in tracker.confirmed)
+    # A harmful client spoils the model for the others, and is failed by it when it is left out.
+    is_spoiled = any(seen.is_harmful for seen in tracker.confirmed)
     fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
     # Under skew, a model forgets a client that sits a round out, and learns it again in its next.
     sat_out = name not in report.clients and any(n in report.clients for n in report.evaluations)
@@ -115,13 +116,20 @@ class _Peers:
         changes = sorted(self._direction * (h.values[-1] - h.values[0]) for h in histories)
         self._have_improved = changes[len(changes) // 2] > 0
 
+    @property
+    def are_served(self) -> bool:
+        """Whether the model is any good at the median client. A loss does not show that."""
+        return self._direction > 0 and self._median >= _SERVED
+
+    def include(self, value: float) -> bool:
+        """Whether a client with this figure is served about as well as they are."""
+        return value >= _FAR_BEHIND[1] * self._median
+
     def collapse(self, client: MetricHistory) -> Collapse | None:
-        """A loss has no bounds to judge a collapse by."""
         recent, name = client.values[-2:], f"its own {self._name}"
-        if self._direction < 0 or max(recent) >= _COLLAPSED * self._median:
+        if not self.are_served or max(recent) >= _COLLAPSED * self._median:
             return None
-        was_served = client.best >= _FAR_BEHIND[1] * self._median and self._median >= _SERVED
-        if was_served and max(recent) < _COLLAPSED * client.best:
+        if self.include(client.best) and max(recent) < _COLLAPSED * client.best:
             why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
             return why, Evidence(name, recent[-1], client.best), True
         why = f"{name} is {recent[-1]:.3g}, {self._others}"
@@ -148,3 +156,19 @@ class _Peers:
         """Below 1 if `value` is the worse."""
         worse, better = (value, usual) if self._direction > 0 else (usual, value)
         return worse / better if better > 0 else 1.0
+
+
+def find_served(memory: EvaluationMemory) -> dict[str, bool]:
+    """Return, for each client that has evaluated the model, whether it works as well there.
+
+    That is not known where it works badly at most clients, or they only send a loss.
+    """
+    latest = {
+        client: {metric: history.values[-1] for metric, history in metrics.items()}
+        for client, metrics in memory.clients.items()
+    }
+    for metric, values in by_metric(latest).items():
+        peers = _Peers(metric, [memory.clients[client][metric] for client in values])
+        if len(values) > 1 and peers.are_served:
+            return {client: peers.include(value) for client, value in values.items()}
+    return {}

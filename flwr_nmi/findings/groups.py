@@ -60,7 +60,7 @@ def find_groups(
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
     groups = [tuple(names) for names in members.values() if len(names) > 1]
-    named = {p.client for p in tracker.problems if p.is_of_drift} if tracker.drifting else set()
+    named = {p.client for p in tracker.problems if p.is_of_drift} if tracker.harmful else set()
     if len(groups) == 2 and any(len(set(group) - named) < 2 for group in groups):
         return Groups(memory)  # they are just the alerted clients and their like, and the rest
     return Groups(memory, tuple(sorted(groups, key=lambda group: (-len(group), group))))

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi.findings.attendance import observe_departures
-from flwr_nmi.findings.behaviour.detector import Behaviour, Circumstances, judge_behaviour
+from flwr_nmi.findings.behaviour.circumstances import circumstances_of
+from flwr_nmi.findings.behaviour.detector import Behaviour, judge_behaviour
 from flwr_nmi.findings.calibration import Calibrated, calibrate
 from flwr_nmi.findings.checks.replies import ReplyChecks, check_replies
 from flwr_nmi.findings.checks.run import RunChecks, check_run
 from flwr_nmi.findings.cost import Cost, find_costs
 from flwr_nmi.findings.differences import compare_peers, find_differences
-from flwr_nmi.findings.evaluations import judge_evaluations
+from flwr_nmi.findings.evaluations import find_served, judge_evaluations
 from flwr_nmi.findings.failures import observe_failures
 from flwr_nmi.findings.groups import Groups, find_groups
 from flwr_nmi.findings.heterogeneity.finding import Clues, Heterogeneity, find_heterogeneity
@@ -101,8 +102,12 @@ def judge_clients(past: Memories, tracker: Tracker, now: Measurements) -> Client
 
     behaviour = Behaviour(past.behaviour)
     with ledger.needed_for_the_verdict("watch the clients"):
-        circumstances = Circumstances.of(
-            now, ledger.tracker, replies.common is not None, past.run_checks.progress.is_near_chance
+        circumstances = circumstances_of(
+            now,
+            ledger.tracker,
+            most_replies_fail=replies.common is not None,
+            is_near_chance=past.run_checks.progress.is_near_chance,
+            served=find_served(past.evaluations),
         )
         behaviour = judge_behaviour(
             past.behaviour, now.scores, now.profiles, ledger.tracker, circumstances

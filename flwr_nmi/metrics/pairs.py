@@ -40,6 +40,11 @@ class OwnPairs:
         turned: Floats = self.weights * np.maximum(-self.client - by_chance, 0) * ~is_undone
         return turned
 
+    @property
+    def mixed_up(self) -> float:
+        """How far the worst pair is the wrong way round, whoever made it so."""
+        return float((self.weights * -self.client).max())
+
     def mean_auc(self, separations: Floats) -> float:
         return float(ndtr(separations) @ self.weights**2 / (self.weights @ self.weights))
 

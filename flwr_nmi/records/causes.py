@@ -12,6 +12,7 @@ class Cause(StrEnum):
     RELABELLED = "relabelled"
     LABEL_NOISE = "label-noise"
     INPUTS = "inputs"
+    OTHER_INPUTS = "other-inputs"
     CLASS_MIX = "class-mix"
     TRAINING = "training"
     STALLED = "stalled"
@@ -34,6 +35,10 @@ _ADVICE = {
     ),
     Cause.INPUTS: (
         "Have the client look at a few samples after its preprocessing: scale, order, blanks."
+    ),
+    Cause.OTHER_INPUTS: (
+        "Ask whether the client has a new device or new preprocessing. If that is meant, there is "
+        "nothing to mend, and the model needs some rounds to learn it."
     ),
     Cause.CLASS_MIX: "Ask whether the client's data has changed. If so, there is nothing to mend.",
     Cause.TRAINING: (

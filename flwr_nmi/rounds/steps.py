@@ -7,7 +7,8 @@ state and the report. Neither changes the state that it is given, and no model i
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.behaviour.detector import Circumstances, judge_behaviour
+from flwr_nmi.findings.behaviour.circumstances import Circumstances
+from flwr_nmi.findings.behaviour.detector import judge_behaviour
 from flwr_nmi.findings.failures import observe_end
 from flwr_nmi.findings.judging import ClientFindings, judge_clients, judge_evaluation, judge_round
 from flwr_nmi.measuring.global_models import GlobalModel, remember

@@ -7,24 +7,23 @@ from typing import Any
 import numpy as np
 
 from flwr_nmi.findings.behaviour.alarms import (
-    BY_ANSWERS,
-    BY_LABELS,
-    BY_LOSS,
     NOTHING,
-    HarmTest,
+    Alarm,
     by_common_level,
 )
 from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores, read
+from flwr_nmi.findings.behaviour.circumstances import Circumstances
+from flwr_nmi.findings.behaviour.inputs import compare_inputs, remember_inputs
 from flwr_nmi.findings.behaviour.shift import observe_shift
 from flwr_nmi.findings.behaviour.steps import confirm, explain, has_no_usable_past, suspect
 from flwr_nmi.findings.behaviour.turns import Turn, allowance_for_noise, gather_turns
-from flwr_nmi.findings.checks.replies import CHECKS, start_may_be_spoiled
-from flwr_nmi.measuring.measurements import Measurements, Profiles
+from flwr_nmi.findings.checks.replies import CHECKS
+from flwr_nmi.findings.client_table import ClientTable
+from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check, ClientScore, RoundReport, Status
-from flwr_nmi.tracker import CALM, Observation, Track, Tracker, follow
+from flwr_nmi.tracker import Observation, Track, Tracker, follow
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class BehaviourMemory:
     reference: str | None = None
     prior: Floats | None = None
     rounds: int = 0
+    inputs: ClientTable = field(default_factory=ClientTable)
 
 
 @dataclass(frozen=True)
@@ -46,35 +46,6 @@ class Behaviour:
     observations: Sequence[Observation] = ()
     has_judged: bool = False
     unjudged: str | None = None
-
-
-@dataclass(frozen=True)
-class Circumstances:
-    """`sensitivity` divides every threshold. While the `run_is_suspect`, nothing is confirmed."""
-
-    sensitivity: float = 1.0
-    test: HarmTest = BY_LABELS
-    class_names: Sequence[str] = ()
-    run_is_suspect: bool = False
-    model_is_near_chance: bool = False
-
-    @classmethod
-    def of(
-        cls, now: Measurements, tracker: Tracker, most_replies_fail: bool, is_near_chance: bool
-    ) -> "Circumstances":
-        backend = now.scorer.backend
-        test = BY_LABELS if backend.truth else BY_ANSWERS
-        if backend.why_no_profile:
-            test = BY_LOSS
-        return cls(
-            now.settings.sensitivity,
-            test,
-            now.settings.class_names,
-            run_is_suspect=most_replies_fail
-            or bool(tracker.root_causes)
-            or start_may_be_spoiled(now, tracker),
-            model_is_near_chance=is_near_chance and test is not BY_LOSS,
-        )
 
 
 def judge_behaviour(
@@ -96,27 +67,25 @@ def judge_behaviour(
     }
     readings = read(clients, profiles.clients, past.baselines.clients)
     z_scores = ZScores(past.baselines, readings, suspects)
+    novelty = compare_inputs(clients, past.inputs)
     turns = {}
     if sensitivity:
         turns = gather_turns(
             z_scores,
             scores,
             profiles,
-            circumstances.test,
-            sensitivity,
+            novelty,
+            circumstances,
             past.rounds,
             past.accepted,
             past.prior,
         )
-    for name, turn in turns.items():
-        is_proven = confirm(turn, circumstances.model_is_near_chance)
-        if name in past.accepted and turn.outlier and not is_proven:
-            turns[name] = replace(turn, outlier=NOTHING)
     found = (_observe(name, turn, tracker, number, circumstances) for name, turn in turns.items())
     observations = sorted(filter(None, found), key=lambda seen: -seen.level)
     memory = replace(
         _learn(past, z_scores, tracker, observations, number),
         reference=scores.reference if scores.status is Status.OK else past.reference,
+        inputs=remember_inputs(past.inputs, novelty, past.rounds),
         prior=_usual_prior(past.prior, profiles.prior, is_calm=not suspects),
     )
     if not sensitivity:
@@ -138,46 +107,27 @@ def judge_behaviour(
     return Behaviour(memory, observations, unjudged is None, unjudged)
 
 
-_SLIGHT_HARM = 0.2  # of those limits: less is no harm, and as much below 0 is a clear gain
-_TURNS_TO_LAPSE = 3  # after which a suspicion without harm is the client's new normal
-
-
 def _observe(
     name: str, turn: Turn, tracker: Tracker, number: int, circumstances: Circumstances
 ) -> Observation | None:
     track = tracker.get(name, Check.BEHAVIOUR)
-    sign = suspect(turn, track, number, circumstances.test.stands_alone)
-    if sign is None:
-        return None
-    proof = confirm(turn, circumstances.model_is_near_chance)
-
-    def harm_is_under(level: float) -> bool:
-        is_low = turn.harm is not None and turn.harm.level < level
-        return is_low and not (proof or turn.fails_the_labels)
-
-    was_confirmed = bool(track and track.is_confirmed)
-    if was_confirmed and harm_is_under(1 if turn.teaches_a_class else -_SLIGHT_HARM):
-        return Observation(name, Check.BEHAVIOUR)
-    if sign.level <= (CALM if track and track.is_open else 1):
-        return Observation(name, Check.BEHAVIOUR) if track else None
-    is_due = track and not was_confirmed and track.turns >= _TURNS_TO_LAPSE
-    if is_due and harm_is_under(_SLIGHT_HARM):
-        return Observation(name, Check.BEHAVIOUR, ending="accepted")
-
+    sign = suspect(turn, track, number)
+    if not isinstance(sign, Alarm):
+        return Observation(name, Check.BEHAVIOUR, ending=sign) if sign and track else None
     is_explained = any(seen.client == name and seen.check in CHECKS for seen in tracker.confirmed)
-    confirmed = bool(proof) and not (circumstances.run_is_suspect or is_explained)
-    is_confirmed = was_confirmed or confirmed
-    said = explain(turn, sign, proof, is_confirmed, track, circumstances.class_names)
-    has_changed = (turn.changed or NOTHING).level > 1
-    has_changed |= turn.has_a_past and sign is not turn.outlier
+    ruling = confirm(turn, track, may_confirm=not (circumstances.run_is_suspect or is_explained))
+    said = explain(turn, track, sign, ruling, circumstances.class_names)
+    is_a_change = (turn.changed or NOTHING).level > 1
+    is_a_change |= turn.has_a_past and sign is not turn.outlier
     return replace(
-        tracker.drift_observation(name, Check.BEHAVIOUR, number, has_changed, said.text),
+        tracker.drift_observation(name, Check.BEHAVIOUR, number, is_a_change, said.text),
         level=sign.level,
         evidence=said.evidence,
         cause=said.cause,
         classes=said.classes,
-        confirmed=confirmed,
-        is_harmful=is_confirmed and said.cause is not Cause.STALLED,
+        confirmed=ruling.is_confirmed,
+        is_retraction=not ruling.is_confirmed,
+        is_harmful=ruling.contradicts,
         turns_to_open=1 if sign.at_once else 2,
     )
 

@@ -1,22 +1,24 @@
 """Gather all that one round shows of each client."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from flwr_nmi.findings.behaviour.alarms import (
+    BY_ANSWERS,
     BY_LOSS,
     NOTHING,
     Alarm,
-    HarmTest,
     by_labels,
     by_score,
     own_losses,
     plain_faults,
 )
 from flwr_nmi.findings.behaviour.baselines import ZScores
+from flwr_nmi.findings.behaviour.circumstances import Circumstances
+from flwr_nmi.findings.behaviour.inputs import Novelty
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import RoundReport
@@ -33,14 +35,30 @@ class Turn:
     outlier: Alarm | None
     harm: Alarm | None
     own_loss: Alarm | None
+    novelty: Novelty | None
+    is_served: bool | None
     has_a_past: bool
     teaches_a_class: bool
+    harm_stands_alone: bool
+    model_is_near_chance: bool
+    model_may_share_its_fault: bool
 
     @property
     def fails_the_labels(self) -> bool:
         return (self.labels or NOTHING).level > CALM
 
+    @property
+    def has_changed(self) -> bool:
+        return self.has_a_past and (self.changed or NOTHING).level > 1
 
+    def harm_is_under(self, level: float) -> bool:
+        """Whether harm was measured, and neither it nor any other evidence reaches `level`."""
+        is_low = self.harm is not None and self.harm.level < level
+        has_high_loss = (self.own_loss or NOTHING).level > 1
+        return is_low and not (self.plain or self.fails_the_labels or has_high_loss)
+
+
+_STILL_MIXED_UP = 0.3  # standard deviations by which a pair of its classes is the wrong way round
 _USUAL_ROUNDS = 50  # the least length that a run is taken to have
 _USUAL_TURNS = 500  # the clients times the rounds that the thresholds are set for
 _STRICTER_BY = 0.07  # the rise in the thresholds for each e-fold of turns beyond those
@@ -52,18 +70,19 @@ def gather_turns(
     z_scores: ZScores,
     scores: RoundReport,
     profiles: Profiles,
-    test: HarmTest,
-    sensitivity: float,
+    novelty: Mapping[str, Novelty],
+    circumstances: Circumstances,
     rounds: int,
     accepted: Container[str],
     usual_prior: Floats | None,
 ) -> dict[str, Turn]:
     """`rounds` have been judged before this one."""
+    test = circumstances.test
     readings = z_scores.readings
     names = readings.names
     count = len(names) * max(rounds, _USUAL_ROUNDS)
     strictness = 1 + _STRICTER_BY * math.log(max(count / _USUAL_TURNS, 1))
-    strictness /= sensitivity
+    strictness /= circumstances.sensitivity
     sizes = dict(zip(names, np.exp(readings.log_sizes), strict=True))
     pairs = {name: profiles.pairs[name] for name in names if name in profiles.pairs}
     labels = by_labels(pairs, sizes, strictness)
@@ -80,17 +99,27 @@ def gather_turns(
     harm = test.judge(scores.clients)
     turns = {}
     for name, earlier in zip(names, z_scores.turns.max(axis=1), strict=True):
-        # With two classes, labels that are the wrong way round look like teaching the rarer.
-        is_flipped = readings.classes == 2 and labels.get(name, NOTHING).level > CALM
+        outlier = outliers.get(name)
+        if outlier and name in accepted and harm.get(name, NOTHING).level <= 1:
+            outlier = NOTHING  # it is known to stand apart
+        if name in pairs:
+            may_share = pairs[name].mixed_up > _STILL_MIXED_UP
+        else:  # without labels, harm is measured against the model's own answers
+            may_share = test is BY_ANSWERS and circumstances.model_is_damaged
         turns[name] = Turn(
             plain=plain.get(name),
             labels=labels.get(name),
             changed=changed.get(name),
-            outlier=outliers.get(name),
+            outlier=outlier,
             harm=harm.get(name),
             own_loss=losses.get(name),
+            novelty=novelty.get(name),
+            is_served=circumstances.served.get(name),
             has_a_past=earlier >= SOUND_TURNS,
-            teaches_a_class=not is_flipped and _teaches_a_class(name, profiles, usual_prior),
+            teaches_a_class=_teaches_a_class(name, profiles, usual_prior),
+            harm_stands_alone=test.stands_alone,
+            model_is_near_chance=circumstances.model_is_near_chance,
+            model_may_share_its_fault=may_share,
         )
     return turns
 

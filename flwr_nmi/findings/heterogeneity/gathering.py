@@ -20,12 +20,12 @@ _TOO_FEW = "it takes two sound clients in a round"
 def broken_clients(problems: Iterable[Problem]) -> set[str]:
     """Return the clients whose models show a fault of theirs, and not their data.
 
-    A client that only stands apart, or has other labels, is part of the heterogeneity.
+    A client that only stands apart, or has other labels or inputs, is part of the heterogeneity.
     """
     return {
         problem.client
         for problem in problems
-        if problem.client and problem.cause not in (None, Cause.RELABELLED)
+        if problem.client and problem.cause not in (None, Cause.RELABELLED, Cause.OTHER_INPUTS)
     }
 
 
