@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from flwr_nmi.findings.behaviour.baselines import NAMES, Baselines
+from flwr_nmi.findings.behaviour.baselines import Baselines
+from flwr_nmi.findings.behaviour.readings import NAMES
 from flwr_nmi.findings.behaviour.shift import SHIFT_ROUNDS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.heterogeneity.evidence import Source
@@ -22,8 +23,10 @@ Data = dict[str, Any]
 
 _BIASES = ("offsets", "shares", "logits")
 _TINY = 1e-12
-_BY_READING = ("level", "setting", "turns", "scatter", "latest")
-_READINGS_KEPT = {11: [0, 1, 2, 4, 6, 7, 9, 10], 19: [0, 1, 2, 4, 6, 7, 15, 17]}  # by their number
+_BY_READING = ("level", "setting", "turns")
+_DROPPED_COLUMNS = ("scatter", "latest", "log size", "shares", "flow")
+# Where today's readings stood, by how many there were.
+_READINGS_KEPT = {8: [0, 2, 3, 5, 7], 11: [0, 2, 4, 7, 10], 19: [0, 2, 4, 7, 17]}
 _HARMFUL = 0.6  # the chance of harm from which those releases quarantined
 _REPLY_CHECKS = {
     "example-count": Check.COUNT,
@@ -39,7 +42,16 @@ def migrated(state: Data, version: int, per_client: bool) -> Data:
         state = _from_version_2(state)
     if version <= 3:
         state = _from_version_3(state, per_client)
+    if version <= 4:
+        state = _from_version_4(state)
     return state
+
+
+def _from_version_4(state: Data) -> Data:
+    """The baselines had more readings, and more figures of each."""
+    behaviour = state["behaviour"]
+    baselines = _with_todays_readings(from_data(Baselines, behaviour["baselines"]))
+    return state | {"behaviour": behaviour | {"baselines": to_data(baselines)}}
 
 
 def _from_version_3(state: Data, per_client: bool) -> Data:
@@ -65,21 +77,26 @@ def _from_version_3(state: Data, per_client: bool) -> Data:
 def _from_version_2(state: Data) -> Data:
     """Each finding then followed its own trouble."""
     alerts, evaluations = state["alerts"], state.get("sites", {})
-    baselines = to_data(_with_todays_readings(from_data(Baselines, alerts["baselines"])))
     return state | {
         "tracker": {"tracks": [*_of_clients(state), *_of_the_run(state)]},
         "totals": state["health"],
         "evaluations": evaluations | {"clients": evaluations.get("sites", {})},
         "attendance": alerts["attendance"],
-        "behaviour": alerts | {"baselines": baselines},
+        "behaviour": alerts,
     }
 
 
 def _with_todays_readings(baselines: Baselines) -> Baselines:
-    """Those releases had more readings, and a whole matrix where its diagonal is now kept."""
-    kept, old = _READINGS_KEPT[len(baselines.noise)], dict(baselines.clients.columns)
-    shares, flow = old.pop("shares", None), old.pop("flow", None)
-    columns = {name: c[:, kept] if name in _BY_READING else c for name, c in old.items()}
+    """Versions 1 and 2 also had a whole matrix where its diagonal is now kept."""
+    kept = _READINGS_KEPT[len(baselines.noise)]
+    old = baselines.clients.columns
+    columns = {
+        name: column[:, kept] if name in _BY_READING else column
+        for name, column in old.items()
+        if name not in _DROPPED_COLUMNS
+    }
+    shares = old.get("shares")
+    flow = old.get("flow")
     if shares is not None:
         columns["own_change"] = shares if flow is None else flow.diagonal(axis1=1, axis2=2)
     common = {name: levels for name, levels in baselines.common.items() if name in NAMES}

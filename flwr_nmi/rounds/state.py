@@ -19,7 +19,7 @@ from flwr_nmi.rounds.scheduling import Numbering, Turns
 from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.tracker import Tracker
 
-_FORMAT, _VERSION = "flwr-nmi-state", 4
+_FORMAT, _VERSION = "flwr-nmi-state", 5
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how many alerts there are,

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr
 
-from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, NAMES, NOISE_OF, ZScores
+from flwr_nmi.findings.behaviour.baselines import MAD_TO_SD, ZScores
+from flwr_nmi.findings.behaviour.readings import KINDS, NAMES
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
@@ -16,30 +17,9 @@ from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ClientScore, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
 
-_SCORE_WEIGHTS = {  # of each reading's z-score in the score
-    "update_norm": 1.5,
-    "reversal": 1.25,
-    "new own classes": 1.25,
-    "new offsets": 0.75,
-    "entropy_change": 0.5,
-    "first_layer_share": 0.5,
-    "nmi": 0.15,
-    "cka": 0.15,
-}
-_WEIGHTS = np.array([_SCORE_WEIGHTS[name] for name in NAMES])
-_FALLS_TOO = np.array([name == "entropy_change" for name in NAMES])  # of others, rises count
-_NORM, _FIRST_LAYER = NAMES.index("update_norm"), NAMES.index("first_layer_share")
-_ROUNDS_BEFORE = 3  # that a jump in the common level is set against
-_WORDS = {  # for a reading that stands out
-    "nmi": "its model groups the public data less as the global one does",
-    "cka": "its model sees the public data less as the global one does",
-    "update_norm": "its update is larger",
-    "reversal": "its training undoes more of what the global model has learned",
-    "entropy_change": "its model is far more or far less sure of its answers",
-    "first_layer_share": "more of its update lies in the first layer",
-    "new offsets": "its model favours other classes",
-    "new own classes": "its model does worse on the classes that it used to favour",
-}
+_WEIGHTS = np.array([kind.weight for kind in KINDS.values()])
+_NORM = NAMES.index("update_norm")
+_FIRST_LAYER = NAMES.index("first_layer_share")
 
 
 @dataclass(frozen=True)
@@ -88,18 +68,19 @@ def by_score(
     is_known = np.array([[name in accepted] for name in z_scores.readings.names])
     scores = np.where(np.isnan(peers) | is_known, own, (2 * own + peers) / 3) if by_past else peers
     damped = _LINEAR_UP_TO * np.arcsinh(np.nan_to_num(scores) / _LINEAR_UP_TO)
-    terms = _WEIGHTS * np.where(_FALLS_TOO, np.abs(damped), np.maximum(damped, 0))
+    terms = _WEIGHTS * np.maximum(damped, 0)
     known = np.sqrt(np.isfinite(scores) @ _WEIGHTS**2)
     limits = AGAINST_ITS_PAST if by_past else AGAINST_ITS_PEERS
     for row in np.flatnonzero(known).tolist():
         score, reading = terms[row].sum() / known[row], NAMES[terms[row].argmax()]
-        text = f"{_WORDS[reading]}, compared with {'its own past' if by_past else 'its peers'}"
+        text = f"{KINDS[reading].words}, compared with {'its own past' if by_past else 'its peers'}"
         if by_past and reading == "update_norm":
             text = f"its update is {math.exp(z_scores.growth(_NORM)[row]):.3g} times its usual size"
         alarms[z_scores.readings.names[row]] = _unusual(score, limits, strictness, text)
     return alarms
 
 
+_ROUNDS_BEFORE = 3  # that a jump in the common level is set against
 _SHIFTED = (3.5, 6.0)  # standard deviations by which the level common to all clients jumps
 
 
@@ -113,7 +94,7 @@ def by_common_level(
         if len(before) >= _ROUNDS_BEFORE and np.isfinite(z_scores.common[NAMES.index(name)]):
             usual_step = MAD_TO_SD * np.median(np.abs(np.diff(before)))
             rise = now - np.median(before[-_ROUNDS_BEFORE:])
-            rises.append(max(rise, 0.0) / math.hypot(usual_step, NOISE_OF[name]))
+            rises.append(max(rise, 0.0) / math.hypot(usual_step, KINDS[name].noise))
     return _unusual(math.hypot(*rises), _SHIFTED, strictness, "most clients moved at once")
 
 
@@ -148,10 +129,6 @@ def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
 
 
 _MIXED_UP = (0.45, 0.6)  # standard deviations by which a pair of classes is the wrong way round
-_MIXED_UP_UNTRAINED = (
-    0.45,
-    1.05,
-)  # the same for an untrained model, which mixes pairs up by chance
 _LAG = (0.08, 0.16)  # by which its AUC falls short of its peers'
 _LAG_OF_ONE_PAIR = (0.2, 0.75)  # the same with two classes, where no other pair evens out the noise
 _TRAINED_AUC = 0.75  # that the peers need before the labels judge anyone
@@ -186,9 +163,8 @@ def by_labels(
             text = "its model is poor at telling its own classes apart"
             lagging = Alarm.of(max(lag, 0) / needed, limits, text, evidence)
             turned = own.turned(is_trained) * ~is_public_error[*own.classes.T] / needed
-            limits = _MIXED_UP if is_trained else _MIXED_UP_UNTRAINED
             text = "its model tells some of its own classes apart the wrong way round"
-            mixed_up = Alarm.of(turned.max(), limits, text, evidence)
+            mixed_up = Alarm.of(turned.max(), _MIXED_UP, text, evidence)
             alarm = max(lagging, mixed_up, key=lambda each: (each.at_once, each.level))
             alarms[name] = _with_any_swap(alarm, own, usual) if alarm.level > 1 else alarm
     return alarms

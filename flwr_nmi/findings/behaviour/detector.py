@@ -11,12 +11,13 @@ from flwr_nmi.findings.behaviour.alarms import (
     Alarm,
     by_common_level,
 )
-from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores, read
+from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores
 from flwr_nmi.findings.behaviour.circumstances import Circumstances
 from flwr_nmi.findings.behaviour.inputs import compare_inputs, remember_inputs
+from flwr_nmi.findings.behaviour.readings import read
 from flwr_nmi.findings.behaviour.shift import observe_shift
 from flwr_nmi.findings.behaviour.steps import confirm, explain, has_no_usable_past, suspect
-from flwr_nmi.findings.behaviour.turns import Turn, allowance_for_noise, gather_turns
+from flwr_nmi.findings.behaviour.turns import Turn, gather_turns
 from flwr_nmi.findings.checks.replies import CHECKS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.measuring.measurements import Profiles
@@ -91,8 +92,7 @@ def judge_behaviour(
     if not sensitivity:
         return Behaviour(memory, tracker.dismissed((Check.BEHAVIOUR, Check.SHIFT)))
     if len(clients.keys() - suspects) >= 2:
-        strictness = allowance_for_noise(z_scores) / sensitivity
-        alarm = by_common_level(memory.baselines.common, z_scores, strictness)
+        alarm = by_common_level(memory.baselines.common, z_scores, 1 / sensitivity)
         observations.append(
             observe_shift(
                 alarm,

@@ -26,7 +26,6 @@ _TURNS_TO_ADAPT = 8  # that the model gets to learn a client's inputs, where tho
 _GREAT_HARM = 3.0  # is a sign by itself, even while the model is near chance
 _LESS_HARM = 0.65  # is enough for a client that fails the labels or changed sharply
 _LITTLE_HARM = 0.5  # or less, and a client's reply is not worth leaving out
-_CLEAR_GAIN = -0.2  # or less, and its training plainly helps
 
 
 def suspect(turn: Turn, track: Track | None, number: int) -> Alarm | Ending | None:
@@ -42,7 +41,7 @@ def suspect(turn: Turn, track: Track | None, number: int) -> Alarm | Ending | No
     is_calm = sign.level <= (CALM if track and track.is_open else 1)
     if not (track and track.is_confirmed):
         return "recovered" if is_calm else sign
-    if not (is_calm or turn.harm_is_under(1 if turn.teaches_a_class else _CLEAR_GAIN)):
+    if not (is_calm or (turn.teaches_a_class and turn.harm_is_under(1))):
         return sign
     # A client also stops standing out once the model has taken on its mistake.
     return None if turn.model_may_share_its_fault else "recovered"

@@ -88,7 +88,6 @@ def gather_turns(
     labels = by_labels(pairs, sizes, strictness)
     if rounds < _EARLY_ROUNDS:
         strictness *= _EARLY_STRICTNESS
-    strictness *= allowance_for_noise(z_scores)
     changed = by_score(z_scores, True, strictness, accepted)
     outliers = by_score(z_scores, False, strictness, accepted)
     if not rounds:  # the usual spread between clients is not yet known
@@ -122,17 +121,6 @@ def gather_turns(
             model_may_share_its_fault=may_share,
         )
     return turns
-
-
-_FEW_CLIENTS = 5  # among so few clients, the one logit of two classes swings widely
-_TWO_CLASSES_STRICTNESS = 2.0  # multiplies the score's thresholds there
-
-
-def allowance_for_noise(z_scores: ZScores) -> float:
-    """With two classes there is one logit, whose readings swing widely among a few clients."""
-    readings = z_scores.readings
-    is_noisy = readings.classes == 2 and len(readings.names) <= _FEW_CLIENTS
-    return _TWO_CLASSES_STRICTNESS if is_noisy else 1.0
 
 
 _FORGOTTEN = 0.5  # of how often a class used to be predicted: the model has lost it
