@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks.tables import machine
+from benchmarks.validation.apps.quarantine_tables import quarantine_tables
 from benchmarks.validation.apps.run_tables import run_fault_tables
 from benchmarks.validation.apps.site_tables import site_fault_tables
 from benchmarks.validation.apps.split_tables import split_tables
@@ -20,6 +21,7 @@ _TOPICS = {
     "groups": group_tables,
     "splits": split_tables,
     "site-faults": site_fault_tables,
+    "quarantine": quarantine_tables,
     "run-faults": run_fault_tables,
     "tasks": task_tables,
     "stand-in": stand_in_tables,

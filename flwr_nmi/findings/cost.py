@@ -16,6 +16,7 @@ from flwr_nmi.records.reports import Alert, Check, UnscorableError
 from flwr_nmi.runtime.text import plural
 from flwr_nmi.tracker import Tracker
 
+_NOT_WEIGHED = (Cause.STALLED, Cause.OTHER_INPUTS)  # the public accuracy does not measure these
 _MOST_CLIENTS = 10  # a round: each takes a forward pass
 
 
@@ -31,7 +32,7 @@ def find_costs(
     """A model that was ruined before this round no longer shows what any client does to it."""
     number = now.scores.round
     of_drift = (alert for alert in alerts if alert.is_of_drift)
-    names = [a.client for a in of_drift if a.client and a.cause is not Cause.STALLED]
+    names = [a.client for a in of_drift if a.client and a.cause not in _NOT_WEIGHED]
     grade = quality.usable_grade
     if not (names and grade and grade.accuracy is not None and now.settings.per_client):
         return {}

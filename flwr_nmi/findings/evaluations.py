@@ -88,12 +88,12 @@ def _observe(
     since = tracker.since(name, Check.EVALUATION, report.round)
     message = f"The model fails {show_name(name)} since round {since}: {why}."
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
-    # A harmful client spoils the model for the others, and is failed by it when it is left out.
+    is_explained = name in tracker.drifting  # its data has changed, or it is left out
     is_spoiled = any(seen.is_harmful for seen in tracker.confirmed)
     fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
     # Under skew, a model forgets a client that sits a round out, and learns it again in its next.
     sat_out = name not in report.clients and any(n in report.clients for n in report.evaluations)
-    confirmed = has_fallen and not (fails_all or sat_out)
+    confirmed = has_fallen and not (is_explained or fails_all or sat_out)
     return replace(found, evidence=(evidence,), confirmed=confirmed, turns_to_close=1)
 
 

@@ -58,6 +58,8 @@ def _of_clients(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
     are_most = 2 * sum(score.status in _DIVERGED for score in faulty.values()) > len(replied)
     may_follow = are_most or start_may_be_spoiled(now, tracker)
     for name, score in faulty.items():
+        if score.status is report.status is Status.INCOMPATIBLE and score.reason == report.reason:
+            continue  # no reply could be read, which is told once, of the round
         has_diverged = score.status in _DIVERGED
         seen = Observation(
             name,

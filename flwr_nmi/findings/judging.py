@@ -11,6 +11,7 @@ from flwr_nmi.findings.calibration import Calibrated, calibrate
 from flwr_nmi.findings.checks.replies import ReplyChecks, check_replies
 from flwr_nmi.findings.checks.run import RunChecks, check_run
 from flwr_nmi.findings.cost import Cost, find_costs
+from flwr_nmi.findings.decline import Decline, find_decline
 from flwr_nmi.findings.differences import compare_peers, find_differences
 from flwr_nmi.findings.evaluations import find_served, judge_evaluations
 from flwr_nmi.findings.failures import observe_failures
@@ -136,6 +137,15 @@ def judge_round(clients: ClientFindings, now: Measurements) -> RoundFindings:
         quality = judge_model(past.quality, now, ledger.tracker, bool(clients.behaviour.unjudged))
         ledger.note(quality.observations)
 
+    decline = Decline(past.achievements)
+    if grade := quality.usable_grade:
+        with ledger.needed_for_the_verdict("compare the model with its past"):
+            names = now.settings.class_names
+            decline = find_decline(
+                past.achievements, grade, quality.classes, names, ledger.tracker, ledger.number
+            )
+            ledger.note(decline.observations)
+
     run = RunChecks(past.run_checks)
     with ledger.needed_for_the_verdict("check the run"):
         run = check_run(past.run_checks, now, ledger.tracker, clients.replies, quality.usable_grade)
@@ -183,6 +193,7 @@ def judge_round(clients: ClientFindings, now: Measurements) -> RoundFindings:
         memories=replace(
             past,
             quality=quality.memory,
+            achievements=decline.memory,
             run_checks=run.memory,
             restarts=restart.marks,
             calibration=calibration.memory,

@@ -6,6 +6,7 @@ from flwr_nmi.findings.attendance import Attendance
 from flwr_nmi.findings.behaviour.detector import BehaviourMemory
 from flwr_nmi.findings.calibration import CalibrationMemory
 from flwr_nmi.findings.checks.run import RunMemory
+from flwr_nmi.findings.decline import Achievements
 from flwr_nmi.findings.evaluations import EvaluationMemory
 from flwr_nmi.findings.groups import GroupMemory
 from flwr_nmi.findings.heterogeneity.finding import HeterogeneityMemory
@@ -23,6 +24,7 @@ class Memories:
     attendance: Attendance = field(default_factory=Attendance)
     behaviour: BehaviourMemory = field(default_factory=BehaviourMemory)
     quality: QualityMemory = field(default_factory=QualityMemory)
+    achievements: Achievements = field(default_factory=Achievements)
     evaluations: EvaluationMemory = field(default_factory=EvaluationMemory)
     run_checks: RunMemory = field(default_factory=RunMemory)
     restarts: ModelMarks = field(default_factory=ModelMarks)

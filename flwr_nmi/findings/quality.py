@@ -34,13 +34,9 @@ class PredictedClasses:
 
 @dataclass(frozen=True)
 class QualityMemory:
-    """What the model is compared with: its `peak` grade or, without labels, its `surest` answers.
-
-    `lopsided_rounds` counts the rounds in a row in which a bias toward some classes ruined it.
-    """
+    """The model is compared with its `peak` grade or, without labels, its `surest` answers."""
 
     peak: Peak | None = None
-    lopsided_rounds: int = 0
     surest: PredictedClasses | None = None
     latest: PredictedClasses | None = None
 
@@ -94,14 +90,14 @@ def judge_model(
     return replace(quality, memory=memory, observations=found)
 
 
-_NEVER_FOUND = 0.1  # a recall below this: the model misses the class
+NEVER_FOUND = 0.1  # a recall below this: the model misses the class
 
 
 def _weakest(figures: ClassFigures, names: Sequence[str]) -> tuple[WeakClass, ...]:
     recall = figures.recall.tolist()
     samples = figures.samples.tolist()
     # A guess among many classes finds few of each, so "never" is below that too.
-    never = min(_NEVER_FOUND, 1 / len(recall))
+    never = min(NEVER_FOUND, 1 / len(recall))
     known = (label for label in range(len(recall)) if samples[label])
     weakest = sorted((label for label in known if recall[label] < 1), key=recall.__getitem__)
     return tuple(
@@ -119,8 +115,6 @@ def _weakest(figures: ClassFigures, names: Sequence[str]) -> tuple[WeakClass, ..
 LEARNED = 0.2  # the skill from which a model has learned, and so has something to lose
 _RUINED = 0.45  # of its best skill, or of its agreement with its surest answers: it is damaged
 _REPAIRED = 0.7  # of the same: it is repaired
-_LOPSIDED = 0.3  # of its best skill, left by a bias toward some classes
-_LOPSIDED_ROUNDS = 5  # in a row, after which such a bias is damage too
 GUESSING = 0.05  # a skill within this of 0 is a guess's
 
 
@@ -138,13 +132,11 @@ def judge_by_labels(
         peak = Peak(number, grade)
     best, was_damaged = peak.grade, tracker.get(None, Check.DAMAGE) is not None
     has_learned = min(best.skill, best.fair_skill) >= LEARNED
-    is_lopsided = has_learned and grade.skill < _LOPSIDED * best.skill
-    lopsided_rounds = memory.lopsided_rounds + 1 if is_lopsided else 0
     needed = _REPAIRED if was_damaged else _RUINED
     has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
 
     damage = None
-    if has_fallen or lopsided_rounds >= _LOPSIDED_ROUNDS or (was_damaged and is_lopsided):
+    if has_fallen:
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
         if (grade.accuracy or 0) > (best.accuracy or 1) - GUESSING:  # as with a rare class
             now, then = (f"{min(each.skill, each.fair_skill):.2f}" for each in (grade, best))
@@ -152,7 +144,7 @@ def judge_by_labels(
     elif max(grade.fair_skill, grade.skill) < -GUESSING and (was_damaged or not is_early):
         damage = f"{_figure(grade)}, which is worse than guessing"
     evidence = Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
-    memory = replace(memory, peak=peak, lopsided_rounds=lopsided_rounds)
+    memory = replace(memory, peak=peak)
     return memory, [_observe_damage(tracker, number, damage, evidence)]
 
 

@@ -14,11 +14,12 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.metrics.profile import Profile
-from flwr_nmi.metrics.weight_samples import WeightSample
+from flwr_nmi.metrics.weight_samples import WeightSample, norm
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.settings import Settings
 
 _STARTS_KEPT, _REPLIES_KEPT = 5, 300
+HARD_TRAINING = 3.0  # the largest factor by which a sound round, or a new model, grows the weights
 _THINNED = 10  # one weight in so many is enough for a quartile
 
 
@@ -155,6 +156,15 @@ class Measurements:
     def aggregate_sample(self) -> WeightSample | None:
         weights = self.aggregate.weights
         return self.scorer.backend.sample(weights) if weights else None
+
+    @cached_property
+    def start_has_leapt(self) -> bool:
+        """Whether the last round made the global weights larger than sound training does."""
+        before = self.recent.last_start
+        if before is None or self.start.weights is None:
+            return False
+        start = self.scorer.backend.sample(self.start.weights)
+        return 0 < HARD_TRAINING * norm(before) < norm(start.values)
 
     @cached_property
     def local_layer(self) -> str | None:

@@ -17,6 +17,7 @@ class ClassFigures:
 
     samples: Labels  # in the public data
     recall: Floats  # the share of them that the model finds; NaN without any
+    precision: Floats  # the share of its answers for the class that are right; NaN without any
     taken_for: Labels  # the commonest wrong answer for them; -1 without one
     balanced_accuracy: float | None
     auc: float | None  # the mean over classes of one against the rest
@@ -30,6 +31,7 @@ def of_one_class_each(logits: Floats, truth: Labels) -> ClassFigures:
     confusion = cells.reshape(classes, classes)
     samples = confusion.sum(axis=1)
     recall = _shares(confusion.diagonal(), samples)
+    precision = _shares(confusion.diagonal(), confusion.sum(axis=0))
     np.fill_diagonal(confusion, 0)
     taken_for = np.where(confusion.any(axis=1), confusion.argmax(axis=1), -1)
     scores = log_softmax(logits.astype(np.float64), axis=0)  # float32 would tie sure answers
@@ -37,7 +39,9 @@ def of_one_class_each(logits: Floats, truth: Labels) -> ClassFigures:
     present = samples[samples > 0] / len(truth)
     by_chance = math.sqrt((len(present) - 1) / (2 * math.pi * len(truth)))
     is_unbalanced = np.abs(present - 1 / len(present)).sum() / 2 > _UNBALANCED + by_chance
-    return ClassFigures(samples, recall, taken_for, _mean(recall), _mean(aucs), bool(is_unbalanced))
+    return ClassFigures(
+        samples, recall, precision, taken_for, _mean(recall), _mean(aucs), bool(is_unbalanced)
+    )
 
 
 def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
@@ -48,6 +52,7 @@ def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
     return ClassFigures(
         samples,
         recall,
+        precision=_shares(((logits > 0) & truth).sum(axis=1), (logits > 0).sum(axis=1)),
         taken_for=np.full(len(truth), -1),
         balanced_accuracy=_mean((recall + specificity) / 2),
         auc=_mean([auc(*pair) for pair in zip(logits, truth, strict=True)]),

@@ -12,6 +12,7 @@ class WeightSample:
     """The same places of every model."""
 
     values: Floats  # an equal number from each weight matrix
+    first_matrix: Floats  # those of the `values` that are from the first matrix that is run
     variances: Floats  # the running ones of the first BatchNorm layer; empty without one
 
 

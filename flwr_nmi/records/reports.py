@@ -99,6 +99,7 @@ class Check(StrEnum):
     WEIGHTS = "weights"
     EVALUATION = "evaluation"
     DAMAGE = "damage"
+    DECLINE = "decline"
     ROUND = "round"
     END = "end"
 

@@ -14,9 +14,24 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
-from flwr_nmi.runtime.text import plural, printable, show_name
+from flwr_nmi.runtime.text import plural, printable, show_name, show_names
 
 _MOST_NAMED = 3
+_OF_A_STATUS = {
+    Status.FAILED: "failed",
+    Status.NON_FINITE: "sent NaN or infinity",
+    Status.INCOMPATIBLE: "sent weights that do not fit",
+    Status.COLLAPSED: "sent a dead model",
+}
+_OF_A_CAUSE: dict[Cause | None, str] = {
+    Cause.RELABELLED: "had labels that seem swapped",
+    Cause.INPUTS: "had inputs that seem broken",
+    Cause.OTHER_INPUTS: "had inputs of another kind",
+    Cause.STALLED: "not trained",
+    Cause.WRONG_START: "trained from the wrong model",
+    Cause.EXAMPLE_COUNT: "reported an odd number of examples",
+    Cause.DIVERGED: "diverged",
+}
 
 
 def with_problems(
@@ -93,7 +108,9 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
         return Health.CANNOT_TELL, f"in round {report.round}, {report.reason}"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
-    suspected = [f"watching {'; '.join(in_short(report.problems))}"] * bool(report.problems)
+    suspected = []
+    if report.problems:
+        suspected.append(f"{'; '.join(in_short(report.problems))}, but no fault is proven")
     if doubts := [*suspected, *filter(None, [report.unjudged]), *missed]:
         return Health.CANNOT_TELL, "; ".join(doubts)
     if is_checkpoint:
@@ -102,23 +119,42 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
 
 
 def in_short(problems: Sequence[Problem]) -> list[str]:
-    """The run's own problems, and then the first problem of each of the first few clients."""
-    of_clients: dict[str, str] = {}
+    """The run's own problems, and then the first few clients', with like ones said once."""
+    first: dict[str, Problem] = {}
     for problem in problems:
         if problem.client is not None:
-            who = "an unnamed client" if problem.client == WITHHELD else show_name(problem.client)
-            cause = f": {problem.cause}" if problem.is_of_drift and problem.cause else ""
-            of_clients.setdefault(who, f"{who} since round {problem.since} ({problem.term}{cause})")
-    named = list(of_clients.values())
-    if len(named) > _MOST_NAMED:
-        named[_MOST_NAMED:] = [plural(len(named) - _MOST_NAMED, "more client")]
-    return [*(_as_clause(p.message) for p in problems if p.client is None), *named]
+            first.setdefault(problem.client, problem)
+    alike: dict[str, list[str]] = {}
+    for client, problem in first.items():
+        who = "an unnamed client" if client == WITHHELD else client
+        alike.setdefault(f"{_trouble_in_words(problem)} since round {problem.since}", []).append(
+            who
+        )
+    said = []
+    for trouble, names in list(alike.items())[:_MOST_NAMED]:
+        said.append(f"{show_names(names)} {'has' if len(names) == 1 else 'have'} {trouble}")
+    if unsaid := sum(map(len, list(alike.values())[_MOST_NAMED:])):
+        said.append(plural(unsaid, "more client"))
+    return [*(_as_clause(p.message) for p in problems if p.client is None), *said]
+
+
+def _trouble_in_words(problem: Problem) -> str:
+    """Return what follows "c1 has" or "c1 and c2 have"."""
+    if problem.status:
+        return _OF_A_STATUS.get(problem.status, "not been scored")
+    if problem.kind is AlertKind.CLIENT_UNDERSERVED:
+        return "been served badly"
+    if not problem.confirmed:
+        return "behaved unusually"
+    return _OF_A_CAUSE.get(problem.cause, "made the model worse")
 
 
 def status_message(client: str | None, status: Status, since: int, reason: str | None) -> str:
-    who = "Rounds are" if client is None else f"{show_name(client)} reads"
+    what = f"Rounds are {status}"
+    if client is not None:
+        what = f"{show_name(client)} has {_OF_A_STATUS.get(status, 'not been scored')}"
     why = f": {printable(reason).removesuffix('.')}" if reason else ""
-    return f"{who} {status} since round {since}{why}."
+    return f"{what} since round {since}{why}."
 
 
 def _as_clause(message: str) -> str:

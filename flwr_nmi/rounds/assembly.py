@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from flwr_nmi.findings.cost import Cost
 from flwr_nmi.findings.judging import RoundFindings
-from flwr_nmi.records.reports import Alert, ClientScore, RoundReport
+from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.reports import Alert, Check, ClientScore, RoundReport
 from flwr_nmi.records.verdict import with_problems
+from flwr_nmi.runtime.text import show_names
 from flwr_nmi.tracker import News, Tracker
 
 
@@ -49,7 +51,9 @@ def assemble(scores: RoundReport, found: RoundFindings) -> RoundReport:
             is_unbalanced=classes.is_unbalanced,
         )
     alerts = (_with_cost(alert, found.costs.get(alert.client or "")) for alert in found.news.alerts)
-    run_first = sorted(alerts, key=lambda alert: alert.client is not None)
+    run_first = sorted(
+        _said_once(list(alerts), found.tracker), key=lambda alert: alert.client is not None
+    )
     news = replace(found.news, alerts=tuple(run_first))
     return with_news(report, found.tracker, news, found.behaviour.has_judged)
 
@@ -80,3 +84,18 @@ def _with_cost(alert: Alert, cost: Cost | None) -> Alert:
     if cost is None:
         return alert
     return replace(alert, cost=cost.accuracy, message=f"{alert.message} {cost.sentence}")
+
+
+def _said_once(alerts: list[Alert], tracker: Tracker) -> list[Alert]:
+    """Clients whose inputs change together, as after a new release, get one alert between them."""
+    together = [alert for alert in alerts if alert.cause is Cause.OTHER_INPUTS]
+    if len(together) < 2:
+        return alerts
+    names = sorted(alert.client or "" for alert in together)
+    since = min(tracker.of_check(Check.BEHAVIOUR)[name].since for name in names)
+    message = (
+        f"{show_names(names)} changed in round {since}: their inputs seem to be of another kind "
+        "than before, which the model has yet to learn."
+    )
+    others = [alert for alert in alerts if alert not in together]
+    return [*others, replace(together[0], client=None, message=message)]

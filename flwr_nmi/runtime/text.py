@@ -22,6 +22,14 @@ def show_name(name: str) -> str:
     return cap_name(_spelled(cap_name(name)))
 
 
+def show_names(names: Sequence[str], most: int = 3) -> str:
+    """`a`, `a and b`, `a, b and c`, or `a, b, c and 2 more clients`."""
+    shown = [show_name(name) for name in names[:most]]
+    if len(names) > most:
+        shown.append(plural(len(names) - most, "more client"))
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
 def show_class(index: int, class_names: Sequence[str]) -> str:
     return f'"{show_name(class_names[index])}"' if index < len(class_names) else f"class {index}"
 

@@ -23,7 +23,15 @@ from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views.phrases import MODEL_WAS_RESET
 
 Kind = Literal[
-    "alert", "recovery", "quarantine", "return", "departure", "damage", "restart", "band change"
+    "alert",
+    "recovery",
+    "quarantine",
+    "return",
+    "departure",
+    "damage",
+    "restart",
+    "band change",
+    "suspicion",
 ]
 
 _IN_A_STORY = (
@@ -80,6 +88,8 @@ def _of_round(
         yield Event(number, "recovery", None, "The model is repaired.")
     for alert in report.alerts:
         yield Event(number, "alert", alert.client, printable(alert.message), alert)
+    if before:
+        yield from _lapsed_suspicions(before, report)
     changes: list[tuple[Kind, Sequence[str], str]] = [
         ("quarantine", newly_held, "is left out of the aggregate"),
         ("recovery", report.recovered, "has recovered"),
@@ -90,6 +100,16 @@ def _of_round(
         for name in names:
             who = "A client" if name == WITHHELD else show_name(name)
             yield Event(number, kind, name, f"{who} {what}.")
+
+
+def _lapsed_suspicions(before: RoundReport, report: RoundReport) -> Iterator[Event]:
+    """A suspicion raises no alert, so without this it would leave no trace once it has ended."""
+    still_open = {(problem.client, problem.check) for problem in report.problems}
+    for problem in before.problems:
+        is_named = problem.client not in (None, WITHHELD)
+        if is_named and not problem.confirmed and (problem.client, problem.check) not in still_open:
+            text = f"A suspicion has ended, unproven. It was: {printable(problem.message)}"
+            yield Event(report.round, "suspicion", problem.client, text)
 
 
 @dataclass
@@ -131,6 +151,9 @@ class ClientHistory:
         if self.judged_in is None:
             return f"too early to tell{held}"
         back = [f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"]
+        if not back:
+            ended = (e.round for e in self.events if e.kind == "suspicion")
+            back = [f", suspected until round {number - 1}" for number in ended]
         return "".join([f"no fault found{self.dated(self.judged_in)}", *back[-1:], held])
 
     def dated(self, number: int) -> str:

@@ -103,12 +103,15 @@ def watching_lines(report: RoundReport) -> list[str]:
 
 
 def quarantine_lines(report: RoundReport) -> list[str]:
-    listed = {"left out of the aggregate": report.quarantined, "back in it": report.returned}
-    lines = [
-        f"  quarantine, {what}: {phrases.names_text(who)}" for what, who in listed.items() if who
-    ]
-    reason = report.quarantine_reason
-    return lines + ([f"  quarantine: {printable(reason)}"] if reason else [])
+    lines = []
+    if report.quarantined:
+        names = phrases.names_text(report.quarantined)
+        lines.append(f"  quarantine, left out of the aggregate: {names}; {phrases.RETURNS_WHEN}")
+    if report.returned:
+        lines.append(f"  quarantine, back in it: {phrases.names_text(report.returned)}")
+    if report.quarantine_reason:
+        lines.append(f"  quarantine: {printable(report.quarantine_reason)}")
+    return lines
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:

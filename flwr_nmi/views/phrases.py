@@ -21,6 +21,7 @@ NOT_RECORDED = "not recorded in this log"
 MODEL_WAS_RESET = (
     "The run has resumed, but its model has not: it starts afresh, or from an older checkpoint."
 )
+RETURNS_WHEN = "a client is back in the first round in which its training does no harm"
 WATCHES_OUTPUTS = "the model's outputs stand in for its features, as only its last layer is trained"
 
 _MOST_MEMBERS = 3

@@ -122,7 +122,8 @@ def _about_the_course(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
         yield Answer(f"{len(last.groups)} groups", groups, "groups", _FOR_GROUPS)
     if last.quarantine_is_on:
         reason = f"; {printable(last.quarantine_reason)}" if last.quarantine_reason else ""
-        yield Answer("Quarantine", _left_out(rounds) + reason, "quarantine")
+        release = f"; {phrases.RETURNS_WHEN}" if last.quarantined else ""
+        yield Answer("Quarantine", _left_out(rounds) + reason + release, "quarantine")
     if restarts := [report.round for report in rounds if report.restarted]:
         yield Answer("Restarts", f"{len(restarts):,}, the last before round {restarts[-1]}")
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import zip_longest
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from flwr_nmi import (
 from flwr_nmi.demo.grid import LocalGrid
 
 _BATCH, _SGD_RATE, _ADAM_RATE = 32, 0.04, 0.004
+_ABOUT_AS_GOOD = 0.75
 _SMALL_BATCH, _PRETRAINING_TURNS = 3, 4
 
 
@@ -99,11 +101,23 @@ class Variation:
 
 @dataclass(frozen=True)
 class AppResult:
-    """`relabelled` has the culprit's (from, to) pairs of classes."""
+    """`relabelled` has the culprit's (from, to) pairs of classes.
+
+    `changed` are the sites that the variation applies to. `served` has the last model's accuracy on
+    each site's own data, where that is asked for.
+    """
 
     history: list[RoundReport]
     culprit: str
     relabelled: frozenset[tuple[int, int]] = frozenset()
+    changed: Sequence[str] = ()
+    served: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def well_served(self) -> set[str]:
+        """The changed sites at which the model is about as good as at the others."""
+        usual = median(value for site, value in self.served.items() if site not in self.changed)
+        return {site for site in self.changed if self.served[site] >= _ABOUT_AS_GOOD * usual}
 
     @property
     def accuracy(self) -> float:
@@ -130,6 +144,10 @@ class AppResult:
         return any(p.client == self.culprit for r in self.history for p in r.problems)
 
     @property
+    def is_still_open(self) -> bool:
+        return any(problem.client == self.culprit for problem in self.history[-1].problems)
+
+    @property
     def stays_confirmed(self) -> bool:
         return any(p.client == self.culprit and p.confirmed for p in self.history[-1].problems)
 
@@ -151,8 +169,19 @@ def run_app(
     sites = _Sites(consortium, variation)
     public = sites.public if variation.has_labels else sites.public[0]
     monitor = DriftMonitor(sites.model, public, strict=True)
-    sites.run(monitor, rounds, quarantine)
-    return AppResult(list(monitor.history), sites.culprit_name, sites.relabelled)
+    last = sites.run(monitor, rounds, quarantine)
+    return sites.result(list(monitor.history), last.to_torch_state_dict())
+
+
+def with_sites(
+    consortium: Consortium,
+    variation: Variation,
+    history: list[RoundReport],
+    last: Mapping[str, Any],
+) -> AppResult:
+    """Return the result of a replayed run, whose `last` global weights are given as arrays."""
+    state = {name: torch.tensor(array) for name, array in last.items()}
+    return _Sites(consortium, variation).result(history, state)
 
 
 def record_app(consortium: Consortium, variation: Variation, rounds: int) -> RecordedApp:
@@ -231,7 +260,9 @@ class _Sites:
         self._own: dict[int, State] = {}
         self._mean_variate: list[Tensor] = []
 
-    def run(self, monitor: DriftMonitor, rounds: int, quarantine: Quarantine | None = None) -> None:
+    def run(
+        self, monitor: DriftMonitor, rounds: int, quarantine: Quarantine | None = None
+    ) -> ArrayRecord:
         consortium, variation = self._consortium, self._variation
         strategy = variation.strategy(
             consortium.sites, fraction_evaluate=float(consortium.evaluates)
@@ -243,7 +274,16 @@ class _Sites:
         grid, joins = _Grid(self.app(), nodes), variation.specialist_joins or 0
         grid.is_online = lambda node: node != 100 + self.culprit or len(self._received) + 1 >= joins
         with np.errstate(all="ignore"):
-            NMIStrategy(strategy, monitor, quarantine).start(grid, arrays, rounds)
+            return NMIStrategy(strategy, monitor, quarantine).start(grid, arrays, rounds).arrays
+
+    def result(self, history: list[RoundReport], last: State) -> AppResult:
+        self.model.load_state_dict(last, strict=False)
+        with torch.no_grad():
+            served = {
+                f"partition-{site}": float((self.model.eval()(x).argmax(dim=1) == y).float().mean())
+                for site, (x, y) in enumerate(self._data)
+            }
+        return AppResult(history, self.culprit_name, self.relabelled, self.changed, served)
 
     def app(self) -> ClientApp:
         app = ClientApp(mods=[client_name_mod])

@@ -4,20 +4,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
 from benchmarks.tables import share_of, table
-from benchmarks.validation.apps.app import AppResult, run_app
+from benchmarks.validation.apps.app import AppResult
 from benchmarks.validation.apps.design import faulty_runs, harmless_changes, sound_runs
-from benchmarks.validation.apps.site_faults import HARMLESS, IN_MID_RUN
+from benchmarks.validation.apps.site_faults import HARMLESS, OF_LABELS, OTHER_INPUTS
 from benchmarks.validation.apps.statement_tables import names_a_faulty_client
-from benchmarks.validation.apps.trials import MODES, AppTrial, Results, run_trials
-from benchmarks.validation.runner import Study, kept_in, run_all
-from flwr_nmi import Health, Quarantine
+from benchmarks.validation.apps.trials import MODES, AppTrial, Results, run_quarantined, run_trials
+from benchmarks.validation.runner import Study
+from flwr_nmi import Health
 
 _THINNED = 5  # the other modes replay every fifth run
 _COSTLY = 0.01  # in balanced accuracy over the last rounds, against the same clients when sound
 
 
 def site_fault_tables(study: Study) -> Iterator[str]:
-    groups, faults = sound_runs(study), faulty_runs(study)
+    groups = sound_runs(study)
+    faults = [trial for trial in faulty_runs(study) if trial.site_fault not in OTHER_INPUTS]
     trials = [trial for group in groups.values() for trial in group]
     every = {mode: 1 if mode == "labels" else _THINNED for mode in MODES}
     sound = {mode: run_trials(study, trials[:: every[mode]], mode) for mode in MODES}
@@ -57,8 +58,10 @@ def _caught_table(faulty: Mapping[str, Results], costly: Sequence[AppTrial]) -> 
     rows = {f"costly, {m}": {t: runs[t] for t in costly if t in runs} for m, runs in faulty.items()}
     rows["costly, from round 1"] = {t: labelled[t] for t in costly if t.onset == 1}
     rows["costly, from mid-run"] = {t: labelled[t] for t in costly if t.onset > 1}
+    rows["costly, of the labels"] = {t: labelled[t] for t in costly if t.site_fault in OF_LABELS}
+    rows["all of the labels"] = {t: r for t, r in labelled.items() if t.site_fault in OF_LABELS}
     rows |= {f"all, {mode}": dict(results) for mode, results in faulty.items()}
-    for fault in IN_MID_RUN:
+    for fault in dict.fromkeys(trial.site_fault or "" for trial in labelled):
         rows[fault] = {t: result for t, result in labelled.items() if t.site_fault == fault}
 
     def figures(results: Results) -> list[object]:
@@ -67,12 +70,13 @@ def _caught_table(faulty: Mapping[str, Results], costly: Sequence[AppTrial]) -> 
             len(results),
             share_of(result.confirmed_in is not None for result in results.values()),
             share_of(result.is_suspected for result in results.values()),
+            share_of(r.is_still_open for r in results.values() if r.is_suspected),
             f"{median(turns):g}" if turns else "-",
             share_of(right for t, r in results.items() for right in names_a_faulty_client(t, r)),
         ]
 
-    columns = ["fault", "runs", "confirmed", "at least suspected", "median turns to confirm"]
-    columns.append("clients named that are faulty")
+    columns = ["fault", "runs", "confirmed", "at least suspected", "of those, open at the end"]
+    columns += ["median turns to confirm", "clients named that are faulty"]
     return table("One faulty client", columns, ([n, *figures(row)] for n, row in rows.items()))
 
 
@@ -90,16 +94,12 @@ def _harmless(results: Results) -> str:
 def _quarantine_cost(study: Study, sound: Results) -> str:
     """Quarantine changes nothing in a run without an alert, so only the others are run again."""
     alerted = [trial for trial, result in sound.items() if any(a.client for a in result.alerts)]
-    again = run_all("quarantine", kept_in(study.cache / "reports" / "q", _quarantined), alerted)
-    costs = [100 * (sound[t].accuracy - r.accuracy) for t, r in zip(alerted, again, strict=True)]
+    again = run_quarantined(study, alerted)
+    costs = [100 * (sound[trial].accuracy - again[trial].accuracy) for trial in alerted]
     return (
         f"In the {len(sound)} sound runs, quarantine costs {sum(costs) / len(sound):.2f} points of "
         f"accuracy in the mean and {max(costs, default=0):.1f} at most.\n"
     )
-
-
-def _quarantined(trial: AppTrial) -> AppResult:
-    return run_app(trial.consortium, trial.variation, trial.rounds, Quarantine())
 
 
 def _skill(result: AppResult, trial: AppTrial) -> float:

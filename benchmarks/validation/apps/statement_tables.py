@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from benchmarks.tables import share_of, table
 from benchmarks.validation.apps import design
 from benchmarks.validation.apps.app import AppResult
-from benchmarks.validation.apps.site_faults import CHANGES
+from benchmarks.validation.apps.site_faults import CHANGES, OTHER_INPUTS
 from benchmarks.validation.apps.split_tables import split_trials
 from benchmarks.validation.apps.splits import ALIKE
 from benchmarks.validation.apps.trials import AppTrial, run_trials
@@ -19,6 +19,7 @@ _ANY_CLIENT = "a client is named, by any alert"
 def statement_tables(study: Study) -> Iterator[str]:
     trials = [trial for group in design.sound_runs(study).values() for trial in group]
     trials += design.faulty_runs(study) + design.harmless_changes(study)
+    trials += design.other_input_runs(study)
     trials += design.faults_among_many_classes(study) + design.run_fault_runs(study)
     trials += [t for task in design.TASKS for part in design.task_runs(study, task) for t in part]
     found: dict[str, list[bool]] = {}
@@ -64,6 +65,12 @@ def _claims(trial: AppTrial, result: AppResult, alert: Alert) -> Iterator[Statem
 def _true_causes(trial: AppTrial, result: AppResult, client: str | None) -> tuple[str, ...]:
     """What is wrong with a client, or with the run. A bug in all clients' code is each one's."""
     variation, is_culprit = trial.variation, client == result.culprit
+    if trial.site_fault in OTHER_INPUTS:
+        # An alert is due where such inputs set in, or the model cannot serve them beside the rest.
+        changed = result.changed or [result.culprit]
+        is_served = bool(result.served) and client in result.well_served
+        is_news = client in (None, *changed) and (trial.onset > 1 or not is_served)
+        return (Cause.OTHER_INPUTS,) if is_news else ()
     if trial.site_fault:
         cause = CHANGES[trial.site_fault].cause
         blows_up = (Cause.DIVERGED,) * (

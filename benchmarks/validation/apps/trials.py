@@ -10,12 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.validation.apps.app import AppResult, RecordedApp, Variation, record_app
+from benchmarks.validation.apps.app import (
+    AppResult,
+    RecordedApp,
+    Variation,
+    record_app,
+    run_app,
+    with_sites,
+)
 from benchmarks.validation.apps.run_faults import FAULTS, SOUND
 from benchmarks.validation.apps.site_faults import (
     APPS,
     CHANGES,
     OTHER_APPS,
+    OTHER_INPUTS,
     TASK_APPS,
     TEXTBOOK_APPS,
 )
@@ -24,7 +32,7 @@ from benchmarks.validation.apps.splits import SPLITS, TINY
 from benchmarks.validation.corpora import CORPORA
 from benchmarks.validation.runner import Study, kept_in, run_all
 from benchmarks.validation.trials import FIRST_TUNING_SEED
-from flwr_nmi import DriftMonitor
+from flwr_nmi import DriftMonitor, Quarantine
 
 _APPS = FAULTS | SOUND | APPS | OTHER_APPS | TEXTBOOK_APPS | TASK_APPS | SPLITS | TINY
 # Once a rule has been chosen by the reported runs, they say no more of it: take new seeds then.
@@ -103,6 +111,16 @@ def run_trials(study: Study, trials: Sequence[AppTrial], mode: str = "labels") -
     return dict(zip(trials, results, strict=True))
 
 
+def run_quarantined(study: Study, trials: Sequence[AppTrial]) -> Results:
+    """Quarantine changes the training, so these runs cannot be replayed."""
+    run = kept_in(study.cache / "reports" / "quarantined", _quarantined)
+    return dict(zip(trials, run_all("quarantine", run, trials), strict=True))
+
+
+def _quarantined(trial: AppTrial) -> AppResult:
+    return run_app(trial.consortium, trial.variation, trial.rounds, Quarantine())
+
+
 def recorded(cache: Path, trial: AppTrial) -> RecordedApp:
     return kept_in(cache / "apps", _record)(trial)
 
@@ -125,7 +143,12 @@ def replay(app: RecordedApp, mode: str) -> AppResult:
 
 def _replayed(cache: Path, mode: str, trial: AppTrial) -> AppResult:
     def result(trial: AppTrial) -> AppResult:
-        return replay(recorded(cache, trial), mode)
+        app = recorded(cache, trial)
+        replayed = replay(app, mode)
+        if trial.site_fault not in OTHER_INPUTS or trial.name in TASK_APPS:
+            return replayed
+        last = app.rounds[-1]["global_weights"]
+        return with_sites(trial.consortium, trial.variation, replayed.history, last)
 
     return kept_in(cache / "reports" / mode, result)(trial)
 

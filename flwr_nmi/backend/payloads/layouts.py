@@ -54,12 +54,7 @@ class PayloadLayouts:
         relative = ({f"{part}.{k}": v for k, v in payload.items()} for part in self._parts)
         if fitting := [named for named in relative if self._fits(named)]:
             return _only(fitting)
-        for name, value in known.items():
-            if tuple(value.shape) != self._shapes[name]:
-                raise _incompatible(
-                    f'"{name}" has shape {tuple(value.shape)}, but the model has '
-                    f"{self._shapes[name]}"
-                )
+        self._check_shapes(known)
         unknown = next(key for key in payload if key not in self._by_plain_name)
         cause = f'the model has no tensor "{show_name(unknown)}"'
         if unknown.endswith(".running_mean"):
@@ -81,11 +76,22 @@ class PayloadLayouts:
             return {name: flat.reshape(shape) for (name, shape), flat in pairs}
         if partial := fitting(self._part_of_model):
             return _only(partial)
+        for names in self._whole_model:
+            if len(names) == len(payload):
+                self._check_shapes(dict(zip(names, payload, strict=True)))
         raise _incompatible(
             f"a list of {plural(len(payload), 'array')}, starting with shape "
             f"{tuple(payload[0].shape)}, fits neither the model's {len(self._shapes)} tensors "
             "nor a part of them"
         )
+
+    def _check_shapes(self, named: Mapping[str, Tensor]) -> None:
+        for name, value in named.items():
+            if tuple(value.shape) != self._shapes[name]:
+                raise _incompatible(
+                    f'"{name}" has shape {tuple(value.shape)}, but the model has '
+                    f"{self._shapes[name]}"
+                )
 
     def _fits(self, named: Mapping[str, Tensor]) -> bool:
         return all(self._shapes.get(name) == tuple(value.shape) for name, value in named.items())

@@ -185,13 +185,16 @@ class WeightSampler:
             name: torch.from_numpy(np.sort(rng.choice(size, min(each, size), replace=False)))
             for name, size in sizes.items()
         }
+        self._first_matrix = [name for name in order if name in sizes][:1]
         layers = [name.rpartition(".")[0] for name in order]
         self._first_norm = [norm for norm in (*layers, *norms) if norm in norms][:1]
 
     def __call__(self, weights: ModelWeights) -> WeightSample:
         tensors = weights.tensors
+        taken = {name: tensors[name].take(places) for name, places in self._places.items()}
         return WeightSample(
-            _joined([tensors[name].take(places) for name, places in self._places.items()]),
+            _joined(list(taken.values())),
+            _joined([taken[name] for name in self._first_matrix]),
             _joined([tensors[f"{norm}.running_var"] for norm in self._first_norm]),
         )
 

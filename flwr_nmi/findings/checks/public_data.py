@@ -17,7 +17,7 @@ _MENDED_SKILL = 0.6  # that the model must then reach
 def try_other_scales(run: RunView) -> Fault | None:
     """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
     grade, weights = run.grade, run.now.aggregate.weights
-    if grade is None or weights is None or run.progress.is_improving:
+    if grade is None or weights is None:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
     needed = max(max(run.progress.best_skill, grade.fair_skill) + _MENDED_GAIN, _MENDED_SKILL)

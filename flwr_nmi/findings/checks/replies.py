@@ -8,7 +8,13 @@ import numpy as np
 
 from flwr_nmi.findings.attendance import Attendance
 from flwr_nmi.findings.differences import UNEQUAL_VARIANCES
-from flwr_nmi.measuring.measurements import AT_A_MODEL, ENOUGH_TO_COMPARE, NO_UPDATE, Measurements
+from flwr_nmi.measuring.measurements import (
+    AT_A_MODEL,
+    ENOUGH_TO_COMPARE,
+    HARD_TRAINING,
+    NO_UPDATE,
+    Measurements,
+)
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
@@ -23,8 +29,7 @@ _TINY = 1e-30
 class Fault:
     """`text` says what is wrong, with its figure. It counts once it shows `turns` times running.
 
-    With `is_harmful`, the client's reply spoils the average. Unless it `is_firm`, one client that
-    has it is only suspected.
+    With `is_harmful`, the client's reply spoils the average.
     """
 
     cause: Cause
@@ -32,18 +37,36 @@ class Fault:
     evidence: tuple[Evidence, ...]
     turns: int = 1
     is_harmful: bool = False
-    is_firm: bool = True
 
 
 Found = Iterator[tuple[str, Fault | None]]  # a client that could not be checked is left out
 
 
+_ALL_THE_WEIGHT = 1_000  # times the examples of all the others together
+
+
 def count_is_impossible(now: Measurements) -> Found:
-    yield from ((name, None) for name in now.replies.offered)
-    for name, claim in now.replies.impossible_counts.items():
-        text = f"it reports {claim:g} examples, which spoils a weighted average"
-        evidence = (Evidence("replies whose num-examples is no count", 1, 0),)
-        yield name, Fault(Cause.EXAMPLE_COUNT, text, evidence, is_harmful=True)
+    replies = now.replies
+    counts = {name: replies.num_examples[name] or 0 for name in replies.offered}
+    total = sum(counts.values())
+    for name, count in counts.items():
+        others = total - count
+        if (claim := replies.impossible_counts.get(name)) is not None:
+            text = f"it reports {claim:g} examples, which spoils a weighted average"
+            evidence = Evidence("replies whose num-examples is no count", 1, 0)
+            yield name, Fault(Cause.EXAMPLE_COUNT, text, (evidence,), is_harmful=True)
+        elif 0 < _ALL_THE_WEIGHT * others < count:
+            # The count may be true, and then leaving the client out would lose most of the data.
+            text = (
+                f"it reports {count:,} examples and all the others {others:,}, so a weighted "
+                "average is its model alone"
+            )
+            evidence = Evidence(
+                "its examples, over all others'", count / others, _ALL_THE_WEIGHT, True
+            )
+            yield name, Fault(Cause.EXAMPLE_COUNT, text, (evidence,))
+        else:
+            yield name, None
 
 
 _FAR_LARGER = (
@@ -56,11 +79,15 @@ def inputs_are_far_larger(now: Measurements) -> Found:
 
     A client that takes few steps keeps much of the starting model's, so it must exceed that too.
     For the same reason its peers catch up once it is averaged in, which does not clear it.
+    Larger weights raise the variance too, so their growth is taken out.
     """
     updates = now.updates
     if updates is None or len(updates.names) < 2 or not len(updates.start_sample.variances):
         return
-    variances = {name: float(np.median(s.variances)) for name, s in updates.samples.items()}
+    variances = {}
+    for name, sample in updates.samples.items():
+        growth = max(norm(sample.first_matrix) / (norm(updates.start_sample.first_matrix) or 1), 1)
+        variances[name] = float(np.median(sample.variances)) / growth**2
     start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
@@ -76,7 +103,6 @@ def inputs_are_far_larger(now: Measurements) -> Found:
         yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
 
 
-_HARD_TRAINING = 3.0  # the largest factor by which a sound round, or a new model, grows the weights
 _SHRUNK = 0.1  # of the first model's weights: smaller ones have decayed, and are no new model
 _UNRELATED = 0.12  # a cosine with the global weights: a new model's lies within this of 0
 
@@ -87,7 +113,7 @@ def started_from_a_new_model(now: Measurements) -> Found:
         first = next(iter(now.recent.starts.values()), start)
         if abs(alike := cosine(reply, start)) >= _UNRELATED:
             yield name, None
-        elif _SHRUNK * first.std() < reply.std() <= _HARD_TRAINING * start.std():
+        elif _SHRUNK * first.std() < reply.std() <= HARD_TRAINING * start.std():
             text = (
                 "training seems to start from a new model, as the weights sent back have a "
                 f"cosine of {alike:z.2f} with the global ones"
@@ -121,6 +147,14 @@ def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
 _SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
 
+_IGNORES_THE_GLOBAL_MODEL = Fault(
+    Cause.WRONG_START,
+    "training throws the global weights away, as the very same weights came back from another "
+    "starting model (in scikit-learn, set warm_start=True)",
+    (Evidence("share of weights that are as in its last reply", 1, 0),),
+)
+
+
 def started_from_its_own_model(now: Measurements) -> Found:
     updates, last_start = now.updates, now.recent.last_start
     if updates is None or last_start is None:
@@ -128,7 +162,12 @@ def started_from_its_own_model(now: Measurements) -> Found:
     if norm(updates.start - last_start) < _SERVER_MOVED * norm(updates.mean_change):
         return  # from the same start as before, a sound client returns to the very same place
     for name, change in zip(updates.names, updates.changes, strict=True):
-        if name in updates.with_varied_steps and (last := now.recent.replies.get(name)) is not None:
+        last = now.recent.replies.get(name)
+        if last is None or name not in updates.with_varied_steps:
+            continue
+        if np.array_equal(last, updates.samples[name].values):
+            yield name, _IGNORES_THE_GLOBAL_MODEL
+        else:
             yield name, _started_from("the client's own last model", last, updates.start, change)
 
 
@@ -148,23 +187,25 @@ def started_from_an_old_model(now: Measurements) -> Found:
                 yield name, fault
 
 
-_LEAD_OF_ANOTHER_START = 0.08  # the share of the weights at it, less that at the global model
-_FIRM_LEAD = 0.2  # the same, for one client alone to be blamed: stuck training gives a smaller one
+_LEAD_OF_ANOTHER_START = 0.05  # the share of the weights at it, less that at the global model
 
 
 def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fault | None:
     """Training leaves some weights all but exactly where they began, which shows where that was.
 
-    A sound client under skew also ends near its last model, but not exactly at it.
+    A fit that converges ends near its last result from any start, with all its weights. So a weight
+    counts as being at a model only if it lies far nearer to it than most weights do.
     """
     gaps = other - start
     differ = np.abs(gaps) > NO_UPDATE * np.abs(start)
-    if (count := np.count_nonzero(differ)) < ENOUGH_TO_COMPARE:
+    if np.count_nonzero(differ) < ENOUGH_TO_COMPARE:
         return None
-    near = AT_A_MODEL * np.abs(gaps) * differ
-    usual, stayed = (
-        np.count_nonzero(np.abs(each) < near) / count for each in (change, change - gaps)
-    )
+    along = change[differ] / gaps[differ]  # 0 at the global model, and 1 at the other
+    from_other = np.abs(along - 1)
+    most = 3 * len(along) // 4
+    near = AT_A_MODEL * min(np.partition(from_other, most)[most], 1)
+    usual = np.count_nonzero(np.abs(along) <= near) / len(along)
+    stayed = np.count_nonzero(from_other <= near) / len(along)
     if stayed - usual <= _LEAD_OF_ANOTHER_START:
         return None
     text = (
@@ -172,9 +213,7 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
         f"apart lie at that model and {usual:.0%} at the global one"
     )
     evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
-    return Fault(
-        Cause.WRONG_START, text, evidence, turns=2, is_firm=bool(stayed - usual > _FIRM_LEAD)
-    )
+    return Fault(Cause.WRONG_START, text, evidence, turns=2)
 
 
 # A client's first fault may explain its later ones.
@@ -208,23 +247,21 @@ def check_replies(now: Measurements, tracker: Tracker, attendance: Attendance) -
     if not now.settings.sensitivity:
         return ReplyChecks(tracker.dismissed(CHECKS))
     found = {check: dict(function(now)) for check, function in CHECKS.items()}
+    _keep_the_likelier(found[Check.OWN_START], found[Check.OLD_START])
     first: dict[str, Fault] = {}
     for faults in reversed(found.values()):
         first |= {name: fault for name, fault in faults.items() if fault}
     common = _common_fault(first, len(now.updates.names) if now.updates else 0)
     run_is_suspect = common is not None or start_may_be_spoiled(now, tracker)
-    at_fault = {seen.client for seen in tracker.confirmed if seen.check == Check.BEHAVIOUR}
     observations = []
     for check, faults in found.items():
         observations += tracker.nothing_found(check, {n for n in faults if not faults[n]})
         may_follow = run_is_suspect and check is not Check.COUNT
         for name, fault in sorted(faults.items()):
             if fault:
-                # Training on wrong data can return to the very same weights in each round.
-                is_explained = check is Check.OWN_START and name in at_fault
-                is_its_own = fault is first[name] and not (is_explained or may_follow)
                 seen = _observe(tracker, attendance, now.scores.round, name, check, fault)
-                observations.append(replace(seen, confirmed=is_its_own and fault.is_firm))
+                is_its_own = fault is first[name] and not may_follow
+                observations.append(replace(seen, confirmed=is_its_own))
     checked = tuple(
         cause
         for cause, checks in _OF_THE_RUN_TOO.items()
@@ -233,14 +270,17 @@ def check_replies(now: Measurements, tracker: Tracker, attendance: Attendance) -
     return ReplyChecks(observations, common, checked)
 
 
+def _keep_the_likelier(own: dict[str, Fault | None], old: dict[str, Fault | None]) -> None:
+    """A client's own last model shares its untrained weights with the model that it began from."""
+    for name in own.keys() & old.keys():
+        if (at_own := own[name]) and (at_old := old[name]):
+            less_likely = own if at_own.evidence[0].value < at_old.evidence[0].value else old
+            less_likely[name] = None
+
+
 def start_may_be_spoiled(now: Measurements, tracker: Tracker) -> bool:
     """A spoiled model makes sound training blow up, turn it right round or kill it."""
-    if tracker.early_signs - {Cause.PUBLIC_DATA}:
-        return True
-    before = now.recent.last_start
-    if before is None or now.updates is None:
-        return False
-    return 0 < _HARD_TRAINING * norm(before) < norm(now.updates.start)
+    return now.start_has_leapt or bool(tracker.early_signs - {Cause.PUBLIC_DATA})
 
 
 def _common_fault(faults: Mapping[str, Fault], clients: int) -> Fault | None:
@@ -259,14 +299,11 @@ def _observe(
     tracker: Tracker, attendance: Attendance, number: int, name: str, check: Check, fault: Fault
 ) -> Observation:
     (turns,) = attendance.clients.turns_of([name])
-    is_ambiguous = check is Check.OWN_START
     text = f"{fault.text}."
-    if is_ambiguous:
-        text += " Training that is stuck can look the same."
     return replace(
         tracker.drift_observation(name, check, number, turns > SOUND_TURNS, text),
         evidence=fault.evidence,
-        cause=None if is_ambiguous else fault.cause,
+        cause=fault.cause,
         is_harmful=fault.is_harmful,
         turns_to_open=fault.turns,
     )

@@ -40,6 +40,7 @@ OUTCOME_CHECKS: tuple[RunCheck, ...] = (
     training.loss_runs_away,
 )
 
+_DEAD_ENDS = (Status.COLLAPSED, Status.NON_FINITE)
 _UNSEEN = (
     "whether the model learns at all is not checked, as that takes public labels for the whole "
     "model, or an accuracy or a loss from the clients"
@@ -167,7 +168,7 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
     for track in tracker.tracks:
         seen = track.last
         if seen.client is None and seen.cause and seen.cause not in faults:
-            if not track.is_open and seen.confirmed and run.now.scores.status is Status.COLLAPSED:
+            if not track.is_open and seen.confirmed and run.now.scores.status in _DEAD_ENDS:
                 yield replace(seen, turns_to_open=1)  # no further round could show it again
             elif _could_show(seen.cause, run) and not (
                 track.is_confirmed and faults and run.is_going_badly

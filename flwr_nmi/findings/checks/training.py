@@ -75,12 +75,16 @@ def replies_are_identical(run: RunView) -> Fault | None:
 
 
 def training_breaks_the_model(run: RunView) -> Fault | None:
-    """Most clients turn a sound model into NaN, or into one that gives the same for any input."""
+    """Most clients turn a sound model into NaN, or into one that gives the same for any input.
+
+    Once the weights have begun to blow up, one such client is enough.
+    """
     clients, start = run.now.clients, run.now.start
     outcomes = {Status.NON_FINITE: "ends in NaN", Status.COLLAPSED: "kills the network"}
     for status, what in outcomes.items():
         broken = [name for name, client in clients.items() if client.score.status is status]
-        if 2 * len(broken) > len(clients) and start.snapshot and not start.problem:
+        are_enough = 2 * len(broken) > len(clients) or (broken and run.now.start_has_leapt)
+        if are_enough and start.snapshot and not start.problem:
             text = f"local training {what} at {len(broken):,} of {len(clients):,} clients"
             return Fault(Cause.DIVERGED, text, (Evidence(f"{status} clients", len(broken), 0),))
     return None
@@ -92,13 +96,19 @@ _GROWING = 1.03  # the factor by which the weights grow in a round, while the lo
 
 def loss_runs_away(run: RunView) -> Fault | None:
     """Adam's steps are bounded, so under it the outputs explode long before the weights do."""
-    updates, classes = run.now.updates, run.now.scorer.backend.choices
-    if not (updates and classes and run.grade and run.is_going_badly):
+    updates = run.now.updates
+    if not (updates and run.grade and run.is_going_badly):
+        return None
+    if classes := run.now.scorer.backend.choices:
+        guess = math.log(classes)
+    elif run.grade.accuracy is None:
+        guess = run.grade.guess
+    else:
         return None
     if not (start := updates.start[updates.is_trained]).any():
         return None
     replies = start + updates.changes[:, updates.is_trained]
-    guess, growths = math.log(classes), np.linalg.norm(replies, axis=1) / norm(start)
+    growths = np.linalg.norm(replies, axis=1) / norm(start)
     if run.grade.loss < _RUNAWAY_LOSS * guess or np.median(growths) < _GROWING:
         return None
     text = (
