@@ -27,7 +27,7 @@ FAULTS = {
     "dead": (lambda s: {key: 0 * value for key, value in s.items()}, "collapsed", "constant"),
     "wrong shape": (lambda s: s | {"head.bias": torch.ones(3)}, "incompatible", "shape (3,)"),
     "wrong key": (lambda s: s | {"extra": torch.ones(3)}, "incompatible", '"extra"'),
-    "cut list": (lambda s: list(s.values())[:-1], "incompatible", "a list of 8 arrays"),
+    "cut list": (lambda s: list(s.values())[:-1], "incompatible", '"head.weight" has shape ()'),
     "empty": (lambda s: {}, "incompatible", "no tensors"),
     "text": (lambda s: [np.array(["weights"])], "incompatible", "numeric arrays"),
     "nothing": (lambda s: None, None, None),

@@ -218,7 +218,7 @@ class Backend:
             logger.info(message, samples, total)
         self.layers = [tap.name for tap in plan.taps]
         self.readout, self.parameter_order = plan.readout, plan.parameter_order
-        self.widest_layer = plan.widest_layer
+        self.entry_layer = plan.entry_layer
         is_default = not (options.layers or options.embed_fn)
         self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)

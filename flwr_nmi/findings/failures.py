@@ -6,7 +6,7 @@ from dataclasses import replace
 from flwr_nmi.findings.checks.replies import start_may_be_spoiled
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport, Status
+from flwr_nmi.records.reports import AlertKind, Check, ClientScore, Evidence, RoundReport, Status
 from flwr_nmi.records.verdict import status_message
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
@@ -28,9 +28,22 @@ def observe_end(report: RoundReport) -> list[Observation]:
     return [alive, Observation(None, Check.END, CERTAIN, message=message, evidence=evidence)]
 
 
+def _shared_mismatch(now: Measurements) -> ClientScore | None:
+    """Return a client's score, if several replied and all failed to fit in the very same way."""
+    scores = [score for name, score in now.scores.clients.items() if name in now.replies.offered]
+    outcomes = {(score.status, score.reason) for score in scores}
+    is_shared = len(scores) > 1 and len(outcomes) == 1
+    return scores[0] if is_shared and scores[0].status is Status.INCOMPATIBLE else None
+
+
 def _of_the_round(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
     report = now.scores
-    if report.status.is_fault and not report.has_died:
+    if mismatch := _shared_mismatch(now):
+        reason = mismatch.reason if now.settings.per_client else None
+        yield from _status(
+            tracker, report.round, Observation(None, Check.ROUND), mismatch.status, reason
+        )
+    elif report.status.is_fault and not report.has_died:
         # Without a broken global model, the reason is a client's own words.
         is_ours = now.aggregate.problem or not now.replies.num_examples
         reason = report.reason if is_ours or now.settings.per_client else None
@@ -57,9 +70,10 @@ def _of_clients(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
     # A client is not blamed for diverging if most did, or if the model it got may be spoiled.
     are_most = 2 * sum(score.status in _DIVERGED for score in faulty.values()) > len(replied)
     may_follow = are_most or start_may_be_spoiled(now, tracker)
+    share_a_mismatch = _shared_mismatch(now) is not None
     for name, score in faulty.items():
-        if score.status is report.status is Status.INCOMPATIBLE and score.reason == report.reason:
-            continue  # no reply could be read, which is told once, of the round
+        if share_a_mismatch and score.status is Status.INCOMPATIBLE:
+            continue  # that is told once, of the round
         has_diverged = score.status in _DIVERGED
         seen = Observation(
             name,

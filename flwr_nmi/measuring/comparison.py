@@ -10,6 +10,7 @@ import numpy as np
 
 from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.weights import Update
+from flwr_nmi.backend.running.entry_layer import sample_update
 from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
@@ -152,7 +153,7 @@ class Reference:
         elif truth and start and (outputs := backend.labelled(start.embedding.output)):
             parts = self._clusterings[0].labels[backend.sample_of_each_unit][truth.is_labelled]
             self._part_harm = PartHarm(outputs, truth.labels, parts)
-        inputs = start.embedding.widest_inputs if start and not settings.stand_in else None
+        inputs = start.embedding.entry_inputs if start and not settings.stand_in else None
         self._novelty_meter = None if inputs is None else NoveltyMeter(inputs)
         self._change_reader = None
         if self._start_outputs and not self.profiler:
@@ -240,10 +241,10 @@ class Reference:
         return self._part_harm(labelled) if self._part_harm and labelled else None
 
     def _novelty(self, client: Snapshot) -> float | None:
-        layer = self._backend.widest_layer
-        if not (layer and self._start and self._novelty_meter):
+        layer = self._backend.entry_layer
+        if layer is None or not (self._start and self._novelty_meter):
             return None
-        return self._novelty_meter(layer.change(client.weights, self._start.weights))
+        return self._novelty_meter(sample_update(layer, client.weights, self._start.weights))
 
     def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""

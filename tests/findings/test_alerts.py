@@ -13,7 +13,13 @@ def score(rng, drift, size=100, is_harmless=False):
     harm = 0.5 if drift > 1.8 and not is_harmless else -0.01
     drift *= rng.lognormvariate(0, 0.05)
     nmi, cka = 1 / (1 + 0.1 * drift), 1 / (1 + 0.02 * drift**2)
-    figures = {"nmi": nmi, "cka": cka, "update_norm": drift, "harm": harm}
+    figures = {
+        "nmi": nmi,
+        "cka": cka,
+        "update_norm": drift,
+        "harm": harm,
+        "input_novelty": 10 / max(drift, 1),
+    }
     return ClientScore(Status.OK, num_examples=size, **figures)
 
 
@@ -45,13 +51,13 @@ def test_a_lasting_change_alerts_once_and_stays_open(clients):
     assert run(goes_bad, clients)[-1].ongoing == {"c1": 10}
 
 
-def test_a_change_that_does_no_harm_is_suspected_and_then_lapses():
+def test_a_change_that_does_no_harm_is_suspected_for_as_long_as_it_stands_out():
     reports = run(goes_bad, is_harmless=True)
     assert not any(r.alerts or r.ongoing or r.health == "needs-attention" for r in reports)
     (problem,) = reports[9].problems
     assert (problem.client, problem.confirmed, problem.cause) == ("c1", False, None)
     assert "No harm is proven so far." in problem.message
-    assert not any(report.problems for report in reports[15:])
+    assert all(report.problems for report in reports[9:24])
 
 
 def test_a_suspicion_stays_where_harm_cannot_be_measured():
@@ -107,7 +113,8 @@ def test_partial_participation_and_late_joiners():
 def test_bad_from_the_start_is_an_outlier_but_merely_large_is_not():
     assert alerts(lambda client, _: 6 if client == 1 else 1) == [(2, "client-outlier", "c1")]
     sizes = [90, 900, 100, 110, 80, 120, 100, 130]
-    assert alerts(lambda client, _: sizes[client] / 100, size=sizes.__getitem__) == []
+    reports = run(lambda client, _: sizes[client] / 100, size=sizes.__getitem__, is_harmless=True)
+    assert not any(report.problems for report in reports)
 
 
 @pytest.mark.parametrize("clients", [2, 8])

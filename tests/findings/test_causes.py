@@ -91,10 +91,9 @@ def test_a_repaired_client_is_cleared():
 
 
 @pytest.mark.parametrize(("fault", "stays"), [("more epochs", False), ("label flip", True)])
-def test_only_a_harmless_change_becomes_normal(fault, stays):
-    history = federate(digits(), 20, spoiled(REPORTED[fault])).history
-    assert [(p.client, p.confirmed) for p in history[7].problems] == [("c1", stays)]
-    assert all(bool(report.problems) is stays for report in history[13:])
+def test_only_a_harmful_change_needs_attention(fault, stays):
+    history = federate(digits(), 16, spoiled(REPORTED[fault])).history
+    assert all(("c1" in report.ongoing) is stays for report in history[7:])
 
 
 def test_without_labels_a_lasting_swap_is_never_called_harmless():

@@ -55,7 +55,7 @@ def test_no_client_is_blamed_for_two_classes_that_our_own_labels_swap():
     assert [(alert.client, alert.cause) for alert in result.alerts] == [(None, "public-data")]
 
 
-@pytest.mark.parametrize("fault", ["labels shifted by one", "columns out of place"])
+@pytest.mark.parametrize("fault", ["labels shifted by one", "labels shuffled"])
 def test_what_is_no_swap_names_no_pair(fault):
     alerts = run(fault, "pretrained, frozen", rounds=4).alerts
     assert {(alert.cause, alert.classes) for alert in alerts if alert.client} == {(None, ())}

@@ -19,7 +19,7 @@ def test_the_report_holds_the_verdict_and_an_old_error_reply_is_no_news():
         observe(monitor, *played, number, reported=DOWN if number in (2, 3) else {})
     attention = [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION]
     assert attention == [2, 3, 4, 5, 6, 7]
-    assert monitor.history[3].health_reason == "down since round 2 (failed)"
+    assert monitor.history[3].health_reason == "down has failed since round 2"
     assert monitor.history[-1].health is Health.HEALTHY
 
 
@@ -38,7 +38,7 @@ def test_a_log_without_the_verdict_is_shown_with_the_same_one(capsys):
 
     for number in (3, 4):
         assert headline("bare.jsonl", number) == headline(monitor.log_path, number)
-    assert headline("bare.jsonl", 4) == "Needs attention: down since round 3 (failed)."
+    assert headline("bare.jsonl", 4) == "Needs attention: down has failed since round 3."
 
 
 def test_too_little_evidence_is_not_healthy():

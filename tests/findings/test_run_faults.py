@@ -62,10 +62,10 @@ def test_one_clients_bug_is_that_clients_alone(name):
     assert named == {(result.culprit, *FAULTS[name].causes)}
 
 
-def test_one_client_at_its_own_last_model_is_named_without_a_cause():
+def test_one_client_at_its_own_last_model_is_told_so():
     result = run_app(SITES, FAULTS["one keeps its own model"], 6)
     (alert,) = (alert for alert in result.alerts if "own last model" in alert.message)
-    assert (alert.client, alert.cause) == (result.culprit, None)
+    assert (alert.client, alert.cause) == (result.culprit, "wrong-start")
 
 
 @pytest.mark.parametrize("name", ["FedAdam", "Krum", "FedBN", "LoRA", "mild privacy noise"])

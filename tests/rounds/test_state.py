@@ -156,7 +156,7 @@ def test_records_pickle_and_pass_through_asdict_to_json():
 
 @pytest.mark.parametrize(
     ("version", "problems"),
-    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"}), (4, {"c1"})],
+    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"}), (4, {"c1"}), (5, {"c1"})],
 )
 def test_a_state_of_every_format_opens_whole(version, problems):
     federation = Federation(digits(clients=4))

@@ -52,7 +52,7 @@ def test_an_open_finding_has_its_round():
     )
     note, _ = label_mix(Log(Path(), {"settings": {}}, rounds), history)
     assert note.endswith("in round 3; it may be wrong")
-    assert "a left out since round 4" in [answer.text for answer in about_the_run(rounds)]
+    assert about_the_run(rounds)[0].text.startswith("a left out since round 4; a client is back")
 
 
 def test_a_recovered_client_is_sound_and_one_that_was_never_judged_is_not():

@@ -8,7 +8,7 @@ from tests.views.names import awkward_log
 
 def test_a_log_and_a_report_show_themselves():
     log = read_log(SAMPLE_LOG)
-    assert "Needs attention: clinic-b since round 5" in log._repr_html_()
+    assert "Needs attention: clinic-b has made the model worse since round 5" in log._repr_html_()
     assert "clinic-b changed in round 5" in log[4]._repr_html_()
     assert "No round has finished" in Rounds()._repr_html_()
 

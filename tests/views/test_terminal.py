@@ -47,7 +47,7 @@ def show(capsys, monkeypatch):
 def test_the_band_comes_first_and_then_the_verdict(show):
     band, text = show(SAMPLE_LOG).split("\n\n", 1)
     assert band.startswith("Heterogeneity: iid; this is the old kind of band")
-    assert text.startswith("Needs attention: clinic-b since round 5 (client-changed)")
+    assert text.startswith("Needs attention: clinic-b has made the model worse since round 5")
     assert text.index("Rounds") < text.index("Clients that differ most") < text.index("Alerts")
 
 
@@ -79,7 +79,11 @@ def test_a_large_run_still_takes_few_lines(show):
         ([GOOD], {}, "Healthy: no alerts in 1 round"),
         ([GOOD], {"sensitivity": 0}, "alerts were off"),
         ([replace(GOOD, band=Band.EXTREME)], {}, "but heterogeneity is extreme"),
-        ([replace(GOOD, ongoing={WITHHELD: 1})], {}, "an unnamed client since round 1"),
+        (
+            [replace(GOOD, ongoing={WITHHELD: 1})],
+            {},
+            "an unnamed client has made the model worse",
+        ),
         ([RoundReport(1, Status.NOT_MEASURABLE)], {}, "Cannot tell"),
         ([GOOD, *(RoundReport(n, Status.NON_FINITE) for n in (2, 3))], {}, "since round 2"),
     ],
@@ -120,7 +124,7 @@ def test_the_clients_that_the_headline_names_are_the_ones_explained():
     rounds.append(RoundReport(2, Status.OK, clients=broken("a", "b", "c", "z")))
     rounds = as_from_an_old_log(rounds)
     verdict = give_verdict(Log(Path("log"), {"settings": {}}, rounds), client_stories(rounds))
-    named = re.findall(r"(\w) since round", verdict.headline)
+    named = re.findall(r"\b[a-z]\b", verdict.headline)[:3]
     assert named == [line[0] for line in verdict.details if "not fit" in line] == ["z", "a", "b"]
 
 

@@ -33,9 +33,9 @@ from flwr_nmi.backend.probing.trials import (
 from flwr_nmi.backend.public_data.batches import Path, at, tensors_in
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
+from flwr_nmi.backend.running.entry_layer import find_entry_layer
 from flwr_nmi.backend.running.passes import are_close, run_plan
 from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Readout, Tap, main_tensor
-from flwr_nmi.backend.running.widest_layer import find_widest_layer
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
 from flwr_nmi.metrics.arrays import Floats
@@ -143,10 +143,8 @@ class _Planner:
         _refuse(taps, _ignores_weights(self._probe, plan, trial), _IGNORES_WEIGHTS)
         flow = trace.flow
         order = tuple(flow.used)
-        widest = find_widest_layer(self._probe, order)
-        plan = replace(
-            plan, parameter_order=order, widest_layer=widest, is_compiled=flow.is_compiled
-        )
+        entry = find_entry_layer(self._probe, order)
+        plan = replace(plan, parameter_order=order, entry_layer=entry, is_compiled=flow.is_compiled)
         return self._with_sampled_units_and_speedups(plan, trace, trial, masking)
 
     def _with_sampled_units_and_speedups(

@@ -15,8 +15,8 @@ from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, tensors_of
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
+from flwr_nmi.backend.running.entry_layer import InputRecorder
 from flwr_nmi.backend.running.plan import OUTPUT, Plan, Tap, Tuning, UnknownPaddingError
-from flwr_nmi.backend.running.widest_layer import InputRecorder
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator
@@ -55,12 +55,12 @@ def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[N
 class Embedding:
     """One (n_samples, n_features) array a watched layer, and the predictions if any are read.
 
-    Of a global model, a sample of what its widest layer was given is kept too.
+    Of a global model, a sample of what its entry layer was given is kept too.
     """
 
     layers: Sequence[Floats]
     output: Floats | None
-    widest_inputs: Floats | None = None
+    entry_inputs: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -122,11 +122,11 @@ class Embedder:
 
     def embed_global_model(self, tensors: Tensors) -> Embedding:
         plan = self._plan
-        if plan.widest_layer is None:
+        if plan.entry_layer is None:
             return self.embed(tensors)
-        recorder = InputRecorder(plan.widest_layer, len(plan.feeds))
+        recorder = InputRecorder(plan.entry_layer, len(plan.feeds))
         embedding = self.embed(tensors, recorder.around_feed)
-        return replace(embedding, widest_inputs=recorder.inputs)
+        return replace(embedding, entry_inputs=recorder.inputs)
 
 
 def agree(a: Embedding, b: Embedding) -> bool:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from flwr_nmi.backend.public_data.batches import Batch, Path, at
 from flwr_nmi.backend.public_data.feeds import Feed
-from flwr_nmi.backend.running.widest_layer import WidestLayer
 from flwr_nmi.backend.tasks import Scale, Task
 from flwr_nmi.metrics.arrays import Labels
 
@@ -152,7 +151,7 @@ class Plan:
     seed: int
     is_compiled: bool = False  # a pass reaches code that the app has given to `torch.compile`
     parameter_order: tuple[str, ...] = ()  # by their first use in a pass
-    widest_layer: WidestLayer | None = None
+    entry_layer: str | None = None  # the first trained layer, if it is linear
     speedups: tuple[str, ...] = ()  # the names of those in use, which set the fields below
     stops_early: bool = False  # after the last watched layer
     tunings: tuple[Tuning, ...] = ()  # applied to each working copy

@@ -225,7 +225,9 @@ class HarmTest:
         harms = {name: score.harm for name, score in clients.items() if score.harm is not None}
         values = np.array(list(harms.values()))
         usual = np.maximum(-medians_of_the_others(-values), 0) if len(harms) > 1 else values
-        beyond = (values - usual) / (1 + usual * self.stands_alone)
+        beyond = values - usual
+        if self.stands_alone:  # a loss has no bound, and grows unevenly when all training blows up
+            beyond = (beyond - usual) / (1 + usual)
         return {
             name: Alarm(
                 value / self.limit,

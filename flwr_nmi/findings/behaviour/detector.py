@@ -13,7 +13,7 @@ from flwr_nmi.findings.behaviour.alarms import (
 )
 from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores
 from flwr_nmi.findings.behaviour.circumstances import Circumstances
-from flwr_nmi.findings.behaviour.inputs import compare_inputs, remember_inputs
+from flwr_nmi.findings.behaviour.inputs import compare_inputs
 from flwr_nmi.findings.behaviour.readings import read
 from flwr_nmi.findings.behaviour.shift import observe_shift
 from flwr_nmi.findings.behaviour.steps import confirm, explain, has_no_usable_past, suspect
@@ -68,7 +68,7 @@ def judge_behaviour(
     }
     readings = read(clients, profiles.clients, past.baselines.clients)
     z_scores = ZScores(past.baselines, readings, suspects)
-    novelty = compare_inputs(clients, past.inputs)
+    novelty, inputs = compare_inputs(clients, past.inputs, past.rounds)
     turns = {}
     if sensitivity:
         turns = gather_turns(
@@ -86,7 +86,7 @@ def judge_behaviour(
     memory = replace(
         _learn(past, z_scores, tracker, observations, number),
         reference=scores.reference if scores.status is Status.OK else past.reference,
-        inputs=remember_inputs(past.inputs, novelty, past.rounds),
+        inputs=inputs,
         prior=_usual_prior(past.prior, profiles.prior, is_calm=not suspects),
     )
     if not sensitivity:

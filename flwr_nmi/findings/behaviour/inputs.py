@@ -7,6 +7,7 @@ from statistics import median
 
 import numpy as np
 
+from flwr_nmi.findings.behaviour.alarms import Alarm
 from flwr_nmi.findings.client_table import ALL_CLIENTS, ClientTable
 from flwr_nmi.records.reports import ClientScore, Evidence
 
@@ -14,20 +15,19 @@ _BY_SIZE = 0.25  # novelty grows with this power of a client's size, as more ste
 _NEW_TURN = 0.3  # the weight of a client's latest turn in its smoothed novelty
 _ALIKE = 0.05  # up to this, a client's inputs are like its peers'
 _OTHER = 0.35  # beyond this they are not. Between the two, it cannot be told
+_SHARP_RISE = (1.5, 2.5)  # shows new inputs by itself: in two turns running, and at once
 
 
 @dataclass(frozen=True)
 class Novelty:
-    """The log of a client's input novelty over its peers': in this turn, and before."""
+    """The log of a client's input novelty over its peers', in this turn and smoothed over turns.
+
+    `rise` is how far it has just risen above both its peers' and its own usual one.
+    """
 
     latest: float
-    usual: float | None
-
-    @property
-    def smoothed(self) -> float:
-        if self.usual is None:
-            return self.latest
-        return self.usual + _NEW_TURN * (self.latest - self.usual)
+    smoothed: float
+    rise: float
 
     @property
     def is_alike(self) -> bool:
@@ -39,7 +39,12 @@ class Novelty:
 
     @property
     def has_risen(self) -> bool:
-        return self.usual is not None and self.latest > max(self.usual, 0) + _OTHER
+        return self.rise > _OTHER
+
+    @property
+    def alarm(self) -> Alarm:
+        text = "its update points to other inputs than before"
+        return Alarm.of(self.rise, _SHARP_RISE, text, self.evidence)
 
     @property
     def evidence(self) -> Evidence:
@@ -47,8 +52,13 @@ class Novelty:
         return Evidence("its input novelty, over its peers'", ratio, math.exp(_ALIKE), True)
 
 
-def compare_inputs(clients: Mapping[str, ClientScore], past: ClientTable) -> dict[str, Novelty]:
-    """The peers are the half of the clients that do least harm on the public data."""
+def compare_inputs(
+    clients: Mapping[str, ClientScore], past: ClientTable, number: int
+) -> tuple[dict[str, Novelty], ClientTable]:
+    """Return each client's novelty, and the table of their usual ones after round `number`.
+
+    The peers are the half of the clients that do least harm on the public data.
+    """
     knows_sizes = all(score.num_examples for score in clients.values())
     logs = {}
     for name, score in clients.items():
@@ -56,16 +66,19 @@ def compare_inputs(clients: Mapping[str, ClientScore], past: ClientTable) -> dic
             size = score.num_examples if knows_sizes else None
             logs[name] = math.log(score.input_novelty) - _BY_SIZE * math.log(size or 1)
     if len(logs) < 2:
-        return {}
+        return {}, past
     least_harmful_first = sorted(logs, key=lambda name: clients[name].harm or 0.0)
     peers = median(logs[name] for name in least_harmful_first[: (len(logs) + 1) // 2])
-    usual = past.recall("novelty", list(logs)).tolist()
-    return {
-        name: Novelty(value - peers, before if name in past else None)
-        for (name, value), before in zip(logs.items(), usual, strict=True)
-    }
-
-
-def remember_inputs(past: ClientTable, found: Mapping[str, Novelty], number: int) -> ClientTable:
-    smoothed = np.array([novelty.smoothed for novelty in found.values()], np.float32)
-    return past.with_rows(number, list(found), ALL_CLIENTS, novelty=smoothed)
+    names = list(logs)
+    own = np.array(list(logs.values()), np.float32)
+    latest = own - np.float32(peers)
+    is_known = past.turns_of(names) > 0
+    usual_own = np.where(is_known, past.recall("own", names), own)
+    usual = np.where(is_known, past.recall("relative", names), latest)
+    smoothed = usual + _NEW_TURN * (latest - usual)
+    rises = np.minimum(latest - np.maximum(usual, 0), own - usual_own) * (usual <= _OTHER)
+    found = map(Novelty, latest.tolist(), smoothed.tolist(), rises.tolist())
+    table = past.with_rows(
+        number, names, ALL_CLIENTS, relative=smoothed, own=usual_own + _NEW_TURN * (own - usual_own)
+    )
+    return dict(zip(names, found, strict=True)), table

@@ -21,6 +21,7 @@ from flwr_nmi.tracker import CALM, Ending, Track
 
 _STALE_ROUNDS = 15  # after which a suspect's frozen baseline says nothing of today
 _TURNS_TO_ADAPT = 8  # that the model gets to learn a client's inputs, where those cannot be seen
+_OPPOSITE = 5.0  # times its limit: a client's model has plainly learned other answers
 
 # These are multiples of the limit on harm.
 _GREAT_HARM = 3.0  # is a sign by itself, even while the model is near chance
@@ -48,7 +49,7 @@ def suspect(turn: Turn, track: Track | None, number: int) -> Alarm | Ending | No
 
 
 def _strongest_sign(turn: Turn, track: Track | None, number: int) -> Alarm | None:
-    signs = [turn.plain, turn.labels]
+    signs = [turn.plain, turn.labels, turn.new_inputs]
     if track and track.is_open:
         signs += [_score_while_open(track, turn, number), turn.harm]
     else:
@@ -84,6 +85,8 @@ def _is_only_different(turn: Turn, track: Track | None) -> bool:
     is_served = None if turn.has_changed and track is None else turn.is_served
     is_harmless = turn.harm_is_under(1)
     if _has_other_inputs(turn, track):
+        if (turn.new_inputs or NOTHING).level > 1:  # that is news, even if it does no harm
+            return False
         return is_harmless if is_served is None else is_served
     return bool(is_served and is_harmless and track and track.is_open and not track.is_confirmed)
 
@@ -119,18 +122,25 @@ def confirm(turn: Turn, track: Track | None, may_confirm: bool) -> Ruling:
     novelty = turn.novelty
     if track and track.last.cause is Cause.OTHER_INPUTS:
         return Ruling(proof, True, has_new_inputs=True)
-    if novelty and novelty.has_risen and turn.has_changed and is_proven and not was_confirmed:
-        return Ruling(proof, True, has_new_inputs=True)
-    if novelty is None:
-        is_confirmed = is_proven or was_confirmed
-        inputs_are_ruled_out = track is not None and track.turns >= _TURNS_TO_ADAPT
-    else:
-        is_confirmed = not novelty.is_other if was_confirmed else is_proven and novelty.is_alike
-        inputs_are_ruled_out = True
+    if novelty and turn.has_changed and may_confirm and not was_confirmed:
+        has_new_inputs = novelty.alarm.level > 1 or (novelty.has_risen and is_proven)
+        if has_new_inputs:
+            return Ruling(proof, True, has_new_inputs=True)
     does_harm = proof is not None or not turn.harm_is_under(_LITTLE_HARM)
-    return Ruling(
-        proof, is_confirmed, contradicts=is_confirmed and inputs_are_ruled_out and does_harm
-    )
+    # Other inputs seldom make a model give the opposite answers.
+    is_opposite = (turn.labels or NOTHING).level > _OPPOSITE
+    if novelty:
+        is_a_fault = is_proven and (novelty.is_alike or is_opposite)
+        is_confirmed = (was_confirmed or is_a_fault) and not novelty.is_other
+        return Ruling(proof, is_confirmed, contradicts=is_confirmed and does_harm)
+
+    # Its inputs cannot be seen. But the harm that other inputs do fades as the model learns them.
+    is_confirmed = is_proven or (was_confirmed and does_harm)
+    is_great = (turn.harm or NOTHING).level > _GREAT_HARM
+    has_lasted = is_great and track is not None and track.turns >= _TURNS_TO_ADAPT
+    was_left_out = track is not None and track.last.is_harmful
+    contradicts = is_confirmed and (is_opposite or has_lasted or was_left_out)
+    return Ruling(proof, is_confirmed, contradicts=contradicts)
 
 
 def _proof(turn: Turn) -> Alarm | None:
@@ -139,12 +149,9 @@ def _proof(turn: Turn) -> Alarm | None:
     A model near chance proves little by itself, nor does harm to classes that the model lacks.
     """
     harm = turn.harm or NOTHING
-    if not turn.fails_the_labels:
-        if turn.model_is_near_chance and harm.level <= _GREAT_HARM:
-            return None
-        if turn.teaches_a_class:
-            return turn.plain
-    if turn.plain:
+    if turn.model_is_near_chance and not turn.fails_the_labels and harm.level <= _GREAT_HARM:
+        return None
+    if turn.plain or (turn.teaches_a_class and not (turn.labels or NOTHING).at_once):
         return turn.plain
     is_strong = (turn.labels or NOTHING).level > 1 or (turn.changed or NOTHING).at_once
     if harm.level > (_LESS_HARM if is_strong else 1):

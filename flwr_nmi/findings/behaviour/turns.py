@@ -49,7 +49,12 @@ class Turn:
 
     @property
     def has_changed(self) -> bool:
-        return self.has_a_past and (self.changed or NOTHING).level > 1
+        signs = (self.changed, self.new_inputs)
+        return self.has_a_past and any(sign and sign.level > 1 for sign in signs)
+
+    @property
+    def new_inputs(self) -> Alarm | None:
+        return self.novelty.alarm if self.novelty and self.has_a_past else None
 
     def harm_is_under(self, level: float) -> bool:
         """Whether harm was measured, and neither it nor any other evidence reaches `level`."""

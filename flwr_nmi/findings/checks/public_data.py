@@ -5,13 +5,18 @@ from scipy.optimize import linear_sum_assignment
 
 from flwr_nmi.findings.checks.progress import RunView, accuracy_in
 from flwr_nmi.findings.checks.replies import Fault
-from flwr_nmi.metrics.outputs import class_numbers, kappa
+from flwr_nmi.metrics.outputs import Grade, class_numbers, kappa
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Evidence
 from flwr_nmi.runtime.text import show_class
 
 _MENDED_GAIN = 0.12  # in skill over the best so far, once the public data is rescaled or relabelled
 _MENDED_SKILL = 0.6  # that the model must then reach
+
+
+def could_be_mended(grade: Grade) -> bool:
+    """Whether the model is so poor that any mending which is named would be gain enough."""
+    return grade.skill < _MENDED_SKILL - _MENDED_GAIN
 
 
 def try_other_scales(run: RunView) -> Fault | None:

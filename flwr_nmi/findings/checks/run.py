@@ -147,7 +147,7 @@ def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
     classes = run.now.scorer.backend.choices
     is_worse_than_a_guess = classes is not None and run.grade.loss > math.log(classes)
     is_explained = bool(run.tracker.root_causes - {Cause.PUBLIC_DATA})
-    is_bad = run.progress.is_near_chance or is_worse_than_a_guess
+    is_bad = public_data.could_be_mended(run.grade) or is_worse_than_a_guess
     return memory.rescaling is not None or (is_bad and not is_explained)
 
 

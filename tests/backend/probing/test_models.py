@@ -1,6 +1,7 @@
 """What is captured from real architectures, checked against the same thing done by hand."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -141,7 +142,10 @@ def test_wrapped_models(wrap):
     played = one_round(model)
     expected = observe(DriftMonitor(model, PUBLIC, layer="output"), *played).clients
     monitor = DriftMonitor(wrap(copy.deepcopy(model)), PUBLIC, layer="output")
-    assert observe(monitor, *played).clients == expected
+    found = observe(monitor, *played).clients
+    if wrap is torch.jit.script:  # its layers take no hooks
+        expected = {name: replace(score, input_novelty=None) for name, score in expected.items()}
+    assert found == expected
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
