@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from flwr_nmi.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from flwr_nmi.backend.function_model import FunctionModel
+    from flwr_nmi.backend.frameworks.function_model import FunctionModel
     from flwr_nmi.backend.simulator import Calibration
     from flwr_nmi.flower.client_name import client_name_mod
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that reading a log loads neither torch nor Flower, and
 # `client_name_mod` loads nothing but Flower.
 _NAMES = {
-    "backend.function_model": "FunctionModel",
+    "backend.frameworks.function_model": "FunctionModel",
     "backend.simulator": "Calibration",
     "flower.client_name": "client_name_mod",
     "flower.legacy": "LegacyNMIStrategy",

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.reader import LoadFn, Weights
@@ -71,8 +70,9 @@ class DriftMonitor:
 
     Parameters
     ----------
-    model : torch.nn.Module or FunctionModel
-        The architecture that the federation trains.
+    model : torch.nn.Module, Keras 3 model, scikit-learn estimator or FunctionModel
+        The architecture that the federation trains. An estimator is a linear model or an MLP, with
+        its starting weights set.
     data : tensor, array, (x, y), DataFrame, Dataset or DataLoader
         Public samples, prepared as for training. Read once. Labels are optional, and add
         the accuracy.
@@ -140,6 +140,7 @@ class DriftMonitor:
 
     Examples
     --------
+    >>> from torch import nn
     >>> net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
     >>> monitor = DriftMonitor(net, torch.randn(100, 4))
     >>> monitor.observe(1, net.state_dict(), {"clinic-a": net.state_dict()}).nmi
@@ -148,7 +149,7 @@ class DriftMonitor:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         data: Any,
         *,
         layer: str | Sequence[str] | None = None,
@@ -209,6 +210,7 @@ class DriftMonitor:
         layers = as_layer_names(layer)
         options = ProbeOptions(layers, embed_fn, output_fn, task, batch_size, speedups)
         backend = Backend(model, data, options, load_fn, self.settings)
+        self.settings = backend.settings  # the labels may have named the classes
         simulator = None if calibration is None else ClientSimulator(calibration, backend)
         self._scorer = Scorer(backend, self.settings, self.guard, simulator)
         self._state = MonitorState()

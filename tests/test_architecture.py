@@ -83,3 +83,8 @@ def test_no_two_classes_share_a_name():
     nodes = (node for path in MODULES for node in ast.walk(ast.parse(path.read_text())))
     names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_reader_of_keras_models_imports_keras():
+    users = [path.name for path in MODULES for name in imports_of(path) if name[0] == "keras"]
+    assert users == ["keras_models.py"]

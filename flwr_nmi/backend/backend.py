@@ -11,14 +11,17 @@ import numpy as np
 import torch
 from torch import nn
 
-from flwr_nmi.backend.function_model import FunctionModel
+from flwr_nmi.backend.frameworks.adapting import as_module
+from flwr_nmi.backend.frameworks.function_model import FunctionModel, KnownModel, facts_of
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
 from flwr_nmi.backend.payloads.weights import ModelWeights, WeightSampler, tensors_of
 from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
-from flwr_nmi.backend.probing.readout import describe_readout, read_truth
+from flwr_nmi.backend.probing.readout import describe_readout
+from flwr_nmi.backend.probing.truth import read_truth
+from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import rescaled_feeds
-from flwr_nmi.backend.public_data.reading import read_public_data
+from flwr_nmi.backend.public_data.reading import PublicData, read_public_data
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
 from flwr_nmi.backend.running.plan import OUTPUT
 from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
@@ -29,7 +32,7 @@ from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
-from flwr_nmi.settings import Settings
+from flwr_nmi.settings import Settings, as_class_names
 
 _SAMPLES_A_CLUSTER = 2  # with fewer, clusters of one point agree whatever the model
 
@@ -47,22 +50,33 @@ class Backend:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Any,
         data: Any,
         options: ProbeOptions,
         load_fn: LoadFn | None,
         settings: Settings,
     ) -> None:
         self.settings = settings
+        seed = settings.clustering.random_state
+        has_function = bool(options.embed_fn or options.output_fn)
         with torch.inference_mode(False):
+            public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+            model = as_module(model, public.blocks[0])
             self._model = private_copy(model)  # `nmi_mod` sends it to clients without a GPU
             self._device = _find_device(settings.device)
             self.app_device = next((p.device for p in model.parameters()), self._device)
-            self._prepare(data, options, settings)
             self.reads_deltas = settings.updates == "delta"
             self.reader = WeightReader(self._model, load_fn, self.reads_deltas)
+            try:
+                self._prepare(public, options)
+            except ValueError:
+                with suppress(Exception):  # the function itself may be what failed
+                    self._hand_back(self.template, public.blocks[0])
+                raise
+            self.hand_back(self.template)
+        self.layer_order = self._order_layers()
         self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
-        self.sample = WeightSampler(self.template, self.batch_norms.names, self.parameter_order)
+        self.sample = WeightSampler(self.template, self.batch_norms.names, self._known_order)
 
     @property
     def template(self) -> ModelWeights:
@@ -80,7 +94,7 @@ class Backend:
         """What was chosen, for the log's header and the start-up lines."""
         readout = self.readout
         return {
-            "model": type(self._model).__name__,
+            "model": facts_of(self._model).name,
             "layers": list(self.layers),
             "call": str(self._model if isinstance(self._model, FunctionModel) else self._plan.call),
             "output": readout and describe_readout(readout, self._plan.call),
@@ -164,7 +178,7 @@ class Backend:
         reasons = {
             "the model has compiled parts": self._plan.is_compiled,
             "the model draws random numbers": self._plan.is_random,
-            "a FunctionModel may share its state with the app": is_function,
+            "a model that is not PyTorch's may share its state with the app": is_function,
             "load_fn may draw random numbers": self.reader.has_load_fn,
         }
         return next((reason for reason, applies in reasons.items() if applies), None)
@@ -194,18 +208,49 @@ class Backend:
         """The working copies are made anew, which is far cheaper than sending them."""
         return vars(self) | {"_embedders": None}
 
-    def _prepare(self, data: Any, options: ProbeOptions, settings: Settings) -> None:
-        model, device, seed = self._model, self._device, settings.clustering.random_state
-        has_function = bool(options.embed_fn or options.output_fn)
-        public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+    def hand_back(self, weights: ModelWeights) -> None:
+        """A function may load what it runs into the app's own model, so leave `weights` there."""
+        self._hand_back(weights, self._plan.feeds[0].batch)
+
+    def _hand_back(self, weights: ModelWeights, data: Batch) -> None:
+        if isinstance(self._model, FunctionModel):
+            self._model.hand_back(weights.tensors, data)
+
+    @property
+    def unchecked(self) -> str | None:
+        """Which checks need to know more of the model than is known."""
+        if self._known_order or not isinstance(self._model, FunctionModel):
+            return None
+        blank = "" if self.entry_layer else "blank inputs and "
+        return (
+            f"{blank}BatchNorm's statistics cannot be checked, since a FunctionModel does not say "
+            "what its arrays are"
+        )
+
+    @property
+    def _known_order(self) -> Sequence[str]:
+        """The parameters as a pass uses them. The order of a function's arrays means nothing."""
+        if isinstance(self._model, FunctionModel):
+            return self._model.facts.order
+        return self.parameter_order
+
+    def _order_layers(self) -> list[list[str]]:
+        template = self.template
+        matrices = [name for name in template.parameters if template.tensors[name].ndim > 1]
+        if self._known_order or not self.entry_layer:
+            return [[name] for name in self._known_order if name in matrices]
+        first = self.entry_layer.matrix
+        return [[first], [name for name in matrices if name != first]]
+
+    def _prepare(self, public: PublicData, options: ProbeOptions) -> None:
+        model = self._model
+        device = self._device
+        settings = self.settings
+        seed = settings.clustering.random_state
         if isinstance(model, FunctionModel):
-            if has_function or set(options.layers) - {OUTPUT}:
-                raise ValueError(
-                    "a FunctionModel has no layers and makes its own calls; give it embed"
-                )
+            options = _options_for_a_function(model, options)
             model.check(public.blocks[0])
-            options = replace(options, embed_fn=model.embed_fn, output_fn=nn.Module.__call__)
-            has_function = True
+        has_function = bool(options.embed_fn or options.output_fn)
         is_sample = public.samples < public.total
         if not public.are_loader_batches:
             _check_enough(public.samples, is_sample, settings)
@@ -217,11 +262,17 @@ class Backend:
             message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
             logger.info(message, samples, total)
         self.layers = [tap.name for tap in plan.taps]
+        if isinstance(model, KnownModel) and options.embed_fn:
+            self.layers = ["input of the last layer"]
         self.readout, self.parameter_order = plan.readout, plan.parameter_order
         self.entry_layer = plan.entry_layer
-        is_default = not (options.layers or options.embed_fn)
+        has_own_features = options.embed_fn and not isinstance(model, KnownModel)
+        is_default = not (options.layers or has_own_features)
         self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
         _check_class_names(settings.class_names, self.classes)
+        if plan.readout and plan.readout.coding.classes and not settings.class_names:
+            names = as_class_names(plan.readout.coding.classes)
+            self.settings = replace(settings, class_names=names)
         self.truth = None if settings.stand_in else read_truth(plan.readout, plan.feeds)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 
@@ -238,6 +289,18 @@ class Backend:
         with torch.inference_mode(False):
             embedders = [Embedder(self._model, plan, self._device) for _ in range(self._workers)]
         return embedders, plan.new_prefix_cache() if plan.new_prefix_cache else None
+
+
+def _options_for_a_function(model: FunctionModel, options: ProbeOptions) -> ProbeOptions:
+    if options.embed_fn or options.output_fn or set(options.layers) - {OUTPUT}:
+        raise ValueError(
+            f"layer, embed_fn and output_fn are for PyTorch models, not a {model.facts.name}; "
+            "to watch another layer, pass FunctionModel(predict, weights, embed)"
+        )
+    task = options.task or model.facts.task
+    if options.layers:
+        return replace(options, output_fn=nn.Module.__call__, task=task)
+    return replace(options, embed_fn=model.embed_fn, output_fn=model.output_fn, task=task)
 
 
 def _find_device(device: str) -> torch.device:

@@ -1,13 +1,15 @@
 """The tasks: what each kind of output means, and which one a model and its data point to."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flwr_nmi.backend.public_data.feeds import IGNORED_LABEL
+from flwr_nmi.backend.public_data.labels import IGNORED_PIXEL
 from flwr_nmi.metrics import outputs
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.outputs import Estimates, LabelChances, Outputs, Predictions
@@ -61,6 +63,7 @@ LANGUAGE = Task("language", "token", _read_classes, outputs.perplexity)
 MULTILABEL = Task("multilabel", "sample", _read_labels)
 REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), outputs.errors)
 SEGMENTATION = Task("segmentation", "pixel", _read_pixels, outputs.overlaps, channels_first=True)
+OVERLAPPING_REGIONS = replace(SEGMENTATION, read=_read_labels)
 TASKS = {t.name: t for t in (CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, LANGUAGE)}
 EMBEDDING = "embedding"  # no task: there are no outputs to read
 
@@ -82,17 +85,23 @@ class TaskClues:
     scale: Scale
     takes_tokens: bool
     mirrors_input: bool
+    is_a_map: bool
     labels: Tensor | None
     problem_type: str | None
 
 
-def infer_task(clues: TaskClues) -> tuple[Task, bool]:
-    """The task, and whether there is more evidence for it than the outputs' shape."""
+def settle_task(stated: Task | None, clues: TaskClues) -> tuple[Task, bool]:
+    """Return the task, and whether there is more evidence for it than the outputs' shape."""
+    by_labels = None if clues.labels is None else _by_labels(clues, clues.labels)
+    if by_labels is MULTILABEL and (stated is SEGMENTATION or (clues.is_a_map and not stated)):
+        return OVERLAPPING_REGIONS, True
+    if stated:
+        return stated, True
     if clues.problem_type in _PROBLEM_TYPES:
         return _PROBLEM_TYPES[clues.problem_type], True
     classes = _by_shape(clues)
     if clues.labels is not None:
-        return _by_labels(clues, clues.labels) or classes, True
+        return by_labels or classes, True
     if clues.scale is Scale.SOFTMAX or classes is LANGUAGE:
         return classes, True
     is_series = clues.units > 1 and not clues.channels_first
@@ -117,7 +126,8 @@ def _by_labels(clues: TaskClues, labels: Tensor) -> Task | None:
         is_independent = clues.scale is Scale.SIGMOID and clues.units == 1
         return MULTILABEL if is_independent else None
     if clues.width == 1:
-        return None if is_binary else REGRESSION
+        is_ignored = (labels == IGNORED_LABEL) | ((labels == IGNORED_PIXEL) & (clues.units > 1))
+        return None if bool(((labels == 0) | (labels == 1) | is_ignored).all()) else REGRESSION
     sums = labels.float().sum(dim=1 if clues.channels_first else -1)
     if bool((labels >= 0).all()) and torch.allclose(sums, torch.ones_like(sums), atol=1e-3):
         return None  # one-hot, or soft

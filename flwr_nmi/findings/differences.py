@@ -1,9 +1,11 @@
 """Compare the clients with each other: what differs in their data, and their NMI."""
 
+from collections.abc import Container
 from itertools import combinations
 
 import numpy as np
 
+from flwr_nmi.findings.heterogeneity.gathering import broken_clients
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.information import Overlap
 from flwr_nmi.records.reports import Difference
@@ -41,7 +43,7 @@ def find_differences(now: Measurements, tracker: Tracker) -> dict[Difference, st
     if tracker.run_faults:  # the clients' models show the fault, and not their data
         return {}
     found = {}
-    if (ratio := _variance_ratio(now)) >= UNEQUAL_VARIANCES:
+    if (ratio := _variance_ratio(now, broken_clients(tracker.problems))) >= UNEQUAL_VARIANCES:
         text = f"the variances in their first BatchNorm layer differ by a factor of {ratio:,.1f}"
         found[Difference.INPUTS] = text
     sizes = [score.num_examples for score in now.scores.clients.values() if score.num_examples]
@@ -51,9 +53,10 @@ def find_differences(now: Measurements, tracker: Tracker) -> dict[Difference, st
     return found
 
 
-def _variance_ratio(now: Measurements) -> float:
+def _variance_ratio(now: Measurements, left_out: Container[str]) -> float:
     """Label skew moves the layer's means as much as a scanner does, but not its overall scale."""
-    samples = [c.sample for c in now.clients.values() if c.sample and len(c.sample.variances)]
+    sound = (client for name, client in now.clients.items() if name not in left_out)
+    samples = [c.sample for c in sound if c.sample and len(c.sample.variances)]
     scales = np.sort([np.log(s.variances).mean() for s in samples if s.variances.min() > 0])
     trimmed = len(scales) // 10
     return float(np.exp(scales[-1 - trimmed] - scales[trimmed])) if len(scales) else 1.0

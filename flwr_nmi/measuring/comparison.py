@@ -10,7 +10,6 @@ import numpy as np
 
 from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.weights import Update
-from flwr_nmi.backend.running.entry_layer import sample_update
 from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.alignment import Gram
@@ -170,8 +169,8 @@ class Reference:
             embeddings = self._embeddings(client)
         except CollapsedError as error:
             status, reason = Status.COLLAPSED, str(error)
-        order = self._backend.parameter_order
-        update = client.weights.update_from(self._start.weights, order) if self._start else None
+        layers = self._backend.layer_order
+        update = client.weights.update_from(self._start.weights, layers) if self._start else None
         own_outputs = self._backend.read(client.embedding.output)
         outputs, profile, pairs = None, None, None
         if own_outputs and self._start_outputs:
@@ -244,7 +243,7 @@ class Reference:
         layer = self._backend.entry_layer
         if layer is None or not (self._start and self._novelty_meter):
             return None
-        return self._novelty_meter(sample_update(layer, client.weights, self._start.weights))
+        return self._novelty_meter(layer.sample_update(client.weights, self._start.weights))
 
     def _check_is_not_a_delta(self, client: Snapshot, moved: float) -> None:
         """A delta has the shapes of weights, but lies far closer to zero than to the start."""

@@ -251,17 +251,20 @@ def _chance_agreement(answers: Labels, truth: Labels) -> float:
 
 
 def errors(outputs: Outputs, labels: Floats) -> dict[str, float]:
-    """R² as a mean over the outputs that vary, and the root of the mean squared error."""
+    """R² as a mean over the outputs that vary, and the mean of each output's RMSE."""
     squares, variances = ((outputs.values - labels.T) ** 2).mean(axis=1), labels.var(axis=0)
     varies = variances > 0
     r2 = 1 - float((squares[varies] / variances[varies]).mean())
-    return {"r2": r2, "rmse": float(np.sqrt(squares.mean()))}
+    return {"r2": r2, "rmse": float(np.sqrt(squares).mean())}
 
 
 def overlaps(outputs: Outputs, labels: Floats) -> dict[str, float]:
     """Dice and IoU, as means over the regions that are marked or found. Class 0 is background."""
     if isinstance(outputs, LabelChances):
         found, marked = outputs.values > 0, outputs.by_label(labels) > 0.5
+        if (marked.sum(axis=0) == 1).all():  # regions that overlap have no class for the background
+            found = found[1:]
+            marked = marked[1:]
     else:
         regions = np.arange(1, len(outputs.values))[:, None]
         found, marked = outputs.values.argmax(axis=0) == regions, class_numbers(labels) == regions

@@ -90,6 +90,7 @@ class Check(StrEnum):
     BEHAVIOUR = "behaviour"
     SHIFT = "shift"
     COUNT = "count"
+    STALL = "stall"
     NEW_START = "new-start"
     OWN_START = "own-start"
     OLD_START = "old-start"

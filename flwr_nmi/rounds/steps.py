@@ -182,6 +182,9 @@ def _finish(
     now = replace(now, scores=replace(now.scores, restarted=state.numbering.is_restart))
     found = judge_round(clients, now)
     report = assemble(now.scores, found)
+    if now.start.weights:
+        with now.scorer.guard("run the starting model last"):
+            now.scorer.backend.hand_back(now.start.weights)
     held = state.quarantined
     if choice:
         held, report = record_choice(held, choice, replied, report)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 from sklearn.linear_model import SGDClassifier
+from sklearn.metrics import log_loss
 
 from flwr_nmi import DriftMonitor, FunctionModel, Quarantine, nmi_mod
 from tests.flower.numpy_apps import X, Y, is_told_rightly, with_one_faulty_client
@@ -46,7 +47,9 @@ def test_a_function_scores_as_the_module_does(finish):
 
 @pytest.mark.parametrize("how", ["plain", "quarantine", "nmi_mod"])
 def test_scikit_learn_from_weights_of_zero(how):
-    monitor = recipe("scikit-learn", start=ZEROS, x=X, y=Y)["monitor"]
+    model = SGDClassifier()
+    model.coef_, model.intercept_ = ZEROS
+    monitor = recipe("scikit-learn", model=model, x=X, y=Y)["monitor"]
     mods, quarantine = (
         [nmi_mod(monitor)] * (how == "nmi_mod"),
         Quarantine() if how == "quarantine" else None,
@@ -105,3 +108,38 @@ def test_a_wrong_function_is_refused_with_its_cause(predict, words):
 def test_weights_must_be_flat_arrays(weights):
     with pytest.raises(TypeError, match="flat list or dict"):
         FunctionModel(linear, weights)
+
+
+def test_whole_numbers_truncate_nothing_and_a_counter_stays_one():
+    kinds = []
+
+    def predict(weights, x):
+        kinds.append(weights[2].dtype.kind)
+        return linear(weights, x)
+
+    sent = [*fit([array.copy() for array in ZEROS], X, Y), np.array(7)]
+    model = FunctionModel(predict, [ZEROS[0], np.zeros(10, int), np.array(0)])
+    report = DriftMonitor(model, (X, Y), strict=True).observe(1, sent, {"a": sent})
+    assert report.loss == pytest.approx(log_loss(Y, softmax(linear(sent, X), axis=1)))
+    assert set(kinds) == {"i"}
+
+
+def test_a_function_that_shares_the_apps_model_leaves_it_as_it_was():
+    held = []
+
+    def predict(weights, x):
+        held[:] = weights
+        return linear(held, x)
+
+    start = fit([array.copy() for array in ZEROS], X, Y)
+    monitor = DriftMonitor(FunctionModel(predict, start), (X, Y), strict=True)
+    assert all(map(np.array_equal, held, start))
+    sent = [2 * array for array in start]
+    observe(monitor, start, sent, {"a": sent})
+    assert all(map(np.array_equal, held, start))
+
+
+def test_it_says_which_checks_need_to_know_more():
+    start = fit([array.copy() for array in ZEROS], X, Y)
+    report = observe(DriftMonitor(FunctionModel(linear, start), (X, Y)), start, start, {"a": start})
+    assert report.unchecked.startswith("BatchNorm's statistics cannot be checked")

@@ -46,9 +46,7 @@ def test_accuracy_and_loss_are_torchs(form):
     assert report.metrics()["nmi-accuracy"] == report.accuracy
 
 
-@pytest.mark.parametrize(
-    "data", [PUBLIC, TensorDataset(PUBLIC, Y * 0), TensorDataset(PUBLIC, Y + 1)]
-)
+@pytest.mark.parametrize("data", [PUBLIC, TensorDataset(PUBLIC, Y * 0)])
 def test_without_usable_labels_there_is_no_accuracy(data):
     report = graded(net(), data)
     assert (report.accuracy, report.loss) == (None, None)

@@ -5,7 +5,7 @@ from flwr.app import ArrayRecord, Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from flwr_nmi import DriftMonitor, FunctionModel, NMIStrategy
+from flwr_nmi import DriftMonitor, NMIStrategy
 from skapp.task import CLASSES, PIXELS, build, public_data
 
 app = ServerApp()
@@ -15,8 +15,7 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     start = [np.zeros((CLASSES, PIXELS)), np.zeros(CLASSES)]
 
-    model = FunctionModel(lambda weights, x: build(weights).decision_function(x), start)
-    monitor = DriftMonitor(model, public_data(), log_dir=str(context.run_config["log-dir"]))
+    monitor = DriftMonitor(build(start), public_data(), log_dir=str(context.run_config["log-dir"]))
     strategy = NMIStrategy(FedAvg(fraction_evaluate=0), monitor)
 
     strategy.start(grid, ArrayRecord(start), int(context.run_config["num-server-rounds"]))

@@ -15,11 +15,6 @@ from flwr_nmi.runtime.text import describe
 
 def private_copy(model: nn.Module) -> nn.Module:
     """Return a copy on the CPU, or raise an error that says what to do about the model."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            "model must be a torch.nn.Module instance, like Net(), or for another framework a "
-            f"FunctionModel(predict, weights); got {model!r:.60}"
-        )
     if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
         raise ValueError("model has lazy layers with no shape yet; run one batch through it first")
     try:

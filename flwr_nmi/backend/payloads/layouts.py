@@ -7,6 +7,8 @@ from functools import cached_property
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flwr_nmi.backend.frameworks.function_model import facts_of
+from flwr_nmi.backend.payloads.adapters import adapter_payloads
 from flwr_nmi.backend.payloads.weights import ModelWeights, plain_name, tensors_of
 from flwr_nmi.records.reports import Status, UnscorableError
 from flwr_nmi.runtime.text import plural, show_name
@@ -35,8 +37,9 @@ class PayloadLayouts:
         self._shapes = {name: tuple(value.shape) for name, value in tensors_of(model).items()}
         self._by_plain_name = {plain_name(name): name for name in self._shapes}
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._adapters = _adapter_names(model)
-        self._by_plain_name |= self._adapters
+        self._adapters = adapter_payloads(model)
+        for names in self._adapters:
+            self._by_plain_name = names | self._by_plain_name
 
     def name(self, payload: Mapping[str, Tensor] | Sequence[Tensor]) -> dict[str, Tensor]:
         """Give the payload's tensors the model's names, or raise `UnscorableError`."""
@@ -109,7 +112,8 @@ class PayloadLayouts:
             [name for name in names if not name.endswith("num_batches_tracked")],
             [name for name, _ in self._model.named_parameters()],
             self._trainable,
-            list(self._adapters.values()),
+            *(list(names.values()) for names in self._adapters),
+            list(facts_of(self._model).other_list_order),
             [name for name in names if name.rpartition(".")[0] not in norms],
             [name for name in names if "bn" not in name],  # FedBN, as its authors filter it
         ]
@@ -123,17 +127,6 @@ class PayloadLayouts:
                 if inside := [name for name in names if name.startswith(f"{part}.")]:
                     layouts += [inside, names[: names.index(inside[0])]]
         return layouts
-
-
-def _adapter_names(model: nn.Module) -> dict[str, str]:
-    """For a PEFT model: each key of `get_peft_model_state_dict`, with the model's name for it."""
-    if not hasattr(model, "peft_config"):
-        return {}
-    from peft import get_peft_model_state_dict
-
-    names = {tensor.data_ptr(): name for name, tensor in tensors_of(model).items()}
-    sent = get_peft_model_state_dict(model, save_embedding_layers=False)  # "auto" asks the Hub
-    return {key: names[t.data_ptr()] for key, t in sent.items() if t.data_ptr() in names}
 
 
 def _only(candidates: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -153,8 +146,8 @@ class BatchNorms:
     """A model's BatchNorm layers that keep statistics."""
 
     def __init__(self, model: nn.Module) -> None:
-        norms = ((n, m) for n, m in model.named_modules() if isinstance(m, _BatchNorm))
-        self.names = [name for name, norm in norms if norm.running_mean is not None]
+        variances = (name for name in tensors_of(model) if name.endswith(".running_var"))
+        self.names = [name.removesuffix(".running_var") for name in variances]
 
     def lack_statistics(self, received: Collection[str]) -> bool:
         return bool(self.names) and not any(f"{n}.running_mean" in received for n in self.names)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from flwr_nmi.backend.frameworks.function_model import FunctionModel, facts_of
 from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.payloads.layouts import BatchNorms, PayloadLayouts
 from flwr_nmi.backend.payloads.weights import (
@@ -37,6 +38,7 @@ class WeightReader:
         self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
         self.batch_norms, self.has_load_fn = BatchNorms(model), load_fn is not None
         self._trainable = {name for name, p in model.named_parameters() if p.requires_grad}
+        self._may_be_whole = set(model.whole_arrays if isinstance(model, FunctionModel) else ())
         first = first_names(model)
         self._first_name = {name: first[id(tensor)] for name, tensor in tensors_of(model).items()}
         # Attention masks and quantization observers are infinite by design.
@@ -46,7 +48,8 @@ class WeightReader:
     def template(self) -> ModelWeights:
         tensors = tensors_of(self._model)
         initial = {name: tensors[name].detach().cpu() for name in self._first_name.values()}
-        parameters = tuple(name for name, _ in self._model.named_parameters() if name in initial)
+        trained = initial.keys() - facts_of(self._model).statistics - self._may_be_whole
+        parameters = tuple(name for name, _ in self._model.named_parameters() if name in trained)
         return ModelWeights(initial, frozenset(), parameters)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -66,7 +69,8 @@ class WeightReader:
             sent = self._sent_through(self._load_fn, weights, base, delta)
         new = {self._first_name[key]: value for key, value in sent.items()}
         for name, value in new.items():
-            _check_is_not_quantized(name, value, base[name])
+            if name not in self._may_be_whole:
+                _check_is_not_quantized(name, value, base[name])
             value = (base[name] + value if delta else value).to(base[name].dtype)
             new[name] = base[name] if torch.equal(value, base[name]) else value
         sound = {} if onto is self.template else base

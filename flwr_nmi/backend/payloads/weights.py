@@ -45,13 +45,16 @@ class ModelWeights:
     sent: frozenset[str]
     parameters: tuple[str, ...]
 
-    def update_from(self, start: "ModelWeights", order: Sequence[str]) -> Update:
-        """`order` names the parameters as a pass uses them."""
+    def update_from(self, start: "ModelWeights", layers: Sequence[Sequence[str]]) -> Update:
+        """`layers` names the weight matrices in a pass's order, together where that is unknown."""
         moved = {name: self.distance(start, [name]) for name in self.parameters}
         # A layer counts as trained if only its bias moved, as happens under blank inputs.
         trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
-        matrices = (name for name in order if name in moved and self.tensors[name].ndim > 1)
-        by_layer = [moved[name] for name in matrices if name.rpartition(".")[0] in trained]
+        by_layer = [
+            math.hypot(*(moved[name] for name in matrices))
+            for matrices in layers
+            if any(name.rpartition(".")[0] in trained for name in matrices)
+        ]
         return Update(math.hypot(*moved.values()), by_layer)
 
     def distance(self, other: "ModelWeights", names: Iterable[str]) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flwr_nmi.backend.payloads.adapters import count_virtual_tokens
 from flwr_nmi.backend.payloads.weights import plain_name
 from flwr_nmi.backend.probing.tracing import ForwardTrace, Shape, Step
 from flwr_nmi.backend.public_data.batches import Batch, Path, at, duplicate
@@ -87,7 +88,7 @@ def _module_tap(trace: ForwardTrace, name: str, module: str, takes_input: bool) 
         channels_first = isinstance(step.module, CONVOLUTIONS)
     else:
         channels_first = _channels_first(trace.steps[: trace.steps.index(step) + 1], shape)
-    pooling = Pooling(axis, channels_first)
+    pooling = Pooling(axis, channels_first, count_virtual_tokens(trace.model))
     return Tap(name, module, takes_input, (), pooling, pooling.width(shape))
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from flwr_nmi.backend.frameworks.entry_array import find_entry_array
+from flwr_nmi.backend.frameworks.function_model import FunctionModel
 from flwr_nmi.backend.payloads.copies import clone_model
 from flwr_nmi.backend.probing.calls import BoundCall, NoCallError, choose_call, try_call
 from flwr_nmi.backend.probing.layers import (
@@ -35,7 +37,7 @@ from flwr_nmi.backend.public_data.feeds import Feed, Masking, find_masking
 from flwr_nmi.backend.public_data.reading import PublicData
 from flwr_nmi.backend.running.entry_layer import find_entry_layer
 from flwr_nmi.backend.running.passes import are_close, run_plan
-from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Readout, Tap, main_tensor
+from flwr_nmi.backend.running.plan import OUTPUT, Call, Plan, Pooling, Readout, Tap, main_tensor
 from flwr_nmi.backend.speedups.selection import OF_BATCHES, OF_PASSES, Trial, add_speedups
 from flwr_nmi.backend.tasks import EMBEDDING, TASKS
 from flwr_nmi.metrics.arrays import Floats
@@ -144,6 +146,8 @@ class _Planner:
         flow = trace.flow
         order = tuple(flow.used)
         entry = find_entry_layer(self._probe, order)
+        if isinstance(self._probe, FunctionModel):
+            entry = find_entry_array(self._probe, batching.blocks[0])
         plan = replace(plan, parameter_order=order, entry_layer=entry, is_compiled=flow.is_compiled)
         return self._with_sampled_units_and_speedups(plan, trace, trial, masking)
 
@@ -193,7 +197,7 @@ class _Planner:
             return None
         if path is not None:
             task = TASKS.get(options.task or "")
-            readout = plan_readout(trace, path, task, inputs, self._batching.blocks[0])
+            readout = plan_readout(trace, path, task, inputs, self._batching.blocks)
         if readout is None:
             if options.task or options.output_fn:
                 raise ValueError(
@@ -221,6 +225,10 @@ class _Planner:
             return [[named_tap(trace, layer, path) for layer in options.layers]]
         if readout is None and _is_features(trace):
             return [[result_tap(trace, OUTPUT, path)]]
+        if readout and readout.units > 1 and isinstance(self._probe, FunctionModel):
+            channels_first = readout.layout.output_axis == 1
+            tap = result_tap(trace, OUTPUT, path)
+            return [[replace(tap, pooling=Pooling(0, channels_first), width=readout.width)]]
         return ([tap] for tap in default_taps(trace, path))
 
     def _check_samples_are_independent(self, plan: Plan, trial: Feed, rearranged: Feed) -> None:
@@ -288,6 +296,8 @@ def _mixes_samples(model: nn.Module, plan: Plan, feed: Feed, other_neighbours: F
 
 def _ignores_weights(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
     """For each tap: does it stay the same when every weight changes?"""
+    if isinstance(model, FunctionModel):  # it has been tried with other weights already
+        return [False] * len(plan.taps)
     before = _vectors(model, plan, feed)
     floats = {t: t.data for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()}
     for tensor, values in floats.items():

@@ -2,23 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flwr_nmi.backend.frameworks.function_model import FunctionModel, facts_of
+from flwr_nmi.backend.payloads.adapters import count_virtual_tokens
 from flwr_nmi.backend.probing.layers import CONVOLUTIONS, heads
 from flwr_nmi.backend.probing.tracing import ForwardTrace
 from flwr_nmi.backend.probing.trials import EmbedAndPredict
 from flwr_nmi.backend.public_data.batches import Batch, Path, at, show_path, tensors_in
-from flwr_nmi.backend.public_data.feeds import IGNORED_LABEL, Feed
-from flwr_nmi.backend.public_data.labels import IGNORED_PIXEL, find_labels
+from flwr_nmi.backend.public_data.coding import (
+    LabelCoding,
+    distinct_labels,
+    find_coding,
+    find_other_labels,
+    refusal,
+)
+from flwr_nmi.backend.public_data.feeds import Feed
+from flwr_nmi.backend.public_data.labels import find_labels, label_columns
 from flwr_nmi.backend.running.plan import Call, OutputAxes, Readout
-from flwr_nmi.backend.tasks import LANGUAGE, REGRESSION, Scale, Task, TaskClues, infer_task
-from flwr_nmi.metrics.arrays import Floats, Mask
-from flwr_nmi.runtime.guard import logger
+from flwr_nmi.backend.tasks import REGRESSION, Scale, Task, TaskClues, settle_task
 from flwr_nmi.runtime.text import words_in
 
 _PREDICTION_KEYS: tuple[str, ...] = ("logits", "logit", "out", "output")
@@ -58,7 +65,9 @@ def find_predictions(trace: ForwardTrace, root: Path, inputs: Mapping[Path, str]
     return paths[0]
 
 
-def find_layout(trace: ForwardTrace, path: Path, channels_first: bool) -> OutputAxes | None:
+def find_layout(
+    trace: ForwardTrace, path: Path, channels_first: bool, labels: Tensor | None
+) -> OutputAxes | None:
     """The outputs lie along the axis that is as long as the last layer is wide."""
     tensor = at(trace.result, path)
     batch_axis = trace.batch_axis(tuple(tensor.shape), lambda batch: at(trace.run(batch), path))
@@ -72,11 +81,48 @@ def find_layout(trace: ForwardTrace, path: Path, channels_first: bool) -> Output
     fitting = [axis for axis in axes if tensor.shape[axis] == width]
     if not axes or (width == 1 and not fitting and len(axes) > 1):
         return OutputAxes(batch_axis, None)
-    return OutputAxes(batch_axis, (fitting or axes)[0 if channels_first else -1])
+    if len(axes) > 1 and isinstance(trace.model, FunctionModel):
+        return OutputAxes(batch_axis, _class_axis_of_a_function(trace, tensor, labels))
+    candidates = fitting or axes
+    candidates = _axes_that_labels_lack(tensor, labels, candidates) or candidates
+    return OutputAxes(batch_axis, candidates[0 if channels_first else -1])
+
+
+def _axes_that_labels_lack(output: Tensor, labels: Tensor | None, axes: Sequence[int]) -> list[int]:
+    """Return those of `axes` without which the outputs have the shape of the labels."""
+    if labels is None:
+        return []
+    wanted = [size for size in labels.shape[1:] if size != 1]
+    return [axis for axis in axes if [n for n in _without(output, axis) if n != 1] == wanted]
+
+
+def _class_axis_of_a_function(trace: ForwardTrace, output: Tensor, labels: Tensor | None) -> int:
+    """A function shows no layers. So the other axes must be the labels', or else the inputs'."""
+    if stated := facts_of(trace.model).class_axis:
+        return stated % output.ndim
+    ends = [1, output.ndim - 1]
+    fitting = _axes_that_labels_lack(output, labels, ends) or ends
+    if len(fitting) > 1:
+        given = next(iter(tensors_in(trace.batch).values()), torch.empty(0))
+        sizes = list(given.shape[1:])
+        count = output.ndim - 2
+        of_the_inputs = {1: sizes[-count:], output.ndim - 1: sizes[:count]}
+        fitting = [axis for axis in ends if _without(output, axis) == of_the_inputs[axis]]
+    if len(fitting) != 1:
+        raise ValueError(
+            f"the predictions have shape {tuple(output.shape[1:])} for each sample, and the "
+            "shapes of the inputs and labels do not show where the classes or outputs lie; "
+            "pass FunctionModel(..., class_axis=-1) if they are last, or class_axis=1"
+        )
+    return fitting[0]
+
+
+def _without(output: Tensor, axis: int) -> list[int]:
+    return [size for place, size in enumerate(output.shape) if place not in (0, axis)]
 
 
 def find_scale(trace: ForwardTrace, path: Path, layout: OutputAxes) -> Scale:
-    """Probabilities stay between 0 and 1, however much the last layer's weights are changed."""
+    """Probabilities stay between 0 and 1, however much the weights are changed."""
 
     def read(result: Any) -> Tensor:
         return layout(at(result, path), trace.rows).float()
@@ -100,11 +146,13 @@ def _is_in_unit_range(values: Tensor) -> bool:
 @contextmanager
 def _perturbed(trace: ForwardTrace, output: Tensor, size: float) -> Iterator[None]:
     head = next(heads(trace, output), None)
-    moved = list(head.module.parameters()) if head else list(trace.flow.used.values())[-2:]
+    moved = list(head.module.parameters() if head else trace.flow.used.values())
+    moved = [parameter for parameter in moved if head or parameter.requires_grad]
     saved = [parameter.clone() for parameter in moved]
     for parameter in moved:
-        noise = torch.randn(parameter.shape, generator=torch.Generator())
-        parameter.add_(noise.to(parameter), alpha=size)
+        noise = size * torch.randn(parameter.shape, generator=torch.Generator())
+        may_be_a_variance = head is None and parameter.ndim < 2
+        parameter.add_((noise.abs() if may_be_a_variance else noise).to(parameter))
     try:
         yield
     finally:
@@ -149,32 +197,67 @@ def _fits_the_labels(trace: ForwardTrace, inputs: Mapping[Path, str], output: Te
 
 
 def plan_readout(
-    trace: ForwardTrace, path: Path, task: Task | None, inputs: Mapping[Path, str], data: Batch
+    trace: ForwardTrace,
+    path: Path,
+    task: Task | None,
+    inputs: Mapping[Path, str],
+    blocks: Sequence[Batch],
 ) -> Readout | None:
-    """`data` is a larger batch than the trace's, to read the labels from."""
+    """`blocks` hold all the public data. Raise `ValueError` if its labels fit no reading."""
     tensor = at(trace.result, path)
-    layout = find_layout(trace, path, task.channels_first if task else tensor.ndim > 3)
-    if layout is None:
-        return None
-    _, units, width = layout(tensor, trace.rows).shape
-    scale, is_sure = find_scale(trace, path, layout), True
+    data = blocks[0]
     given = {place for place, name in inputs.items() if name != "labels"}
     labels = find_labels(data, given, tensor, trace.rows)
-    if task is None:
-        first = next(iter(tensors_in(trace.batch).values()), torch.empty(0))
-        clues = TaskClues(
-            units=units,
-            width=width,
-            channels_first=layout.output_axis != tensor.ndim - 1,
-            scale=scale,
-            takes_tokens=not first.is_floating_point() and first.ndim == 2,
-            mirrors_input=first.is_floating_point() and first.numel() == tensor.numel(),
-            labels=None if labels is None else at(data, labels),
-            problem_type=getattr(getattr(trace.model, "config", None), "problem_type", None),
-        )
-        task, is_sure = infer_task(clues)
-    are_values = labels is not None and at(data, labels)[: trace.rows].numel() == tensor.numel()
-    return Readout(path, layout, width, units, scale, task, not is_sure, labels, are_values)
+    likeliest = labels or next(iter(label_columns(data, given)), None)
+    column = tensors_in(data).get(likeliest) if likeliest else None
+    layout = find_layout(trace, path, task.channels_first if task else tensor.ndim > 3, column)
+    if layout is None:
+        return None
+    if tensor.ndim == 3:
+        layout = replace(layout, virtual_tokens=count_virtual_tokens(trace.model))
+    _, units, width = layout(tensor, trace.rows).shape
+    first = next(iter(tensors_in(trace.batch).values()), torch.empty(0))
+    mirrors_input = first.is_floating_point() and first.numel() == tensor.numel()
+    if labels is None:
+        labels = find_other_labels(data, given, units, width)
+    are_values = labels is not None and _has_values(at(data, labels), units * width)
+    coding = LabelCoding()
+    if labels and task is not REGRESSION and not (are_values and width > 1):
+        coding = _code_labels(trace, blocks, labels, width, may_be_values=are_values and not task)
+    clues = TaskClues(
+        units=units,
+        width=width,
+        channels_first=layout.output_axis != tensor.ndim - 1,
+        scale=find_scale(trace, path, layout),
+        takes_tokens=not first.is_floating_point() and first.ndim == 2,
+        mirrors_input=mirrors_input,
+        is_a_map=tensor.ndim > 3,
+        labels=None if labels is None else coding.numbers(at(data, labels)),
+        problem_type=getattr(getattr(trace.model, "config", None), "problem_type", None),
+    )
+    task, is_sure = settle_task(task, clues)
+    return Readout(
+        path, layout, width, units, clues.scale, task, not is_sure, labels, are_values, coding
+    )
+
+
+def _has_values(column: Any, count: int) -> bool:
+    return isinstance(column, Tensor) and column[0].numel() == count
+
+
+def _code_labels(
+    trace: ForwardTrace, blocks: Sequence[Batch], path: Path, width: int, may_be_values: bool
+) -> LabelCoding:
+    """One output `may_be_values` to be estimated, or else stands for two classes."""
+    labels = distinct_labels(blocks, path)
+    are_fractions = any(isinstance(label, float) and not label.is_integer() for label in labels)
+    known = facts_of(trace.model).classes
+    if are_fractions and width == 1 and not known:
+        return LabelCoding()  # targets, or soft labels
+    coding = find_coding(labels, max(width, 2), known)
+    if coding is None and not may_be_values:
+        raise refusal(labels, max(width, 2), known)
+    return coding or LabelCoding()
 
 
 def describe_readout(readout: Readout, call: Call) -> str:
@@ -196,51 +279,3 @@ def choose_units(feeds: Sequence[Feed], units: Sequence[int], width: int, seed: 
         replace(feed, chosen=mask.nonzero()[torch.from_numpy(part - start)])
         for feed, mask, part, start in zip(feeds, real, parts, [0, *ends[:-1]], strict=True)
     ]
-
-
-@dataclass(frozen=True)
-class GroundTruth:
-    """`labels` has a row for each unit at which `is_labelled` is true."""
-
-    labels: Floats
-    is_labelled: Mask
-
-
-def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> GroundTruth | None:
-    """`None` without labels, and for placeholders that are all the same."""
-    if readout is None or readout.labels is None:
-        return None
-    picked = torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds])
-    labels = picked.cpu().double().numpy()  # on the CPU first, as MPS has no float64
-    is_labelled = np.isfinite(labels).all(axis=1)
-    if readout.task is not REGRESSION:
-        classes = max(readout.width, 2)
-        is_ignored = (labels < 0) | ((labels == IGNORED_PIXEL) & (labels >= classes))
-        is_labelled &= ~is_ignored.any(axis=1)
-        if (labels[is_labelled] >= classes).any():
-            logger.warning(
-                "NMI: there is no accuracy, as the public labels reach %g and the model has %d "
-                "classes; number the classes from 0.",
-                labels[is_labelled].max(),
-                classes,
-            )
-            return None
-    labels = labels[is_labelled]
-    return GroundTruth(labels, is_labelled) if len(labels) and (labels != labels[0]).any() else None
-
-
-def _by_unit(readout: Readout, feed: Feed) -> Tensor:
-    labels = at(feed.batch, readout.labels or ())
-    if readout.labels_are_values and readout.width > 1:
-        return readout.layout(labels, feed.rows)
-    if readout.task is LANGUAGE and _repeats_the_text(labels, readout, feed):
-        labels = torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
-    by_unit: Tensor = labels.reshape(feed.rows, -1, 1)
-    return by_unit
-
-
-def _repeats_the_text(labels: Tensor, readout: Readout, feed: Feed) -> bool:
-    """A causal model is given its own input as labels, and each position predicts the next."""
-    others = (part for path, part in tensors_in(feed.batch).items() if path != readout.labels)
-    texts = (other for other in others if other.shape == labels.shape)
-    return any(bool(((text == labels) | (labels < 0)).all()) for text in texts)

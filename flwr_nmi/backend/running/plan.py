@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.backend.public_data.batches import Batch, Path, at
+from flwr_nmi.backend.public_data.coding import LabelCoding
 from flwr_nmi.backend.public_data.feeds import Feed
+from flwr_nmi.backend.running.entry_layer import EntryLayer
 from flwr_nmi.backend.tasks import Scale, Task
 from flwr_nmi.metrics.arrays import Labels
 
@@ -42,6 +44,7 @@ class Pooling:
 
     batch_axis: int
     channels_first: bool
+    virtual_tokens: int = 0  # that prompt tuning puts before the text
 
     def width(self, shape: tuple[int, ...]) -> int:
         features = [size for axis, size in enumerate(shape) if axis != self.batch_axis]
@@ -58,6 +61,8 @@ class Pooling:
         tokens = tensor.reshape(rows, -1, tensor.shape[-1]).float()
         if mask is None or tokens.shape[1] == 1:
             return tokens.mean(dim=1)
+        if tokens.shape[1] == self.virtual_tokens + mask.shape[1]:
+            tokens = tokens[:, self.virtual_tokens :]
         if mask.shape != tokens.shape[:2]:
             if tensor.ndim > 3 or mask.all():
                 return tokens.mean(dim=1)
@@ -105,13 +110,14 @@ class OutputAxes:
 
     batch_axis: int
     output_axis: int | None
+    virtual_tokens: int = 0  # that prompt tuning puts before the text
 
     def __call__(self, tensor: Tensor, rows: int) -> Tensor:
         """With shape (rows, units, outputs): a sample's units are its pixels or its tokens."""
         if self.output_axis is None:
             return tensor.movedim(self.batch_axis, 0).reshape(rows, -1, 1)
         moved = tensor.movedim((self.batch_axis, self.output_axis), (0, -1))
-        return moved.reshape(rows, -1, moved.shape[-1])
+        return moved.reshape(rows, -1, moved.shape[-1])[:, self.virtual_tokens :]
 
 
 @dataclass(frozen=True)
@@ -131,6 +137,7 @@ class Readout:
     is_assumed: bool
     labels: Path | None
     labels_are_values: bool  # one for each output, as against a class number for each unit
+    coding: LabelCoding
 
     def __call__(self, result: Any, feed: Feed) -> Tensor:
         """A new float32 tensor of shape (n_units, width)."""
@@ -151,7 +158,7 @@ class Plan:
     seed: int
     is_compiled: bool = False  # a pass reaches code that the app has given to `torch.compile`
     parameter_order: tuple[str, ...] = ()  # by their first use in a pass
-    entry_layer: str | None = None  # the first trained layer, if it is linear
+    entry_layer: EntryLayer | None = None
     speedups: tuple[str, ...] = ()  # the names of those in use, which set the fields below
     stops_early: bool = False  # after the last watched layer
     tunings: tuple[Tuning, ...] = ()  # applied to each working copy

@@ -135,6 +135,24 @@ def weights_blow_up(now: Measurements) -> Found:
         yield name, Fault(Cause.DIVERGED, text, evidence, is_harmful=True)
 
 
+def only_statistics_move(now: Measurements) -> Found:
+    """A function's update norm counts any statistics among its arrays, which move untrained."""
+    updates = now.updates
+    if (
+        updates is None
+        or len(updates.start) < ENOUGH_TO_COMPARE
+        or not now.scorer.backend.unchecked
+    ):
+        return
+    most_train = 2 * np.count_nonzero(updates.norms) > len(updates.names)
+    for name, moved in zip(updates.names, updates.norms, strict=True):
+        if moved:
+            yield name, None
+        elif most_train and now.clients[name].score.update_norm:
+            text = "it has stopped training, as none of its weight matrices has moved"
+            yield name, Fault(Cause.STALLED, text, (Evidence("weight matrices that moved", 0, 1),))
+
+
 def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
     """Each client's name, start and reply. Weights that start from 0 have no size to go by."""
     if updates := now.updates:
@@ -219,6 +237,7 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
 # A client's first fault may explain its later ones.
 CHECKS = {
     Check.COUNT: count_is_impossible,
+    Check.STALL: only_statistics_move,
     Check.NEW_START: started_from_a_new_model,
     Check.BLOW_UP: weights_blow_up,
     Check.INPUT_SCALE: inputs_are_far_larger,

@@ -99,6 +99,7 @@ def check_run(
         run = replace(run, rescaling=memory.rescaling)
     unchecked = [
         _why_unchecked(now),
+        now.scorer.backend.unchecked if now.clients else None,
         _UNSEEN if now.scores.is_measured and not standing else None,
         _STAND_IN if now.settings.stand_in else None,
     ]

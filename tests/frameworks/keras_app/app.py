@@ -7,7 +7,7 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
 from sklearn.datasets import load_digits
 
-from flwr_nmi import DriftMonitor, FunctionModel, NMIStrategy, client_name_mod
+from flwr_nmi import DriftMonitor, NMIStrategy, client_name_mod
 
 PUBLIC = 400
 
@@ -42,13 +42,6 @@ def train(message, context):
 @server.main()
 def main(grid, context):
     model, config = load_model(), context.run_config
-    start = model.get_weights()
-
-    def predict(weights, x):
-        model.set_weights(weights)
-        return keras.ops.convert_to_numpy(model(x, training=False))
-
-    public = load_data(slice(PUBLIC))
-    monitor = DriftMonitor(FunctionModel(predict, start), public, log_dir=config["log-dir"])
+    monitor = DriftMonitor(model, load_data(slice(PUBLIC)), log_dir=config["log-dir"])
     strategy = NMIStrategy(FedAvg(fraction_evaluate=0), monitor)
-    strategy.start(grid, ArrayRecord(start), config["num-server-rounds"])
+    strategy.start(grid, ArrayRecord(model.get_weights()), config["num-server-rounds"])

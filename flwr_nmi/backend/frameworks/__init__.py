@@ -1,0 +1,1 @@
+"""Models of other frameworks, each as a torch module that calls that framework."""
