@@ -7,7 +7,8 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from flwr_nmi.log.following import find_runs, follow
 from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
 from flwr_nmi.runtime.text import metric_key, printable
 from flwr_nmi.runtime.version import __version__
-from flwr_nmi.views import experiments
+from flwr_nmi.views import experiments, summaries
 from flwr_nmi.views.check import check_run
+from flwr_nmi.views.conclusions import conclusions
 from flwr_nmi.views.export import log_rows, write_csv
+from flwr_nmi.views.grouping import group_runs
 from flwr_nmi.views.terminal import draw, render, render_news
 from flwr_nmi.views.verdict import lines_about_the_data
 
@@ -81,7 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(run=_check)
 
     report = commands.add_parser("report", help="write a self-contained HTML report")
-    report.add_argument("logs", metavar="LOG", nargs="+", help=f"{log_help}; several are compared")
+    report.add_argument(
+        "logs", metavar="LOG", nargs="+", help="a log, or a folder of logs; several are compared"
+    )
     output_help = "default: nmi-report.html or, with --client, nmi-client-NAME.html"
     report.add_argument("-o", "--output", metavar="FILE", type=Path, help=output_help)
     report.add_argument("--by", metavar="TAG", action="append", help=by_help)
@@ -165,7 +170,11 @@ def _report(arguments: argparse.Namespace) -> None:
     paths, by, client = arguments.logs, arguments.by or (), arguments.client
     if client is not None and (by or len(paths) > 1):
         raise CommandError("--client makes a page of one run; pass one log, and no --by")
-    logs = [] if arguments.watch else [_load(path) for path in (find_runs(paths) if by else paths)]
+    logs = (
+        []
+        if arguments.watch
+        else [_load(path) for path in (find_runs(paths) if client is None else paths)]
+    )
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
     output = arguments.output or _default_output(client)
@@ -182,30 +191,43 @@ def _default_output(client: str | None) -> Path:
 
 
 def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | None) -> None:
-    """Runs until Ctrl-C."""
-    from flwr_nmi.views.html.page import changes, write_report
+    """Keep the report up to date until Ctrl-C."""
+    from flwr_nmi.views.html.watching import WatchedReport, changes
 
+    def find() -> list[Path]:
+        return find_runs(paths) if client is None else [find_log(Path(paths[0]).expanduser())]
+
+    for path in paths:
+        if not Path(path).expanduser().exists():
+            _say("note", f"{Path(path).expanduser().resolve()} does not exist yet; waiting for it")
     print(f"Keeping {output.resolve()} up to date, once there is a round to show.", flush=True)
-    for files in changes(paths, every_run=bool(by)):
-        with suppress(LogNotFoundError):  # it was moved just now, and the next change will tell
-            logs = [load_log(file) for file in files]
-            if client is None or any(client in report.clients for report in logs[0].rounds):
-                write_report(logs, output, by, client, is_watched=True)
-            elif rounds := logs[0].rounds:
-                _say("note", f'"{client}" has not taken part up to round {rounds[-1].round}')
+    with closing(WatchedReport(output, by, client)) as report:
+        for files in changes(find):
+            report.show_life()
+            with suppress(LogNotFoundError):  # it was moved just now, and the next change will tell
+                logs = [load_log(file) for file in files or ()]
+                rounds = [each for log in logs for each in log.rounds]
+                if logs and (client is None or any(client in each.clients for each in rounds)):
+                    report.write(logs)
+                elif rounds:
+                    _say("note", f'"{client}" has not taken part up to round {rounds[-1].round}')
 
 
 def _compare(arguments: argparse.Namespace) -> None:
-    logs, by = [_load(path) for path in find_runs(arguments.logs)], arguments.by
-    groups = experiments.group_runs(logs, by)
-    for sentence in (*experiments.differences(logs), *experiments.caveats(groups)):
+    logs = [_load(path) for path in find_runs(arguments.logs)]
+    experiment = group_runs(logs, arguments.by)
+    for sentence in (*experiments.differences(logs), *summaries.caveats(logs)):
         _say("warning", sentence)
     if arguments.format == "csv":
-        write_csv(experiments.number_table(groups, by), sys.stdout)
-    elif arguments.format == "markdown":
-        print(experiments.markdown(experiments.text_table(groups, by)))
-    else:
-        Console(highlight=False).print(*draw(experiments.text_table(groups, by)))
+        write_csv(summaries.number_table(experiment), sys.stdout)
+        return
+    table = replace(summaries.text_table(experiment), notes=conclusions(experiment))
+    if arguments.format == "markdown":
+        print(summaries.markdown(table))
+        return
+    for half in summaries.in_two(table, len(experiment.factors)):
+        for part in draw(half):
+            Console(highlight=False).print(part)
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -120,7 +120,7 @@ class Tracker:
         kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
         if track := self.get(client, check):
             kind, number = track.last.kind, track.since
-        how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "stands apart since"
+        how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "has stood apart since"
         message = f"{show_name(client)} {how} round {number}: {text}"
         return Observation(client, check, CERTAIN, kind, message)
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.views import synthetic_log
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
-from flwr_nmi.views.html import page
+from flwr_nmi.views.html import watching
 from tests.support import SAMPLE_LOG
 
 COMMAND = [sys.executable, "-m", "flwr_nmi"]
@@ -140,6 +140,6 @@ def test_on_windows_a_watched_report_waits_for_a_reader_that_holds_it_open(monke
         return replace(file, target)
 
     monkeypatch.setattr(Path, "replace", replace_once_closed)
-    monkeypatch.setattr(page, "sys", SimpleNamespace(platform="win32"))
-    page.write_report([load_log(SAMPLE_LOG)], Path("report.html"), is_watched=True)
+    monkeypatch.setattr(watching, "sys", SimpleNamespace(platform="win32"))
+    watching.WatchedReport(Path("report.html")).write([load_log(SAMPLE_LOG)])
     assert (refusals, "clinic-a" in Path("report.html").read_text()) == ([], True)

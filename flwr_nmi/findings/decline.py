@@ -15,6 +15,7 @@ from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 _LASTING_ROUNDS = 5  # in a row: under skew, a sound model swings for fewer
 _LEAST_FALL = 0.15  # in skill
+_AT_BEST = "at best it was"
 _KNOWN = 0.5  # the recall and the precision from which the model knows a class
 
 
@@ -89,11 +90,11 @@ def _fall(memory: Achievements, grade: Grade) -> tuple[str, Evidence] | None:
     if best is None or best.skill < LEARNED or grade.skill > best.skill - _LEAST_FALL:
         return None
     if grade.accuracy is None or best.accuracy is None:
-        figure = Evidence("its loss", grade.loss, best.loss)
+        figure = Evidence("its loss", grade.loss, best.loss, whose=_AT_BEST)
     elif grade.accuracy < best.accuracy - _LEAST_FALL / 2:
-        figure = Evidence("its accuracy", grade.accuracy, best.accuracy)
+        figure = Evidence("its accuracy", grade.accuracy, best.accuracy, whose=_AT_BEST)
     else:  # the accuracy hides the loss of a rare class
-        figure = Evidence("its skill (0 is a guess)", grade.skill, best.skill)
+        figure = Evidence("its skill (0 is a guess)", grade.skill, best.skill, whose=_AT_BEST)
     then = f"{figure.expected:.2g} in round {memory.best_round}"
     return f"{figure.name} is {figure.value:.2g}, against {then}", figure
 
@@ -113,4 +114,4 @@ def _lost_classes(
     text = f"it finds {now:.0%} of {name}, of which it once found {then:.0%}"
     if len(lost) > 1:
         text += f"; {len(lost):,} classes are lost in all"
-    return text, Evidence(f"recall of {name}", now, then)
+    return text, Evidence(f"recall of {name}", now, then, whose=_AT_BEST)

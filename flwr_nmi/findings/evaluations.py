@@ -86,7 +86,7 @@ def _observe(
     tracker: Tracker, report: RoundReport, name: str, why: str, evidence: Evidence, has_fallen: bool
 ) -> Observation:
     since = tracker.since(name, Check.EVALUATION, report.round)
-    message = f"The model fails {show_name(name)} since round {since}: {why}."
+    message = f"The model has failed {show_name(name)} since round {since}: {why}."
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
     is_explained = name in tracker.drifting  # its data has changed, or it is left out
     is_spoiled = any(seen.is_harmful for seen in tracker.confirmed)
@@ -131,9 +131,9 @@ class _Peers:
             return None
         if self.include(client.best) and max(recent) < _COLLAPSED * client.best:
             why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
-            return why, Evidence(name, recent[-1], client.best), True
+            return why, Evidence(name, recent[-1], client.best, whose="at best it was"), True
         why = f"{name} is {recent[-1]:.3g}, {self._others}"
-        return why, Evidence(name, recent[-1], self._median), False
+        return why, Evidence(name, recent[-1], self._median, whose="the median client has"), False
 
     def gap(self, client: MetricHistory) -> tuple[float, str] | None:
         """How the client compares, from 0 for worst to 1, and that in words."""

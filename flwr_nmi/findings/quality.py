@@ -143,7 +143,9 @@ def judge_by_labels(
             damage = f"its skill (0 is a guess) is {now}, against {then} {_when(peak.round)}"
     elif max(grade.fair_skill, grade.skill) < -GUESSING and (was_damaged or not is_early):
         damage = f"{_figure(grade)}, which is worse than guessing"
-    evidence = Evidence("skill", min(grade.skill, grade.fair_skill), max(best.skill, 0))
+    evidence = Evidence(
+        "skill", min(grade.skill, grade.fair_skill), max(best.skill, 0), whose="at best it was"
+    )
     memory = replace(memory, peak=peak)
     return memory, [_observe_damage(tracker, number, damage, evidence)]
 
@@ -196,7 +198,7 @@ def _observe_damage(
     if damage is None:
         return Observation(None, Check.DAMAGE)
     since = tracker.since(None, Check.DAMAGE, number)
-    message = f"The model is damaged since round {since}: {damage}."
+    message = f"The model has been damaged since round {since}: {damage}."
     found = Observation(None, Check.DAMAGE, CERTAIN, message=message, evidence=(evidence,))
     return replace(found, turns_to_close=1)
 

@@ -172,12 +172,22 @@ def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
 
 @dataclass(frozen=True)
 class Evidence:
-    """A measurement behind a problem, and what is usual or, with `is_limit`, the most allowed."""
+    """A measurement behind a problem.
+
+    Attributes
+    ----------
+    name : what was measured
+    value : the measurement
+    expected : what it is compared with
+    is_limit : whether `expected` is the most that is allowed
+    whose : where `expected` comes from, in words that it completes
+    """
 
     name: str
     value: Number
     expected: Number
     is_limit: bool = False
+    whose: str = "a sound run has"
 
     def __post_init__(self) -> None:
         for part in ("value", "expected"):  # as plain numbers that a log can hold
@@ -185,7 +195,7 @@ class Evidence:
             object.__setattr__(self, part, float(f"{number:.6g}"))
 
     def __str__(self) -> str:
-        what = "the limit is" if self.is_limit else "usually"
+        what = "the limit is" if self.is_limit else self.whose
         return f"{self.name}: {self.value:z.3g} ({what} {self.expected:z.3g})"
 
 

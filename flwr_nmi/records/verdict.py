@@ -23,6 +23,12 @@ _OF_A_STATUS = {
     Status.INCOMPATIBLE: "sent weights that do not fit",
     Status.COLLAPSED: "sent a dead model",
 }
+_OF_A_ROUND = {
+    Status.FAILED: "Rounds have failed",
+    Status.NON_FINITE: "Rounds have ended in NaN or infinity",
+    Status.INCOMPATIBLE: "The weights have not fitted the model",
+    Status.COLLAPSED: "The model has given the same for every sample",
+}
 _OF_A_CAUSE: dict[Cause | None, str] = {
     Cause.RELABELLED: "had labels that seem swapped",
     Cause.INPUTS: "had inputs that seem broken",
@@ -127,9 +133,7 @@ def in_short(problems: Sequence[Problem]) -> list[str]:
     alike: dict[str, list[str]] = {}
     for client, problem in first.items():
         who = "an unnamed client" if client == WITHHELD else client
-        alike.setdefault(f"{_trouble_in_words(problem)} since round {problem.since}", []).append(
-            who
-        )
+        alike.setdefault(f"{trouble_in_words(problem)} since round {problem.since}", []).append(who)
     said = []
     for trouble, names in list(alike.items())[:_MOST_NAMED]:
         said.append(f"{show_names(names)} {'has' if len(names) == 1 else 'have'} {trouble}")
@@ -138,7 +142,7 @@ def in_short(problems: Sequence[Problem]) -> list[str]:
     return [*(_as_clause(p.message) for p in problems if p.client is None), *said]
 
 
-def _trouble_in_words(problem: Problem) -> str:
+def trouble_in_words(problem: Problem) -> str:
     """Return what follows "c1 has" or "c1 and c2 have"."""
     if problem.status:
         return _OF_A_STATUS.get(problem.status, "not been scored")
@@ -150,7 +154,7 @@ def _trouble_in_words(problem: Problem) -> str:
 
 
 def status_message(client: str | None, status: Status, since: int, reason: str | None) -> str:
-    what = f"Rounds are {status}"
+    what = _OF_A_ROUND.get(status, "Rounds have not been scored")
     if client is not None:
         what = f"{show_name(client)} has {_OF_A_STATUS.get(status, 'not been scored')}"
     why = f": {printable(reason).removesuffix('.')}" if reason else ""

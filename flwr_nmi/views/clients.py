@@ -19,6 +19,7 @@ from flwr_nmi.records.reports import (
     RoundReport,
     Status,
 )
+from flwr_nmi.records.verdict import trouble_in_words
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views.phrases import MODEL_WAS_RESET
 
@@ -44,6 +45,7 @@ _IN_A_STORY = (
 )
 STORY_SIGNALS = [signal for signal in SIGNALS if signal.name in _IN_A_STORY]
 _MOST_QUOTED = 3
+_FAR_WORSE = 0.75  # of the best that a client's own evaluation has been
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ class ClientHistory:
     evaluations: list[tuple[int, Mapping[str, float]]] = field(default_factory=list)
     judged_in: int | None = None
     now: int = 0
+    is_served_worst: bool = False
 
     @property
     def last(self) -> ClientScore:
@@ -142,9 +145,7 @@ class ClientHistory:
         moves = [e.kind for e in self.events if e.kind in ("quarantine", "return", "departure")]
         held = ", quarantined" if moves and moves[-1] == "quarantine" else ""
         for problem in self.problems[:1]:
-            cause = f" ({problem.cause})" if problem.cause and problem.is_of_drift else ""
-            what = f"{problem.term}{cause}" if problem.confirmed else "suspected"
-            what = "badly served" if problem.kind is AlertKind.CLIENT_UNDERSERVED else what
+            what = f"has {trouble_in_words(problem)}" if problem.confirmed else "suspected"
             return f"{what} since round {problem.since}{held}"
         if not self.last.is_measured:
             return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
@@ -154,7 +155,17 @@ class ClientHistory:
         if not back:
             ended = (e.round for e in self.events if e.kind == "suspicion")
             back = [f", suspected until round {number - 1}" for number in ended]
-        return "".join([f"no fault found{self.dated(self.judged_in)}", *back[-1:], held])
+        served = ", but served badly" if self.is_served_badly else ""
+        return "".join([f"no fault found{self.dated(self.judged_in)}", *back[-1:], served, held])
+
+    @property
+    def is_served_badly(self) -> bool:
+        """Whether the model works far worse there than at the others, or than it once did."""
+        found = evaluation_series(self)
+        if self.is_served_worst or found is None or direction(found[0]) < 0:
+            return self.is_served_worst
+        values = [value for _, value in found[1]]
+        return values[-1] < _FAR_WORSE * max(values)
 
     def dated(self, number: int) -> str:
         """What follows a finding of that round, unless it is the latest."""
@@ -201,6 +212,8 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
                 history.judged_in = report.round
         for name in report.evaluations.keys() & histories.keys():
             histories[name].evaluations.append((report.round, report.evaluations[name]))
+    for name in histories.keys() & (rounds[-1].served_worst if rounds else ()):
+        histories[name].is_served_worst = True
     troubled = {}
     for problem in rounds[-1].problems if rounds else ():
         if history := histories.get(problem.client or ""):
@@ -258,9 +271,15 @@ def figures_text(rounds: Sequence[RoundReport]) -> str | None:
 
 
 def own_figures(history: ClientHistory) -> list[str]:
-    """A line for the client's latest evaluation, and one for its latest training."""
+    """Return how the model serves the client, and then its latest figures."""
+    served = serving_text(history)
+    return ([sentence(served)] if served else []) + latest_figure_lines(history)
+
+
+def latest_figure_lines(history: ClientHistory) -> list[str]:
+    """Return a line for the client's latest evaluation, and one for its latest training."""
     trained = [(number, score.metrics) for number, score in history.turns if score.metrics]
-    lines = [sentence(text)] if (text := serving_text(history)) else []
+    lines = []
     for when, turns in (("Evaluation", history.evaluations), ("Training", trained)):
         for number, figures in turns[-1:]:
             listed = ", ".join(f"{show_name(n)} {show_figure(v)}" for n, v in figures.items())
@@ -276,17 +295,18 @@ def evaluation_series(history: ClientHistory) -> tuple[str, list[tuple[int, floa
     return None
 
 
-def serving_text(history: ClientHistory) -> str | None:
+def serving_text(history: ClientHistory, whose: str = "its") -> str | None:
     """How the global model does at a client, and did at its best. It quotes no other client."""
     if (found := evaluation_series(history)) is None:
         return None
     metric, series = found
     (number, now), best = series[-1], max(series, key=lambda item: direction(metric) * item[1])
-    text = f"on its own data, the model's {show_name(metric)} is {show_figure(now)}"
+    text = f"on {whose} own data, the model's {show_name(metric)} is {show_figure(now)}"
     text += f" in round {number}"
     if show_figure(best[1]) == show_figure(now):
         return f"{text}, its best so far"
-    return f"{text}, and was {show_figure(best[1])} in round {best[0]}"
+    way = "down" if now < best[1] else "up"
+    return f"{text}, {way} from {show_figure(best[1])} in round {best[0]}"
 
 
 def show_figure(value: float | None) -> str:

@@ -6,12 +6,30 @@ from pathlib import Path
 from flwr_nmi.log.reader import Log, load_and_warn
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.views.clients import client_histories
-from flwr_nmi.views.markup import draw, tag, wrap
 from flwr_nmi.views.phrases import explain
 from flwr_nmi.views.tables import clients_table, figures_table, rounds_table
+from flwr_nmi.views.templating import new_environment
 from flwr_nmi.views.verdict import give_verdict, lines_about_the_data
 
 _MOST_ROWS = 10
+# It stands here because an app bundle keeps no .html files.
+_TEMPLATE = """
+<div>
+  {% for line in data %}<div>{{ line }}</div>{% endfor %}
+  <p><strong>{{ verdict.headline }}</strong></p>
+  {% for line in verdict.details %}<div>{{ line }}</div>{% endfor %}
+  {% for table in tables %}
+  <p>{{ table.title }}</p>
+  <table>
+    <thead><tr>{% for column in table.columns %}<th>{{ column }}</th>{% endfor %}</tr></thead>
+    {% for row in table.rows %}
+    <tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>
+    {% endfor %}
+  </table>
+  {% endfor %}
+  <small>{{ footnote }}</small>
+</div>
+"""
 
 
 class Rounds(list[RoundReport]):
@@ -20,16 +38,18 @@ class Rounds(list[RoundReport]):
     def _repr_html_(self) -> str:
         histories = client_histories(self)
         verdict = give_verdict(Log(Path(), {"settings": {}}, self), histories)
-        parts = [tag("div", line) for line in lines_about_the_data(self)]
-        parts += [wrap("p", [tag("strong", verdict.headline)])]
-        parts += [tag("div", line) for line in verdict.details]
         tables = (
             rounds_table(self[-_MOST_ROWS:]) if len(self) > 1 else None,
             clients_table(histories, _MOST_ROWS),
             figures_table(self, _MOST_ROWS, _MOST_ROWS),
         )
-        parts += [tag("p", table.title) + draw(table) for table in tables if table and table.rows]
-        return wrap("div", [*parts, tag("small", explain("NMI"))])
+        template = new_environment().from_string(_TEMPLATE)
+        return template.render(
+            data=lines_about_the_data(self),
+            verdict=verdict,
+            tables=[table for table in tables if table and table.rows],
+            footnote=explain("NMI"),
+        )
 
 
 def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:

@@ -48,10 +48,20 @@ TERMS = {signal.title: signal.meaning for signal in SIGNALS} | {
     "R²": "the share of the public targets' variance that the global model explains: 1 is perfect, "
     "and 0 is no better than their mean",
     "Dice": "how well the regions that the global model finds overlap the marked ones, from 0 to 1",
+    "RMSE": "the root of the mean squared error: how far the global model's estimates usually lie "
+    "from the public targets, in their own unit",
+    "IoU": "the area that is both found and marked, over the area that is either, from 0 to 1",
+    "Brier score": "the squared error of a model's probabilities, from 0 (perfect) to 2",
+    "skill": "how much better than a guess the global model is, from 0 to 1 (perfect)",
+    "cosine": "how alike two directions are: 1 for the same, 0 for unrelated and -1 for opposite",
+    "Dirichlet": "the usual way to simulate label skew; the smaller its number, the more skew",
+    "public data": "the samples that the server holds, on which it runs every client's model",
+    "aggregate": "the global model that the server makes of the clients' weights",
+    "standard deviations": "multiples of how much a figure usually varies",
     "perplexity": "among how many tokens the global model hesitates, in effect; lower is better",
     "recall": "the share of a class's public samples that the global model gets right",
     "AUC": "how well the model ranks a class's samples above the others, from 0.5 (a guess) to 1",
-    "suspected": "something unusual was measured, and no harm has been shown so far",
+    "suspected": "something unusual was measured, and no fault is proven so far",
     "loss": "the global model's error on the public data; lower is better",
     "groups": "clients that pull the model the same way, as those with another scanner or another "
     "labelling rule do",

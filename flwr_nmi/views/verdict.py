@@ -6,7 +6,17 @@ from typing import Literal
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause, advice
-from flwr_nmi.records.reports import WITHHELD, AlertKind, Band, Health, Problem, RoundReport, Status
+from flwr_nmi.records.reports import (
+    ENOUGH_SAMPLES,
+    WITHHELD,
+    AlertKind,
+    Band,
+    Check,
+    Health,
+    Problem,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name
 from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import ClientHistory, figures_text
@@ -178,14 +188,14 @@ def about_a_client(history: ClientHistory) -> Answer | None:
 def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
     name = show_name(history.name)
     if history.trouble:
-        return "bad", f"{name} needs attention: {history.state}."
+        return "bad", f"{name} needs attention: it {history.state}."
     if history.problems:
         return "unknown", f"{name} is being watched: {history.state}."
     if not history.last.is_measured:
         return "unknown", f"Cannot tell: {name} was not scored in its last round."
     if history.judged_in is None:
         return "unknown", f"Cannot tell: {name} was in no round that could be judged."
-    return "good", f"{name}: {history.state}."
+    return "unknown" if history.is_served_badly else "good", f"{name}: {history.state}."
 
 
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
@@ -206,32 +216,62 @@ def label_mix(log: Log, history: ClientHistory) -> tuple[str, list[tuple[str, fl
     return "not recorded; label_mix=True records it for a classifier", []
 
 
+@dataclass(frozen=True)
+class ModelCourse:
+    """The last round in which the model was graded, and its best."""
+
+    measure: phrases.Measure
+    now: RoundReport
+    best: RoundReport
+    remarks: Sequence[str]
+
+    @property
+    def trend(self) -> str:
+        measure = self.measure
+        if measure.show(self.now) == measure.show(self.best):
+            return "its best so far"
+        way = "up" if measure.should_fall else "down"
+        return f"{way} from {measure.show(self.best)} in round {self.best.round}"
+
+
+def course_of_the_model(rounds: Sequence[RoundReport]) -> ModelCourse | None:
+    measure = phrases.quality_measure(rounds)
+    graded = [report for report in rounds if measure and measure.of(report) is not None]
+    if measure is None or not graded:
+        return None
+    sign = -1 if measure.should_fall else 1
+    now = graded[-1]
+    best = max(graded, key=lambda report: sign * (measure.of(report) or 0.0))
+    remarks = [f"{term} {value:.3g}" for term, value in phrases.task_figures(now).items()][1:]
+    if measure.term == "balanced accuracy":
+        if now.auc is not None and now.accuracy is not None:
+            remarks.append(f"plain accuracy {now.accuracy:.2f}")
+            remarks.append(f"AUC {now.auc:.2f}, where a guess has 0.5")
+        fewest = min(filter(None, now.class_samples), default=ENOUGH_SAMPLES)
+        if fewest < ENOUGH_SAMPLES:
+            remarks.append(f"it is unsure, as one class has only {plural(fewest, 'public sample')}")
+    if Cause.PUBLIC_DATA in rounds[-1].run_faults:
+        remarks.append("but the public data misleads")
+    if now.accuracy_reason:
+        remarks.append(f"but {printable(now.accuracy_reason)}")
+    return ModelCourse(measure, now, best, remarks)
+
+
 def about_the_model(rounds: Sequence[RoundReport]) -> Answer:
     last = rounds[-1]
-    remedy = _FOR_DAMAGE if last.damage and not last.run_faults else None
-    if (measure := phrases.quality_measure(rounds)) is None:
-        why = (
-            "not measured, which takes labels in the public data"
-            if last.health
-            else phrases.NOT_RECORDED
+    has_fallen = any(p.check in (Check.DAMAGE, Check.DECLINE) for p in last.problems)
+    remedy = _FOR_DAMAGE if has_fallen and not last.run_faults else None
+    course = course_of_the_model(rounds)
+    if course is None:
+        why = "not measured, which takes labels in the public data"
+        return Answer(
+            "Model", f"its accuracy is {why if last.health else phrases.NOT_RECORDED}", None, remedy
         )
-        return Answer("Model", f"its accuracy is {why}", None, remedy)
-    graded = [report for report in rounds if measure.of(report) is not None] or [last]
-    sign = -1 if measure.should_fall else 1
-    now, best = graded[-1], max(graded, key=lambda report: sign * (measure.of(report) or 0.0))
-    peak = f"best {measure.show(best)}, in round {best.round}"
-    peak = "its best so far" if measure.show(now) == measure.show(best) else peak
-    text = f"public {measure.term} {measure.show(now)} in round {now.round} ({peak})"
-    text += "".join(
-        f"; {term} {value:.3g}" for term, value in [*phrases.task_figures(now).items()][1:]
+    measure = course.measure
+    text = f"public {measure.term} {measure.show(course.now)} in round {course.now.round}"
+    return Answer(
+        "Model", "; ".join([f"{text}, {course.trend}", *course.remarks]), measure.term, remedy
     )
-    if now.is_unbalanced and not now.figures and now.auc is not None and now.accuracy is not None:
-        text += f"; plain accuracy {now.accuracy:.2f}; AUC {now.auc:.2f}, where a guess has 0.5"
-    if Cause.PUBLIC_DATA in last.run_faults:
-        text += "; but the public data misleads"
-    if now.accuracy_reason:
-        text += f"; but {printable(now.accuracy_reason)}"
-    return Answer("Model", text, measure.term, remedy)
 
 
 def about_the_clients(rounds: Sequence[RoundReport]) -> list[Answer]:
@@ -253,8 +293,12 @@ class Verdict:
         return _SHOWN_AS[self.health][0]
 
     @property
+    def word(self) -> str:
+        return _SHOWN_AS[self.health][1]
+
+    @property
     def headline(self) -> str:
-        return f"{_SHOWN_AS[self.health][1]}: {self.reason}."
+        return f"{self.word}: {self.reason}."
 
 
 def give_verdict(

@@ -1,24 +1,41 @@
 """The HTML report, in a real browser."""
 
 import shutil
+import signal
+import subprocess
+import sys
+import time
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
+from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.validation.faults import Fault
 from benchmarks.views import synthetic_log
-from flwr_nmi import Alert, AlertKind, Band, Cause, ClientScore, Evidence, RoundReport, Status
+from flwr_nmi import (
+    Alert,
+    AlertKind,
+    Band,
+    Cause,
+    ClientScore,
+    DriftMonitor,
+    Evidence,
+    NMIStrategy,
+    RoundReport,
+    Status,
+)
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.upgrade import with_listed_problems
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import utc_now
 from flwr_nmi.rounds.summary import summarize
-from flwr_nmi.views.html.page import write_report
-from tests.support import FINISHED, SAMPLE_LOG, digits, federate
+from flwr_nmi.views.html.watching import WatchedReport
+from tests.flower.apps import message_app, start
+from tests.support import FINISHED, PUBLIC, SAMPLE_LOG, digits, federate, net
 from tests.views.names import NAMES, awkward_log
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -39,7 +56,7 @@ def browser():
 
 
 def is_an_error(message):
-    return message.type == "error" and "report.html.js" not in message.location["url"]
+    return message.type == "error" and "report.html." not in message.location["url"]
 
 
 @pytest.fixture
@@ -81,7 +98,7 @@ def names_listed(page):
 
 def test_an_old_log_shows_its_verdict_and_what_it_lacks(open_report):
     page = open_report(SAMPLE_LOG)
-    assert "clinic-b since round 5" in page.inner_text(".verdict")
+    assert "clinic-b has made the model worse since round 5" in page.inner_text(".verdict")
     assert page.inner_text(".answers").count("not recorded in this log") == 2
     assert "an earlier release wrote it" in page.inner_text(".answers")
     assert "may show the cause" not in page.inner_text("main")
@@ -175,7 +192,8 @@ def test_a_story_opens_from_a_chart_and_closes_on_back_and_on_the_backdrop(open_
 def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
     lines = swapped_run().read_text().splitlines(keepends=True)
     (log := Path("live.jsonl")).write_text("".join(lines[:6]))
-    write_report([load_log(log)], Path("report.html"), is_watched=True)
+    report = WatchedReport(Path("report.html"))
+    report.write([load_log(log)])
     page = open_report()
     assert page.inner_text(".verdict strong").startswith("Healthy")
     page.get_by_text("Settings").click()
@@ -183,7 +201,7 @@ def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
     page.click(".clients tbody button")
     top = page.locator(".clients").bounding_box()["y"]
     log.write_text("".join(lines))
-    write_report([load_log(log)], Path("report.html"), is_watched=True)
+    report.write([load_log(log)])
     page.locator("dialog[open]", has_text="Its model mixes up").wait_for()
     assert names_listed(page) == ["c1"]
     assert page.locator(".clients").bounding_box()["y"] == pytest.approx(top, abs=40)
@@ -191,16 +209,91 @@ def test_a_watched_page_takes_in_a_new_round_and_keeps_its_place(open_report):
 
 
 def test_a_watched_page_outlives_a_failed_poll_and_keeps_the_focus(open_report):
-    write_report([load_log(troubled_log("calm", 4))], Path("report.html"), is_watched=True)
+    log = troubled_log("run", 4)
+    report = WatchedReport(Path("report.html"))
+    report.write([load_log(log)])
     Path("report.html.js").unlink()
     page = open_report()
     page.get_by_label("Search clients").fill("0002")
     page.locator(".updated", has_text="trying again").wait_for()
-    later = troubled_log("later", 4, damage="the model is damaged")
-    write_report([load_log(later)], Path("report.html"), is_watched=True)
+    troubled_log("later", 4, damage="the model is damaged").replace(log)
+    report.write([load_log(log)])
     page.locator(".verdict", has_text="Needs attention").wait_for()
     page.locator("input[type=search]:focus").wait_for()
-    assert page.inner_text(".updated").startswith("Updated at")
+    assert page.input_value("input[type=search]") == "0002"
+    assert "trying again" not in page.inner_text(".updated")
+    report.close()
+    page.locator(".updated", has_text="Updates have ended").wait_for()
+
+
+def test_an_update_keeps_hidden_lines_and_the_open_storys_run(open_report):
+    first, second, third = (load_log(troubled_log(name, 4)) for name in ("a", "b", "c"))
+    report = WatchedReport(Path("report.html"))
+    report.write([second, third])
+    page = open_report()
+    chart = page.locator(".chart").first
+    chart.locator(".legendtoggle").first.click()
+    hidden = "box => box.data.filter(x => x.visible === 'legendonly').map(x => x.legendgroup)"
+    page.wait_for_function(f"() => ({hidden})(document.querySelector('.chart')).length")
+    page.locator("details.run > summary").last.click()
+    page.locator("details.run").last.locator(".clients tbody button").first.click()
+    report.write([first, second, third])
+    page.locator("h1", has_text="3 runs").wait_for()
+    assert set(chart.evaluate(hidden)) == {"b"}
+    assert "Run c;" in page.inner_text("dialog")
+
+
+def test_a_running_federation_is_watched_to_its_end(open_report):
+    from playwright.sync_api import expect
+
+    command = [sys.executable, "-m", "flwr_nmi", "report", "live", "--watch", "-o", "report.html"]
+    pages = []
+
+    def follow(report):
+        while not Path("report.html").exists():
+            assert watcher.poll() is None
+            time.sleep(0.1)
+        pages.append(pages[0] if pages else open_report())
+        tile = pages[0].locator(".figures .card").last
+        expect(tile).to_contain_text(f"clients in round {report.round}", timeout=60_000)
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as watcher:
+        try:
+            assert "live does not exist yet" in watcher.stderr.readline()
+            monitor = DriftMonitor(net(), PUBLIC, log_dir="live", callbacks=[follow], strict=True)
+            start(NMIStrategy(FedAvg(), monitor), message_app(net()), net().state_dict())
+            expect(pages[0].locator("main")).to_contain_text("Run: finished", timeout=60_000)
+        finally:
+            watcher.send_signal(signal.SIGINT)
+    assert len(pages) == 2
+    expect(pages[0].locator(".updated")).to_contain_text("Updates have ended", timeout=60_000)
+
+
+def test_search_finds_the_pages_own_words_and_takes_no_round_for_a_name(open_report):
+    changed = Alert(AlertKind.CLIENT_CHANGED, "partition-1", "It changed.")
+    clients = {f"partition-{number}": sound() for number in range(6)}
+    log = troubled_log("run", 0, clients=clients, alerts=(changed,), ongoing={"partition-1": 4})
+    page = open_report(log)
+    for words, found in (
+        ("partition-4", ["partition-4"]),
+        ("needs attention", ["partition-1"]),
+        ("model worse", ["partition-1"]),
+    ):
+        page.get_by_label("Search clients").fill(words)
+        assert names_listed(page) == found
+
+
+def test_on_a_phone_no_row_hides_in_a_scroller_and_no_band_label_under_a_line(open_report):
+    page = open_report(synthetic_log(Path("many"), 60, 8), width=390)
+    scrollers = """() => [...document.querySelectorAll("main *")]
+        .filter(box => /auto|scroll/.test(getComputedStyle(box).overflowY))
+        .filter(box => box.scrollHeight > box.clientHeight)"""
+    assert page.evaluate(scrollers) == []
+    chart = open_report(swapped_run(), width=390).locator('[data-key="label skew"] .chart')
+    plot = chart.locator(".nsewdrag").first.bounding_box()
+    labels = [label.bounding_box() for label in chart.locator(".annotation-text").all()]
+    assert labels
+    assert min(label["x"] for label in labels) >= plot["x"] + plot["width"]
 
 
 def test_long_names_and_large_groups_fit_a_phone_and_search_finds_the_exact_name(open_report):

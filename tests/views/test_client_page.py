@@ -48,12 +48,12 @@ def page_for(peers):
 def test_it_holds_nothing_of_any_other_client(peers):
     page = page_for(peers)
     assert [text for text in ("other-", *(str(v)[:5] for v in VALUES)) if text in page] == []
-    for words in ("ours needs attention", "class 1 as class 2", "AUC: 0.03", "diverged"):
+    for words in ("Needs attention: you have", "class 1 as class 2", "AUC: 0.03", "diverged"):
         assert words in page
     (chart,) = re.findall(r'application/json">(.*?)</script>', page)
     lines = {line["name"]: line["y"] for line in json.loads(chart)["data"]}
-    middle = {"its peers": [pytest.approx(sum(VALUES[1:4]) / 3)]}
-    assert lines == {"ours": [0.55], "alert": [0]} | (middle if peers == 5 else {})
+    middle = {"your peers": [pytest.approx(sum(VALUES[1:4]) / 3)]}
+    assert lines == {"you": [0.55], "alert": [0]} | (middle if peers == 5 else {})
     assert ("too few" in page) is (peers < 5)
 
 
@@ -68,6 +68,6 @@ def test_a_badly_served_client_is_told_so_without_anothers_figure():
     assert main(["report", "logs", "--client", "c0", "-o", "client.html"]) == 0
     page = Path("client.html").read_text()
     text = re.sub(r"<script.*?</script>", "", page[page.index("<main>") :], flags=re.DOTALL)
-    for words in ("badly served since round", "accuracy is 0.26", "data has changed"):
+    for words in ("since round", "accuracy is 0.26", "data has changed"):
         assert words in text
-    assert [words for words in ("no fault found", "0.97", "0.98") if words in text] == []
+    assert [words for words in ("No fault", "0.97", "0.98") if words in text] == []

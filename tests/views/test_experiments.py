@@ -14,7 +14,7 @@ from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.views.experiments import run_names
-from flwr_nmi.views.html.page import render_report
+from flwr_nmi.views.html.page import render_content
 from tests.flower.apps import message_app, start
 from tests.support import FINISHED, PUBLIC, net
 
@@ -68,7 +68,7 @@ def test_compare_gives_the_mean_and_the_sample_deviation(logs, capsys):
     assert (rows[2]["accuracy_mean"], rows[2]["accuracy_std"]) == ("0.5", "")
     assert "0.850 ± 0.050" in output(capsys, "compare", "runs", "--by", "alpha")
     markdown = output(capsys, "compare", "runs", "--by", "alpha", "--format", "markdown")
-    assert markdown.splitlines()[-1] == r"| a\|\*b\* | 1 | - | 0.500 | 0 | 0 |"
+    assert markdown.splitlines()[4] == r"| a\|\*b\* | 1 | - | 0.500 | 0 | 0 |"
 
 
 def test_an_unknown_tag_gets_the_closest(logs, capsys):
@@ -87,10 +87,8 @@ def test_many_logs_become_one_table_with_their_tags(logs, capsys):
 
 def test_a_report_draws_a_band_only_for_runs_that_differ_by_their_seed(logs):
     runs = [load_log(path) for path in logs]
-    assert "0.850 ± 0.050" in render_report(runs)
-    assert (
-        "±" not in render_report([runs[0], runs[0], runs[3]]).split("<main>")[1].split("</main>")[0]
-    )
+    assert "0.850 ± 0.050" in render_content(runs).main
+    assert "±" not in render_content([runs[0], runs[0], runs[3]]).main
 
 
 def test_a_notebooks_copies_are_no_runs_and_equal_numbers_are_one_tag(capsys):

@@ -22,5 +22,5 @@ def test_names_stay_text():
 
 def test_one_report_alone_says_what_is_wrong_now():
     last = read_log(SAMPLES / "format-2-problems.jsonl")[-1]._repr_html_()
-    (state,) = re.findall(r"<td><span>c2</span>.*?<span>([^<]*)</span></td></tr>", last)
+    (state,) = re.findall(r"<td>c2</td>.*?<td>([^<]*)</td></tr>", last)
     assert state.endswith("since round 7, quarantined")

@@ -17,6 +17,7 @@ from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ClientScore, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
 
+_MEDIAN_PEER = "the median client has"
 _WEIGHTS = np.array([kind.weight for kind in KINDS.values()])
 _NORM = NAMES.index("update_norm")
 _FIRST_LAYER = NAMES.index("first_layer_share")
@@ -158,7 +159,9 @@ def by_labels(
             # Its classes may be hard ones, so it must trail both in its AUC and in what it gained.
             lag = min(usual - aucs[row], usual_gains[row] - gains[row])
             lag *= gains[row] < _NO_GAIN and own.weights.max() >= _HELD
-            evidence = Evidence("AUC on its own classes (0.5 is a guess)", aucs[row], usual)
+            evidence = Evidence(
+                "AUC on its own classes (0.5 is a guess)", aucs[row], usual, whose=_MEDIAN_PEER
+            )
             limits = _LAG_OF_ONE_PAIR if len(own.weights) == 1 else _LAG
             text = "its model is poor at telling its own classes apart"
             lagging = Alarm.of(max(lag, 0) / needed, limits, text, evidence)
@@ -187,7 +190,7 @@ def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
         return alarm
     first, second = own.classes[is_swapped][0].tolist()
     auc = round(float(ndtr(own.client[is_swapped][0])), 2)
-    evidence = Evidence("AUC on those two classes (0.5 is a guess)", auc, usual)
+    evidence = Evidence("AUC on those two classes (0.5 is a guess)", auc, usual, whose=_MEDIAN_PEER)
     pairs = (first, second), (second, first)
     return replace(alarm, evidence=(evidence,), cause=Cause.RELABELLED, classes=pairs)
 
@@ -231,7 +234,7 @@ class HarmTest:
         return {
             name: Alarm(
                 value / self.limit,
-                text=self.text,
+                text=self.text.format(times=1 + harms[name]),
                 evidence=(Evidence(self.name, value, self.limit, True),),
             )
             for name, value in zip(harms, beyond.tolist(), strict=True)
@@ -252,8 +255,8 @@ BY_ANSWERS = HarmTest(
 _RISE_IN_LOSS = 0.2  # the share by which a task's loss rises on every part of the public data
 BY_LOSS = HarmTest(
     _RISE_IN_LOSS,
-    "its training makes the model worse on every part of the public data",
-    "rise in the loss where it rises least, as a share",
+    "its loss is at least {times:.2g} times the global model's, on every part of the public data",
+    "how much its training raises that loss, where 1 is a doubling",
     stands_alone=True,
 )
 
@@ -269,6 +272,8 @@ def own_losses(report: RoundReport) -> dict[str, Alarm]:
             if values[second] > 0:
                 ratio, name = values[worst] / values[second], show_name(metric)
                 text = f"its own {name} is {ratio:,.0f} times any other client's"
-                evidence = Evidence(f"its own {name}", values[worst], values[second])
+                evidence = Evidence(
+                    f"its own {name}", values[worst], values[second], whose="the next highest is"
+                )
                 return {worst: Alarm(ratio / _OWN_LOSS, text=text, evidence=(evidence,))}
     return {}

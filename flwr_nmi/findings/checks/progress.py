@@ -25,7 +25,7 @@ _CHANCE = "chance gives"
 
 @dataclass(frozen=True)
 class Standing:
-    """How good one round's model is, by a `figure`. `against` says what its `expected` value is.
+    """How good one round's model is, by a `figure`.
 
     `skill` is 0 for a guess and 1 at best. It is `None` where only a loss is known.
     """
@@ -35,11 +35,10 @@ class Standing:
     skill: float | None = None
     fair_skill: float = 0.0
     loss: float | None = None
-    against: str = _CHANCE
 
     def __str__(self) -> str:
         figure = self.figure
-        return f"{figure.name} is {figure.value:.3g}, where {self.against} {figure.expected:.3g}"
+        return f"{figure.name} is {figure.value:.3g}, where {figure.whose} {figure.expected:.3g}"
 
 
 _RANKS_WELL = 0.4  # the skill, with its bias taken out, from which a model has learned all the same
@@ -97,14 +96,13 @@ class Progress:
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
     """`classes` is how many a sample, pixel or token is one of."""
-    figure = Evidence("its public loss", grade.loss, grade.guess)
-    against = "predicting the mean gives" if grade.accuracy is None else _CHANCE
+    figure = Evidence("its public loss", grade.loss, grade.guess, whose="predicting the mean gives")
     if is_multilabel:
-        figure = Evidence("its correlation with the public labels", grade.skill, 0)
+        figure = Evidence("its correlation with the public labels", grade.skill, 0, whose=_CHANCE)
     elif grade.accuracy is not None:
-        figure = Evidence("its accuracy", grade.accuracy, grade.guess)
+        figure = Evidence("its accuracy", grade.accuracy, grade.guess, whose=_CHANCE)
     has_learned = grade.skill >= (LEARNED if is_multilabel else _needed_skill(classes))
-    return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss, against)
+    return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss)
 
 
 _LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was reported
@@ -116,17 +114,17 @@ def by_clients(means: Figures, classes: int | None, first_loss: float | None) ->
     loss = next((value for value in losses if value > 0), None)
     if classes and (accuracy := accuracy_in(means)) is not None:
         skill = (accuracy - 1 / classes) / (1 - 1 / classes)
-        figure = Evidence("the clients' mean accuracy", accuracy, 1 / classes)
+        figure = Evidence("the clients' mean accuracy", accuracy, 1 / classes, whose=_CHANCE)
         return Standing(figure, skill >= _needed_skill(classes), skill, skill, loss)
     if loss is None:
         return None
     first = first_loss or loss
     at_chance = max(math.log(classes), first) if classes else first
-    figure = Evidence("the clients' mean loss", loss, first)
+    figure = Evidence("the clients' mean loss", loss, first, whose="at first it was")
     has_learned = loss < _LOSS_OF_A_LEARNER * at_chance
     # A loss may be summed over rows, so it shows chance only where it is that of a uniform guess.
     is_a_guess = classes and math.isclose(loss, math.log(classes), rel_tol=1 - _LOSS_OF_A_LEARNER)
-    return Standing(figure, has_learned, 0.0 if is_a_guess else None, 0.0, loss, "at first it was")
+    return Standing(figure, has_learned, 0.0 if is_a_guess else None, 0.0, loss)
 
 
 def accuracy_in(means: Figures) -> float | None:

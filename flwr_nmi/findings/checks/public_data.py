@@ -38,7 +38,11 @@ def try_other_scales(run: RunView) -> Fault | None:
         f"the public inputs seem to be on another scale than the clients', as the {name} goes "
         f"from {ours:.3g} to {theirs:.3g} once they are {scaling}"
     )
-    return Fault(Cause.PUBLIC_DATA, text, (Evidence(f"public {name}", ours, theirs),))
+    return Fault(
+        Cause.PUBLIC_DATA,
+        text,
+        (Evidence(f"public {name}", ours, theirs, whose="rescaled, it is"),),
+    )
 
 
 def labels_are_in_another_order(run: RunView) -> Fault | None:
@@ -68,7 +72,12 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
         f"the public labels seem to be in another order than the clients', as the accuracy goes "
         f"from {ours:.2f} to {theirs:.2f} once they are matched ({true} is answered as {said})"
     )
-    return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)
+    return Fault(
+        Cause.PUBLIC_DATA,
+        text,
+        (Evidence("public accuracy", ours, theirs, whose="with matched labels it is"),),
+        turns=3,
+    )
 
 
 _CLIENTS_AHEAD = 0.3  # by which the clients' own accuracy exceeds the public one
@@ -89,4 +98,9 @@ def clients_do_far_better(run: RunView) -> Fault | None:
         f"the public data seems to differ from the clients', as the model's accuracy is {ours:.2f} "
         f"on it and {theirs:.2f} at the clients"
     )
-    return Fault(Cause.PUBLIC_DATA, text, (Evidence("public accuracy", ours, theirs),), turns=3)
+    return Fault(
+        Cause.PUBLIC_DATA,
+        text,
+        (Evidence("public accuracy", ours, theirs, whose="the clients have"),),
+        turns=3,
+    )

@@ -69,9 +69,7 @@ def count_is_impossible(now: Measurements) -> Found:
             yield name, None
 
 
-_FAR_LARGER = (
-    20.0  # times its peers' variance in the first BatchNorm layer; sound ones stay under 5
-)
+_FAR_LARGER = 20.0  # times its peers' BatchNorm variance; a sound client stays under 5
 
 
 def inputs_are_far_larger(now: Measurements) -> Found:
@@ -99,7 +97,11 @@ def inputs_are_far_larger(now: Measurements) -> Found:
             "its inputs seem to be on another scale, as the variance in its first BatchNorm "
             f"layer is {variance / usual:,.0f} times its peers'"
         )
-        evidence = (Evidence("variance in the first BatchNorm layer", variance, usual),)
+        evidence = (
+            Evidence(
+                "variance in the first BatchNorm layer", variance, usual, whose="its peers have"
+            ),
+        )
         yield name, Fault(Cause.INPUTS, text, evidence, is_harmful=True)
 
 
@@ -230,7 +232,11 @@ def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fa
         f"training seems to start from {what}, as {stayed:.0%} of the weights that tell the two "
         f"apart lie at that model and {usual:.0%} at the global one"
     )
-    evidence = (Evidence(f"share of weights at {what}", stayed, usual),)
+    evidence = (
+        Evidence(
+            f"share of weights at {what}", stayed, usual, whose="the share at the global model is"
+        ),
+    )
     return Fault(Cause.WRONG_START, text, evidence, turns=2)
 
 

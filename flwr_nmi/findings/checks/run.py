@@ -159,7 +159,7 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
     for cause, (fault, is_of_a_client) in faults.items():
         may_follow = is_of_a_client or bool(run.is_going_badly and roots - {cause})
         since = tracker.since(None, cause, run.now.scores.round)
-        message = f"The run is at fault since round {since} ({cause}): {fault.text}."
+        message = f"The run has been at fault since round {since}: {fault.text}."
         found = Observation(
             None, cause, CERTAIN, message=message, evidence=fault.evidence, cause=cause
         )

@@ -116,4 +116,9 @@ def loss_runs_away(run: RunView) -> Fault | None:
         f"and the public loss is {run.grade.loss:.3g}, where a guess has {guess:.2g}"
     )
     growth = Evidence("growth of the weights in one round", float(np.median(growths)), 1)
-    return Fault(Cause.DIVERGED, text, (Evidence("public loss", run.grade.loss, guess), growth), 4)
+    return Fault(
+        Cause.DIVERGED,
+        text,
+        (Evidence("public loss", run.grade.loss, guess, whose="a guess has"), growth),
+        4,
+    )

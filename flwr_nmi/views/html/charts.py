@@ -13,8 +13,8 @@ import plotly.graph_objects as go
 from flwr_nmi.records.reports import WITHHELD, Band, RoundReport
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
-from flwr_nmi.views.experiments import Spread
-from flwr_nmi.views.markup import short_ids
+from flwr_nmi.views.summaries import Spread
+from flwr_nmi.views.templating import short_ids
 
 BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
 _GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"
@@ -160,8 +160,10 @@ def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]])
         shade = f"rgba(138, 143, 152, {0.03 + 0.05 * level:.3f})"
         across: dict[str, Any] = {"xref": "paper", "x0": 0, "x1": 1, "y0": edges[0], "y1": edges[1]}
         figure.add_shape(type="rect", fillcolor=shade, line_width=0, layer="below", **across)
-        corner: dict[str, Any] = {"xref": "paper", "x": 0, "xanchor": "left", "y": sum(edges) / 2}
-        figure.add_annotation(text=name, showarrow=False, **corner)
+        figure.add_annotation(
+            text=name, showarrow=False, xref="paper", x=1, xanchor="left", y=sum(edges) / 2
+        )
+    figure.update_layout(margin_r=64)  # the names stand beside the plot, clear of its lines
     return figure
 
 

@@ -1,93 +1,114 @@
 """Several runs side by side, and then each by itself."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from operator import attrgetter
 
 import plotly.graph_objects as go
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.reports import Health, RoundReport
 from flwr_nmi.runtime.text import sentence
-from flwr_nmi.views import experiments
-from flwr_nmi.views.clients import ClientHistory, client_histories
-from flwr_nmi.views.experiments import Groups, Spread
+from flwr_nmi.views import experiments, summaries
+from flwr_nmi.views.conclusions import conclusions
+from flwr_nmi.views.grouping import Experiment, Key
 from flwr_nmi.views.html import charts
-from flwr_nmi.views.html.sections import run_sections
-from flwr_nmi.views.markup import chart, draw, note, tag, wrap
+from flwr_nmi.views.html.run_page import RunPage, run_page
+from flwr_nmi.views.html.sections import Section
 from flwr_nmi.views.phrases import Measure, band_cell, quality_measure, skew_text, what_it_lacks
+from flwr_nmi.views.summaries import Spread
 from flwr_nmi.views.tables import Table
-from flwr_nmi.views.verdict import about_the_clients, about_the_model, give_verdict
+from flwr_nmi.views.verdict import Verdict, about_the_clients, about_the_model
 
 _NOT_A_RANKING = (
     "A higher NMI is not better: clients that barely learn score highest. Judge the runs by their "
     "accuracy."
 )
-_SPREAD = "Means and ribbons show the mean ± one standard deviation over the runs."
 _OTHER_REFERENCE = (
     " Under quarantine, clients are compared with the round's starting model, so NMI reads lower."
 )
 
 Figure = Callable[[RoundReport], float | None]
+Groups = Mapping[Key, Sequence[Log]]
 
 
-def comparison(logs: Sequence[Log], by: Sequence[str]) -> Iterator[str]:
-    """With tags to group `by`, each line is a mean over runs."""
-    runs = dict(zip(experiments.run_names(logs), logs, strict=True))
-    histories = {name: client_histories(log.rounds) for name, log in runs.items()}
-    yield tag("h2", f"Comparison of {len(runs)} runs")
-    yield from (tag("p", text, "text") for text in [experiments.contrast(logs)] if text)
+@dataclass(frozen=True)
+class ComparisonPage:
+    """With `has_means`, the table and each line stand for a group of runs."""
+
+    verdict: Verdict
+    contrast: str | None
+    table: Table
+    has_means: bool
+    conclusions: Sequence[str]
+    warnings: Sequence[str]
+    sections: Sequence[Section]
+    runs: Sequence[RunPage]
+
+
+def comparison_page(logs: Sequence[Log], experiment: Experiment | None) -> ComparisonPage:
+    names = experiments.run_names(logs)
+    pages = [run_page(name, log) for name, log in zip(names, logs, strict=True)]
     warnings = experiments.differences(logs)
-    if by:
-        groups = experiments.group_runs(logs, by)
-        table = experiments.text_table(groups, by)
-        yield from (tag("p", text, "text") for text in table.notes)
-        yield draw(table, "stacked labelled") + tag("p", _SPREAD, "note")
-        warnings += experiments.caveats(groups)
-    else:
-        groups = {(name,): [log] for name, log in runs.items()}
-        yield _side_by_side(runs, histories)
-    yield from (tag("p", f"Warning: {line}", "warning") for line in warnings)
-    yield from _charts(logs, groups)
-    yield tag("h2", "Each run")
-    for name, log in runs.items():
-        sections = run_sections(name, log, histories[name], "h3")
-        yield wrap("details", [tag("summary", name), *sections], "run")
+    groups: Groups = {(name,): [log] for name, log in zip(names, logs, strict=True)}
+    if experiment:
+        groups = experiment.groups
+        warnings += summaries.caveats(logs)
+    return ComparisonPage(
+        _verdict(pages),
+        experiments.contrast(logs),
+        summaries.text_table(experiment) if experiment else _side_by_side(pages, logs),
+        has_means=experiment is not None,
+        conclusions=conclusions(experiment) if experiment else [],
+        warnings=warnings,
+        sections=list(_charts(logs, groups)),
+        runs=pages,
+    )
 
 
-def _side_by_side(runs: Mapping[str, Log], histories: Mapping[str, Sequence[ClientHistory]]) -> str:
+def _verdict(pages: Sequence[RunPage]) -> Verdict:
+    """The runs are as healthy as the worst of them."""
+    found = [page.verdict.health for page in pages]
+    worst = max(found, key=lambda health: health.level)
+    if worst is Health.HEALTHY:
+        return Verdict(worst, f"none of the {len(pages):,} runs has a problem", [])
+    what = "a problem is confirmed" if worst is Health.NEEDS_ATTENTION else "there are doubts"
+    return Verdict(worst, f"{what} in {found.count(worst):,} of {len(pages):,} runs", [])
+
+
+def _side_by_side(pages: Sequence[RunPage], logs: Sequence[Log]) -> Table:
     rows = []
-    for name, log in runs.items():
-        band = model = skew = "-"
-        health = give_verdict(log, histories[name]).headline
-        if rounds := log.rounds:
-            answers = about_the_model(rounds), *about_the_clients(rounds)
-            model, skew = "; clients: ".join(a.text for a in answers), skew_text(rounds[-1])
-            band = band_cell(rounds[-1]) or "cannot tell"
-            name += " (an old log)" * bool(what_it_lacks(rounds[-1]))
-        rows.append((name, band, skew, model, health))
-    columns = ("run", "heterogeneity", "label skew", "model", "health")
-    return draw(Table("", columns, rows), "stacked labelled")
+    for page, log in zip(pages, logs, strict=True):
+        if not (rounds := log.rounds):
+            rows.append((page.name, "-", "-", "-", page.verdict.headline))
+            continue
+        name = f"{page.name} (an old log)" if what_it_lacks(rounds[-1]) else page.name
+        band = band_cell(rounds[-1]) or "cannot tell"
+        answers = about_the_model(rounds), *about_the_clients(rounds)
+        model = "; clients: ".join(answer.text for answer in answers)
+        rows.append((name, band, skew_text(rounds[-1]), model, page.verdict.headline))
+    return Table("", ("run", "heterogeneity", "label skew", "model", "health"), rows)
 
 
-def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[str]:
-    if figure := _lines(groups, _band_level, "", "heterogeneity"):
-        figure = charts.with_band_axis(figure)
-        yield from (tag("h3", "Heterogeneity"), note("heterogeneity"), chart(figure))
-    if figure := _lines(groups, lambda report: report.skew, ".2f", "label skew"):
-        bounds = {r.skew_bounds for log in logs for r in log.rounds[-1:] if r.skew_bounds}
-        figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
-        yield from (tag("h3", "Label skew"), note("label skew"), chart(figure))
-    is_mixed = len({experiments.experiment_of(log)["quarantine"] for log in logs}) > 1
-    warning = tag("p", _NOT_A_RANKING + _OTHER_REFERENCE if is_mixed else _NOT_A_RANKING)
-    for title, field in (("NMI on predictions", "prediction_nmi"), ("NMI on features", "nmi")):
-        if figure := _lines(groups, attrgetter(field), ".2f", "NMI"):
-            figure = charts.with_nmi_axis(figure, logs[0].thresholds)
-            yield from (tag("h3", title), warning, note("NMI"), chart(figure))
+def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[Section]:
     measures = [measure for log in logs if (measure := quality_measure(log.rounds))]
     for term in dict.fromkeys(measure.term for measure in measures):
         measure = Measure(term, is_of_part=any(measure.is_of_part for measure in measures))
         if figure := _lines(groups, measure.of, measure.style, term):
-            yield from (tag("h3", sentence(measure.title)[:-1]), note(term), chart(figure))
+            yield Section(term, sentence(measure.title)[:-1], term, figure=figure)
+    if figure := _lines(groups, _band_level, "", "heterogeneity"):
+        figure = charts.with_band_axis(figure)
+        yield Section("heterogeneity", "Heterogeneity", "heterogeneity", figure=figure)
+    if figure := _lines(groups, attrgetter("skew"), ".2f", "label skew"):
+        bounds = {r.skew_bounds for log in logs for r in log.rounds[-1:] if r.skew_bounds}
+        figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
+        yield Section("label skew", "Label skew", "label skew", figure=figure)
+    is_mixed = len({experiments.experiment_of(log)["quarantine"] for log in logs}) > 1
+    remark = _NOT_A_RANKING + _OTHER_REFERENCE if is_mixed else _NOT_A_RANKING
+    for title, field in (("NMI on predictions", "prediction_nmi"), ("NMI on features", "nmi")):
+        if figure := _lines(groups, attrgetter(field), ".2f", "NMI"):
+            figure = charts.with_nmi_axis(figure, logs[0].thresholds)
+            yield Section(field, title, "NMI", remark, figure)
 
 
 def _band_level(report: RoundReport) -> float | None:

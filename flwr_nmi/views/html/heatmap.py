@@ -1,6 +1,6 @@
 """Clients by rounds, and clients by clients. Darker is more unlike, and a cross is no score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import Any
 
@@ -14,21 +14,41 @@ from flwr_nmi.records.reports import Band, RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure, opener
-from flwr_nmi.views.markup import short_ids
 from flwr_nmi.views.phrases import nmi_text
+from flwr_nmi.views.spells import Spell, Standing
+from flwr_nmi.views.templating import short_ids
 
 NAMED_ROWS = 30
-# From iid to extreme. page.css has the same colours for the key.
-_BAND_COLOURS = ("#c6dbef", "#84bcdb", "#4292c6", "#2a5fab", "#54278f")
-_NO_BAND_COLOUR = "#b4b8be"
-
-_BLUES = [[0, "#54439b"], [0.45, "#2b7bba"], [0.75, "#6baed6"], [1, "#c6dbef"]]
+BAND_COLOURS = {
+    "no band": "#b4b8be",
+    Band.IID: "#c6dbef",
+    Band.LOW: "#84bcdb",
+    Band.MODERATE: "#4292c6",
+    Band.HIGH: "#2a5fab",
+    Band.EXTREME: "#54278f",
+}
+NMI_COLOURS = [(0, "#54439b"), (0.45, "#2b7bba"), (0.75, "#6baed6"), (1, "#c6dbef")]
+_OUTLINE = {"color": "white", "width": 1.5}
+_MARKERS: dict[Standing, dict[str, Any]] = {
+    "in quarantine": {"symbol": "square", "size": 15, "color": "black", "line": _OUTLINE},
+    "suspected": {"symbol": "circle", "size": 8, "color": "white", "line": {"width": 1.5}},
+    "needed attention": {
+        "symbol": "triangle-down",
+        "size": 11,
+        "color": VERMILION,
+        "line": _OUTLINE,
+    },
+}
 _CELLS = {"showscale": False, "hoverongaps": False}
 _MOST_OUTLINED_ROUNDS = 60
 _LONGEST_LABEL = 18
 
 
-def heat_map(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) -> go.Figure:
+def heat_map(
+    rounds: Sequence[RoundReport],
+    histories: Sequence[ClientHistory],
+    spells: Mapping[str, Sequence[Spell]],
+) -> go.Figure:
     """Draw each client's band by round, with one row a client."""
     numbers = sorted({report.round for report in rounds})
     column = {number: index for index, number in enumerate(numbers)}
@@ -54,7 +74,7 @@ def heat_map(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) 
     figure = new_figure(numbers, max(200, 90 + 22 * len(histories)) if named else 620)
     what = "round %{x}: %{text}" if named else "round %{x}"
     grid["hovertemplate"] = f"%{{y}}<br>{what}<extra></extra>"
-    colours = [_NO_BAND_COLOUR, *_BAND_COLOURS]
+    colours = list(BAND_COLOURS.values())
     figure.add_heatmap(z=scores, zmin=-1, zmax=len(Band) - 1, colorscale=colours, **_CELLS, **grid)
     if not np.isnan(unscored).all():
         why = "%{text}" if named else "not measured"
@@ -65,17 +85,19 @@ def heat_map(rounds: Sequence[RoundReport], histories: Sequence[ClientHistory]) 
         x, y = [numbers[index] for index in columns], [labels[row] for row in rows]
         cross = {"symbol": "x-thin", "size": 7, "line": {"color": "black", "width": 1.5}}
         figure.add_scatter(x=x, y=y, mode="markers", marker=cross, hoverinfo="skip")
-    shown = {history.name for history in histories}
-    alerts = [(r.round, a.client) for r in rounds for a in r.alerts if a.client in shown]
-    if named and alerts:
-        figure.add_scatter(
-            x=[number for number, _ in alerts],
-            y=[label(str(name)) for _, name in alerts],
-            mode="markers",
-            marker={"symbol": "triangle-down", "size": 12, "color": VERMILION},
-            marker_line={"color": "white", "width": 1.5},
-            hovertemplate="%{y}<br>round %{x}: alert<extra></extra>",
-        )
+    for standing, marker in _MARKERS.items():
+        cells = [
+            (number, label(history.name))
+            for history in histories
+            for spell in spells.get(history.name, ())
+            if spell.standing == standing
+            for number in numbers[column[spell.first] : column[spell.last] + 1]
+        ]
+        if cells:
+            x, y = map(list, zip(*cells, strict=True))
+            figure.add_scatter(
+                name=standing, x=x, y=y, mode="markers", marker=marker, hoverinfo="skip"
+            )
     # The script opens the story of the row that was clicked.
     figure.update_layout(showlegend=False, margin_t=10, meta=_rows([h.name for h in histories]))
     figure.update_yaxes(
@@ -104,7 +126,7 @@ def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
     scores = values[np.ix_(order, order)]
     grid: dict[str, Any] = {"x": labels, "y": labels, "xgap": 1, "ygap": 1}
     grid["hovertemplate"] = "%{y} and %{x}<br>NMI %{z:.2f}<extra></extra>"
-    figure.add_heatmap(z=scores, zmin=floor, zmax=1, colorscale=_BLUES, **_CELLS, **grid)
+    figure.add_heatmap(z=scores, zmin=floor, zmax=1, colorscale=NMI_COLOURS, **_CELLS, **grid)
     axis: dict[str, Any] = {"type": "category", "tickvals": labels, "ticktext": short, "ticks": ""}
     axis |= {"automargin": True, "showgrid": False, "title": None, "constrain": "domain"}
     figure.update_xaxes(tickangle=-90, constraintoward="left", **axis)

@@ -1,130 +1,136 @@
-"""A report as one page, written once or after every round."""
+"""A report as one page."""
 
 import json
-import secrets
-import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from string import Template
-from urllib.parse import quote
+from typing import Any
 
+from jinja2 import Environment, FunctionLoader
+from jinja2.utils import htmlsafe_json_dumps
 from plotly.offline import get_plotlyjs
 
-from flwr_nmi.log.following import find_runs
-from flwr_nmi.log.locks import has_a_writer
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log
-from flwr_nmi.runtime.text import show_name
+from flwr_nmi.log.reader import Log, LogError
+from flwr_nmi.records.reports import WITHHELD
+from flwr_nmi.runtime.text import plural, sentence, show_name
 from flwr_nmi.views.clients import client_histories, find_client
-from flwr_nmi.views.experiments import repeated_tags, run_names
-from flwr_nmi.views.html.client_page import client_sections
-from flwr_nmi.views.html.comparison import comparison
-from flwr_nmi.views.html.sections import run_sections
-from flwr_nmi.views.markup import data_script, tag, wrap
+from flwr_nmi.views.experiments import run_names
+from flwr_nmi.views.grouping import find_repeats, group_runs
+from flwr_nmi.views.html.client_page import client_page
+from flwr_nmi.views.html.comparison import comparison_page
+from flwr_nmi.views.html.heatmap import BAND_COLOURS, NMI_COLOURS
+from flwr_nmi.views.html.run_page import run_page
+from flwr_nmi.views.phrases import TERMS, evidence_text, explain
+from flwr_nmi.views.templating import new_environment
 
-_POLL_SECONDS = 0.5
+
+@dataclass(frozen=True)
+class Content:
+    """`main` is the HTML that changes from round to round."""
+
+    title: str
+    main: str
 
 
-def render_report(
-    logs: Sequence[Log],
-    by: Sequence[str] = (),
-    client: str | None = None,
-    stamp: tuple[str, str] | None = None,
-) -> str:
-    """One HTML document that needs nothing else, not even a network.
+def render_content(
+    logs: Sequence[Log], by: Sequence[str] = (), client: str | None = None
+) -> Content:
+    """Raise `LogError` for a tag or a client that the logs do not have."""
+    experiment = group_runs(logs, by) if by else find_repeats(logs)
+    if len(logs) > 1:
+        title = f"Comparison of {len(logs):,} runs"
+        return _content(title, "comparison.html", comparison_page(logs, experiment))
+    (log,) = logs
+    (name,) = run_names(logs)
+    if client is not None:
+        history = find_client(client_histories(log.rounds), client)
+        title = f"Report for {show_name(history.name)} · Run {name}"
+        return _content(title, "client.html", client_page(log, history))
+    tags = (f"{key} {value}".removeprefix("strategy ") for key, value in log.tags.items())
+    return _content(" · ".join([f"Run {name}", *tags]), "one_run.html", run_page(name, log))
 
-    With a `stamp`, which is the address of a script and what that holds, the page reloads itself
-    once the script holds something else.
+
+def _content(title: str, template: str, page: object) -> Content:
+    body = _render(template, page=page)
+    # The glossary follows the text, so that no term goes unexplained. Settings are not prose.
+    text = re.sub(r'<dl class="settings">.*?</dl>', "", body, flags=re.DOTALL)
+    terms = [term for term in TERMS if re.search(_as_a_word(term), text)]
+    return Content(title, _render("main.html", title=title, body=body, terms=terms))
+
+
+def _as_a_word(term: str) -> str:
+    first = re.escape(term[0].upper() + term[0])
+    rest = re.escape(json.dumps(term[1:])[1:-1]) + "|" + re.escape(term[1:])
+    return rf"(?<![\w-])[{first}](?:{rest})(?![\w-])"
+
+
+def render_page(content: Content, watch: dict[str, str] | None = None) -> str:
+    """Return one HTML document that needs nothing else, not even a network.
+
+    `watch` tells the page's script where to ask for updates.
     """
-    title, body = _body(logs, by, client)
-    page, style, script = map(_read_template, ("page.html", "page.css", "page.js"))
-    return Template(page).substitute(
-        title=tag("title", title),
-        heading=tag("h1", f"{title} · flwr_nmi"),
-        body="\n".join(body),
-        stamp=data_script(json.dumps(stamp)),
-        own_scripts="'self' file:" if stamp else "",
-        style=style,
-        script=script,
-        plotly=get_plotlyjs(),
+    return _render(
+        "page.html",
+        content=content,
+        watch=watch,
+        style=_read_template("page.css"),
+        scripts=[get_plotlyjs(), _read_template("page.js")],
     )
 
 
-def _body(logs: Sequence[Log], by: Sequence[str], client: str | None) -> tuple[str, Iterable[str]]:
-    if len(logs) > 1:
-        return "Comparison of runs", comparison(logs, by or repeated_tags(logs))
-    (log,), (name,) = logs, run_names(logs)
-    histories = client_histories(log.rounds)
-    if client is not None:
-        history = find_client(histories, client)
-        return f"Report for {show_name(history.name)} · Run {name}", client_sections(log, history)
-    tags = (f"{key} {value}".removeprefix("strategy ") for key, value in log.tags.items())
-    sections = run_sections(name, log, histories, "h2")
-    return " · ".join([f"Run {name}", *tags]), [wrap("div", sections, "run")]
+def write_report(
+    logs: Sequence[Log], output: Path, by: Sequence[str] = (), client: str | None = None
+) -> None:
+    refuse_to_replace_a_log(output, logs)
+    page = render_page(render_content(logs, by, client))
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise cannot_write(output, error) from error
+
+
+def refuse_to_replace_a_log(output: Path, logs: Sequence[Log]) -> None:
+    if output.suffix == ".jsonl" or any(output.exists() and output.samefile(g.path) for g in logs):
+        raise LogError(f"the report would take the place of a log, {output}; use -o FILE.html")
+
+
+def cannot_write(output: Path, error: OSError) -> LogError:
+    return LogError(f"cannot write {output} ({error.strerror}); choose another -o")
+
+
+def _render(template: str, **names: Any) -> str:
+    return _environment().get_template(template).render(names)
+
+
+@cache
+def _environment() -> Environment:
+    environment = new_environment(loader=FunctionLoader(_read_template))
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters |= {
+        "explain": explain,
+        "evidence_text": evidence_text,
+        "figure_json": lambda figure: htmlsafe_json_dumps(figure, type(figure).to_json),
+        "plural": plural,
+        "sentence": sentence,
+        "show_name": show_name,
+    }
+    environment.globals |= {
+        "BAND_COLOURS": BAND_COLOURS,
+        "NMI_COLOURS": NMI_COLOURS,
+        "WITHHELD": WITHHELD,
+    }
+    return environment
 
 
 def _read_template(name: str) -> str:
-    template = files(__package__) / name
+    template = files(__package__) / "templates" / name
     if not template.is_file():
         raise FileNotFoundError(
             f"this copy of flwr_nmi lacks {name}, as one from an app bundle does; "
             "make the report where flwr-nmi is installed"
         )
     return template.read_text(encoding="utf-8")
-
-
-def write_report(
-    logs: Sequence[Log],
-    output: Path,
-    by: Sequence[str] = (),
-    client: str | None = None,
-    is_watched: bool = False,
-) -> None:
-    """A watched report gets a small script beside it, by which an open page learns of a new one."""
-    if output.suffix == ".jsonl" or any(output.exists() and output.samefile(g.path) for g in logs):
-        raise LogError(f"the report would take the place of a log, {output}; use -o FILE.html")
-    script, stamp = output.with_name(f"{output.name}.js"), secrets.token_hex(8)
-    page = render_report(logs, by, client, (quote(script.name), stamp) if is_watched else None)
-    try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        if is_watched:
-            _replace(output, page)
-            _replace(script, f"reportIs({json.dumps(stamp)});")
-        else:
-            output.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise LogError(f"cannot write {output} ({error.strerror}); choose another -o") from error
-
-
-def _replace(file: Path, text: str) -> None:
-    """In one step, so that a page which reloads never gets half of it. It waits for readers."""
-    unfinished = file.with_name(f".{file.name}.part")
-    unfinished.write_text(text, encoding="utf-8")
-    while True:
-        try:
-            unfinished.replace(file)
-        except PermissionError:
-            if sys.platform != "win32":  # which replaces no file that a reader holds open
-                raise
-            time.sleep(_POLL_SECONDS)
-        else:
-            return
-
-
-def changes(paths: Sequence[str], every_run: bool) -> Iterator[list[Path]]:
-    """The logs at `paths`, each time that any has changed. It waits for those that do not exist."""
-    seen = None
-    while True:
-        try:
-            newest = (find_log(Path(path).expanduser()) for path in paths)
-            logs = find_runs(paths) if every_run else list(newest)
-            marks = [
-                (log.stat().st_size, log.stat().st_mtime_ns, has_a_writer(log), log) for log in logs
-            ]
-        except (LogNotFoundError, FileNotFoundError):
-            marks = None
-        if marks and marks != seen and all(size for size, *_ in marks):
-            seen = marks
-            yield logs
-        time.sleep(_POLL_SECONDS)

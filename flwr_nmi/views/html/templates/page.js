@@ -1,7 +1,10 @@
 "use strict";
 
-const ROWS_AT_ONCE = 1000;
-const WATCH_MILLISECONDS = 1000;
+// On a phone the table has no scroller of its own, so it starts short.
+const ROWS_AT_ONCE = matchMedia("(max-width: 600px)").matches ? 25 : 1000;
+const POLL_MILLISECONDS = 1000;
+const PATIENCE_MILLISECONDS = 10000;  // for one request
+const SILENCE_MILLISECONDS = 30000;  // after which the watcher is taken to be gone
 const CHART_OPTIONS = { responsive: true, displayModeBar: false };
 const dialog = document.querySelector("dialog");
 
@@ -14,14 +17,26 @@ function element(name, properties, ...children) {
 
 const dataOf = (holder) => JSON.parse(holder.nextElementSibling.textContent);
 
+const main = document.querySelector("main");
+const drawn = new WeakSet();  // the scripts whose data a chart shows
+
+// Lines that the reader has hidden stay hidden.
+function draw(chart, data, layout) {
+  const nameOf = (trace) => trace.legendgroup ?? trace.name;
+  const hidden = new Set((chart.data ?? []).filter((trace) => trace.visible === "legendonly").map(nameOf));
+  const traces = data.map((trace) => (hidden.has(nameOf(trace)) ? { ...trace, visible: "legendonly" } : trace));
+  Plotly.react(chart, traces, layout, CHART_OPTIONS);
+}
+
 // A chart that is folded away has no width yet, so it is drawn when it is opened.
 function drawVisibleCharts() {
-  for (const chart of document.querySelectorAll("main .chart:empty")) {
-    if (!chart.closest("details:not([open])")) {
-      const { data, layout } = dataOf(chart);
-      Plotly.newPlot(chart, data, layout, CHART_OPTIONS);
-      chart.on("plotly_click", ({ points, event }) => openClicked(chart, points, event));
-    }
+  for (const chart of main.querySelectorAll(".chart")) {
+    if (chart.closest("details:not([open])") || drawn.has(chart.nextElementSibling)) continue;
+    const isNew = !chart.data;
+    const { data, layout } = dataOf(chart);
+    drawn.add(chart.nextElementSibling);
+    draw(chart, data, layout);
+    if (isNew) chart.on("plotly_click", ({ points, event }) => openClicked(chart, points, event));
   }
 }
 
@@ -33,24 +48,27 @@ function openClicked(chart, points, event) {
   openByName(chart, point.customdata ?? point.data.meta ?? chart.layout.meta?.rows[point.y]);
 }
 
+const runs = new Map();  // by the key of each run's element
+const findClient = (key, name) => runs.get(key)?.clients.find((client) => client.name === name);
+
 function openByName(place, name) {
-  const index = runs.findIndex((run) => run.section.contains(place));
-  if (runs[index]?.clients.some((client) => client.name === name)) {
-    history.pushState({ story: [index, name] }, "");  // so that Back closes it
+  const key = place.closest(".run")?.dataset.key;
+  if (findClient(key, name)) {
+    history.pushState({ story: [key, name] }, "");  // so that Back closes it
     showStory();
   }
 }
 
 function showStory() {
-  const [index, name] = history.state?.story ?? [];
-  const client = runs[index]?.clients.find((each) => each.name === name);
-  if (client) openStory(client, runs[index]);
+  const [key, name] = history.state?.story ?? [];
+  const client = findClient(key, name);
+  if (client) openStory(client, runs.get(key));
   else dialog.close();
 }
 
 const COLUMNS = [
   { title: "client", key: (c) => c.name, cell: (c) => element("button", { className: "client" }, c.name) },
-  { title: "state", key: (c) => c.rank, cell: (c) => element("span", { className: c.concern ? "alerted" : "" }, c.state) },
+  { title: "state", key: (c) => c.rank, cell: (c) => element("span", { className: c.tone }, c.state) },
   { title: "band", key: (c) => c.band, cell: (c) => c.bandText },
   { title: "label skew", key: (c) => c.skew, cell: (c) => c.skewText },
   { title: "NMI on predictions", key: (c) => c.predictionNmi, cell: (c) => c.predictionNmiText, className: "wide" },
@@ -72,15 +90,18 @@ function sorted(clients, column, direction) {
 
 const wordsIn = (text) => text.toLowerCase().split(/[\s\-_.:/]+/).filter(Boolean);
 
-// "group 2" finds that group's members, whatever digits their names hold.
+// "group 2" finds that group's members. Any other number counts in a name alone.
 function matches(client, words) {
   if (words[0] === "group" && client.group) return words.length === 1 || words[1] === `${client.group}`;
-  return words.every((word) => `${client.name} ${client.fullName} ${client.state} ${client.bandText}`.toLowerCase().includes(word));
+  const name = `${client.name} ${client.fullName}`.toLowerCase();
+  const said = wordsIn(client.words.replace(/[,;()]/g, " "));
+  const hasNumber = words.some((word) => /\d/.test(word));
+  return words.every((word) => name.includes(word) || (!hasNumber && said.some((each) => each.startsWith(word))));
 }
 
-// Returns functions that give and take the table's search, order and place.
-function buildTable(holder, clients) {
-  const columns = COLUMNS.filter((column) => clients.some((client) => column.key(client) != null));
+// Returns the function that gives the table its clients. The search field outlasts an update.
+function buildTable(holder) {
+  let clients = [];
   const search = element("input", { type: "search", placeholder: "Search by name, band, state, cause or group", ariaLabel: "Search clients" });
   const count = element("span", { className: "note", role: "status" });
   const more = element("button", { className: "link" }, "Show more");
@@ -88,10 +109,13 @@ function buildTable(holder, clients) {
   const scroller = element("div", { className: "scroller" });
   let view = { by: "state", direction: 1, limit: ROWS_AT_ONCE };
 
-  const heads = columns.map(({ title, className = "" }) => {
+  const head = element("tr");
+  let columns = [];
+
+  function headOf({ title, className = "" }) {
     const onclick = () => show({ by: title, direction: view.by === title ? -view.direction : 1 });
     return element("th", { scope: "col", className }, element("button", { onclick }, title));
-  });
+  }
   const rowOf = (client) =>
     element("tr", {}, columns.map((column) => element("td", { className: column.className ?? "" }, column.cell(client))));
 
@@ -99,11 +123,11 @@ function buildTable(holder, clients) {
     view = { ...view, ...changes };
     const words = wordsIn(search.value);
     const found = clients.filter((client) => matches(client, words));
-    const by = columns.find((column) => column.title === view.by);
+    const by = COLUMNS.find((column) => column.title === view.by);
     const isExact = (client) => [client.name, client.fullName].some((name) => `${wordsIn(name)}` === `${words}`);
     const rows = sorted(found, by, view.direction).toSorted((a, b) => isExact(b) - isExact(a));
     body.replaceChildren(...rows.slice(0, view.limit).map((c) => (c.row ??= rowOf(c))));
-    heads.forEach((head, index) => (head.ariaSort = columns[index] !== by ? "none" : view.direction > 0 ? "ascending" : "descending"));
+    [...head.children].forEach((cell, index) => (cell.ariaSort = columns[index] !== by ? "none" : view.direction > 0 ? "ascending" : "descending"));
     count.textContent = `${found.length.toLocaleString()} of ${clients.length.toLocaleString()} clients. Choose one to see its story.`;
     more.hidden = found.length <= view.limit;
     scroller.scrollTop = top;
@@ -111,19 +135,25 @@ function buildTable(holder, clients) {
 
   search.oninput = () => show({});
   more.onclick = () => show({ limit: view.limit + ROWS_AT_ONCE }, scroller.scrollTop);
-  scroller.append(element("table", {}, element("thead", {}, element("tr", {}, heads)), body), more);
+  scroller.append(element("table", {}, element("thead", {}, head), body), more);
   holder.append(search, count, scroller);
-  show({});
-  return {
-    save: () => ({ view, search: search.value, top: scroller.scrollTop, caret: document.activeElement === search ? search.selectionStart : null }),
-    restore: (saved) => {
-      search.value = saved.search;
-      show(saved.view, saved.top);
-      if (saved.caret == null) return;
-      search.focus({ preventScroll: true });
-      search.setSelectionRange(saved.caret, saved.caret);
-    },
+  return (latest) => {
+    clients = latest;
+    clients.forEach((client, rank) => (client.rank = rank));
+    columns = COLUMNS.filter((column) => clients.some((client) => column.key(client) != null));
+    head.replaceChildren(...columns.map(headOf));
+    show({}, scroller.scrollTop);
   };
+}
+
+function fillTables() {
+  runs.clear();
+  for (const holder of main.querySelectorAll(".clients")) {
+    const run = dataOf(holder);
+    runs.set(holder.closest(".run").dataset.key, run);
+    holder.fill ??= buildTable(holder);
+    holder.fill(run.clients);
+  }
 }
 
 // Column 0 is the round, and each signal has one after it.
@@ -157,7 +187,7 @@ function drawSignal({ holder, title, values, peers }, client, rounds) {
     xaxis: { title: { text: "round" }, showgrid: false, zeroline: false, dtick: x.at(-1) - x[0] < 8 ? 1 : undefined },
     yaxis: { title: { text: title, standoff: 6 }, automargin: true, gridcolor: "rgba(138, 143, 152, 0.25)", zeroline: false, hoverformat: ".3g" },
   };
-  Plotly.newPlot(holder, data, layout, CHART_OPTIONS);
+  draw(holder, data, layout);
 }
 
 const listed = (title, lines) =>
@@ -174,8 +204,13 @@ function mixOf(client) {
 
 function openStory(client, run) {
   const column = turnsOf(client, run);
+  const isUpdate = dialog.open;
+  const top = isUpdate ? dialog.scrollTop : 0;
+  const charts = [...dialog.querySelectorAll(".chart")];
+  if (!isUpdate) charts.splice(0).forEach((chart) => Plotly.purge(chart));
+  const holderOf = (id) => charts.find((chart) => chart.id === id) ?? element("div", { className: "chart", id });
   const signals = run.signals
-    .map((signal, index) => ({ ...signal, values: column(index + 1), holder: element("div", { className: "chart" }) }))
+    .map((signal, index) => ({ ...signal, values: column(index + 1), holder: holderOf(`signal-${index}`) }))
     .filter((signal) => signal.values.some(Number.isFinite));
   const close = element("button", { className: "link", onclick: () => dialog.close() }, "Close");
   const facts = [
@@ -186,11 +221,11 @@ function openStory(client, run) {
     `last seen in round ${client.last}`,
     client.group && `in group ${client.group}`,
   ];
-  dialog.querySelectorAll(".chart").forEach((chart) => Plotly.purge(chart));
   dialog.replaceChildren(
     element("header", {}, element("h2", { id: "story-title" }, client.name), close),
     element("p", { className: "note" }, facts.filter(Boolean).join("; ")),
     ...(client.concern ? [element("div", { className: "card" }, client.concern.map((line) => element("p", {}, line)))] : []),
+    ...listed("Its history", client.spells),
     ...listed("It seems to label", client.confuses),
     ...listed("Its own figures", client.figures),
     ...listed("Alerts and other events", client.events),
@@ -200,64 +235,89 @@ function openStory(client, run) {
     element("p", { className: "note" }, "The shaded band holds the middle half of the clients."),
     ...mixOf(client),
   );
-  dialog.showModal();
-  dialog.scrollTop = 0;
+  if (!isUpdate) dialog.showModal();
   for (const signal of signals) drawSignal(signal, client, column(0));
+  dialog.scrollTop = top;
 }
 
-// A watched report is rewritten after each round. A page from a file may not fetch that file, but
-// it may run a script beside it, which says whether the report has changed.
-function watch(address, ours) {
-  const folds = () => [...document.querySelectorAll("main details")];
-  const withoutNumbers = (node) => node.textContent.replace(/\d+/g, "");
-  const titles = () => folds().map((fold) => withoutNumbers(fold.firstChild));
-  const headings = () => [...document.querySelectorAll("main :is(h2, h3)")].filter((each) => each.offsetParent);
-  const status = element("p", { className: "updated note", role: "status" });
-  const loaded = `Updated at ${new Date(document.lastModified).toLocaleTimeString()}.`;
-  status.textContent = loaded;
-  document.body.append(status);
-  const saved = history.state?.place;
-  if (saved) {
-    const open = [...saved.open];
-    titles().forEach((title, index) => {
-      const at = open.findIndex(([each]) => each === title);
-      if (at >= 0) folds()[index].open = open.splice(at, 1)[0][1];
-    });
-    drawVisibleCharts();
-    saved.tables.forEach((table, index) => runs[index]?.table.restore(table));
-    // New cards above the reader move everything down, so the place is kept by a heading.
-    const anchor = headings().filter((each) => withoutNumbers(each) === saved.anchor?.title)[saved.anchor?.index];
-    scrollTo(0, anchor && saved.top ? scrollY + anchor.getBoundingClientRect().top - saved.anchor.top : saved.top);
-    dialog.scrollTop = saved.storyTop;
+// Make `old` hold what `fresh` does. An element with a key stays, and with it what the reader did.
+function merge(old, fresh) {
+  const kept = new Map([...old.children].map((child) => [child.dataset.key, child]));
+  const wanted = [...fresh.children].map((child) => {
+    const own = child.dataset.key && kept.get(child.dataset.key);
+    if (own && !own.matches(".chart, .clients")) merge(own, child);
+    return own || child;
+  });
+  for (const child of [...old.children].filter((each) => !wanted.includes(each))) {
+    child.querySelectorAll(".chart").forEach((chart) => Plotly.purge(chart));
+    child.remove();
   }
-  window.reportIs = (stamp) => {
-    if (stamp === ours) return;
-    const open = titles().map((title, index) => [title, folds()[index].open]);
-    const heading = headings().findLast((each) => each.getBoundingClientRect().top < innerHeight / 2);
-    const alike = heading && headings().filter((each) => withoutNumbers(each) === withoutNumbers(heading));
-    const anchor = heading && { title: withoutNumbers(heading), index: alike.indexOf(heading), top: heading.getBoundingClientRect().top };
-    const place = { anchor, open, tables: runs.map((run) => run.table.save()), top: scrollY, storyTop: dialog.scrollTop };
-    history.scrollRestoration = "manual";
-    history.replaceState({ ...history.state, place }, "");
-    location.reload();
-  };
-  const ask = () => {
+  wanted.forEach((child, index) => old.children[index] === child || old.insertBefore(child, old.children[index] ?? null));
+}
+
+function update(content) {
+  // New cards above the reader move everything down, so the place is kept by a section in view.
+  const anchor = [...main.querySelectorAll("section")].find((each) => each.offsetParent && each.getBoundingClientRect().bottom > 0);
+  const top = anchor?.getBoundingClientRect().top;
+  document.title = content.title;
+  merge(main, element("template", { innerHTML: content.main }).content);
+  fillTables();
+  drawVisibleCharts();
+  if (anchor?.isConnected && scrollY) scrollBy(0, anchor.getBoundingClientRect().top - top);
+  if (dialog.open) showStory();
+}
+
+// Each poll stands alone, so one that hangs or fails does not stop the next.
+function watch(addresses) {
+  const status = element("p", { className: "updated note", role: "status" });
+  let version = addresses.version;
+  let updated = new Date(document.lastModified);
+  let beat;
+  let heard = Date.now();
+  let asked = 0;
+  let isReachable = true;
+
+  function load(address) {
     const script = element("script", { src: `${address}?${Date.now()}` });
-    script.onload = script.onerror = ({ type }) => {
-      status.textContent = type === "error" ? `${loaded} The report cannot be reached; trying again.` : loaded;
-      script.remove();
-      setTimeout(ask, WATCH_MILLISECONDS);
+    script.onerror = () => {
+      isReachable = false;
+      asked = 0;
     };
     document.head.append(script);
+    setTimeout(() => script.remove(), PATIENCE_MILLISECONDS);
+  }
+  function showStatus() {
+    let text = `Updated at ${updated.toLocaleTimeString()}.`;
+    if (beat === null || Date.now() - heard > SILENCE_MILLISECONDS) text += " Updates have ended, as flwr-nmi is no longer watching.";
+    else if (!isReachable) text += " The report cannot be reached; trying again.";
+    if (status.textContent !== text) status.textContent = text;
+  }
+  window.reportIs = (latest) => {
+    if (latest.beat !== beat) heard = Date.now();
+    beat = latest.beat;
+    isReachable = true;
+    if (latest.version !== version && Date.now() - asked > PATIENCE_MILLISECONDS) {
+      asked = Date.now();
+      load(addresses.content);
+    }
+    showStatus();
   };
-  setTimeout(ask, WATCH_MILLISECONDS);
+  window.takeIn = (content) => {
+    asked = 0;
+    version = content.version;
+    updated = new Date();
+    update(content);
+    showStatus();
+  };
+  document.body.append(status);
+  showStatus();
+  setInterval(() => {
+    load(addresses.status);
+    showStatus();
+  }, POLL_MILLISECONDS);
 }
 
-const runs = [...document.querySelectorAll(".clients")].map((holder) => {
-  const run = dataOf(holder);
-  run.clients.forEach((client, rank) => (client.rank = rank));
-  return { ...run, section: holder.closest(".run"), table: buildTable(holder, run.clients) };
-});
+fillTables();
 document.addEventListener("click", ({ target }) => target.matches("button.client") && openByName(target, target.textContent));
 document.addEventListener("toggle", drawVisibleCharts, true);
 addEventListener("popstate", showStory);
@@ -269,6 +329,6 @@ dialog.addEventListener("click", ({ target, clientX: x, clientY: y }) => {
 setTimeout(() => {
   drawVisibleCharts();
   showStory();
-  const stamp = dataOf(dialog);
-  if (stamp) watch(...stamp);
+  const addresses = dataOf(dialog);
+  if (addresses) watch(addresses);
 });
