@@ -190,8 +190,6 @@ class _Passes:
 
     def capture(self, tap: Tap, given: Any, output: Any) -> None:
         self._keep(tap, given if tap.takes_input else output)
-        if self._plan.stops_early and len(self._seen) == len(self._plan.taps):
-            raise _StopForward
 
     def _keep(self, tap: Tap, value: Any) -> None:
         feed = self._feed

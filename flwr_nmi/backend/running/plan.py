@@ -160,7 +160,6 @@ class Plan:
     parameter_order: tuple[str, ...] = ()  # by their first use in a pass
     entry_layer: EntryLayer | None = None
     speedups: tuple[str, ...] = ()  # the names of those in use, which set the fields below
-    stops_early: bool = False  # after the last watched layer
     tunings: tuple[Tuning, ...] = ()  # applied to each working copy
     head: str | None = None  # a last layer that is applied to the compared positions alone
     row_order: Labels | None = None  # puts samples that were batched by length back in place

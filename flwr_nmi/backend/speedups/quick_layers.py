@@ -2,13 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 _FEW_POSITIONS = 4
 _FEW_IN_CHANNELS, _FEW_OUT_CHANNELS = 3, 6
 _COLUMNS = 4  # of its output, that a narrow convolution computes at once
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-_MANY_WEIGHTS = 2**13  # with fewer, the copies to and from oneDNN cost more than it saves
 
 
 def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
@@ -27,29 +25,9 @@ def quick_pooling(layer: nn.Module) -> type[nn.Module] | None:
     return _HalvingMaxPool if options in ((2, 2, 0, 1), ((2, 2), (2, 2), 0, 1)) else None
 
 
-def quick_linear(layer: nn.Module) -> type[nn.Module] | None:
-    return _QuickLinear if type(layer) is nn.Linear and _suits_onednn(layer.weight) else None
-
-
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The batch's size has no say in using oneDNN, so a small trial checks what a round runs."""
-    input = input.to_mkldnn() if _suits_onednn(weight) else input
-    return nn.functional.linear(input, weight, bias).to_dense()
-
-
-def _suits_onednn(weight: Tensor) -> bool:
-    """On an AMD processor, oneDNN is twice as quick with AVX-512 as torch's default, MKL."""
-    return _HAS_AVX512 and weight.dtype == torch.float32 and weight.numel() >= _MANY_WEIGHTS
-
-
 def _is_plain(conv: nn.Conv2d) -> bool:
     has_zeros_around = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
     return has_zeros_around and conv.groups == 1 and set(conv.dilation) == {1}
-
-
-class _QuickLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
 
 
 class _HalvingMaxPool(nn.MaxPool2d):

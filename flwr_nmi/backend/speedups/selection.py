@@ -15,7 +15,7 @@ from flwr_nmi.backend.public_data.feeds import Feed, Masking
 from flwr_nmi.backend.running.passes import Embedder, agree, listening
 from flwr_nmi.backend.running.plan import Plan, Tuning
 from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
-from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_linear, quick_pooling
+from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_pooling
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
 
@@ -79,14 +79,6 @@ def _batch_by_length(plan: Plan, trial: Trial) -> Plan:
     return replace(plan, feeds=feeds, row_order=places)
 
 
-def _stop_early(plan: Plan, trial: Trial) -> Plan:
-    """End each pass after the last watched layer."""
-    _require(plan.readout is None, "the predictions are read")
-    runs = (trial.modules_run.count(tap.module) for tap in plan.taps)
-    _require(all(count == 1 for count in runs), "a watched layer is no module that runs just once")
-    return replace(plan, stops_early=True)
-
-
 def _reuse_frozen_prefix(plan: Plan, trial: Trial) -> Plan:
     """Run leading layers that the clients leave unchanged once a round."""
     _require_plain_passes(plan, trial)
@@ -126,12 +118,10 @@ def _swap_layers(tuning: Tuning, plan: Plan, trial: Trial) -> Plan:
 # The first kind changes the batches, so it comes before the compared positions are chosen.
 OF_BATCHES: Mapping[str, Speedup] = {"batching by length": _batch_by_length}
 OF_PASSES: Mapping[str, Speedup] = {
-    "early stop": _stop_early,
     "frozen prefix": _reuse_frozen_prefix,
     "sampled head": _sample_the_head,
     "max pooling": partial(_swap_layers, quick_pooling),
     "convolutions": partial(_swap_layers, quick_convolution),
-    "linear layers": partial(_swap_layers, quick_linear),
 }
 
 

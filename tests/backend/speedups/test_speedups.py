@@ -268,15 +268,18 @@ def test_the_convolution_speedups_are_named_and_really_taken(speedups, monkeypat
     assert (len(convolutions), len(pools)) == ((2, 0) if speedups else (4, 2))
 
 
-@pytest.mark.parametrize("speedups", [True, False])
-def test_a_pass_stops_early_only_as_a_speedup(speedups):
-    model = net()
-    rows = counted(model.head)
-    monitor = DriftMonitor(model, PUBLIC, layer="body", task="embedding", speedups=speedups)
-    rows.clear()
-    monitor.score(weights(model), weights(model))
-    assert ("early stop" in monitor.describe()["settings"]["speedups"]) is speedups
-    assert len(rows) == (0 if speedups else 2)
+def test_a_model_that_lowers_its_own_precision_is_scored_as_it_runs():
+    def forward(m, x):
+        with torch.autocast("cpu"):
+            return m.layers(x).float()
+
+    model = Custom(forward, layers=nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 10)))
+    trained = one_round(model)
+    quick, plain = (
+        observe(DriftMonitor(model, PUBLIC, speedups=s), *trained) for s in (True, False)
+    )
+    assert all(score.nmi is not None for score in plain.clients.values())
+    assert quick.clients == plain.clients
 
 
 def test_a_speedup_that_is_given_up_says_why(caplog):
