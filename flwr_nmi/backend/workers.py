@@ -17,7 +17,7 @@ from threadpoolctl import ThreadpoolController
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Snapshot
-from flwr_nmi.runtime.background import current_job
+from flwr_nmi.runtime.background import current_background
 
 _MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
 _MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
@@ -48,21 +48,22 @@ def worker_pool(
     embedders: list[Embedder], prefix_cache: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
     """A pool, and the function that embeds inside it. Thread settings are restored after."""
-    threads, job = torch.get_num_threads(), current_job()
+    threads = torch.get_num_threads()
+    background = current_background()
     share = max(1, threads // len(embedders))
     idle, own = list(embedders), threading.local()
 
     def start_worker() -> None:
         own.embedder = idle.pop()
         limit_threads("openmp", share)  # for this thread alone
-        if not job:  # this one is for the whole process, which a job shares with the app
+        if not background:  # this one holds for the whole process, and so for the app
             torch.set_num_threads(share)
 
     def embed(
         weights: ModelWeights, base: ModelWeights | None = None, feeds: list[Feed] | None = None
     ) -> Snapshot:
-        if job:
-            job.stop_if_cancelled()
+        if background:
+            background.stop_if_cancelled()
         tensors = weights.tensors
         if not (base or feeds):
             return Snapshot(weights, own.embedder.embed_global_model(tensors))
@@ -76,7 +77,7 @@ def worker_pool(
             yield pool, embed
         finally:
             pool.shutdown(cancel_futures=True)
-            if not job:
+            if not background:
                 torch.set_num_threads(threads)
 
 
@@ -86,7 +87,7 @@ def limit_threads(library: Literal["blas", "openmp"], count: int) -> AbstractCon
     A background job sets none, as one for BLAS would hold for the app's own thread too.
     """
     torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
-    return nullcontext() if current_job() else _libraries(library).limit(limits=count)
+    return nullcontext() if current_background() else _libraries(library).limit(limits=count)
 
 
 @cache

@@ -165,7 +165,8 @@ def test_where_nothing_would_wait_for_the_last_round_it_is_scored_at_once(api, c
         grid, arrays = grid_for(message_app(model)), ArrayRecord(model.state_dict())
         messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
         strategy.aggregate_train(1, grid.send_and_receive(messages))
-    assert (len(heard), len(read_log("logs")), monitor.background.last) == (1, 1, None)
+    assert (len(heard), len(read_log("logs"))) == (1, 1)
+    assert not any("flwr-nmi" in thread.name for thread in threading.enumerate())
     assert caplog.text.count("scored in the foreground") == 1
 
 

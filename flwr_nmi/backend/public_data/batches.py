@@ -1,13 +1,14 @@
 """Row operations on a batch: a tensor, or dicts and tuples of tensors and lists of text."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
 
 Batch = Any
 Path = tuple[Any, ...]  # the keys and indices that lead to one part of a batch or an output
@@ -91,23 +92,18 @@ def duplicate(batch: Any, on_tensor: Callable[[Tensor], Tensor] = torch.clone) -
     return copy.deepcopy(batch)
 
 
-def columns(batch: Batch) -> Iterator[Any]:
-    """Every tensor and list of text, in order."""
-    if isinstance(batch, dict | tuple):
-        for value in batch.values() if isinstance(batch, dict) else batch:
-            yield from columns(value)
-    else:
-        yield batch
+def columns(batch: Batch) -> list[Any]:
+    """Return every tensor and list of text, in order."""
+    return tree_leaves(batch, is_leaf=_is_text)
 
 
 def map_columns(function: Callable[..., Any], *batches: Batch) -> Batch:
     """Apply `function` to the matching columns of batches of one structure."""
-    first = batches[0]
-    if isinstance(first, dict):
-        return {key: map_columns(function, *(batch[key] for batch in batches)) for key in first}
-    if isinstance(first, tuple):
-        return _like(first, [map_columns(function, *parts) for parts in zip(*batches, strict=True)])
-    return function(*batches)
+    return tree_map(function, *batches, is_leaf=_is_text)
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, list)
 
 
 def count_rows(batch: Batch) -> int:
