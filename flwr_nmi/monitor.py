@@ -4,7 +4,7 @@ import copy
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -182,7 +182,7 @@ class DriftMonitor:
         tags: Mapping[str, str | float] | None = None,
         stand_in: bool = False,
     ) -> None:
-        self.settings = Settings(
+        self._settings = Settings(
             clustering=NMIRepresentations(n_clusters, clustering_method, random_state, average),
             updates=updates,
             reference=reference,
@@ -201,18 +201,18 @@ class DriftMonitor:
         check_flags(resume=resume, strict=strict)
         if resume and log_dir is None:
             raise ValueError("resume=True continues a log, so it needs log_dir")
-        self.guard = Guard(strict)
+        self._guard = Guard(strict)
         self._experiment: dict[str, Any] = {"tags": as_tags(tags)}
         callbacks = as_functions("callbacks", callbacks)
-        self._recorder = Recorder(self.guard, callbacks, keeps_state=resume)
+        self._recorder = Recorder(self._guard, callbacks, keeps_state=resume)
         self.history = self._recorder.history
         check_optional_functions(load_fn=load_fn)
         layers = as_layer_names(layer)
         options = ProbeOptions(layers, embed_fn, output_fn, task, batch_size, speedups)
-        backend = Backend(model, data, options, load_fn, self.settings)
-        self.settings = backend.settings  # the labels may have named the classes
+        backend = Backend(model, data, options, load_fn, self._settings)
+        self._settings = backend.settings  # the labels may have named the classes
         simulator = None if calibration is None else ClientSimulator(calibration, backend)
-        self._scorer = Scorer(backend, self.settings, self.guard, simulator)
+        self._scorer = Scorer(backend, self._settings, self._guard, simulator)
         self._state = MonitorState()
         self._resumes = resume
         if log_dir is not None:
@@ -235,24 +235,15 @@ class DriftMonitor:
         """The log's absolute path, or `None` without `log_dir`."""
         return self._recorder.log.path if self._recorder.log else None
 
-    @property
-    def background(self) -> Background:
-        """Where a wrapper with `background=True` has rounds scored."""
-        return self._recorder.background
-
-    @property
-    def why_not_in_the_background(self) -> str | None:
-        return self._scorer.why_not_in_the_background
-
     def __getstate__(self) -> dict[str, Any]:
-        self.background.wait()
+        self._recorder.background.wait()
         return vars(self)
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
         backend, simulator = self._scorer.backend, self._scorer.simulator
         calibration = {"calibration": simulator and simulator.schedule}
-        settings = backend.describe() | self.settings.for_log() | calibration
+        settings = backend.describe() | self._settings.for_log() | calibration
         return {
             "settings": settings,
             "data": dict(backend.data),
@@ -282,7 +273,7 @@ class DriftMonitor:
 
         It holds each client's recent measurements; with `per_client=False`, under a hash.
         """
-        self.background.wait()
+        self._recorder.background.wait()
         return save_state(self._state, self.describe())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -290,7 +281,7 @@ class DriftMonitor:
 
         Raises `ValueError` if it is from another model, other public data or other options.
         """
-        self.background.wait()
+        self._recorder.background.wait()
         self._state = load_state(state, self.describe())
 
     def name_nodes(
@@ -304,14 +295,14 @@ class DriftMonitor:
         self._state = replace(self._state, roster=naming.roster)
         for old, new in naming.renamed.items():
             self._state = with_new_name(self._state, self._key(old), self._key(new))
-            if self.settings.per_client:
+            if self._settings.per_client:
                 message = "NMI: a node is registered as %s, so the client of that name is now %s."
                 logger.warning(message, show_name(old), show_name(new))
         return naming.names
 
     def is_due(self, server_round: int) -> bool:
         """Whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
-        return (server_round - 1) % self.settings.every == 0
+        return (server_round - 1) % self._settings.every == 0
 
     def observe(
         self,
@@ -356,7 +347,7 @@ class DriftMonitor:
             return self._skip(number)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
         scorer, state, choice = self._scorer, self._state, screened.choice
-        end = None if error is None else end_of_run(error, self.settings.per_client)
+        end = None if error is None else end_of_run(error, self._settings.per_client)
         try:
             with limit_threads("blas", 1):
                 assessment, aggregate = screened.finish_assessment(
@@ -366,7 +357,7 @@ class DriftMonitor:
                     aggregate.problem = UnscorableError(Status.NOT_MEASURABLE, not_aggregated)
                 self._state, report = commit(scorer, state, assessment, aggregate, choice, end)
         except Exception as failure:
-            reason = self.guard.handle("score a model", failure)
+            reason = self._guard.handle("score a model", failure)
             failed = RoundReport(number, Status.FAILED, reason, end=end)
             self._state, report = commit_unmeasured_round(scorer, state, failed, choice)
         seconds = screened.seconds + time.perf_counter() - started
@@ -391,7 +382,7 @@ class DriftMonitor:
         started, number = time.perf_counter(), self._number(server_round)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
         scorer, state, screening = self._scorer, self._state, Screening(FAILED)
-        with self.guard("choose whom to leave out"), limit_threads("blas", 1):
+        with self._guard("choose whom to leave out"), limit_threads("blas", 1):
             start = read_start(scorer.backend, previous_weights, state.last_global)
             is_due = self.is_due(server_round)
             screening = screen(scorer, state, start, replies, quarantine, fewest, is_due)
@@ -423,21 +414,21 @@ class DriftMonitor:
 
     def record_end(self, error: BaseException | None = None) -> None:
         """Record that the run has finished or, with `error`, that it died or was interrupted."""
-        self.background.wait(cancel=isinstance(error, KeyboardInterrupt))
-        end = end_of_run(error, self.settings.per_client)
+        self._recorder.background.wait(cancel=isinstance(error, KeyboardInterrupt))
+        end = end_of_run(error, self._settings.per_client)
         if not self.history and end.reason:  # there is no round to add it to
             failed = RoundReport(0, Status.FAILED, "no round has finished", end=end)
             self._state, report = commit_unmeasured_round(self._scorer, self._state, failed)
             self._record(report)
         elif self.history and not end.repeats(self.history[-1].end):
-            self._state, report = add_end(self.settings, self._state, self.history[-1], end)
+            self._state, report = add_end(self._settings, self._state, self.history[-1], end)
             self._recorder.revise(report, self.state_dict)
         else:
             self._recorder.flush(self.state_dict)
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
         """Score one model against the one that it was trained from. It leaves no trace."""
-        self.background.wait()
+        self._recorder.background.wait()
         last = self._state.last_global
         start = read_start(self._scorer.backend, previous_weights, last)
         fetches = [lambda: weights]
@@ -449,14 +440,14 @@ class DriftMonitor:
 
         `weights` is a whole model. Raises `ValueError` if it does not fit, or gives NaN.
         """
-        self.background.wait()
+        self._recorder.background.wait()
         return self._scorer.embed(weights, self._state.last_global)
 
     def for_clients(self) -> "DriftMonitor":
         """A monitor that can `score` and has no history or state, to be sent to the clients."""
         for_clients = copy.copy(self)
         for_clients._scorer = replace(self._scorer, simulator=None)
-        for_clients._recorder = Recorder(self.guard, callbacks=[], keeps_state=False)
+        for_clients._recorder = Recorder(self._guard, callbacks=[], keeps_state=False)
         for_clients.history, for_clients._state = for_clients._recorder.history, MonitorState()
         return for_clients
 
@@ -466,7 +457,7 @@ class DriftMonitor:
 
     def _key(self, name: object) -> str:
         """What stands for a client's name in reports and in the state."""
-        return str(name) if self.settings.per_client else pseudonym(name)
+        return str(name) if self._settings.per_client else pseudonym(name)
 
     def _number(self, server_round: int) -> int:
         """The round's number in the log."""
@@ -479,4 +470,23 @@ class DriftMonitor:
         """The round is not logged, but a resumed run must count on from it."""
         self._state = replace(self._state, numbering=replace(self._state.numbering, last=number))
         self._recorder.save_state(self.state_dict)
-        return RoundReport(number, Status.SKIPPED, f"every={self.settings.every}")
+        return RoundReport(number, Status.SKIPPED, f"every={self._settings.every}")
+
+
+@dataclass(frozen=True)
+class Internals:
+    """What the Flower wrappers and mods need of a monitor, and its users do not."""
+
+    guard: Guard
+    background: Background
+    why_not_in_the_background: str | None
+    per_client: bool
+
+
+def internals_of(monitor: DriftMonitor) -> Internals:
+    return Internals(
+        monitor._guard,
+        monitor._recorder.background,
+        monitor._scorer.why_not_in_the_background,
+        monitor._settings.per_client,
+    )

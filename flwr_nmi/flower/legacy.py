@@ -10,7 +10,8 @@ from flwr.server.strategy import Strategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
-from flwr_nmi.flower.wrapper import Reply, Wrapper
+from flwr_nmi.flower.round_replies import Reply
+from flwr_nmi.flower.wrapper import Wrapper
 from flwr_nmi.records.reports import ClientScore, Status
 
 Evaluated = tuple[ClientProxy, EvaluateRes]
@@ -32,73 +33,99 @@ _RAISED = ClientScore(Status.FAILED, "an error reply")
 class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.server.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy. Rounds are scored in the
-    foreground even with `background`, as this API never says which round is the last.
+    Put it outermost, around a differential-privacy wrapper too.
+
+    Parameters
+    ----------
+    strategy : Strategy
+        The strategy that the app has. Its attributes can be read and set on the wrapper.
+    monitor : DriftMonitor
+        Scores and records each round.
+    quarantine : Quarantine, optional
+        Keeps the replies of harmful clients from the strategy. Nothing else changes the aggregate.
+    background : bool
+        Rounds are scored in the foreground all the same, as this API never says which is the last.
+
+    Raises
+    ------
+    TypeError
+        If the strategy is of Flower's other API, or is monitored already.
+    ValueError
+        If `quarantine` is asked for beside `background`, or beside central differential privacy.
     """
 
     _wraps = Strategy
 
     def initialize_parameters(self, client_manager: ClientManager) -> Parameters | None:
-        self._open = None  # an earlier run may have been interrupted
-        with self.monitor.guard("log its settings"):
-            self._announce()
+        """Log the monitor's settings, and return the strategy's starting model."""
+        self._session.begin_run()
+        self._session.announce()
         return self.strategy.initialize_parameters(client_manager)
 
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, FitIns]]:
-        self._begin_round(server_round, lambda: self._payload(parameters))
-        with self._recording_errors():
+        """Return the strategy's instructions, and note the starting model and who was sampled."""
+        session = self._session
+        session.begin_round(server_round, lambda: self._payload(parameters))
+        with session.recording_errors():
             instructions = self.strategy.configure_fit(server_round, parameters, client_manager)
-        with self.monitor.guard("note the sampled clients"):
+        with session.guard("note the sampled clients"):
             sampled = (proxy.cid for proxy, _ in instructions or ())
             connected = dict.fromkeys(map(str, client_manager.all()), "")
-            self._open_round(server_round, sampled, connected)
+            session.open_round(server_round, sampled, connected)
         return instructions
 
     def aggregate_fit(
         self, server_round: int, results: Results, failures: Failures
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
-        kept, opened = None, self._open
-        self._open = None
-        with self.monitor.guard("read the replies"):  # before the strategy clips them
+        """Score the round, and return the strategy's aggregate with the `nmi-*` metrics added."""
+        session = self._session
+        opened = session.take_open_round()
+        kept = None
+        with session.guard("read the replies"):  # before the strategy clips them
             failed = self._keep_failures(results, failures, opened.sampled if opened else set())
-            kept = self._name(self._keep_results(results) + failed, opened)
+            kept = session.name_replies(self._keep_results(results) + failed, opened)
             results = [(proxy, _as_without_mods(result)) for proxy, result in results]
 
         def without(nodes: Container[str]) -> tuple[Parameters | None, dict[str, Scalar]]:
             rest = [pair for pair in results if str(pair[0].cid) not in nodes] if nodes else results
             return self.strategy.aggregate_fit(server_round, rest, failures)
 
-        aggregate, screening = self._aggregate(server_round, kept, without, len(failures))
-        with self.monitor.guard("report a round"):
+        aggregate, screening = session.aggregate(server_round, kept, without, len(failures))
+        if kept is None:
+            return aggregate
+        with session.guard("report a round"):
             parameters, metrics = aggregate
             payload = None if parameters is None else self._payload(parameters)
-            if kept is not None and (ours := self._observe(server_round, kept, payload, screening)):
+            if ours := session.observe(server_round, kept, payload, screening):
                 return parameters, {**ours, **(metrics or {})}
         return aggregate
 
     def configure_evaluate(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
     ) -> list[tuple[ClientProxy, EvaluateIns]]:
-        self._close_open_round(lambda: self._payload(parameters))
-        with self._recording_errors():
+        """Return the strategy's instructions."""
+        self._session.close_missed_round(lambda: self._payload(parameters))
+        with self._session.recording_errors():
             return self.strategy.configure_evaluate(server_round, parameters, client_manager)
 
     def aggregate_evaluate(
         self, server_round: int, results: list[Evaluated], failures: list[Evaluated | BaseException]
     ) -> tuple[float | None, dict[str, Scalar]]:
-        with self.monitor.guard("record the evaluations"):
-            self._record_evaluations(server_round, [_as_reply(*result) for result in results])
-        with self._recording_errors():
+        """Record each client's own figures, and return the strategy's aggregate of them."""
+        session = self._session
+        with session.guard("record the evaluations"):
+            session.record_evaluations(server_round, [_as_reply(*result) for result in results])
+        with session.recording_errors():
             return self.strategy.aggregate_evaluate(server_round, results, failures)
 
     def evaluate(
         self, server_round: int, parameters: Parameters
     ) -> tuple[float, dict[str, Scalar]] | None:
-        self._close_open_round(lambda: self._payload(parameters))
-        with self._recording_errors():
+        """Return the strategy's own evaluation of the model."""
+        self._session.close_missed_round(lambda: self._payload(parameters))
+        with self._session.recording_errors():
             return self.strategy.evaluate(server_round, parameters)
 
     def _payload(self, parameters: Parameters) -> Payload:
@@ -122,7 +149,8 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         """Secure aggregation hands every client the aggregate, which would score a perfect 1."""
         if len(sent) < 2 or not sent[0].tensors or any(p.tensors != sent[0].tensors for p in sent):
             return False
-        nobody_trained = self._sent is not None and [*self._sent.raw.values()] == sent[0].tensors
+        start = self._session.sent
+        nobody_trained = start is not None and [*start.raw.values()] == sent[0].tensors
         return sent[0] is sent[1] or not nobody_trained
 
     def _keep_failures(
@@ -145,7 +173,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         is_secure = self._is_secure_aggregation([result.parameters for _, result in results])
         score = _outcome_of_missing(len(missing), errors, is_secure)
         told = dict.fromkeys(filter(None, (from_exception(error).words for error in errors)))
-        self._show_errors(("a client that Flower does not name", words) for words in told)
+        self._session.show_errors(("a client that Flower does not name", words) for words in told)
         return replies + [Reply(node, score, is_silence=True) for node in missing]
 
 

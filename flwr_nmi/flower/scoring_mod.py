@@ -9,9 +9,9 @@ from flwr.app import Context, Message, RecordDict
 from flwr_nmi.flower.client_name import PREFIX, CallNext, add_scalars, is_training, scalars_of
 from flwr_nmi.flower.replies import from_content
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.monitor import DriftMonitor
+from flwr_nmi.monitor import DriftMonitor, internals_of
 from flwr_nmi.records.reports import ClientScore, Status
-from flwr_nmi.records.serialization import from_data, stated_fields
+from flwr_nmi.records.serialization import from_data
 from flwr_nmi.rounds.state import Header, scoring_fingerprint
 from flwr_nmi.runtime.text import printable
 
@@ -21,16 +21,31 @@ _LAYER = f"{PREFIX}layer."
 _SELF_REPORTED = ("status", "reason", *(signal.name for signal in SIGNALS))
 _OTHER_SETUP = ClientScore(
     Status.INCOMPATIBLE,
-    "it scored itself with other public data, layers or options; "
+    "it scored itself with other public data, layers or options, or with an older release; "
     "build the monitor for nmi_mod as the server's is built",
 )
 
 
 def nmi_mod(monitor: DriftMonitor) -> Mod:
-    """A mod that scores the local model against the incoming one, and sends scalars only.
+    """Make a client mod that scores the local model against the incoming one.
 
-    List it after `secaggplus_mod`, where the local weights are not yet masked. The scalars
-    themselves are never masked. Give `monitor` the server's model, public data and options.
+    List it after `secaggplus_mod`, where the local weights are not yet masked. The server sees
+    each client's scores in the clear.
+
+    Parameters
+    ----------
+    monitor : DriftMonitor
+        One with the server's model, public data and options.
+
+    Returns
+    -------
+    Mod
+        For the `mods` of a `ClientApp`. It adds only numbers and a status to the reply.
+
+    Raises
+    ------
+    TypeError
+        If `monitor` is no monitor, as when `nmi_mod` itself is listed among the mods.
     """
     if not isinstance(monitor, DriftMonitor):
         raise TypeError(
@@ -48,7 +63,7 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
         if received and reply.has_content():
             # The cause stays in the client's own log: it may describe the client's machine.
             score = ClientScore(Status.FAILED, "nmi_mod failed on the client; see its log")
-            with monitor.guard("score the local model"):
+            with internals_of(monitor).guard("score the local model"):
                 sent = from_content(reply.content)
                 score = monitor.score(sent, received) if sent else _NOTHING_TO_SCORE
             add_score(reply.content, score, monitor.describe())
@@ -67,22 +82,23 @@ def _is_due(monitor: DriftMonitor, message: Message) -> bool:
     return not number.isdecimal() or monitor.is_due(int(number))
 
 
-def add_score(content: RecordDict, score: ClientScore, header: Header | None = None) -> None:
+def add_score(content: RecordDict, score: ClientScore, header: Header) -> None:
     """`header` describes the monitor that made the score."""
-    scalars = replace(score, layers=None, band=None, peer_nmi=None)
-    fields = stated_fields(scalars) | {"status": str(score.status)}
-    fields |= {"setup": scoring_fingerprint(header)} if header else {}
+    values = {name: getattr(score, name) for name in _SELF_REPORTED}
+    fields = {name: value for name, value in values.items() if value is not None}
+    fields["status"] = str(score.status)
+    fields["setup"] = scoring_fingerprint(header)
     layers = {_LAYER + name: v for name, v in (score.layers or {}).items() if v is not None}
     add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)
 
 
-def read_score(scalars: Mapping[str, Any], header: Header | None = None) -> ClientScore | None:
+def read_score(scalars: Mapping[str, Any], header: Header) -> ClientScore | None:
     """The score that a client sent, if any. It is checked like any other remote input."""
     if f"{PREFIX}status" not in scalars:
         return None
     fields = {key.removeprefix(PREFIX): v for key, v in scalars.items() if key.startswith(PREFIX)}
     layers = {k.removeprefix(_LAYER): v for k, v in scalars.items() if k.startswith(_LAYER)}
-    if header and not _matches(header, fields.get("setup"), layers):
+    if not _matches(header, fields.get("setup"), layers):
         return _OTHER_SETUP
     try:
         sent = {key: fields[key] for key in _SELF_REPORTED if key in fields}
@@ -98,6 +114,5 @@ def read_score(scalars: Mapping[str, Any], header: Header | None = None) -> Clie
 
 
 def _matches(header: Header, setup: object, layers: Mapping[str, Any]) -> bool:
-    """A mod of the first release sends no fingerprint, and is trusted to match."""
-    is_same = setup is None or setup == scoring_fingerprint(header)
+    is_same = setup == scoring_fingerprint(header)
     return is_same and layers.keys() <= set(header["settings"]["layers"])

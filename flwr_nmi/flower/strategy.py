@@ -12,7 +12,8 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.replies import failure, from_content, from_record, unreachable
-from flwr_nmi.flower.wrapper import BYPASSED, Reply, Wrapper
+from flwr_nmi.flower.round_replies import Reply
+from flwr_nmi.flower.wrapper import Wrapper
 
 Aggregate = tuple[ArrayRecord | None, MetricRecord | None]
 
@@ -22,65 +23,79 @@ _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate
 class NMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.serverapp.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too. Only `quarantine` changes the
-    aggregate: it keeps the replies of harmful clients from the strategy. With `background`,
-    `start` scores a round while the clients work on the next.
+    Put it outermost, around a differential-privacy wrapper too.
+
+    Parameters
+    ----------
+    strategy : Strategy
+        The strategy that the app has. Its attributes can be read and set on the wrapper.
+    monitor : DriftMonitor
+        Scores and records each round.
+    quarantine : Quarantine, optional
+        Keeps the replies of harmful clients from the strategy. Nothing else changes the aggregate.
+    background : bool
+        Have `start` score each round while the clients work on the next.
+
+    Raises
+    ------
+    TypeError
+        If the strategy is of Flower's other API, or is monitored already.
+    ValueError
+        If `quarantine` is asked for beside `background`, or beside central differential privacy.
     """
 
     _wraps = Strategy
 
     def start(self, *args: Any, **kwargs: Any) -> Result:
-        """Run the inner strategy's own `start`, whatever it takes, with its rounds monitored."""
-        self._open, self._rounds_seen = None, 0  # an earlier run may have been interrupted
+        """Run the inner strategy's own `start` with these arguments, and return its result."""
+        session = self._session
+        session.begin_run()
         with (
-            self._recording_errors(),
+            session.recording_errors(),
             rerouted(self.strategy, self, ("summary", *_STEPS)),
-            self._with_background_rounds(),
+            session.with_background_rounds(),
         ):
             result = self.strategy.start(*args, **kwargs)
-        with self.monitor.guard("close the last round"):
-            self._close_missed_round(None)
-            self._add_late_metrics(getattr(result, "train_metrics_clientapp", {}))
-            if self._rounds_seen:
-                self.monitor.record_end()
-            else:
-                self.monitor.guard.warn_once(f"no round was seen. If there were any, {BYPASSED}")
+        with session.guard("close the last round"):
+            by_round = getattr(result, "train_metrics_clientapp", {})
+            for number, ours in session.take_late_metrics().items():
+                by_round[number] = MetricRecord({**ours, **by_round.get(number, {})})
+            session.end_run()
         return result
 
-    def _add_late_metrics(self, by_round: dict[int, MetricRecord]) -> None:
-        late, self._late_metrics = self._late_metrics, {}
-        for number, ours in late.items():
-            if ours:
-                by_round[number] = MetricRecord({**ours, **by_round.get(number, {})})
-
     def summary(self) -> None:
+        """Log the strategy's summary, and then the monitor's settings."""
         own_method(self.strategy, "summary")()
-        with self.monitor.guard("log its settings"):
-            self._announce()
+        self._session.announce()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        self._begin_round(server_round, lambda: from_record(arrays))
+        """Return the strategy's messages, and note the starting model and who was sampled."""
+        session = self._session
+        session.begin_round(server_round, lambda: from_record(arrays))
         configure = own_method(self.strategy, "configure_train")
         messages = list(configure(server_round, arrays, *args, **kwargs))
-        with self.monitor.guard("note the sampled clients"):
+        with session.guard("note the sampled clients"):
             grid = next((a for a in (*args, *kwargs.values()) if hasattr(a, "get_node_ids")), None)
-            sampled = (message.metadata.dst_node_id for message in messages)
             headers = [message.metadata for message in messages]
-            self._open_round(server_round, sampled, _connected(grid) if grid else None, *headers)
+            sampled = (header.dst_node_id for header in headers)
+            session.open_round(server_round, sampled, _connected(grid) if grid else None, headers)
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> Aggregate:
-        messages, kept, opened = list(replies), None, self._open
-        self._open, self._rounds_seen = None, self._rounds_seen + 1
-        with self.monitor.guard("read the replies"):  # before the strategy empties or clips them
+        """Score the round, and return the strategy's aggregate with the `nmi-*` metrics added."""
+        session = self._session
+        messages = list(replies)
+        opened = session.take_open_round()
+        kept = None
+        with session.guard("read the replies"):  # before the strategy empties or clips them
             headers = opened.headers if opened else ()
             addressees = {m.message_id: m.dst_node_id for m in headers if m.message_id}
             found = (self._keep(message, addressees) for message in messages)
-            kept = self._name([reply for reply in found if reply], opened)
+            kept = session.name_replies([reply for reply in found if reply], opened)
 
         def without(nodes: Container[str]) -> Aggregate:
             rest = messages
@@ -89,28 +104,32 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             aggregate: Callable[..., Aggregate] = own_method(self.strategy, "aggregate_train")
             return aggregate(server_round, rest, *args, **kwargs)
 
-        result, screening = self._aggregate(server_round, kept, without)
-        with self.monitor.guard("report a round"):
+        result, screening = session.aggregate(server_round, kept, without)
+        if kept is None:
+            return result
+        with session.guard("report a round"):
             arrays, metrics = result
             payload = None if arrays is None else from_record(arrays)
-            if kept is not None and (ours := self._observe(server_round, kept, payload, screening)):
+            if ours := session.observe(server_round, kept, payload, screening):
                 return arrays, MetricRecord({**ours, **(metrics or {})})
         return result
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, *args: Any, **kwargs: Any
     ) -> Iterable[Message]:
-        self._close_open_round(lambda: from_record(arrays))
+        """Return the strategy's messages."""
+        self._session.close_missed_round(lambda: from_record(arrays))
         configure = own_method(self.strategy, "configure_evaluate")
         return cast(Iterable[Message], configure(server_round, arrays, *args, **kwargs))
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message], *args: Any, **kwargs: Any
     ) -> MetricRecord | None:
+        """Record each client's own figures, and return the strategy's aggregate of them."""
         messages = list(replies)
-        with self.monitor.guard("record the evaluations"):  # before the strategy edits them
+        with self._session.guard("record the evaluations"):  # before the strategy edits them
             found = (self._keep(message, {}) for message in messages if message.has_content())
-            self._record_evaluations(server_round, [reply for reply in found if reply])
+            self._session.record_evaluations(server_round, [reply for reply in found if reply])
         aggregate = own_method(self.strategy, "aggregate_evaluate")
         return cast(MetricRecord | None, aggregate(server_round, messages, *args, **kwargs))
 
