@@ -1,9 +1,9 @@
 """See which client is pulling your Flower federation somewhere else."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
-from flwr_nmi.runtime.version import __version__ as __version__
+from flwr_nmi.runtime.version import __version__
 
 if TYPE_CHECKING:
     from flwr_nmi.backend.frameworks.function_model import FunctionModel
@@ -36,38 +36,83 @@ if TYPE_CHECKING:
     from flwr_nmi.rounds.quarantine import Quarantine
     from flwr_nmi.views.export import to_dataframe
     from flwr_nmi.views.notebook import read_log
+else:
+    # A name is imported on first use, so that reading a log loads neither torch nor Flower.
+    # Type checkers do not see this, and so refuse a misspelt name.
+    _MODULES = {
+        "FunctionModel": "backend.frameworks.function_model",
+        "Calibration": "backend.simulator",
+        "client_name_mod": "flower.client_name",
+        "LegacyNMIStrategy": "flower.legacy",
+        "nmi_mod": "flower.scoring_mod",
+        "NMIStrategy": "flower.strategy",
+        "LogError": "log.reader",
+        "cka": "metrics.alignment",
+        "ami": "metrics.information",
+        "entropy": "metrics.information",
+        "mutual_information": "metrics.information",
+        "nmi": "metrics.information",
+        "NMIRepresentations": "metrics.representations",
+        "DriftMonitor": "monitor",
+        "Cause": "records.causes",
+        "Alert": "records.reports",
+        "AlertKind": "records.reports",
+        "Band": "records.reports",
+        "BandChange": "records.reports",
+        "ClientScore": "records.reports",
+        "Difference": "records.reports",
+        "Evidence": "records.reports",
+        "Health": "records.reports",
+        "Problem": "records.reports",
+        "RoundReport": "records.reports",
+        "RunState": "records.reports",
+        "Status": "records.reports",
+        "band": "records.reports",
+        "Quarantine": "rounds.quarantine",
+        "to_dataframe": "views.export",
+        "read_log": "views.notebook",
+    }
 
-# Imported on first use, so that reading a log loads neither torch nor Flower, and
-# `client_name_mod` loads nothing but Flower.
-_NAMES = {
-    "backend.frameworks.function_model": "FunctionModel",
-    "backend.simulator": "Calibration",
-    "flower.client_name": "client_name_mod",
-    "flower.legacy": "LegacyNMIStrategy",
-    "flower.scoring_mod": "nmi_mod",
-    "flower.strategy": "NMIStrategy",
-    "log.reader": "LogError",
-    "metrics.alignment": "cka",
-    "metrics.information": "ami entropy mutual_information nmi",
-    "metrics.representations": "NMIRepresentations",
-    "monitor": "DriftMonitor",
-    "records.causes": "Cause",
-    "records.reports": "Alert AlertKind Band BandChange ClientScore Difference Evidence Health "
-    "Problem RoundReport RunState Status band",
-    "rounds.quarantine": "Quarantine",
-    "views.export": "to_dataframe",
-    "views.notebook": "read_log",
-}
-_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return resolve_name(f"{__name__}.{_MODULES[name]}:{name}")
 
-__all__ = sorted(_HOMES)
+    def __dir__() -> list[str]:
+        return __all__
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = [
+    "Alert",
+    "AlertKind",
+    "Band",
+    "BandChange",
+    "Calibration",
+    "Cause",
+    "ClientScore",
+    "Difference",
+    "DriftMonitor",
+    "Evidence",
+    "FunctionModel",
+    "Health",
+    "LegacyNMIStrategy",
+    "LogError",
+    "NMIRepresentations",
+    "NMIStrategy",
+    "Problem",
+    "Quarantine",
+    "RoundReport",
+    "RunState",
+    "Status",
+    "__version__",
+    "ami",
+    "band",
+    "cka",
+    "client_name_mod",
+    "entropy",
+    "mutual_information",
+    "nmi",
+    "nmi_mod",
+    "read_log",
+    "to_dataframe",
+]
