@@ -1,6 +1,5 @@
 """Read a log: finished, killed or still being written."""
 
-import codecs
 import json
 import os
 import re
@@ -12,8 +11,6 @@ from functools import reduce
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TextIO
-
-import msgspec
 
 from flwr_nmi.log.locks import has_a_writer
 from flwr_nmi.log.upgrade import from_version_2
@@ -144,9 +141,7 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
     """A reader that has read all there is, and can be asked for more."""
     found = find_log(Path(path).expanduser())
     try:
-        with found.open("rb") as start:
-            wide = start.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        file = found.open(encoding="utf-16" if wide else "utf-8-sig", errors="surrogateescape")
+        file = found.open(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise LogError(f"cannot open {found}: {error.strerror}") from error
     with file:
@@ -184,11 +179,6 @@ class LogReader:
     def _read_line(self, number: int, line: str) -> list[RoundReport]:
         rounds = self.log.rounds
         self._check_depth(number, line)
-        if self.version == VERSION:
-            with suppress(msgspec.MsgspecError):
-                rounds.append(msgspec.json.decode(line, type=RoundReport))
-                return rounds[-1:]
-        # In two steps it is three times slower, but names the fault and reads any client's name.
         value = self._parse(number, line)
         if not isinstance(value, dict):
             raise self._damaged(number, f"expected dict, found {type(value).__name__}")
@@ -239,7 +229,10 @@ class LogReader:
             header = None
         self._partial = ""
         if not isinstance(header, dict) or header.get("format") != FORMAT:
-            raise LogError(f"{self._path} is not a flwr-nmi log: its first line is no log header")
+            raise LogError(
+                f"{self._path} is not a flwr-nmi log: its first line is no log header in UTF-8; "
+                "if it was saved in another encoding, such as UTF-16, save it as UTF-8"
+            )
         self._version_of(header, first[0])
         if not all(isinstance(header.get(part), dict) for part in ("settings", "data")):
             raise self._damaged(first[0], "the header lacks its settings or data")
@@ -252,17 +245,17 @@ class LogReader:
     def _lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines that are not blank. An unfinished one comes again when it has grown."""
         while True:
-            try:
-                piece = self._file.readline(MAX_LINE + 1)
-            except UnicodeError:
-                raise self._damaged(self._number, "it is not valid text") from None
+            piece = self._file.readline(MAX_LINE + 1)
             if not piece:
                 return
             number, line = self._number, self._partial + piece
             if len(line) > MAX_LINE:
                 raise self._damaged(number, f"it is longer than the limit of {MAX_LINE >> 20} MiB")
-            finished = line.endswith("\n")
-            self._number, self._partial = number + finished, "" if finished else line
+            if line.endswith("\n"):
+                self._number += 1
+                self._partial = ""
+            else:
+                self._partial = line
             if not line.isspace():
                 yield number, line
 

@@ -19,6 +19,10 @@ _OLD_BAND = (
     "it understates heterogeneity"
 )
 
+# Those releases gave these, which cannot be told reliably. Their words move into the sentences.
+WITHDRAWN_CAUSES = ("label-noise", "class-mix", "training")
+_WITHDRAWN_DIFFERENCES = ("labelling", "inputs-or-labelling")
+
 Line = dict[str, Any]
 Open = Mapping[tuple[str | None, str], Problem]  # the round before's, by client and check
 
@@ -28,22 +32,39 @@ def from_version_2(line: Line, earlier: list[RoundReport]) -> RoundReport:
 
     `earlier` are the rounds before it. Raises `ValueError` for anything but a round.
     """
-    alerts = line.get("alerts")
-    if isinstance(alerts, list):  # an alert of the run had no client
-        alerts = [{"client": None} | each if isinstance(each, dict) else each for each in alerts]
-        line = line | {"alerts": alerts}
-    report = _with_old_band(from_data(RoundReport, line), line)
+    changes: Line = {}
+    for key in ("alerts", "problems"):
+        if isinstance(listed := line.get(key), list):
+            changes[key] = [_as_todays_finding(finding) for finding in listed]
+    remarks = []
+    if isinstance(differences := line.get("differences"), dict):
+        changes["differences"] = kept = dict(differences)
+        for kind in _WITHDRAWN_DIFFERENCES:
+            if kind in kept:
+                remarks.append(f'it gave the difference "{kind}", as {kept.pop(kind)}')
+    report = _with_old_band(from_data(RoundReport, line | changes), line, remarks)
     return report if "problems" in line else with_listed_problems(report, earlier)
 
 
-def _with_old_band(report: RoundReport, line: Line) -> RoundReport:
+def _as_todays_finding(finding: Any) -> Any:
+    """Migrate an alert or a problem. What is neither is left for the check of types to refuse."""
+    if not isinstance(finding, dict):
+        return finding
+    finding = {"client": None} | finding  # an alert of the run had no client
+    if (cause := finding.get("cause")) in WITHDRAWN_CAUSES:
+        message = f'{finding.get("message")} The cause was given as "{cause}".'
+        return finding | {"cause": None, "message": message}
+    return finding
+
+
+def _with_old_band(report: RoundReport, line: Line, remarks: list[str]) -> RoundReport:
     """Keep the band that was recorded, say what kind it is, and keep what calibration said."""
-    reason = _OLD_BAND if report.band else "no NMI was measured"
+    reasons = [_OLD_BAND if report.band else "no NMI was measured", *remarks]
     if calibrated := line.get("calibrated_band"):
-        reason += f"; its calibration read {calibrated}"
+        reasons.append(f"its calibration read {calibrated}")
     if doubt := line.get("calibration_reason"):
-        reason += f"; its calibration had no verdict, as {doubt}"
-    return replace(report, band_reason=reason, band_is_of_features=True)
+        reasons.append(f"its calibration had no verdict, as {doubt}")
+    return replace(report, band_reason="; ".join(reasons), band_is_of_features=True)
 
 
 def with_listed_problems(report: RoundReport, earlier: list[RoundReport]) -> RoundReport:

@@ -4,17 +4,11 @@ from enum import StrEnum
 
 
 class Cause(StrEnum):
-    """What seems to have happened, at a client or to the whole run.
-
-    Only old logs hold `LABEL_NOISE`, `CLASS_MIX` and `TRAINING`, which cannot be told reliably.
-    """
+    """What seems to have happened, at a client or to the whole run."""
 
     RELABELLED = "relabelled"
-    LABEL_NOISE = "label-noise"
     INPUTS = "inputs"
     OTHER_INPUTS = "other-inputs"
-    CLASS_MIX = "class-mix"
-    TRAINING = "training"
     STALLED = "stalled"
     WRONG_START = "wrong-start"
     IDENTICAL_REPLIES = "identical-replies"
@@ -30,19 +24,12 @@ _ADVICE = {
     Cause.RELABELLED: (
         "Have the client check its mapping from class names to numbers, and any recent relabelling."
     ),
-    Cause.LABEL_NOISE: (
-        "Have the client check that samples and labels are still in step, and who labels them."
-    ),
     Cause.INPUTS: (
         "Have the client look at a few samples after its preprocessing: scale, order, blanks."
     ),
     Cause.OTHER_INPUTS: (
         "Ask whether the client has a new device or new preprocessing. If that is meant, there is "
         "nothing to mend, and the model needs some rounds to learn it."
-    ),
-    Cause.CLASS_MIX: "Ask whether the client's data has changed. If so, there is nothing to mend.",
-    Cause.TRAINING: (
-        "Check the client's training settings. If they are meant, there is nothing to mend."
     ),
     Cause.STALLED: (
         "Have the client check its data loader and rate, that it sends back the model that its "

@@ -106,19 +106,10 @@ class Check(StrEnum):
 
 
 class Difference(StrEnum):
-    """What differs between the clients, besides their mix of labels.
-
-    Only old logs hold the last two, which cannot be told reliably.
-    """
+    """What differs between the clients, besides their mix of labels."""
 
     SIZES = "sizes"
     INPUTS = "inputs"
-    LABELLING = "labelling"
-    INPUTS_OR_LABELLING = "inputs-or-labelling"
-
-    @property
-    def words(self) -> str:
-        return self.replace("-", " ").replace("labelling", "labelling rules")
 
 
 class RunState(StrEnum):

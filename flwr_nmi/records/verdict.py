@@ -181,7 +181,7 @@ def _heterogeneity(report: RoundReport) -> str | None:
     if report.groups:
         return f"the clients fall into {len(report.groups)} groups"
     if difference := report.data_difference:
-        return f"the clients' {difference.words} seem to differ"
+        return f"the clients' {difference} seem to differ"
     if report.band and report.band.level >= Band.MODERATE.level:
         return f"heterogeneity is {report.band}"
     return None

@@ -12,6 +12,7 @@ from flwr_nmi.findings.behaviour.shift import SHIFT_ROUNDS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.findings.heterogeneity.evidence import Source
 from flwr_nmi.findings.heterogeneity.pooling import PooledEvidence, total_weight
+from flwr_nmi.log.upgrade import WITHDRAWN_CAUSES
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.reports import Check
 from flwr_nmi.records.serialization import from_data, to_data
@@ -48,10 +49,21 @@ def migrated(state: Data, version: int, per_client: bool) -> Data:
 
 
 def _from_version_4(state: Data) -> Data:
-    """The baselines had more readings, and more figures of each."""
+    """The baselines had more readings, and a track may have a cause that is no longer given."""
     behaviour = state["behaviour"]
     baselines = _with_todays_readings(from_data(Baselines, behaviour["baselines"]))
-    return state | {"behaviour": behaviour | {"baselines": to_data(baselines)}}
+    tracks = [_without_withdrawn_cause(track) for track in state["tracker"]["tracks"]]
+    return state | {
+        "behaviour": behaviour | {"baselines": to_data(baselines)},
+        "tracker": state["tracker"] | {"tracks": tracks},
+    }
+
+
+def _without_withdrawn_cause(track: Data) -> Data:
+    """Its message still names the cause."""
+    if track["last"].get("cause") in WITHDRAWN_CAUSES:
+        return track | {"last": track["last"] | {"cause": None}}
+    return track
 
 
 def _from_version_3(state: Data, per_client: bool) -> Data:
@@ -124,7 +136,8 @@ def _of_streak(client: str | None, check: str, streak: Data, kind: str) -> Data:
 def _of_clients(state: Data) -> Iterator[Data]:
     alerted = state["health"]["alerted"]
     for name, episode in state["alerts"]["episodes"].items():
-        cause, diagnosis = episode["told"] and Cause(episode["told"]), episode["diagnosis"]
+        cause = episode["told"]
+        diagnosis = episode["diagnosis"]
         seen = {"kind": episode["kind"], "level": episode["level"], "cause": cause}
         seen["confirmed"] = not episode.get("is_explained")
         seen["is_harmful"] = diagnosis["harm"] >= _HARMFUL

@@ -11,7 +11,7 @@ import msgspec
 from flwr_nmi.findings.memories import Memories
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
 from flwr_nmi.measuring.measurements import RecentWeights
-from flwr_nmi.records.serialization import InvalidDataError, from_data, to_data
+from flwr_nmi.records.serialization import from_data, to_data
 from flwr_nmi.records.verdict import RunTotals
 from flwr_nmi.rounds.migration import migrated
 from flwr_nmi.rounds.names import Roster
@@ -106,12 +106,8 @@ def state_to_data(state: MonitorState) -> Any:
 
 def _state_from_data(data: Any) -> MonitorState:
     fields: list[Any] = list(_PARTS.items())
-    try:
-        parts = msgspec.structs.asdict(from_data(msgspec.defstruct("State", fields), data))
-        memories = from_data(Memories, data)
-    except InvalidDataError as error:
-        place = ".".join(["state", *error.path]).replace(".[", "[")
-        raise ValueError(f"{place} {error.problem}") from None
+    parts = msgspec.structs.asdict(from_data(msgspec.defstruct("State", fields), data))
+    memories = from_data(Memories, data)
     parts["last_global"] = LastGlobalModel(**vars(parts["last_global"]))
     return MonitorState(**parts, memories=memories)
 

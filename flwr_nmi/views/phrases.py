@@ -151,7 +151,7 @@ def skew_text(report: RoundReport) -> str:
 
 
 def differences_text(report: RoundReport) -> str:
-    return printable("; ".join(f"{d.words}, as {why}" for d, why in report.differences.items()))
+    return printable("; ".join(f"{kind}, as {why}" for kind, why in report.differences.items()))
 
 
 def evidence_text(alert: Alert | Problem) -> str | None:
