@@ -27,7 +27,8 @@ class _RemoteClients(LocalGrid):
     """They leave the server idle for `seconds`. `waits` are its times between two rounds."""
 
     def __init__(self, trained: TrainedRound, seconds: float) -> None:
-        app, states = ClientApp(), list(trained.clients.values())
+        app = ClientApp()
+        states = list(trained.clients.values())
 
         @app.train()
         def train(message: Message, context: Context) -> Message:
@@ -36,7 +37,8 @@ class _RemoteClients(LocalGrid):
             return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
         super().__init__(app, {100 + number: {} for number in range(len(states))})
-        self._seconds, self._replied = seconds, 0.0
+        self._seconds = seconds
+        self._replied = 0.0
         self.waits: list[float] = []
 
     def send_and_receive(self, messages: Iterable[Message], **options: Any) -> list[Message]:

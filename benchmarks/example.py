@@ -10,7 +10,8 @@ from flwr_nmi import read_log
 from tests.loopback import run_example, server
 
 _NODES = "num-supernodes=10 client-resources-num-cpus=1 init-args-num-cpus=2"
-_SHORT, _LONG = 2, 22
+_SHORT = 2
+_LONG = 22
 
 
 def run_seconds(folder: Path, port: int, rounds: int) -> float:

@@ -15,7 +15,12 @@ from benchmarks.tables import machine, table
 from benchmarks.validation.runner import run_all
 from flwr_nmi import DriftMonitor
 
-_CLIENTS, _ROUNDS, _ONSET, _BATCH, _TOKENS, _TOPICS = 4, 7, 5, 16, 20, 4
+_CLIENTS = 4
+_ROUNDS = 7
+_ONSET = 5
+_BATCH = 16
+_TOKENS = 20
+_TOPICS = 4
 _RUNS = ("sound", "skewed", "faulty")
 
 
@@ -59,7 +64,8 @@ def distilgpt2() -> App:
     import peft
     from transformers import AutoModelForCausalLM
 
-    name, lora = "distilbert/distilgpt2", peft.LoraConfig(task_type="CAUSAL_LM")
+    name = "distilbert/distilgpt2"
+    lora = peft.LoraConfig(task_type="CAUSAL_LM")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(name), lora)
     return App(
         model,
@@ -108,7 +114,8 @@ def _passages(name: str) -> Samples:
 
 def federate(job: tuple[str, str]) -> list[str]:
     torch.manual_seed(0)
-    app, run = APPS[job[0]](), job[1]
+    app = APPS[job[0]]()
+    run = job[1]
     public = app.public(*(part[: app.public_rows] for part in app.data))
     monitors = [DriftMonitor(app.model, public, strict=True)]
     if app.noise and run != "faulty":
@@ -124,7 +131,8 @@ def federate(job: tuple[str, str]) -> list[str]:
             is_faulty = run == "faulty" and client == 1 and number >= _ONSET
             data = app.spoil(x[rows], y[rows]) if is_faulty else (x[rows], y[rows])
             replies[f"c{client}"] = _train(app, state, *data)
-        start, state = state, models.average(list(replies.values()), [1] * _CLIENTS)
+        start = state
+        state = models.average(list(replies.values()), [1] * _CLIENTS)
         for monitor in monitors:
             monitor.observe(number, state, replies, previous_weights=start)
     return [*job, "; with noise: ".join(map(_outcome, monitors))]

@@ -7,7 +7,10 @@ from benchmarks import models
 from benchmarks.data import prose
 from benchmarks.rounds import TrainedRound
 
-_NAME, _CLIENTS, _TEXTS, _OWN_TEXTS = "distilbert/distilgpt2", 3, 64, 4
+_NAME = "distilbert/distilgpt2"
+_CLIENTS = 3
+_TEXTS = 64
+_OWN_TEXTS = 4
 
 
 def lora_round() -> tuple[TrainedRound, dict[str, Tensor]]:
@@ -16,7 +19,8 @@ def lora_round() -> tuple[TrainedRound, dict[str, Tensor]]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    words, tokenizer = prose().split(), AutoTokenizer.from_pretrained(_NAME)
+    words = prose().split()
+    tokenizer = AutoTokenizer.from_pretrained(_NAME)
     tokenizer.pad_token = tokenizer.eos_token
     rows = range(_TEXTS + _CLIENTS * _OWN_TEXTS)
     passages = [" ".join(words[7 * row :][: 4 + 13 * row % 32]) for row in rows]
@@ -28,7 +32,8 @@ def lora_round() -> tuple[TrainedRound, dict[str, Tensor]]:
     lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(_NAME), lora)
     adapters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    start, clients = {name: p.detach().clone() for name, p in adapters.items()}, {}
+    start = {name: p.detach().clone() for name, p in adapters.items()}
+    clients = {}
     for client in range(_CLIENTS):
         model.load_state_dict(start, strict=False)
         batch = encode(passages[_TEXTS + client :: _CLIENTS])

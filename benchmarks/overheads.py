@@ -22,7 +22,8 @@ _NEWCOMERS = 200
 def churn_table(trained: TrainedRound, folder: str) -> str:
     def after(past: int) -> tuple[DriftMonitor, Callable[[], object]]:
         monitor = DriftMonitor(trained.model, fashion_mnist("t10k")[0][:500], log_dir=folder)
-        numbers, rng = count(1), random.Random(0)
+        numbers = count(1)
+        rng = random.Random(0)
 
         def one_round() -> None:
             number = next(numbers)
@@ -66,7 +67,8 @@ def options_table(trained: TrainedRound) -> str:
 
         def run() -> None:
             for _ in range(5):
-                (number, start, end, clients), screening = next(rounds), None
+                (number, start, end, clients) = next(rounds)
+                screening = None
                 if quarantine:
                     _, screening = monitor.screen(
                         number, clients, quarantine, previous_weights=start

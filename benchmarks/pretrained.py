@@ -53,10 +53,12 @@ def distilgpt2() -> Case:
     from transformers import AutoModelForCausalLM
 
     name = "distilbert/distilgpt2"
-    batch, lora = _tokenize(name), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    batch = _tokenize(name)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
 
     def by_hand(model: Any) -> tuple[Tensor, Tensor]:
-        output, real = model(**batch, output_hidden_states=True), batch["attention_mask"] == 1
+        output = model(**batch, output_hidden_states=True)
+        real = batch["attention_mask"] == 1
         return _mean_over(real, output.hidden_states[-1]), output.logits[real]
 
     return Case(
@@ -102,7 +104,8 @@ def measure(build: Callable[[], Case]) -> list[str]:
     monitor = DriftMonitor(case.model, case.data, strict=True)
     score = monitor.score(client.state_dict(), case.model.state_dict())
     with torch.no_grad():
-        (x, p), (y, q) = case.by_hand(case.model.eval()), case.by_hand(client)
+        (x, p) = case.by_hand(case.model.eval())
+        (y, q) = case.by_hand(client)
     cka = _unbiased_hsic(x, y) / (_unbiased_hsic(x, x) * _unbiased_hsic(y, y)).sqrt()
     shift = (p.softmax(dim=1) - q.softmax(dim=1)).abs().sum(dim=1).mean() / 2
     settings = monitor.describe()["settings"]
@@ -114,7 +117,8 @@ def _tokenize(name: str) -> dict[str, Tensor]:
     """Passages of 4 to 19 words."""
     from transformers import AutoTokenizer
 
-    words, tokenizer = prose().split(), AutoTokenizer.from_pretrained(name)
+    words = prose().split()
+    tokenizer = AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     passages = [" ".join(words[7 * row :][: 4 + row % 16]) for row in range(_ROWS)]
     encoded = tokenizer(passages, padding=True, return_tensors="pt")

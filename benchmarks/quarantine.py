@@ -20,9 +20,15 @@ from benchmarks.validation.runner import add_cache_option, kept_in, run_all
 from flwr_nmi import DriftMonitor, NMIStrategy, Quarantine, client_name_mod
 from flwr_nmi.demo.grid import LocalGrid
 
-_CLIENTS, _FAULTY, _ROUNDS, _MID_RUN, _SEEDS = 10, (0, 1, 2), 20, 9, range(5)
+_CLIENTS = 10
+_FAULTY = (0, 1, 2)
+_ROUNDS = 20
+_MID_RUN = 9
+_SEEDS = range(5)
 _FAULTS = ("label flip", "label noise", "inverted inputs")
-_ORACLE, _OURS, _UNLABELLED = "FedAvg without the faulty", "quarantine", "the same, no labels"
+_ORACLE = "FedAvg without the faulty"
+_OURS = "quarantine"
+_UNLABELLED = "the same, no labels"
 
 
 class _WithoutTheFaulty(FedAvg):

@@ -41,8 +41,10 @@ def train_round(
     models.train(model, resized(images[: 10 * samples], side), labels[: 10 * samples], lr=0.02)
     layers = list(model.children())
     cut = len(layers) - last_layers if last_layers else 0
-    body, tail = nn.Sequential(*layers[:cut]).eval(), nn.Sequential(*layers[cut:])
-    start, updates = models.state_of(model), {}
+    body = nn.Sequential(*layers[:cut]).eval()
+    tail = nn.Sequential(*layers[cut:])
+    start = models.state_of(model)
+    updates = {}
     for client in range(clients):
         mix = torch.distributions.Dirichlet(torch.ones(10)).sample()
         rows = torch.multinomial(mix[labels], samples)

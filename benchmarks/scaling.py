@@ -87,7 +87,8 @@ def _status_megabytes(field: str) -> float:
 
 def main() -> None:
     torch.manual_seed(0)
-    mlp, resnet = train_round(models.mlp(), 1_000), train_round(models.resnet18(), 4, 32)
+    mlp = train_round(models.mlp(), 1_000)
+    resnet = train_round(models.resnet18(), 4, 32)
     wide = train_round(models.mlp(classes=256), 1_000)
     print(
         machine(),

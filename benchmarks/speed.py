@@ -117,7 +117,9 @@ def _gap_to_untuned(trained: TrainedRound, public: Tensor, batch: int) -> float:
 
 
 def _figures(seconds: Mapping[str, float]) -> list[str]:
-    least, ours, usual = seconds["floor"], seconds["monitor"], seconds.get("baseline")
+    least = seconds["floor"]
+    ours = seconds["monitor"]
+    usual = seconds.get("baseline")
     return [
         f"{least:.3f} s",
         f"{ours:.3f} s",

@@ -23,7 +23,8 @@ from flwr_nmi.rounds.summary import summarize
 
 def synthetic_log(folder: Path, clients: int, rounds: int, participation: float = 1.0) -> Path:
     """Invented scores, with a few errors and one client in 100 that goes bad half-way."""
-    rng, detector = random.Random(0), Watcher()
+    rng = random.Random(0)
+    detector = Watcher()
     log = LogWriter(folder, {"settings": {"model": "synthetic"}, "data": {}})
     offsets = [rng.lognormvariate(0, 0.25) for _ in range(clients)]
 
@@ -33,7 +34,8 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         is_bad = client % 100 == 1 and number > rounds // 2
         drift = (0.08 + 0.5 / (number + 1)) * offsets[client] * rng.lognormvariate(0, 0.1)
         drift = min(drift * (5 if is_bad else 1), 0.95)
-        nmi, turn = 1 - drift, rng.gauss(0.9 if is_bad else -0.3, 0.02)
+        nmi = 1 - drift
+        turn = rng.gauss(0.9 if is_bad else -0.3, 0.02)
         figures = nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
         unexplained, entropy, share, skew = (round(drift / part, 5) for part in (5, 9, 2, 3))
         score = ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
@@ -87,7 +89,8 @@ def reading_ratio(log: Path) -> float:
 
 
 def measure(folder: Path, clients: int, rounds: int) -> list[str]:
-    log, page = synthetic_log(folder, clients, rounds), folder / "report.html"
+    log = synthetic_log(folder, clients, rounds)
+    page = folder / "report.html"
     commands = {"show": [], "check": [], "export": [], "report": ["-o", str(page)]}
     calls = {
         name: partial(run_command, name, str(log), *options) for name, options in commands.items()

@@ -14,7 +14,8 @@ from torch import nn
 from flwr_nmi import DriftMonitor, LegacyNMIStrategy, client_name_mod
 from flwr_nmi.demo.grid import LocalGrid
 
-CLIENTS, PUBLIC = 4, 400
+CLIENTS = 4
+PUBLIC = 400
 IMAGES, LABELS = (torch.tensor(array) for array in load_digits(return_X_y=True))
 IMAGES = IMAGES.float() / 16
 

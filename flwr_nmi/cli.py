@@ -121,7 +121,9 @@ def _demo(_: argparse.Namespace) -> None:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    console, client, path = Console(highlight=False), arguments.client, Path(arguments.log)
+    console = Console(highlight=False)
+    client = arguments.client
+    path = Path(arguments.log)
     if arguments.follow:
         parts = _follow(path.expanduser(), client, arguments.all, arguments.explain)
     else:
@@ -167,7 +169,9 @@ def _seconds(text: str) -> float:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    paths, by, client = arguments.logs, arguments.by or (), arguments.client
+    paths = arguments.logs
+    by = arguments.by or ()
+    client = arguments.client
     if client is not None and (by or len(paths) > 1):
         raise CommandError("--client makes a page of one run; pass one log, and no --by")
     logs = (

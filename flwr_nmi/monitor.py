@@ -224,7 +224,8 @@ class DriftMonitor:
         self.history = self._recorder.history = Rounds(past.rounds if past else ())
         self._state = MonitorState()
         if past and past.rounds:
-            state, last = past.state, past.rounds[past.covered - 1]
+            state = past.state
+            last = past.rounds[past.covered - 1]
             if past.lacks_evaluation:
                 state, _ = add_evaluations(self._scorer, state, last, last.evaluations)
             state = replay(self._scorer, state, past.rounds[past.covered :])
@@ -241,7 +242,8 @@ class DriftMonitor:
 
     def describe(self) -> dict[str, Any]:
         """The model, the watched layers, the options and the public data: the log's header."""
-        backend, simulator = self._scorer.backend, self._scorer.simulator
+        backend = self._scorer.backend
+        simulator = self._scorer.simulator
         calibration = {"calibration": simulator and simulator.schedule}
         settings = backend.describe() | self._settings.for_log() | calibration
         return {
@@ -341,12 +343,15 @@ class DriftMonitor:
         not_aggregated : str, optional
             Why the strategy gave no `global_weights` on purpose. That is then no fault of the run.
         """
-        started, number = time.perf_counter(), self._number(server_round)
+        started = time.perf_counter()
+        number = self._number(server_round)
         screened = screening or Screening()
         if not (screened.assessment or error is not None or self.is_due(server_round)):
             return self._skip(number)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
-        scorer, state, choice = self._scorer, self._state, screened.choice
+        scorer = self._scorer
+        state = self._state
+        choice = screened.choice
         end = None if error is None else end_of_run(error, self._settings.per_client)
         try:
             with limit_threads("blas", 1):
@@ -379,9 +384,12 @@ class DriftMonitor:
 
         `fewest` is how many replies the aggregation needs. The rest is as for `observe`.
         """
-        started, number = time.perf_counter(), self._number(server_round)
+        started = time.perf_counter()
+        number = self._number(server_round)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
-        scorer, state, screening = self._scorer, self._state, Screening(FAILED)
+        scorer = self._scorer
+        state = self._state
+        screening = Screening(FAILED)
         with self._guard("choose whom to leave out"), limit_threads("blas", 1):
             start = read_start(scorer.backend, previous_weights, state.last_global)
             is_due = self.is_due(server_round)
@@ -395,7 +403,8 @@ class DriftMonitor:
     ) -> RoundReport:
         """Record a round that was started, but whose replies never reached the monitor."""
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
-        problem, number = UnscorableError(status, reason), self._number(server_round)
+        problem = UnscorableError(status, reason)
+        number = self._number(server_round)
         report = RoundReport(number, status, clients=clients)
         report = summarize(report, problem)
         self._state, report = commit_unmeasured_round(self._scorer, self._state, report)
@@ -448,7 +457,8 @@ class DriftMonitor:
         for_clients = copy.copy(self)
         for_clients._scorer = replace(self._scorer, simulator=None)
         for_clients._recorder = Recorder(self._guard, callbacks=[], keeps_state=False)
-        for_clients.history, for_clients._state = for_clients._recorder.history, MonitorState()
+        for_clients.history = for_clients._recorder.history
+        for_clients._state = MonitorState()
         return for_clients
 
     def _record(self, report: RoundReport) -> RoundReport:

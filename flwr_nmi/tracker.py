@@ -119,7 +119,8 @@ class Tracker:
         """A finding about a client's updates, with the kind and the round that it began with."""
         kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
         if track := self.get(client, check):
-            kind, number = track.last.kind, track.since
+            kind = track.last.kind
+            number = track.since
         how = "changed in" if kind is AlertKind.CLIENT_CHANGED else "has stood apart since"
         message = f"{show_name(client)} {how} round {number}: {text}"
         return Observation(client, check, CERTAIN, kind, message)

@@ -56,8 +56,10 @@ class Step:
 
 class Federation:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self._corpus = setup, CORPORA[setup.dataset]
-        corpus, rng = self._corpus, setup.rng("data")
+        self.setup = setup
+        self._corpus = CORPORA[setup.dataset]
+        corpus = self._corpus
+        rng = setup.rng("data")
         torch.manual_seed(rng.integers(2**32))
         samples = corpus.load()
         self.classes = int(samples[1].max()) + 1
@@ -108,7 +110,8 @@ class Federation:
         x, y = self.samples(name, fault)
         training = TRAININGS[self.setup.training]
         if fault:
-            passes, pace = training.passes * fault.passes, training.pace * fault.pace
+            passes = training.passes * fault.passes
+            pace = training.pace * fault.pace
             training = replace(training, passes=passes, pace=pace)
         torch.manual_seed(hash((self.setup.seed, number, int(name[1:]))))
         self.model.load_state_dict(start)

@@ -39,7 +39,8 @@ def group_tables(study: Study) -> Iterator[str]:
     rows = []
     for part in ("skew", "other data", "barely", "label sets"):
         runs = study.map(_replay, part)
-        last, ever = fmean(r.claims[-1] for r in runs), fmean(any(r.claims) for r in runs)
+        last = fmean(r.claims[-1] for r in runs)
+        ever = fmean(any(r.claims) for r in runs)
         rows.append([part, len(runs), share(last), share(ever)])
     columns = ["federations", "runs", "in the last round", "in any round"]
     yield table(f"Groups claimed where there are none, in up to {_ROUNDS} rounds", columns, rows)
@@ -47,7 +48,9 @@ def group_tables(study: Study) -> Iterator[str]:
 
 def _replay(run: Run) -> Outcome:
     """Without labels. With them, a group of another labelling rule gets alerts in its place."""
-    memory, detector, claims = GroupMemory(), Watcher(), []
+    memory = GroupMemory()
+    detector = Watcher()
+    claims = []
     for measured in without_labels(run.healthy[:_ROUNDS]):
         detector.review(measured.report, measured.profiles)
         groups = find_groups(memory, measured.report, measured.profiles, detector.tracker)

@@ -43,7 +43,8 @@ class Recorder:
         self._monitor = DriftMonitor(federation.model, federation.public, sensitivity=0)
 
     def record(self, count: int) -> list[RecordedRound]:
-        rounds, state = [], self.federation.initial
+        rounds = []
+        state = self.federation.initial
         for number in range(1, count + 1):
             step = self.federation.play(number, state, {})
             report = self._monitor.observe(

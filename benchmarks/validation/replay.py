@@ -46,8 +46,11 @@ def without_labels(rounds: Sequence[Measured]) -> list[Measured]:
 
 
 def measure(trial: Trial, recorded: RecordedRound) -> Measured:
-    start, scores, profiles = Predictions(recorded.start), {}, {}
-    profiler, pairs = Profiler(start), {}
+    start = Predictions(recorded.start)
+    scores = {}
+    profiles = {}
+    profiler = Profiler(start)
+    pairs = {}
     grader = PairGrader(start, np.arange(len(trial.labels)), trial.labels)
     for name, client in recorded.clients.items():
         size = int(trial.counts[name].sum())

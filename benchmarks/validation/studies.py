@@ -51,7 +51,8 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
             for number, (_, dataset, alpha) in enumerate(grid)
         ]
 
-    main, table = ["fashion", "digits"], "letters" if tuning else "satellite"
+    main = ["fashion", "digits"]
+    table = "letters" if tuning else "satellite"
     others = [name for name in CORPORA if name not in (*main, *FEW_CLASSES)]
     groupings = ["3 rotations", "2 label rules", "4 label shifts"]
     if not tuning:

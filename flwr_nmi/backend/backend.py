@@ -75,7 +75,8 @@ class Backend:
                 raise
             self.hand_back(self.template)
         self.layer_order = self._order_layers()
-        self.architecture, self.batch_norms = architecture_of(self._model), self.reader.batch_norms
+        self.architecture = architecture_of(self._model)
+        self.batch_norms = self.reader.batch_norms
         self.sample = WeightSampler(self.template, self.batch_norms.names, self._known_order)
 
     @property
@@ -161,7 +162,8 @@ class Backend:
     @cached_property
     def sample_of_each_unit(self) -> Labels:
         """For each row of the predictions, the row of the embedding that it belongs to."""
-        feeds, order = self._plan.feeds, self._plan.row_order
+        feeds = self._plan.feeds
+        order = self._plan.row_order
         starts = np.cumsum([0, *(feed.kept for feed in feeds)])
         rows = (np.arange(f.kept) if f.chosen is None else f.chosen[:, 0].numpy() for f in feeds)
         samples = np.concatenate([start + own for start, own in zip(starts, rows, strict=False)])
@@ -264,7 +266,8 @@ class Backend:
         self.layers = [tap.name for tap in plan.taps]
         if isinstance(model, KnownModel) and options.embed_fn:
             self.layers = ["input of the last layer"]
-        self.readout, self.parameter_order = plan.readout, plan.parameter_order
+        self.readout = plan.readout
+        self.parameter_order = plan.parameter_order
         self.entry_layer = plan.entry_layer
         has_own_features = options.embed_fn and not isinstance(model, KnownModel)
         is_default = not (options.layers or has_own_features)

@@ -16,7 +16,8 @@ from flwr_nmi.runtime.random_state import PrivateGenerator, moves_global_generat
 from flwr_nmi.runtime.text import describe
 from flwr_nmi.settings import check_callable, check_count
 
-_TRIAL_ROWS, _MAX_ROWS = 128, 20_000
+_TRIAL_ROWS = 128
+_MAX_ROWS = 20_000
 _MAX_REPEATS = 10  # of the public data in one simulated client: clients' sizes are only claims
 
 
@@ -56,7 +57,8 @@ class ClientSimulator:
     def __init__(self, calibration: Calibration, backend: Backend) -> None:
         if not isinstance(calibration, Calibration):
             raise TypeError(f"calibration must be Calibration(train_fn, data); got {calibration!r}")
-        self.options, self._backend = calibration, backend
+        self.options = calibration
+        self._backend = backend
         rng = np.random.default_rng(seed := backend.settings.clustering.random_state)
         with PrivateGenerator(seed):
             self._pool = LabelledPool(calibration.data, rng)
@@ -75,7 +77,8 @@ class ClientSimulator:
     def train(
         self, start: ModelWeights, level: Band, size: int, rng: np.random.Generator
     ) -> ModelWeights:
-        seed, reader = int(rng.integers(2**32)), self._backend.reader
+        seed = int(rng.integers(2**32))
+        reader = self._backend.reader
         with PrivateGenerator(seed), torch.inference_mode(False), torch.enable_grad():
             model = reader.build(start.tensors).to(self._backend.app_device).train()
             self.options.train_fn(model, self._pool.draw(level, size, rng))

@@ -19,8 +19,10 @@ from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Snapshot
 from flwr_nmi.runtime.background import current_background
 
-_MAX_WORKERS, _BYTES_FOR_COPIES = 4, 256 << 20
-_MAX_WAITING, _BYTES_FOR_WAITING = 4, 16 << 20
+_MAX_WORKERS = 4
+_BYTES_FOR_COPIES = 256 << 20
+_MAX_WAITING = 4
+_BYTES_FOR_WAITING = 16 << 20
 
 
 class Embed(Protocol):
@@ -51,7 +53,8 @@ def worker_pool(
     threads = torch.get_num_threads()
     background = current_background()
     share = max(1, threads // len(embedders))
-    idle, own = list(embedders), threading.local()
+    idle = list(embedders)
+    own = threading.local()
 
     def start_worker() -> None:
         own.embedder = idle.pop()

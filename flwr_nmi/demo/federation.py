@@ -53,7 +53,8 @@ def federate(
     split = _split(private, labels, scenario.classes)
     shards = [(images[rows], labels[rows]) for rows in split]
     nodes = {100 + client: {"partition-id": client} for client in range(CLIENTS)}
-    grid, model = LocalGrid(_client_app(shards, scenario), nodes), _new_model()
+    grid = LocalGrid(_client_app(shards, scenario), nodes)
+    model = _new_model()
 
     monitor = DriftMonitor(
         model,
@@ -69,7 +70,9 @@ def federate(
 
 
 def _new_model() -> nn.Module:
-    fc1, fc2, fc3 = nn.Linear(64, 128), nn.Linear(128, 64), nn.Linear(64, CLASSES)
+    fc1 = nn.Linear(64, 128)
+    fc2 = nn.Linear(128, 64)
+    fc3 = nn.Linear(64, CLASSES)
     return nn.Sequential(OrderedDict(fc1=fc1, relu1=nn.ReLU(), fc2=fc2, relu2=nn.ReLU(), fc3=fc3))
 
 

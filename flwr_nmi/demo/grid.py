@@ -24,7 +24,8 @@ class LocalGrid(Grid):
         nodes: Mapping[int, Mapping[str, Any]],
         run_config: Mapping[str, Any] | None = None,
     ) -> None:
-        self._app, self._message_ids = app, count()
+        self._app = app
+        self._message_ids = count()
         self._contexts = {
             node: Context(_RUN_ID, node, dict(config), RecordDict(), dict(run_config or {}))
             for node, config in nodes.items()
@@ -33,7 +34,9 @@ class LocalGrid(Grid):
         with suppress(ImportError):  # from Flower 1.38, Message() reads these private ids
             from flwr.supercore.task_identity import TaskIdentity
 
-            TaskIdentity.run_id, TaskIdentity.node_id, TaskIdentity.task_id = _RUN_ID, 1, 1
+            TaskIdentity.run_id = _RUN_ID
+            TaskIdentity.node_id = 1
+            TaskIdentity.task_id = 1
 
     @property
     def run(self) -> Any:

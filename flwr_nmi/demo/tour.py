@@ -15,8 +15,11 @@ from flwr_nmi.views.phrases import band_text, groups_text
 from flwr_nmi.views.tables import figure
 
 _SPLITS = {"IID": 10, "5 classes": 5, "2 classes": 2, "1 class": 1}
-_ROUNDS, _FAULT_ROUNDS = 5, 14
-_BAD_CLIENT, _BAD_FROM, _SWAPPED = 3, 9, (3, 7)
+_ROUNDS = 5
+_FAULT_ROUNDS = 14
+_BAD_CLIENT = 3
+_BAD_FROM = 9
+_SWAPPED = (3, 7)
 _ROW = "{:<13}{:<10}{:<12}{:<20}{:<17}{}"
 _FLIPPERS = (3, 4, 5, 6)
 

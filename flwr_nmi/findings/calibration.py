@@ -79,11 +79,14 @@ def _simulate_clients(
     scored = (client for client in now.scores.clients.values() if client.status is Status.OK)
     clients = tuple(replace(client, metrics=None) for client in scored)  # they would be saved
     known_sizes = [client.num_examples for client in clients if client.num_examples]
-    start, end, reference = now.start.weights, now.aggregate.weights, now.reference
+    start = now.start.weights
+    end = now.aggregate.weights
+    reference = now.reference
     if not (start and end and reference and known_sizes):
         reason = "it needs previous_weights and num_examples"
         return replace(memory, latest=CalibratedLevel(reason=reason))
-    rng, count = np.random.default_rng(), simulator.options.references
+    rng = np.random.default_rng()
+    count = simulator.options.references
     rng.bit_generator.state = json.loads(memory.generator or "null") or simulator.first_state
 
     def simulate(level: Band, size: float) -> ClientScore:

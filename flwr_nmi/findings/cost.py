@@ -52,7 +52,8 @@ _DROPPED = 0.25  # of the weight that its size would give a reply: the strategy 
 
 def _counted_replies(now: Measurements) -> set[str]:
     """Those in quarantine, and those whose update is found in the server's step."""
-    updates, aggregate = now.updates, now.aggregate_sample
+    updates = now.updates
+    aggregate = now.aggregate_sample
     if updates is None or aggregate is None or not updates.changes.any():
         return set(now.replies.weights)
     weights = np.linalg.lstsq(updates.changes.T, aggregate.values - updates.start, rcond=None)[0]
@@ -64,8 +65,11 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
     """The mean is FedAvg's, whatever the strategy itself does."""
     if not names:
         return {}
-    backend, base = now.scorer.backend, now.scorer.base_of(now.start, now.aggregate)
-    mean, sizes, changes = WeightedMean(base), now.replies.averaging_sizes, {}
+    backend = now.scorer.backend
+    base = now.scorer.base_of(now.start, now.aggregate)
+    mean = WeightedMean(base)
+    sizes = now.replies.averaging_sizes
+    changes = {}
     for name, fetch in now.replies.weights.items():
         try:
             change = mean.add(backend.load_reply(fetch(), base), sizes[name])
@@ -95,9 +99,11 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
         with_all, *without = pool.map(
             lambda part: outputs(embed, mean.without(*part)), [({}, 0.0), *left_out.values()]
         )
-    costs, usual = {}, accuracy(with_all)
+    costs = {}
+    usual = accuracy(with_all)
     for name, output in zip(left_out, without, strict=True):
-        grade, value = backend.grade(output), accuracy(output)
+        grade = backend.grade(output)
+        value = accuracy(output)
         if grade and grade.skill >= LEARNED and value is not None and usual is not None:
             costs[name] = value - usual
     return costs

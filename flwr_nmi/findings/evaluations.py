@@ -14,7 +14,9 @@ from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
-_MOST_METRICS, _MOST_CLIENTS, _MOST_NAMED = 6, 1_000, 10
+_MOST_METRICS = 6
+_MOST_CLIENTS = 1_000
+_MOST_NAMED = 10
 Collapse = tuple[str, Evidence, bool]  # in words, its figure, and whether it used to do well
 
 
@@ -108,7 +110,8 @@ class _Peers:
     """One metric of all the clients in an evaluation."""
 
     def __init__(self, metric: str, histories: Sequence[MetricHistory]) -> None:
-        self._name, self._direction = show_name(metric), direction(metric)
+        self._name = show_name(metric)
+        self._direction = direction(metric)
         # The better middle value, so that of two clients each is set against the better one.
         latest = sorted((h.values[-1] for h in histories), reverse=self._direction < 0)
         self._median = latest[len(latest) // 2]
@@ -126,7 +129,8 @@ class _Peers:
         return value >= _FAR_BEHIND[1] * self._median
 
     def collapse(self, client: MetricHistory) -> Collapse | None:
-        recent, name = client.values[-2:], f"its own {self._name}"
+        recent = client.values[-2:]
+        name = f"its own {self._name}"
         if not self.are_served or max(recent) >= _COLLAPSED * self._median:
             return None
         if self.include(client.best) and max(recent) < _COLLAPSED * client.best:
@@ -137,7 +141,8 @@ class _Peers:
 
     def gap(self, client: MetricHistory) -> tuple[float, str] | None:
         """How the client compares, from 0 for worst to 1, and that in words."""
-        first, last = client.values[0], client.values[-1]
+        first = client.values[0]
+        last = client.values[-1]
         ratio = self._ratio(last, self._median)
         is_apart = abs(last - self._median) > _DEVIATIONS * self._deviation
         if is_apart and ratio < _FAR_BEHIND[self._direction]:

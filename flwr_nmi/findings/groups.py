@@ -70,7 +70,8 @@ _GROUP_DECAY = 0.85  # the weight of a client's turn against its next
 
 
 def _add_round(memory: GroupMemory, report: RoundReport, profiles: Profiles) -> ClientTable:
-    names, found = list(profiles.clients), profiles.clients.values()
+    names = list(profiles.clients)
+    found = profiles.clients.values()
     sketches = np.array([p.sketch for p in found])
     shares = np.array([p.share_change for p in found])
     latest = {

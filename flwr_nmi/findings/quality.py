@@ -130,7 +130,8 @@ def judge_by_labels(
     peak = memory.peak or Peak(number - 1, start or grade)
     if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
         peak = Peak(number, grade)
-    best, was_damaged = peak.grade, tracker.get(None, Check.DAMAGE) is not None
+    best = peak.grade
+    was_damaged = tracker.get(None, Check.DAMAGE) is not None
     has_learned = min(best.skill, best.fair_skill) >= LEARNED
     needed = _REPAIRED if was_damaged else _RUINED
     has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
@@ -158,10 +159,13 @@ def judge_by_answers(
     memory: QualityMemory, tracker: Tracker, number: int, outputs: Predictions
 ) -> tuple[QualityMemory, list[Observation]]:
     """Without labels, the answers that the model was surest of stand in for them."""
-    now, surest, found = _answers(outputs), memory.surest, []
+    now = _answers(outputs)
+    surest = memory.surest
+    found = []
     is_sure = surest.sureness > _SURE if surest else np.zeros(1, bool)
     if surest and is_sure.mean() >= _FEWEST_SURE and np.ptp(surest.classes[is_sure]):
-        then, kept = surest.classes[is_sure], now.classes[is_sure]
+        then = surest.classes[is_sure]
+        kept = now.classes[is_sure]
         changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
         damage = None
         if kappa(kept, then) < (_REPAIRED if tracker.get(None, Check.DAMAGE) else _RUINED):

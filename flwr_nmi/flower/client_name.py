@@ -11,12 +11,14 @@ NAME_KEY = "client-name"
 PREFIX = "flwr-nmi."  # of every other key that the mods add to a reply
 
 _NAMED_BY_MOD = f"{PREFIX}named"
-_RECORD, _LEGACY_RECORD = "flwr-nmi", "fitres.metrics"
+_RECORD = "flwr-nmi"
+_LEGACY_RECORD = "fitres.metrics"
 
 
 def client_name_mod(message: Message, context: Context, call_next: CallNext) -> Message:
     """Send `client-name` from the node config, else "partition-" and the partition id."""
-    reply, config = call_next(message, context), context.node_config
+    reply = call_next(message, context)
+    config = context.node_config
     name = config.get(NAME_KEY)
     if name is None and "partition-id" in config:
         name = f"partition-{config['partition-id']}"

@@ -45,7 +45,9 @@ class Payload(Mapping[str, Any]):
     def __init__(
         self, raw: dict[str, bytes], decode_other: Callable[[bytes], Any] | None = None
     ) -> None:
-        self.raw, self._decode_other, self._is_list = raw, decode_other, is_numbered(raw)
+        self.raw = raw
+        self._decode_other = decode_other
+        self._is_list = is_numbered(raw)
 
     def __getitem__(self, key: str) -> Any:
         data = self.raw[key]
@@ -130,12 +132,15 @@ def failure(reason: object) -> Failure:
 
 def error_words(reason: object) -> str:
     """Return an error's own words on one line, without Flower's wrapping or a traceback."""
-    text, kind = str(reason).strip(), ""
+    text = str(reason).strip()
+    kind = ""
     if wrapped := _WRAPPED.fullmatch(text):
-        kind, text = f"{wrapped[1]}: ", wrapped[2]
+        kind = f"{wrapped[1]}: "
+        text = wrapped[2]
     if "Traceback (most recent call last)" in text:
         text = text[-_READ_CHARACTERS:].strip()
         starts = [match.start() for match in _RAISED.finditer(text)]
-        kind, text = "", text[starts[-1] :] if starts else text.rpartition("\n")[2]
+        kind = ""
+        text = text[starts[-1] :] if starts else text.rpartition("\n")[2]
     words = " ".join(f"{kind}{text[:_READ_CHARACTERS]}".split()).removesuffix(":")
     return printable(words or "it gave no reason")

@@ -144,7 +144,8 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             addressee = addressees.get(message.metadata.reply_to_message_id)
             outcome = unreachable(reason).score
             return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
-        content, key = message.content, self._inner_option("weighted_by_key", "num-examples")
+        content = message.content
+        key = self._inner_option("weighted_by_key", "num-examples")
         metrics = {k: v for record in content.metric_records.values() for k, v in record.items()}
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))
         return Reply(node, payload, metrics.get(key), scalars_of(content), metrics=metrics)

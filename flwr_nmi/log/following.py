@@ -32,7 +32,8 @@ def _follow_one(path: Path, header: bytes) -> Iterator[Log | RoundReport]:
         yield opened.log
         while True:
             time.sleep(POLL_SECONDS)
-            before, seen = seen, file.stat()
+            before = seen
+            seen = file.stat()
             is_rewritten = seen.st_size < before.st_size or _finished_header(file) != header
             if is_rewritten or seen.st_ino != before.st_ino:
                 return

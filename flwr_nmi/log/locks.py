@@ -30,7 +30,8 @@ class LogClaim:
             earlier.is_held = False
             if earlier._lock:
                 earlier._lock.release()
-        self.is_held, self._lock = True, _lock(log)
+        self.is_held = True
+        self._lock = _lock(log)
         _claims[log] = self
 
     @property

@@ -18,7 +18,8 @@ from flwr_nmi.records.reports import THRESHOLDS, Health, RoundReport, check_thre
 from flwr_nmi.records.serialization import from_data
 from flwr_nmi.records.verdict import RunTotals, with_verdict
 
-FORMAT, VERSION = "flwr-nmi-log", 3
+FORMAT = "flwr-nmi-log"
+VERSION = 3
 UPDATE = "update"  # the key of a line that adds to the round before it
 MAX_LINE = 32 << 20
 MAX_DEPTH = 16
@@ -156,15 +157,18 @@ def open_log(path: str | os.PathLike[str], read_rounds: bool = True) -> Iterator
 
 class LogReader:
     def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
-        self._number, self._partial = 1, ""
+        self._path = path
+        self._file = file
+        self._number = 1
+        self._partial = ""
         self.log = Log(path, self._read_header())
         self.version = self.log.header["version"]  # of the lines that come next
         self._last_old_line: dict[str, Any] = {}
 
     def read_more(self) -> list[RoundReport]:
         """The rounds that have been finished or added to since the last call, once a line."""
-        log, new = self.log, []
+        log = self.log
+        new = []
         for number, line in self._lines():
             if log.torn_line not in (None, number):
                 raise self._damaged(log.torn_line, "it is not valid JSON")
@@ -173,7 +177,8 @@ class LogReader:
             except (json.JSONDecodeError, UnicodeError):
                 log.torn_line = number
             else:
-                log.torn_line, self._partial = None, ""
+                log.torn_line = None
+                self._partial = ""
         return new
 
     def _read_line(self, number: int, line: str) -> list[RoundReport]:
@@ -248,7 +253,8 @@ class LogReader:
             piece = self._file.readline(MAX_LINE + 1)
             if not piece:
                 return
-            number, line = self._number, self._partial + piece
+            number = self._number
+            line = self._partial + piece
             if len(line) > MAX_LINE:
                 raise self._damaged(number, f"it is longer than the limit of {MAX_LINE >> 20} MiB")
             if line.endswith("\n"):

@@ -12,7 +12,9 @@ from flwr_nmi.runtime.text import sentence, show_name
 
 # The rules by which those releases judged: for how many rounds an error reply or a shift needed
 # attention, and the share of the clients and the rounds from which silence did.
-_RECENT_ROUNDS, _MANY_SILENT, _LONG_SILENT = 5, 1 / 3, 3
+_RECENT_ROUNDS = 5
+_MANY_SILENT = 1 / 3
+_LONG_SILENT = 3
 
 _OLD_BAND = (
     "this is the old kind of band, which an earlier release read off the features' NMI alone; "

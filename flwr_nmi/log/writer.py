@@ -39,7 +39,8 @@ class LogWriter:
         header: Mapping[str, Any],
         existing: Path | None = None,
     ) -> None:
-        self._folder, self._header = Path(folder).expanduser().resolve(), dict(header)
+        self._folder = Path(folder).expanduser().resolve()
+        self._header = dict(header)
         self._waiting: deque[bytes] = deque()
         self._claim: LogClaim | None = None
         self._size = -1  # of the file as this writer left it
@@ -131,7 +132,8 @@ class LogWriter:
     def _attach(self) -> None:
         """Claim the file, and see that it has a header and ends with a whole line."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._claim, self._size = LogClaim(self.path), -1
+        self._claim = LogClaim(self.path)
+        self._size = -1
         with self.path.open("a+b") as file:
             if file.tell() == 0:
                 file.write(self._header_line())

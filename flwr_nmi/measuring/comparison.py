@@ -93,7 +93,8 @@ class ClientMeasurement:
 
     def within(self, limit: int) -> "ClientMeasurement":
         """Without outputs of over `limit` bytes, and with every n-th row of such a partition."""
-        outputs, partition = self.outputs, self.partition
+        outputs = self.outputs
+        partition = self.partition
         if partition is not None:
             partition = partition[:: math.ceil(partition.nbytes / limit)]
         fits = outputs is not None and outputs.nbytes <= limit
@@ -115,8 +116,12 @@ class Reference:
         watches_outputs: bool,
         received: Collection[str],
     ) -> None:
-        self.model, self._start, self.watches_outputs = model, start, watches_outputs
-        self._backend, self._layers, self._received = backend, backend.layers, received
+        self.model = model
+        self._start = start
+        self.watches_outputs = watches_outputs
+        self._backend = backend
+        self._layers = backend.layers
+        self._received = received
         self._settings = settings = backend.settings
         first = Representation(self._layer(model, 0))
         self._gram = Gram(first.points, debiased=True)
@@ -135,12 +140,15 @@ class Reference:
         self._reference_outputs = backend.read(model.embedding.output)
         if self._reference_outputs:
             self._reference_answers = self._reference_outputs.answers(self._reference_outputs)
-        self.profiler, self._pair_grader = None, None
+        self.profiler = None
+        self._pair_grader = None
         self._class_harm: ClassHarm | None = None
         self._part_harm: PartHarm | None = None
-        outputs, truth = self._start_outputs, backend.truth
+        outputs = self._start_outputs
+        truth = backend.truth
         if isinstance(outputs, Predictions) and backend.why_no_profile is None:
-            answers, labels = outputs.shares.argmax(axis=0), None
+            answers = outputs.shares.argmax(axis=0)
+            labels = None
             labelled = np.arange(len(answers)), answers  # its own answers stand in for labels
             if truth:
                 labelled = np.flatnonzero(truth.is_labelled), class_numbers(truth.labels)
@@ -164,15 +172,20 @@ class Reference:
 
     def measure(self, client: Snapshot) -> ClientMeasurement:
         """A client with no NMI keeps the signals that are measured from the starting model."""
-        embeddings, status, reason = None, Status.OK, None
+        embeddings = None
+        status = Status.OK
+        reason = None
         try:
             embeddings = self._embeddings(client)
         except CollapsedError as error:
-            status, reason = Status.COLLAPSED, str(error)
+            status = Status.COLLAPSED
+            reason = str(error)
         layers = self._backend.layer_order
         update = client.weights.update_from(self._start.weights, layers) if self._start else None
         own_outputs = self._backend.read(client.embedding.output)
-        outputs, profile, pairs = None, None, None
+        outputs = None
+        profile = None
+        pairs = None
         if own_outputs and self._start_outputs:
             outputs = OutputPair(own_outputs, self._start_outputs)
         if self.profiler and outputs and isinstance(outputs.client, Predictions):
@@ -196,7 +209,8 @@ class Reference:
         if score.nmi is not None:
             score = replace(score, layers=self._all_layers(client, score.nmi))
         partition = embeddings.partition if embeddings else None
-        output, sample = client.embedding.output, self._backend.sample(client.weights)
+        output = client.embedding.output
+        sample = self._backend.sample(client.weights)
         change = self._change_reader(own_outputs) if self._change_reader and own_outputs else None
         return ClientMeasurement(
             score, profile, output, partition, local_layer, sample, pairs, change
@@ -220,7 +234,8 @@ class Reference:
         representation = Representation(self._layer(client, 0))
         if self._layer_cannot_show_change(client, 0):
             return None
-        clustering, average = self._clusterings[0], self._settings.clustering.average
+        clustering = self._clusterings[0]
+        average = self._settings.clustering.average
         partition = clustering.cluster(representation)
         overlap = Overlap(clustering.labels, partition)
         gram = Gram(representation.points, debiased=True)
@@ -288,6 +303,7 @@ class Reference:
 
     def _differs_only_later(self, a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
         """Whether the weights differ in ways that this layer cannot show."""
-        x, y = self._layer(a, index), self._layer(b, index)
+        x = self._layer(a, index)
+        y = self._layer(b, index)
         is_same = abs(x - y).max() <= tolerance * abs(y).max() if tolerance else (x == y).all()
         return bool(is_same) and not a.weights.equals(b.weights, tolerance)

@@ -45,7 +45,8 @@ class GlobalModel:
     def __init__(
         self, role: Literal["starting", "global"], last: LastGlobalModel | None = None
     ) -> None:
-        self._role, self._last = role, last or LastGlobalModel()
+        self._role = role
+        self._last = last or LastGlobalModel()
         self.weights: ModelWeights | None = None
         self.snapshot: Snapshot | None = None
         self.problem: UnscorableError | None = None

@@ -18,7 +18,8 @@ from flwr_nmi.metrics.weight_samples import WeightSample, norm
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.settings import Settings
 
-_STARTS_KEPT, _REPLIES_KEPT = 5, 300
+_STARTS_KEPT = 5
+_REPLIES_KEPT = 300
 HARD_TRAINING = 3.0  # the largest factor by which a sound round, or a new model, grows the weights
 _THINNED = 10  # one weight in so many is enough for a quartile
 
@@ -38,8 +39,11 @@ class SampledUpdates:
     def __init__(
         self, start: WeightSample, replies: Mapping[str, WeightSample], sizes: Mapping[str, float]
     ) -> None:
-        self.names, self.samples, self._sizes = list(replies), replies, sizes
-        self.start_sample, self.start = start, start.values.astype(np.float64)
+        self.names = list(replies)
+        self.samples = replies
+        self._sizes = sizes
+        self.start_sample = start
+        self.start = start.values.astype(np.float64)
         self.changes = np.array([reply.values for reply in replies.values()], np.float64)
         self.changes -= self.start
         counts = np.array([sizes[name] for name in replies])
@@ -64,7 +68,8 @@ class SampledUpdates:
     @property
     def are_rounded(self) -> bool:
         """Weights that take few values coincide by chance, so that proves nothing."""
-        count, distinct = len(self.start), len(self.grid)
+        count = len(self.start)
+        distinct = len(self.grid)
         return count >= ENOUGH_TO_COMPARE and distinct < _FEW_VALUES * count
 
     @cached_property
@@ -78,7 +83,8 @@ class SampledUpdates:
         )
         if self.are_rounded or not steps.size:
             return set()
-        low, high = steps[:, steps.shape[1] // 4], steps[:, 3 * steps.shape[1] // 4]
+        low = steps[:, steps.shape[1] // 4]
+        high = steps[:, 3 * steps.shape[1] // 4]
         return set(compress(self.names, low <= (1 - 2 * AT_A_MODEL) * high))
 
     @cached_property

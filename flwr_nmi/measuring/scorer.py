@@ -59,7 +59,8 @@ class Scorer:
         If `watches_outputs` is `None`, they are watched where training leaves the layer as it is.
         """
         one_at_a_time = threading.Lock()  # neither a fetch nor load_fn need be thread-safe
-        base, norms = self.base_of(start, against), self.backend.batch_norms
+        base = self.base_of(start, against)
+        norms = self.backend.batch_norms
         lacks_statistics = norms.lack_statistics(start.received | base.sent)
         limit = _BYTES_KEPT // max(len(fetches), 1)
 
@@ -117,7 +118,8 @@ class Scorer:
         """The aggregate against the model before it. This runs the aggregate, if nothing has."""
 
         def measure(embed: Embed) -> float | None:
-            after, before = aggregate.run(embed), start.snapshot
+            after = aggregate.run(embed)
+            before = start.snapshot
             if reference is None or after is None or aggregate.problem:
                 return None
             if before is None:

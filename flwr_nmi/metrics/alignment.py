@@ -41,7 +41,8 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
     if kernel not in ("linear", "rbf"):
         raise ValueError(f"kernel must be linear or rbf; got {kernel!r}")
     check_flags(debiased=debiased)
-    left, right = as_matrix(x, "x"), as_matrix(y, "y")
+    left = as_matrix(x, "x")
+    right = as_matrix(y, "y")
     check_same_length(x=left, y=right)
     n = len(left)
     if debiased and n < 4:
@@ -61,7 +62,8 @@ class Gram:
     """The centred kernel matrix of centred points, built only where that is the cheaper way."""
 
     def __init__(self, points: Floats, kernel: Kernel = "linear", debiased: bool = False) -> None:
-        self._points, self._debiased = points, debiased
+        self._points = points
+        self._debiased = debiased
         self._matrix: Floats | None = None
         if kernel == "rbf":
             self._matrix = _centred_rbf(points)
@@ -84,7 +86,9 @@ class Gram:
             total = float(np.einsum("ij,ij->i", self._full(), other._full()).sum(dtype=np.float64))
         if not self._debiased:
             return total
-        a, b, n = self._diagonal, other._diagonal, len(self._points)
+        a = self._diagonal
+        b = other._diagonal
+        n = len(self._points)
         hsic = float(total - n / (n - 2) * (a @ b) + a.sum() * b.sum() / ((n - 1) * (n - 2)))
         return hsic if abs(hsic) > 1e-12 * total else 0.0
 

@@ -62,7 +62,8 @@ def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
 
 def auc(scores: Floats, is_positive: Mask) -> float:
     """The chance that a positive outscores a negative, ties counting half. NaN without both."""
-    positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
+    positives = scores[is_positive]
+    negatives = np.sort(scores[~is_positive])
     if not (len(positives) and len(negatives)):
         return math.nan
     below = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")

@@ -8,8 +8,11 @@ import numpy as np
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.outputs import Outputs, Predictions, rebalance
 
-_ROWS, _ROWS_A_CLASS = 600, 20
-_LEAST_SHARE, _FEWEST_IN_A_PART, _TINY = 1e-4, 10, 1e-30
+_ROWS = 600
+_ROWS_A_CLASS = 20
+_LEAST_SHARE = 1e-4
+_FEWEST_IN_A_PART = 10
+_TINY = 1e-30
 
 
 class ClassHarm:
@@ -21,7 +24,8 @@ class ClassHarm:
     def __init__(self, start: Predictions, rows: Labels, truth: Labels) -> None:
         classes = len(start.shares)
         kept = stratified(truth, classes)
-        self._rows, self._truth = rows[kept], truth[kept]
+        self._rows = rows[kept]
+        self._truth = truth[kept]
         self._prior = np.bincount(self._truth, minlength=classes) / len(self._truth)
         self._start_mean, self._start = self._without_its_prior(start)
 
@@ -51,7 +55,8 @@ class PartHarm:
     """
 
     def __init__(self, start: Outputs, labels: Floats, parts: Labels) -> None:
-        self._labels, self._parts = labels, parts
+        self._labels = labels
+        self._parts = parts
         self._counted = (sizes := np.bincount(parts)) >= min(_FEWEST_IN_A_PART, sizes.max())
         self._start = self._losses(start)
 

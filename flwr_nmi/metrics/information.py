@@ -161,7 +161,8 @@ class Overlap:
 
 
 def _overlap(u: Iterable[Hashable], v: Iterable[Hashable]) -> Overlap:
-    left, right = as_labels(u, "u"), as_labels(v, "v")
+    left = as_labels(u, "u")
+    right = as_labels(v, "v")
     check_same_length(u=left, v=right)
     return Overlap(left, right)
 
@@ -190,7 +191,8 @@ def _expected_information(rows: Labels, columns: Labels) -> float:
     n = int(rows.sum())
     rows, row_repeats = np.unique(rows, return_counts=True)
     columns, column_repeats = np.unique(columns, return_counts=True)
-    a, b = np.repeat(rows, len(columns)), np.tile(columns, len(rows))
+    a = np.repeat(rows, len(columns))
+    b = np.tile(columns, len(rows))
 
     # A cell's count is hypergeometric; Bernstein's inequality bounds how far it can stray.
     mean = a * b / n

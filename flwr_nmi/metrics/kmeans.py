@@ -54,7 +54,8 @@ class _Partition:
     """Labels with running sums, so that a step pays only for the points that move."""
 
     def __init__(self, points: Floats, labels: Labels, k: int) -> None:
-        self.points, self.labels = points, labels.copy()
+        self.points = points
+        self.labels = labels.copy()
         self._rows = np.arange(len(points))
         self._one_hot = np.eye(k, dtype=points.dtype)
         self.sums = (points.T @ self._one_hot.take(labels, axis=0)).T
@@ -94,7 +95,8 @@ class _Partition:
         """
         squares = np.einsum("ij,ij->i", self.points, self.points)
         distances = squares - 2 * _closeness(self.points, self.centres())
-        own, size = distances[self.labels, self._rows], self.sizes[self.labels]
+        own = distances[self.labels, self._rows]
+        size = self.sizes[self.labels]
         scatter = np.bincount(self.labels, own, len(self.sizes)).astype(own.dtype)
         distances -= (scatter / np.maximum(self.sizes * (self.sizes - 1), 1))[:, None]
 
@@ -105,7 +107,8 @@ class _Partition:
 
     def merged(self, k: int) -> Floats:
         """At most k centres, joining the two clusters that cost least again and again."""
-        centres, sizes = self.centres()[self.sizes > 0], self.sizes[self.sizes > 0]
+        centres = self.centres()[self.sizes > 0]
+        sizes = self.sizes[self.sizes > 0]
         while len(sizes) > k:
             products = centres @ centres.T
             squares = products.diagonal()
@@ -114,8 +117,10 @@ class _Partition:
             keep, drop = sorted(divmod(int(cost.argmin()), len(sizes)))
             sizes[keep] += sizes[drop]
             centres[keep] += (centres[drop] - centres[keep]) * (sizes[drop] / sizes[keep])
-            centres[drop], sizes[drop] = centres[-1], sizes[-1]
-            centres, sizes = centres[:-1], sizes[:-1]
+            centres[drop] = centres[-1]
+            sizes[drop] = sizes[-1]
+            centres = centres[:-1]
+            sizes = sizes[:-1]
         return centres
 
     def _move_to_closest(self, closeness: Floats) -> int:

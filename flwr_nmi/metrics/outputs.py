@@ -29,7 +29,8 @@ def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
     """
     floor = _LEAST_SHARE * shares.shape[1]
     wanted = prior * shares.shape[1] + floor
-    shares, weights = shares.astype(np.float64), np.ones(len(prior))  # they span a wide range
+    shares = shares.astype(np.float64)
+    weights = np.ones(len(prior))  # they span a wide range
     for _ in range(_FITTING_STEPS):
         weights *= wanted / (weights * (shares @ (1 / (weights @ shares))) + floor)
     shares *= weights[:, None] / (weights @ shares)
@@ -134,8 +135,10 @@ class Predictions(Outputs):
     def grade(self, labels: Floats) -> Grade:
         truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
-        answers, fair_answers = self.shares.argmax(axis=0), self.rebalanced(prior).argmax(axis=0)
-        accuracy, loss = float((answers == truth).mean()), abs(float(self.losses(labels).mean()))
+        answers = self.shares.argmax(axis=0)
+        fair_answers = self.rebalanced(prior).argmax(axis=0)
+        accuracy = float((answers == truth).mean())
+        loss = abs(float(self.losses(labels).mean()))
         skills = kappa(answers, truth), kappa(fair_answers, truth)
         return Grade(accuracy, loss, *skills, guess=_chance_agreement(answers, truth))
 
@@ -220,8 +223,10 @@ class Estimates(Outputs):
 
     def grade(self, labels: Floats) -> Grade:
         """The loss is the mean squared error, and the skill the share of variance explained."""
-        errors, variance = self.values - labels.T, float(labels.var(axis=0).mean()) + _TINY
-        loss, scatter = float((errors**2).mean()), float(errors.var(axis=1).mean())
+        errors = self.values - labels.T
+        variance = float(labels.var(axis=0).mean()) + _TINY
+        loss = float((errors**2).mean())
+        scatter = float(errors.var(axis=1).mean())
         skills = max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0)
         return Grade(None, loss, *skills, guess=variance)
 
@@ -239,7 +244,8 @@ def kappa(answers: Labels, truth: Labels) -> float:
 
     scikit-learn's builds a confusion matrix, which is far too large for a vocabulary.
     """
-    agreement, by_chance = float((answers == truth).mean()), _chance_agreement(answers, truth)
+    agreement = float((answers == truth).mean())
+    by_chance = _chance_agreement(answers, truth)
     return (agreement - by_chance) / (1 - by_chance) if by_chance < 1 else 0.0
 
 
@@ -252,7 +258,8 @@ def _chance_agreement(answers: Labels, truth: Labels) -> float:
 
 def errors(outputs: Outputs, labels: Floats) -> dict[str, float]:
     """R² as a mean over the outputs that vary, and the mean of each output's RMSE."""
-    squares, variances = ((outputs.values - labels.T) ** 2).mean(axis=1), labels.var(axis=0)
+    squares = ((outputs.values - labels.T) ** 2).mean(axis=1)
+    variances = labels.var(axis=0)
     varies = variances > 0
     r2 = 1 - float((squares[varies] / variances[varies]).mean())
     return {"r2": r2, "rmse": float(np.sqrt(squares).mean())}
@@ -261,14 +268,17 @@ def errors(outputs: Outputs, labels: Floats) -> dict[str, float]:
 def overlaps(outputs: Outputs, labels: Floats) -> dict[str, float]:
     """Dice and IoU, as means over the regions that are marked or found. Class 0 is background."""
     if isinstance(outputs, LabelChances):
-        found, marked = outputs.values > 0, outputs.by_label(labels) > 0.5
+        found = outputs.values > 0
+        marked = outputs.by_label(labels) > 0.5
         if (marked.sum(axis=0) == 1).all():  # regions that overlap have no class for the background
             found = found[1:]
             marked = marked[1:]
     else:
         regions = np.arange(1, len(outputs.values))[:, None]
-        found, marked = outputs.values.argmax(axis=0) == regions, class_numbers(labels) == regions
-    both, either = (found & marked).sum(axis=1), (found | marked).sum(axis=1)
+        found = outputs.values.argmax(axis=0) == regions
+        marked = class_numbers(labels) == regions
+    both = (found & marked).sum(axis=1)
+    either = (found | marked).sum(axis=1)
     iou = both[either > 0] / either[either > 0]
     return {"dice": float((2 * iou / (1 + iou)).mean()), "iou": float(iou.mean())}
 

@@ -11,7 +11,8 @@ from flwr_nmi.metrics.outputs import Predictions
 
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
-_MOST_BY_CHANCE, _UNDONE = 1.5, 0.3  # separations
+_MOST_BY_CHANCE = 1.5
+_UNDONE = 0.3  # separations
 _TINY = 1e-12
 
 
@@ -55,8 +56,10 @@ class PairGrader:
     def __init__(self, start: Predictions, rows: Labels, truth: Labels) -> None:
         """`rows` are the samples that have a label, and `truth` their labels."""
         classes = len(start.values)
-        counts, kept = np.bincount(truth, minlength=classes), stratified(truth, classes)
-        self._rows, self._truth = rows[kept], truth[kept]
+        counts = np.bincount(truth, minlength=classes)
+        kept = stratified(truth, classes)
+        self._rows = rows[kept]
+        self._truth = truth[kept]
         members = self._truth == np.arange(classes)[:, None]
         self._known = np.flatnonzero(members.sum(axis=1) >= _FEWEST_SAMPLES)
         self._means = members / np.maximum(members.sum(axis=1, keepdims=True), 1)

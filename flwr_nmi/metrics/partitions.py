@@ -33,7 +33,8 @@ def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
 def silhouette(distances: Floats, labels: Labels) -> float:
     """As scikit-learn's `silhouette_score`, whose checks took a tenth of a small model's round."""
     members = labels[:, None] == np.arange(labels.max() + 1)
-    sums, sizes = distances @ members, members.sum(axis=0)
+    sums = distances @ members
+    sizes = members.sum(axis=0)
     within = sums[members] / np.maximum(sizes[labels] - 1, 1)
     nearest = np.where(members, np.inf, sums / sizes).min(axis=1)
     scores = (nearest - within) / (np.maximum(nearest, within) + _TINY)

@@ -70,7 +70,8 @@ class Profiler:
     def __call__(self, client: Predictions) -> Profile:
         shares, logits = self._sampled(client)
         rebalanced, weights = rebalance(shares, self.prior)
-        offsets, change = -np.log(weights), shares - self._shares
+        offsets = -np.log(weights)
+        change = shares - self._shares
         moved = logits - self._logits
         logit_change = moved.mean(axis=1)
         moved -= logit_change[:, None]

@@ -36,7 +36,8 @@ class Representation:
 
     def __init__(self, raw: Floats, name: str = "the embedding") -> None:
         # Laid out feature by feature, in which k-means multiplies twice as fast.
-        self.raw, self.points = raw, standardize(raw, name, order="F")
+        self.raw = raw
+        self.points = standardize(raw, name, order="F")
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class NMIRepresentations:
 
     def __post_init__(self) -> None:
         check_average(self.average)
-        method, seed = self.clustering_method, self.random_state
+        method = self.clustering_method
+        seed = self.random_state
         if not isinstance(self.n_clusters, Integral) or self.n_clusters < 2:
             raise ValueError(f"n_clusters must be an integer from 2 up; got {self.n_clusters!r}")
         if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
@@ -90,7 +92,8 @@ class NMIRepresentations:
 
         The widths may differ. An embedding that cannot be clustered raises `ValueError`.
         """
-        left, right = as_matrix(global_reps, "global_reps"), as_matrix(client_reps, "client_reps")
+        left = as_matrix(global_reps, "global_reps")
+        right = as_matrix(client_reps, "client_reps")
         check_same_length(global_reps=left, client_reps=right)
         if isinstance(self.clustering_method, str) and len(left) < self.n_clusters:
             raise ValueError(
@@ -134,14 +137,17 @@ class Clustering:
         return Overlap(self.labels, self.cluster(other))
 
     def cluster(self, other: Representation) -> Labels:
-        method, k = self._options.clustering_method, self._options.n_clusters
+        method = self._options.clustering_method
+        k = self._options.n_clusters
         seed = self._options.random_state
         if self._anchor is not None:
             return follow_anchor(other.points, self._anchor, k)
         if isinstance(method, str):
-            found, needed = KMeans(k, n_init=10, random_state=seed).fit_predict(other.points), k
+            found = KMeans(k, n_init=10, random_state=seed).fit_predict(other.points)
+            needed = k
         else:
-            found, needed = _seeded(method, seed).fit_predict(other.raw.copy()), 2
+            found = _seeded(method, seed).fit_predict(other.raw.copy())
+            needed = 2
         if len(set(found)) < needed:
             raise CollapsedError(f"the embedding splits into fewer than {needed} clusters")
         return as_labels(found, "the clusterer's result")

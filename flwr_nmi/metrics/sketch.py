@@ -8,7 +8,8 @@ import numpy as np
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.outputs import Outputs
 
-_ROWS, _ROWS_A_CLASS = 512, 20  # enough for a mean over a class to settle
+_ROWS = 512
+_ROWS_A_CLASS = 20  # enough for a mean over a class to settle
 _SKETCH_SIZE = 256
 _MOST_OUTPUTS = 32  # more, as of a vocabulary, are projected to so many
 _MOST_ANSWERS = 2_048

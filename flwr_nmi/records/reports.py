@@ -484,7 +484,8 @@ class UnscorableError(ValueError):
 
     def __init__(self, status: Status, reason: str) -> None:
         super().__init__(status, reason)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
     def __str__(self) -> str:
         return self.reason

@@ -88,7 +88,8 @@ def _from_version_3(state: Data, per_client: bool) -> Data:
 
 def _from_version_2(state: Data) -> Data:
     """Each finding then followed its own trouble."""
-    alerts, evaluations = state["alerts"], state.get("sites", {})
+    alerts = state["alerts"]
+    evaluations = state.get("sites", {})
     return state | {
         "tracker": {"tracks": [*_of_clients(state), *_of_the_run(state)]},
         "totals": state["health"],
@@ -148,20 +149,23 @@ def _of_clients(state: Data) -> Iterator[Data]:
         check = _REPLY_CHECKS.get(fault["cause"]) or _START_CHECKS[fault["turns"]]
         yield _of_streak(name, check, streak, alerted.get(name, {}).get("kind", "client-outlier"))
     for name, trouble in state["health"]["broken"].items():
-        status, old = trouble["kind"], trouble | {"is_open": not trouble.get("is_minor")}
+        status = trouble["kind"]
+        old = trouble | {"is_open": not trouble.get("is_minor")}
         check = Check.REPLY if status == "failed" else Check.WEIGHTS
         cause = Cause.DIVERGED if status in ("non-finite", "collapsed") else None
         seen = {"kind": "client-failed", "cause": cause, "status": status, "turns_to_close": 1}
         yield _track(name, check, old, status, **seen)
     for name, collapse in state.get("sites", {}).get("collapses", {}).items():
-        since, why = collapse["since"], collapse["sentence"]
+        since = collapse["since"]
+        why = collapse["sentence"]
         message = f"The model fails {show_name(name)} since round {since}: {why}."
         seen = {"kind": "client-underserved", "message": message, "turns_to_close": 1}
         yield _track(name, Check.EVALUATION, collapse, "", **seen)
 
 
 def _of_the_run(state: Data) -> Iterator[Data]:
-    health, quality = state["health"], state["quality"]
+    health = state["health"]
+    quality = state["quality"]
     if streak := state.get("run_checks", {}).get("streak"):
         yield _of_streak(None, streak["fault"]["cause"], streak, "run-fault")
     if (since := quality["damaged_since"]) is not None:

@@ -72,7 +72,8 @@ def _without_details(alert: Alert, number: int) -> Alert:
 
 
 def _unnamed(problem: Problem) -> Problem:
-    alert, is_of_the_run = _without_details(problem.alert, problem.since), problem.client is None
+    alert = _without_details(problem.alert, problem.since)
+    is_of_the_run = problem.client is None
     return replace(
         problem,
         client=None if is_of_the_run else WITHHELD,

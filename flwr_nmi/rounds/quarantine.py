@@ -46,7 +46,8 @@ def find_broken(
     What is wrong with most replies is the monitor's misreading of the app, and no client's fault.
     A score that a client made with another set-up says nothing of its weights.
     """
-    count, statuses = len(replies.offered), {name: s.status for name, s in clients.items()}
+    count = len(replies.offered)
+    statuses = {name: s.status for name, s in clients.items()}
     non_finite = [name for name, status in statuses.items() if status is Status.NON_FINITE]
     unread = [name for name in replies.weights if statuses.get(name) is Status.INCOMPATIBLE]
     if count and len(non_finite) + len(unread) == count:

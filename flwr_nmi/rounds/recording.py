@@ -47,7 +47,8 @@ class Recorder:
 
     def revise(self, report: RoundReport, state: SaveState) -> None:
         """Put `report` in the last round's place. Callbacks hear of it only for new alerts."""
-        before, self.history[-1] = self.history[-1], report
+        before = self.history[-1]
+        self.history[-1] = report
         self._write(lambda log: log.append_update(before, report), state)
         if alerts := report.alerts[len(before.alerts) :]:
             news = replace(report, alerts=alerts)
@@ -168,12 +169,14 @@ def _newest_match(folder: Path, header: Header) -> Path:
 
 def _read_past(log: Path, header: Header) -> ResumedRun:
     """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
-    rounds, file = load_log(log).rounds, sidecar(log, "state")
+    rounds = load_log(log).rounds
+    file = sidecar(log, "state")
     if not rounds:
         return ResumedRun(rounds)
     try:
         saved = json.loads(file.read_text())
-        state, marks = load_state(saved, header), [_round_id(report) for report in rounds]
+        state = load_state(saved, header)
+        marks = [_round_id(report) for report in rounds]
         if saved.get("after") not in marks:
             raise ValueError("it was saved after a round that the log does not hold")
     except (OSError, RecursionError, ValueError) as error:

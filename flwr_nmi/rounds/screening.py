@@ -41,7 +41,9 @@ class Screening:
         global_weights: Weights | None,
     ) -> tuple[Assessment, GlobalModel]:
         """Read the aggregate, and assess the clients if that has not been done."""
-        backend, last, done = scorer.backend, state.last_global, self.assessment
+        backend = scorer.backend
+        last = state.last_global
+        done = self.assessment
         start = done.measurements.start if done else read_start(backend, previous_weights, last)
         aggregate = read_aggregate(backend, global_weights, start, last)
         against = None if self.choice else aggregate  # quarantine always uses the starting model
@@ -58,10 +60,13 @@ def screen(
     is_due: bool,
 ) -> Screening:
     """Every payload is read. A round with a broken one is scored even if `every` would skip it."""
-    failures, settings = scorer.guard.failures, scorer.settings
+    failures = scorer.guard.failures
+    settings = scorer.settings
     picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
     unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
-    assessment, harmful, doubt = None, state.tracker.harmful, None
+    assessment = None
+    harmful = state.tracker.harmful
+    doubt = None
     if is_due or unreadable:
         watched = (t.last.client for t in state.tracker.tracks if t.last.kind.is_of_drift)
         assessment = assess(scorer, state, start, replies, also={*unreadable, *watched})
@@ -77,7 +82,8 @@ def screen(
 def _find_unreadable(
     scorer: Scorer, start: GlobalModel, replies: Replies, names: Iterable[str]
 ) -> Sequence[str]:
-    base, broken = scorer.base_of(start, against=start), []
+    base = scorer.base_of(start, against=start)
+    broken = []
     for name in names:
         try:
             scorer.backend.load_reply(replies.weights[name](), base)

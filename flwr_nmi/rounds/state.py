@@ -19,7 +19,8 @@ from flwr_nmi.rounds.scheduling import Numbering, Turns
 from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.tracker import Tracker
 
-_FORMAT, _VERSION = "flwr-nmi-state", 5
+_FORMAT = "flwr-nmi-state"
+_VERSION = 5
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how many alerts there are,
@@ -79,7 +80,8 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
         )
     try:
         data = migrated(saved["state"], saved["version"], saved["settings"]["per_client"])
-        state, cause = _state_from_data(data), find_mismatch(saved, header)
+        state = _state_from_data(data)
+        cause = find_mismatch(saved, header)
         checksum = _checksum(saved)
         has_checksum = saved["version"] != _UNCHECKED_VERSION or "checksum" in saved
         if has_checksum and saved["checksum"] != checksum:
@@ -127,7 +129,8 @@ def scoring_fingerprint(header: Header) -> str:
 
 def find_mismatch(theirs: Header, ours: Header) -> str | None:
     """Why scores made under one header cannot be continued under the other, if they cannot."""
-    then, now = theirs["settings"], ours["settings"]
+    then = theirs["settings"]
+    now = ours["settings"]
     if then.get("model") != now["model"]:
         return printable(f"it is from another model ({then.get('model')}, not {now['model']})")
     if theirs.get("architecture", ours["architecture"]) != ours["architecture"]:

@@ -94,7 +94,8 @@ def commit(
     left_out = choice.left_out if choice else ()
     report = assessment.measurements.scores
     now = replace(assessment.measurements, aggregate=aggregate, left_out=left_out)
-    start, reference = now.start, now.reference
+    start = now.start
+    reference = now.reference
     global_nmi = scorer.global_nmi(start, aggregate, reference, state.last_global)
     needs_start = scorer.backend.reads_deltas or report.reference == "previous"
     problem = aggregate.problem or (start.problem if needs_start else None)

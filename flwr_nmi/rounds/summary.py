@@ -19,11 +19,14 @@ def summarize(
     comparable = {name: score for name, score in clients.items() if name not in apart}
     scored = [(c.nmi, c.num_examples) for c in comparable.values() if c.nmi is not None]
     counts = Counter(sorted(client.status for client in clients.values()))
-    status, reason = Status.OK, None
+    status = Status.OK
+    reason = None
     if problem:
-        status, reason = problem.status, problem.reason
+        status = problem.status
+        reason = problem.reason
     elif not clients:
-        status, reason = Status.NOT_MEASURABLE, "no client's weights were given"
+        status = Status.NOT_MEASURABLE
+        reason = "no client's weights were given"
     elif not scored:
         status = counts.most_common(1)[0][0]
         reason = next(client.reason for client in clients.values() if client.status is status)
@@ -36,7 +39,8 @@ def summarize(
         return report
     values = [nmi for nmi, _ in scored]
     weights = [size for _, size in scored if size is not None]
-    mean, are_weighted = fmean(values), len(weights) == len(values) and any(weights)
+    mean = fmean(values)
+    are_weighted = len(weights) == len(values) and any(weights)
     return replace(
         report,
         nmi=mean,

@@ -15,7 +15,9 @@ import torch
 _COMPILER = "torch._dynamo.eval_frame"  # nothing is compiled until this has been imported
 
 # The stance is the whole process's, so it is set by the first user and put back by the last.
-_lock, _stance, _users = threading.Lock(), ExitStack(), 0
+_lock = threading.Lock()
+_stance = ExitStack()
+_users = 0
 
 
 @contextmanager

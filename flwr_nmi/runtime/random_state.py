@@ -64,7 +64,8 @@ class PrivateGenerator(TorchDispatchMode):
 
     def __init__(self, seed: int, noiseless: bool = False) -> None:
         super().__init__()
-        self._seed, self._noiseless = int(seed), noiseless
+        self._seed = int(seed)
+        self._noiseless = noiseless
         self._generators: dict[torch.device, torch.Generator] = {}
 
     @property
@@ -101,7 +102,8 @@ class PrivateGenerator(TorchDispatchMode):
 
     def _draw(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.native_dropout.default and args[2] is not False:  # dropout on a GPU
-            values, share_kept = args[0], 1 - args[1]
+            values = args[0]
+            share_kept = 1 - args[1]
             kept = self._draw(aten.bernoulli_.float, (torch.empty_like(values), share_kept), {})
             return values * kept / (share_kept or 1), kept.bool()
         if fill := _FILLED_WITH.get(func.overloadpacket):

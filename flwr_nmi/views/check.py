@@ -21,7 +21,9 @@ _OF_THE_LAST_ROUND = (
 def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]:
     """The verdict, and the same with the run's figures as JSON-ready data."""
     histories = client_histories(log.rounds)
-    verdict, last, age = give_verdict(log, histories), next(reversed(log.rounds), None), _age(log)
+    verdict = give_verdict(log, histories)
+    last = next(reversed(log.rounds), None)
+    age = _age(log)
     end = last.end if last else None
     if max_age is not None and age > max_age and not (end and end.state is RunState.FINISHED):
         silence = f"the run has not finished, and has logged no round for {age:,.0f} s"

@@ -300,7 +300,8 @@ def serving_text(history: ClientHistory, whose: str = "its") -> str | None:
     if (found := evaluation_series(history)) is None:
         return None
     metric, series = found
-    (number, now), best = series[-1], max(series, key=lambda item: direction(metric) * item[1])
+    (number, now) = series[-1]
+    best = max(series, key=lambda item: direction(metric) * item[1])
     text = f"on {whose} own data, the model's {show_name(metric)} is {show_figure(now)}"
     text += f" in round {number}"
     if show_figure(best[1]) == show_figure(now):

@@ -16,7 +16,8 @@ _NOT_STUDIED = "how often alerts are right has not been studied for this task"
 
 
 def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
-    settings, data = header["settings"], header["data"]
+    settings = header["settings"]
+    data = header["data"]
     samples = f"{data['samples']:,} public samples"
     assumed = ", to judge by the shape alone; if not, pass task" * settings["task_is_assumed"]
     return [

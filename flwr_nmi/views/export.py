@@ -86,7 +86,8 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
 
 def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
     """A round that names no client gets one row without one."""
-    groups, first = report.group_numbers(), _of_the_round(report, "status", "nmi", "band")
+    groups = report.group_numbers()
+    first = _of_the_round(report, "status", "nmi", "band")
     last = {
         **_of_the_round(report, *_ROUND_FIELDS, "balanced_accuracy", "auc"),
         "round_recall": _listed(report.recall),
@@ -103,7 +104,8 @@ def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]
         score = report.clients.get(name)
         raised = [alert for alert in report.alerts if alert.client in (name, None)]
         alert = next((alert for alert in raised if score and alert.client == name), None)
-        by_layer, is_screened = (score and score.layers) or {}, score and report.quarantine_is_on
+        by_layer = (score and score.layers) or {}
+        is_screened = score and report.quarantine_is_on
         yield {
             "round": report.round,
             "client": name,

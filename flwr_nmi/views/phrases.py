@@ -136,7 +136,8 @@ def interval_text(report: RoundReport) -> str | None:
 
 
 def skew_text(report: RoundReport) -> str:
-    band, reason = report.skew_band, printable(report.skew_reason or "")
+    band = report.skew_band
+    reason = printable(report.skew_reason or "")
     interval = interval_text(report)
     if band is None or report.skew is None:
         text = f"cannot tell, as {reason}" if reason else NOT_RECORDED

@@ -10,7 +10,8 @@ from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
 from flwr_nmi.views.phrases import band_cell, quality_measure
 
-_FIRST_ROUNDS, _LAST_ROUNDS = 1, 4
+_FIRST_ROUNDS = 1
+_LAST_ROUNDS = 4
 _BAR = 20  # characters for an NMI of 1
 _NMI_COLUMNS = ("prediction NMI", "feature NMI")
 _SCORE_COLUMNS = ("band", *_NMI_COLUMNS, "AMI", "CKA", "update", "examples")
@@ -52,7 +53,8 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
         ]
 
     names = ("round", "band", *columns, "scored", "")
-    title, rows = "Rounds", [row(report) for report in rounds]
+    title = "Rounds"
+    rows = [row(report) for report in rounds]
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["...", *[""] * (len(names) - 1)]]
@@ -67,7 +69,8 @@ def _band_or_status(band: str | None, status: Status) -> str:
 
 
 def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table:
-    shown, has_skew = histories[:most], any(history.skew for history in histories)
+    shown = histories[:most]
+    has_skew = any(history.skew for history in histories)
     rows = [
         [
             show_name(history.name),
@@ -119,7 +122,8 @@ def _reasons(scores: Iterable[tuple[str, ClientScore]]) -> list[str]:
 
 
 def peers_table(report: RoundReport, name: str) -> Table:
-    peers, rows = [score for other, score in report.clients.items() if other != name], []
+    peers = [score for other, score in report.clients.items() if other != name]
+    rows = []
     for signal in STORY_SIGNALS:
         others = [value for peer in peers if (value := getattr(peer, signal.name)) is not None]
         if (own := getattr(report.clients[name], signal.name)) is not None:

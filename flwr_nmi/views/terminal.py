@@ -18,7 +18,11 @@ from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, w
 from flwr_nmi.views.phrases import explain, nmi_text, state_text
 from flwr_nmi.views.verdict import Tone
 
-_CLIENTS, _EVENTS, _CLASSES, _FIGURE_ROWS, _FIGURE_COLUMNS = 3, 3, 10, 4, 5
+_CLIENTS = 3
+_EVENTS = 3
+_CLASSES = 10
+_FIGURE_ROWS = 4
+_FIGURE_COLUMNS = 5
 _LONGEST_HEADING = 10  # a longer one is a name that a client chose, and may wrap
 _MORE = "--explain says what the terms mean. --all lists every round, client and class."
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}
@@ -34,7 +38,8 @@ def render(
 ) -> Iterator[RenderableType]:
     """The whole log, or what concerns one client, one round or both. `explains` adds a glossary."""
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
-    newest, log = next(reversed(log.rounds), None), replace(log, rounds=rounds)
+    newest = next(reversed(log.rounds), None)
+    log = replace(log, rounds=rounds)
     histories = clients.client_histories(rounds)
     events = [event for event in clients.events_of(rounds) if number in (None, event.round)]
     if client is not None:

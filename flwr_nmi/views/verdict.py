@@ -173,10 +173,12 @@ def about_a_client(history: ClientHistory) -> Answer | None:
     if not history.problems:
         return None
     problem = history.problems[0]
-    text, evidence = printable(problem.message), _dated_evidence(problem)
+    text = printable(problem.message)
+    evidence = _dated_evidence(problem)
     text += f" (Said in round {problem.as_of}.)" * (problem.as_of != history.now)
     if problem.status:
-        remedy, evidence = _FOR_STATUS.get(problem.status, advice(None)), None
+        remedy = _FOR_STATUS.get(problem.status, advice(None))
+        evidence = None
     elif problem.kind is AlertKind.CLIENT_UNDERSERVED:
         remedy = _FOR_UNDERSERVED
     else:

@@ -31,9 +31,12 @@ from flwr_nmi import (
 )
 from flwr_nmi.demo.grid import LocalGrid
 
-_BATCH, _SGD_RATE, _ADAM_RATE = 32, 0.04, 0.004
+_BATCH = 32
+_SGD_RATE = 0.04
+_ADAM_RATE = 0.004
 _ABOUT_AS_GOOD = 0.75
-_SMALL_BATCH, _PRETRAINING_TURNS = 3, 4
+_SMALL_BATCH = 3
+_PRETRAINING_TURNS = 4
 
 
 def usual_loss(outputs: Tensor, y: Tensor) -> Tensor:
@@ -187,10 +190,8 @@ def with_sites(
 def record_app(consortium: Consortium, variation: Variation, rounds: int) -> RecordedApp:
     """Without quarantine, training does not depend on the monitor, so any can replay the run."""
     sites = _Sites(consortium, variation)
-    model, recorder = (
-        copy.deepcopy(sites.model),
-        _Recorder(sites.model, sites.public[0], strict=True),
-    )
+    model = copy.deepcopy(sites.model)
+    recorder = _Recorder(sites.model, sites.public[0], strict=True)
     recorder.rounds = []
     sites.run(recorder, rounds)
     return RecordedApp(model, sites.public, recorder.rounds, sites.culprit_name, sites.relabelled)
@@ -224,8 +225,10 @@ class _Grid(LocalGrid):
 
 class _Sites:
     def __init__(self, consortium: Consortium, variation: Variation) -> None:
-        self._consortium, self._kind = consortium, variation.model
-        self._variation, (public, data) = variation, consortium.deal()
+        self._consortium = consortium
+        self._kind = variation.model
+        self._variation = variation
+        (public, data) = consortium.deal()
         self.classes = max(int(y.max()) for _, y in (public, *data)) + 1
         self._outputs = public[1].shape[1] if public[1].is_floating_point() else self.classes
         self.public = public
@@ -251,7 +254,8 @@ class _Sites:
                 self._sound_data[site] = variation.others.data(*data[site], self.classes)
         self.changed = [f"partition-{site}" for site in chosen]
         self.public = variation.public(*public, self.classes)
-        before, after = data[self.culprit][1], self._data[self.culprit][1]
+        before = data[self.culprit][1]
+        after = self._data[self.culprit][1]
         are_classes = before.shape == after.shape and before.ndim == 1
         pairs = zip(before.tolist(), after.tolist(), strict=True) if are_classes else ()
         self.relabelled = frozenset((a, b) for a, b in pairs if a != b)
@@ -263,7 +267,8 @@ class _Sites:
     def run(
         self, monitor: DriftMonitor, rounds: int, quarantine: Quarantine | None = None
     ) -> ArrayRecord:
-        consortium, variation = self._consortium, self._variation
+        consortium = self._consortium
+        variation = self._variation
         strategy = variation.strategy(
             consortium.sites, fraction_evaluate=float(consortium.evaluates)
         )
@@ -271,7 +276,8 @@ class _Sites:
         arrays = ArrayRecord(torch_state_dict=variation.client.send(state_of(self.model)))
         random.seed(consortium.seed)  # for Flower's sampling
         np.random.seed(consortium.seed)  # for its privacy noise
-        grid, joins = _Grid(self.app(), nodes), variation.specialist_joins or 0
+        grid = _Grid(self.app(), nodes)
+        joins = variation.specialist_joins or 0
         grid.is_online = lambda node: node != 100 + self.culprit or len(self._received) + 1 >= joins
         with np.errstate(all="ignore"):
             return NMIStrategy(strategy, monitor, quarantine).start(grid, arrays, rounds).arrays
@@ -314,7 +320,8 @@ class _Sites:
         self.model.load_state_dict({**self._own.get(site, {}), **state}, strict=False)
 
     def _train(self, message: Message, context: Context) -> Message:
-        site, config = int(context.node_config["partition-id"]), message.content["config"]
+        site = int(context.node_config["partition-id"])
+        config = message.content["config"]
         number = int(str(config["server-round"]))
         if number not in self._received:
             columns = zip(*self._variates.values(), strict=True)
@@ -338,7 +345,8 @@ class _Sites:
         anchors = [parameter.detach().clone() for parameter in parameters]
         own = self._variates.get(site, [])
         corrections = [a - b for a, b in zip(self._mean_variate, own, strict=False)] if own else []
-        optimizer, losses = self._optimizer(client, parameters), []
+        optimizer = self._optimizer(client, parameters)
+        losses = []
         for _ in range(client.epochs):
             for rows in _batches(len(y), client.has_small_last_batch):
                 if client.clears_gradients:
@@ -381,7 +389,8 @@ class _Sites:
 
 
 def _batches(size: int, last_is_small: bool) -> Sequence[Tensor]:
-    rows, last = torch.randperm(size), _SMALL_BATCH * last_is_small
+    rows = torch.randperm(size)
+    last = _SMALL_BATCH * last_is_small
     even = rows[last:].tensor_split(max(1, round(size / _BATCH)))
     return (*even, rows[:last]) if last else even
 

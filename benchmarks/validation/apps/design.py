@@ -38,9 +38,12 @@ TASKS = {
     "segmentation": (("a digit's outline",), ("a garment's outline",)),
 }
 _SKEWS = (None, 1.0, 0.3, 0.1)
-_FROM_THE_START, _MID_RUN = (1, 10), (9, 14)  # a fault's first round, and the run's last
+_FROM_THE_START = (1, 10)
+_MID_RUN = (9, 14)  # a fault's first round, and the run's last
 _ROUNDS_TO_ADAPT = 13
-_SOUND_ROUNDS, _RUN_FAULT_ROUNDS, _LONG_ROUNDS = 20, 10, 300
+_SOUND_ROUNDS = 20
+_RUN_FAULT_ROUNDS = 10
+_LONG_ROUNDS = 300
 
 
 def sound_runs(study: Study) -> dict[str, list[AppTrial]]:
@@ -63,7 +66,8 @@ def sound_runs(study: Study) -> dict[str, list[AppTrial]]:
 
 def faulty_runs(study: Study) -> list[AppTrial]:
     """One site is wrong, from its first round or from mid-run."""
-    mixed, textbook = sound_runs(study)["a few unequal clients"], _textbook(study)[:12]
+    mixed = sound_runs(study)["a few unequal clients"]
+    textbook = _textbook(study)[:12]
     return [
         *_with(product(mixed[:30], SITE_FAULTS), *_FROM_THE_START),
         *_with(product(_for_mid_run(study), IN_MID_RUN), *_MID_RUN),
@@ -116,7 +120,8 @@ def task_runs(study: Study, task: str) -> tuple[list[AppTrial], list[AppTrial]]:
     sound = [AppTrial(consortium, task, _MID_RUN[1] + 2) for consortium in consortia]
     faults = [*(OF_TARGETS if task == "regression" else OF_MASKS), "inputs inverted"]
     pairs = list(zip(sound, cycle(faults)))
-    half, rounds = len(pairs) // 2, sound[0].rounds
+    half = len(pairs) // 2
+    rounds = sound[0].rounds
     return sound, [*_with(pairs[:half], 1, rounds), *_with(pairs[half:], _MID_RUN[0], rounds)]
 
 

@@ -23,11 +23,13 @@ class Diagnosed:
 
 
 def run_fault_tables(study: Study) -> Iterator[str]:
-    results, found = run_trials(study, run_fault_runs(study)), []
+    results = run_trials(study, run_fault_runs(study))
+    found = []
     for trial, result in results.items():
         plain = results[AppTrial(trial.consortium, "FedAvg", trial.rounds)]
         if plain.accuracy - result.accuracy >= _COSTLY:
-            alerts, causes = result.alerts, trial.variation.causes
+            alerts = result.alerts
+            causes = trial.variation.causes
             named = (a.cause for a in alerts if a.cause and (not a.client or a.cause in causes))
             found.append(
                 Diagnosed(

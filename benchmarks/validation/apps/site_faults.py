@@ -137,7 +137,8 @@ APPS = {
     "pretrained, frozen": Variation(model="batch norm", body="frozen"),
     "pretrained, fine-tuned": Variation(model="batch norm", body="fine-tuned"),
 }
-LATE_SPECIALIST, LONG = "a late specialist", "a long run"
+LATE_SPECIALIST = "a late specialist"
+LONG = "a long run"
 OTHER_APPS = {
     LATE_SPECIALIST: Variation(specialist_joins=10),
     LONG: Variation(strategy=lambda _, **options: FedAvg(fraction_train=0.6, **options)),

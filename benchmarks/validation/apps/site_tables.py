@@ -85,7 +85,8 @@ def _harmless(results: Results) -> str:
     for change in HARMLESS:
         group = [result for trial, result in results.items() if trial.site_fault == change]
         lasts = (p.client == r.culprit for r in group for p in r.history[-1].problems)
-        suspected, confirmed = (r.is_suspected for r in group), (r.confirmed_in for r in group)
+        suspected = (r.is_suspected for r in group)
+        confirmed = (r.confirmed_in for r in group)
         rows.append([change, len(group), sum(suspected), sum(map(bool, confirmed)), sum(lasts)])
     columns = ["change", "runs", "at least suspected", "confirmed", "still open after 12 turns"]
     return table("A harmless change at one client", columns, rows)

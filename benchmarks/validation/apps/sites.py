@@ -12,9 +12,13 @@ from benchmarks import data, models
 from benchmarks.data import Samples
 from benchmarks.validation.corpora import CORPORA
 
-_PUBLIC_ROWS, _ROWS_A_SITE, _FEWEST_ROWS, _TINY_ROWS = 500, 300, 30, 20
+_PUBLIC_ROWS = 500
+_ROWS_A_SITE = 300
+_FEWEST_ROWS = 30
+_TINY_ROWS = 20
 _SIZE_SPREAD = 0.7  # the standard deviation of a site's log size
-_HIDDEN, _RANK = 48, 4
+_HIDDEN = 48
+_RANK = 4
 
 _LOADERS = {name: corpus.load for name, corpus in CORPORA.items()} | {
     "vehicle": partial(data.uci_table, "Vehicle", "Class"),
@@ -48,7 +52,8 @@ def _lower_half(x: Tensor) -> Samples:
 
 def _outline(side: int, x: Tensor) -> Samples:
     """Find the pixels of the object, in front of a faint other one and under noise."""
-    images, generator = x.reshape(-1, 1, side, side), torch.Generator().manual_seed(0)
+    images = x.reshape(-1, 1, side, side)
+    generator = torch.Generator().manual_seed(0)
     noise = 0.1 * torch.randn(images.shape, generator=generator)
     return images + 0.3 * images.roll(1, 0).transpose(2, 3) + noise, (images[:, 0] > 0.25).long()
 
@@ -126,7 +131,8 @@ class LowRankLinear(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.frozen = nn.Linear(inputs, outputs).requires_grad_(False)
-        self.down, self.up = nn.Linear(inputs, _RANK, False), nn.Linear(_RANK, outputs, False)
+        self.down = nn.Linear(inputs, _RANK, False)
+        self.up = nn.Linear(_RANK, outputs, False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:

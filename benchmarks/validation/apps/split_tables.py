@@ -13,7 +13,10 @@ from flwr_nmi import Difference
 _MANY_CLASSES = ("digits", "fashion", "letters"), ("satellite", "dna", "vehicle", "vowel")
 _TWO_CLASSES = ("two-class", "rare coats"), ("rare stubble",)
 _UNBALANCED = ("mostly one garment", "mostly one digit"), ("mostly one soil", "mostly one vowel")
-_CONSORTIA, _ROUNDS, _TINY_SITES, _TINY_ROUNDS = 8, 10, 20, 25
+_CONSORTIA = 8
+_ROUNDS = 10
+_TINY_SITES = 20
+_TINY_ROUNDS = 25
 
 
 def split_trials(study: Study) -> dict[str, list[AppTrial]]:

@@ -64,7 +64,8 @@ def _claims(trial: AppTrial, result: AppResult, alert: Alert) -> Iterator[Statem
 
 def _true_causes(trial: AppTrial, result: AppResult, client: str | None) -> tuple[str, ...]:
     """What is wrong with a client, or with the run. A bug in all clients' code is each one's."""
-    variation, is_culprit = trial.variation, client == result.culprit
+    variation = trial.variation
+    is_culprit = client == result.culprit
     if trial.site_fault in OTHER_INPUTS:
         # An alert is due where such inputs set in, or the model cannot serve them beside the rest.
         changed = result.changed or [result.culprit]

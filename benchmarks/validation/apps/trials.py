@@ -132,9 +132,11 @@ def replay(app: RecordedApp, mode: str) -> AppResult:
         public = STAND_INS[mode](app.public[0])
     monitor = DriftMonitor(app.model, public, stand_in=mode in STAND_INS, strict=True)
     for arguments in map(dict[str, Any], app.rounds):
-        evaluations, start = arguments.pop("evaluations"), arguments["previous_weights"]
+        evaluations = arguments.pop("evaluations")
+        start = arguments["previous_weights"]
         if mode == "nmi_mod":
-            sent, arguments["client_weights"] = arguments["client_weights"], {}
+            sent = arguments["client_weights"]
+            arguments["client_weights"] = {}
             arguments["reported"] = {name: monitor.score(sent[name], start) for name in sent}
         monitor.observe(**arguments)
         monitor.record_evaluations(arguments["server_round"], evaluations)

@@ -112,7 +112,8 @@ class Federation:
         for index, held in enumerate(counts):
             parts = zip(by_class, held, strict=True)
             rows = np.concatenate([np.resize(rng.permutation(own), n) for own, n in parts])
-            x, y = source.inputs[rows], source.targets[rows]
+            x = source.inputs[rows]
+            y = source.targets[rows]
             group = design.group_of(index)
             if difference and group:
                 x, y = splits.DIFFERENCES[difference](x, y, source.n_outputs, group)

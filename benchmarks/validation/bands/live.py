@@ -18,7 +18,9 @@ from benchmarks.validation.bands.federation import (
 from benchmarks.validation.bands.truth import Truth, truth_of
 from flwr_nmi import Calibration, DriftMonitor, RoundReport
 
-SERVER, MOD, CALIBRATED = "on the server", "through nmi_mod", "with calibration"
+SERVER = "on the server"
+MOD = "through nmi_mod"
+CALIBRATED = "with calibration"
 
 
 @dataclass(frozen=True)

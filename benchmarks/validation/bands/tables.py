@@ -17,8 +17,13 @@ from benchmarks.validation.bands.truth import Truth
 from benchmarks.validation.runner import Study, kept_in, run_all
 from flwr_nmi import Band, RoundReport, band
 
-_RUNS, _MOD_RUNS, _CALIBRATED_RUNS, _CALIBRATED_ROUNDS = 450, 70, 24, 5
-_FIRST_ROUND, _USUAL_ROUNDS, _DEADLINE = 3, 10, 8
+_RUNS = 450
+_MOD_RUNS = 70
+_CALIBRATED_RUNS = 24
+_CALIBRATED_ROUNDS = 5
+_FIRST_ROUND = 3
+_USUAL_ROUNDS = 10
+_DEADLINE = 8
 _COSTLY = 0.05
 _BAND_COLUMNS = ["runs", "exact", "within one", "two or more off", "no band"]
 _BAND_COLUMNS += ["iid for Dirichlet 0.3 or beyond", "random splits that read iid"]

@@ -12,7 +12,8 @@ app = ClientApp(mods=[client_name_mod])
 
 @app.train()
 def train_locally(message: Message, context: Context) -> Message:
-    config, classes = context.run_config, count_classes(context)
+    config = context.run_config
+    classes = count_classes(context)
     images, labels = load_partition(context)
     is_bad = context.node_config["partition-id"] == config["bad-partition"]
     server_round = int(str(message.content["config"]["server-round"]))
@@ -21,7 +22,8 @@ def train_locally(message: Message, context: Context) -> Message:
 
     model = Net(images.shape[1], classes)
     model.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
-    epochs, rate = int(config["local-epochs"]), float(config["learning-rate"])
+    epochs = int(config["local-epochs"])
+    rate = float(config["learning-rate"])
     proximal_mu = float(str(message.content["config"].get("proximal-mu", 0)))
     train(model, images, labels, epochs, rate, proximal_mu)
 

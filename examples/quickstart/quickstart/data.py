@@ -27,7 +27,8 @@ def load_public(context: Context) -> TensorDataset:
 
 def load_partition(context: Context) -> tuple[Tensor, Tensor]:
     """The partitioner skews labels or sizes. None of Flower's changes inputs or labelling rules."""
-    config, number = context.run_config, int(context.node_config["partition-id"])
+    config = context.run_config
+    number = int(context.node_config["partition-id"])
     partitioner = _partitioner(int(context.node_config["num-partitions"]), **config)
     images, labels = _tensors(partitioner.load_partition(number), context)
     if quarters := number % int(config["scanners"]):
@@ -61,7 +62,8 @@ def _partitioner(count: int, **config: Any) -> Partitioner:
 
 
 def _new_partitioner(count: int, config: Mapping[str, Any]) -> Partitioner:
-    label, seed = config["label-column"], int(config["seed"])
+    label = config["label-column"]
+    seed = int(config["seed"])
     match config["partitioner"]:
         case "iid":
             return IidPartitioner(count)
@@ -79,6 +81,7 @@ def _new_partitioner(count: int, config: Mapping[str, Any]) -> Partitioner:
 
 
 def _tensors(dataset: Dataset, context: Context) -> tuple[Tensor, Tensor]:
-    columns, config = dataset.with_format("numpy")[:], context.run_config
+    columns = dataset.with_format("numpy")[:]
+    config = context.run_config
     images = torch.tensor(np.stack(columns[config["image-column"]])).flatten(1).float() / 255
     return images, torch.tensor(columns[config["label-column"]])

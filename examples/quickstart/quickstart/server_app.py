@@ -14,10 +14,12 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    config, public_data = context.run_config, load_public(context)
+    config = context.run_config
+    public_data = load_public(context)
     torch.manual_seed(int(config["seed"]))
     model = Net(public_data.tensors[0].shape[1], count_classes(context))
-    log_dir, resume = str(config["log-dir"]), bool(config["resume"])
+    log_dir = str(config["log-dir"])
+    resume = bool(config["resume"])
     quarantine = Quarantine() if config["quarantine"] else None
 
     monitor = DriftMonitor(model, public_data, log_dir=log_dir, resume=resume)

@@ -4,7 +4,9 @@ import numpy as np
 from sklearn.datasets import load_digits
 from sklearn.linear_model import SGDClassifier
 
-CLASSES, PIXELS, PUBLIC_ROWS = 10, 64, 400
+CLASSES = 10
+PIXELS = 64
+PUBLIC_ROWS = 400
 
 
 def build(weights: list[np.ndarray]) -> SGDClassifier:

@@ -33,7 +33,8 @@ class PayloadLayouts:
     """
 
     def __init__(self, model: nn.Module, allow_extras: bool) -> None:
-        self._model, self._allow_extras = model, allow_extras
+        self._model = model
+        self._allow_extras = allow_extras
         self._shapes = {name: tuple(value.shape) for name, value in tensors_of(model).items()}
         self._by_plain_name = {plain_name(name): name for name in self._shapes}
         self._trainable = [name for name, p in model.named_parameters() if p.requires_grad]

@@ -34,9 +34,12 @@ class WeightReader:
     """Reads payloads for one model. It changes neither the model nor the payloads."""
 
     def __init__(self, model: nn.Module, load_fn: LoadFn | None, reads_deltas: bool) -> None:
-        self._model, self._load_fn, self.reads_deltas = model, load_fn, reads_deltas
+        self._model = model
+        self._load_fn = load_fn
+        self.reads_deltas = reads_deltas
         self._layouts = PayloadLayouts(model, allow_extras=reads_deltas)
-        self.batch_norms, self.has_load_fn = BatchNorms(model), load_fn is not None
+        self.batch_norms = BatchNorms(model)
+        self.has_load_fn = load_fn is not None
         self._trainable = {name for name, p in model.named_parameters() if p.requires_grad}
         self._may_be_whole = set(model.whole_arrays if isinstance(model, FunctionModel) else ())
         first = first_names(model)

@@ -17,7 +17,8 @@ Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its
 
 _CHECKSUM_VALUES = 64
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
-_WEIGHTS, _FEWEST_A_MATRIX = 3_000, 64
+_WEIGHTS = 3_000
+_FEWEST_A_MATRIX = 64
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ class WeightedMean:
     """FedAvg's mean of models that were trained from `base`, in the memory of one model."""
 
     def __init__(self, base: ModelWeights) -> None:
-        self._base, self.size = base, 0.0
+        self._base = base
+        self.size = 0.0
         self._total: Tensors = {}
 
     def add(self, weights: ModelWeights, size: float) -> Tensors:
@@ -113,7 +115,8 @@ class WeightedMean:
         return change
 
     def without(self, change: Tensors, size: float) -> ModelWeights:
-        base, rest = self._base.tensors, self.size - size
+        base = self._base.tensors
+        rest = self.size - size
         steps = {n: (total - size * change.get(n, 0)) / rest for n, total in self._total.items()}
         return self._base.overlaid({n: (base[n] + s).to(base[n].dtype) for n, s in steps.items()})
 
@@ -183,7 +186,8 @@ class WeightSampler:
         sizes = {
             n: t.numel() for n, t in parameters.items() if t.ndim > 1 and t.is_floating_point()
         }
-        each, rng = max(_WEIGHTS // max(len(sizes), 1), _FEWEST_A_MATRIX), np.random.default_rng(0)
+        each = max(_WEIGHTS // max(len(sizes), 1), _FEWEST_A_MATRIX)
+        rng = np.random.default_rng(0)
         self._places = {
             name: torch.from_numpy(np.sort(rng.choice(size, min(each, size), replace=False)))
             for name, size in sizes.items()

@@ -195,8 +195,10 @@ def choose_call(model: nn.Module, trials: Sequence[Batch], lengths: Path | None)
 
     `lengths` is where the batches hold their sequences' lengths, if they do.
     """
-    signature, batch = Signature(model), trials[-1]
-    chosen, errors = None, []
+    signature = Signature(model)
+    batch = trials[-1]
+    chosen = None
+    errors = []
     for call in possible_calls(signature, batch):
         if chosen and not _drops_last(chosen.call, call):
             break

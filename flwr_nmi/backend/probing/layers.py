@@ -45,7 +45,8 @@ def named_tap(trace: ForwardTrace, layer: str, path: Path) -> Tap:
     if layer == OUTPUT:
         return result_tap(trace, OUTPUT, path)
     modules = {plain_name(name): name for name, _ in trace.model.named_modules() if name}
-    module, model = modules.get(plain_name(layer)), type(trace.model).__name__
+    module = modules.get(plain_name(layer))
+    model = type(trace.model).__name__
     if module is None:
         closest = sorted(difflib.get_close_matches(layer, modules, n=3, cutoff=0) or [OUTPUT])
         raise ValueError(

@@ -109,7 +109,10 @@ class _Planner:
     def __init__(
         self, probe: nn.Module, batching: Batching, options: ProbeOptions, seed: int
     ) -> None:
-        self._probe, self._batching, self._options, self._seed = probe, batching, options, seed
+        self._probe = probe
+        self._batching = batching
+        self._options = options
+        self._seed = seed
         self._units: dict[tuple[torch.Size, ...], int] = {}
 
     def find_call(self) -> Call:
@@ -122,7 +125,8 @@ class _Planner:
                     raise
 
     def plan(self, call: Call, is_random: bool) -> Plan:
-        trace, batching = self._trace(call), self._batching
+        trace = self._trace(call)
+        batching = self._batching
         bound = call.predict if isinstance(call, EmbedAndPredict) else call
         inputs = bound.arguments if isinstance(bound, BoundCall) else {}
         masking = find_masking(batching.blocks, inputs)
@@ -154,7 +158,9 @@ class _Planner:
     def _with_sampled_units_and_speedups(
         self, plan: Plan, trace: ForwardTrace, feed: Feed, masking: Masking
     ) -> Plan:
-        batching, options, readout = self._batching, self._options, plan.readout
+        batching = self._batching
+        options = self._options
+        readout = plan.readout
         modules_run = [step.name for step in trace.steps]
         has_function = bool(options.embed_fn or options.output_fn)
         trial = Trial(
@@ -167,7 +173,9 @@ class _Planner:
         return add_speedups(OF_PASSES if options.speedups else {}, plan, trial)
 
     def _find_call(self) -> Call:
-        probe, options, trials = self._probe, self._options, self._batching.trials
+        probe = self._probe
+        options = self._options
+        trials = self._batching.trials
         for name, function in (("embed_fn", options.embed_fn), ("output_fn", options.output_fn)):
             for batch in trials if function else ():
                 try_call(function, probe, batch, name)  # type: ignore[arg-type]
@@ -185,7 +193,8 @@ class _Planner:
         return ForwardTrace(self._probe, call, batch, rows, not self._batching.are_loader_batches)
 
     def _find_readout(self, trace: ForwardTrace, inputs: Mapping[Path, str]) -> Readout | None:
-        options, readout = self._options, None
+        options = self._options
+        readout = None
         if options.task == EMBEDDING:
             return None
         try:
@@ -218,7 +227,8 @@ class _Planner:
         return self._units[shapes]
 
     def _possible_taps(self, trace: ForwardTrace, readout: Readout | None) -> Iterable[list[Tap]]:
-        options, path = self._options, readout.path if readout else ()
+        options = self._options
+        path = readout.path if readout else ()
         if options.embed_fn:
             return [[result_tap(trace, "embed_fn", EMBEDDED)]]
         if options.layers:

@@ -33,7 +33,9 @@ _PREDICTION_KEYS += ("pred", "preds", "prediction", "predictions")
 _FEATURE_KEYS = ("last_hidden_state", "sentence_embedding")
 _PERTURBATION = 30.0  # a change of weights that would throw any raw output far out of [0, 1]
 # The units that are compared: enough for a mean to settle, within a budget for wide outputs.
-_MOST_UNITS, _FEWEST_UNITS, _MOST_VALUES = 1 << 14, 256, 1 << 23
+_MOST_UNITS = 1 << 14
+_FEWEST_UNITS = 256
+_MOST_VALUES = 1 << 23
 
 
 class AmbiguousOutputError(ValueError):

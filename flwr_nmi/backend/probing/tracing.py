@@ -108,7 +108,10 @@ class ForwardTrace:
     def __init__(
         self, model: nn.Module, call: Call, batch: Batch, rows: int, may_rearrange: bool
     ) -> None:
-        self.model, self.call, self.batch, self.rows = model, call, batch, rows
+        self.model = model
+        self.call = call
+        self.batch = batch
+        self.rows = rows
         self._may_rearrange = may_rearrange
         self.steps: list[Step] = []
         self.first_input: Tensor | None = None  # of the first module that has weights

@@ -26,7 +26,8 @@ _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _TRIAL_ROWS = (2, 5)  # two sizes, so that a wrong call cannot run by broadcasting
-EMBEDDED, PREDICTED = (0,), (1,)  # the two parts of what an `EmbedAndPredict` returns
+EMBEDDED = (0,)
+PREDICTED = (1,)  # the two parts of what an `EmbedAndPredict` returns
 
 
 class Batching:
@@ -46,7 +47,8 @@ class Batching:
             return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
         self.are_loader_batches = data.are_loader_batches
-        self._size, self.device = batch_size, device
+        self._size = batch_size
+        self.device = device
         self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
         block = self.blocks[0]
         self.lengths = find_lengths(
@@ -159,7 +161,8 @@ def with_predictions(
     embedded: ForwardTrace, embed_fn: Call, lengths: Path | None
 ) -> EmbedAndPredict:
     """`embed_fn`, and the model's predictions if they can be had without a guess."""
-    model, batch = embedded.model, embedded.batch
+    model = embedded.model
+    batch = embedded.batch
     reusing = EmbedAndPredict(embed_fn, reuses_forward=True)
     is_script = isinstance(model, torch.jit.ScriptModule)
     if not is_script and reusing(model, batches.duplicate(batch))[1] is not None:
@@ -174,5 +177,6 @@ def with_predictions(
 def _gives_the_same_input(call: BoundCall, embedded: ForwardTrace) -> bool:
     """`embed_fn` may prepare the batch, and then a plain call would get the wrong input."""
     plain = ForwardTrace(embedded.model, call, embedded.batch, embedded.rows, may_rearrange=False)
-    ours, theirs = plain.first_input, embedded.first_input
+    ours = plain.first_input
+    theirs = embedded.first_input
     return ours is not None and theirs is not None and torch.equal(ours, theirs)

@@ -88,7 +88,8 @@ def rescaled_feeds(feeds: Sequence[Feed]) -> Iterator[tuple[str, list[Feed]]]:
     inputs = max(floats, key=Tensor.numel, default=None)
     if inputs is None or inputs.ndim < 2 or not (spread := float(inputs.float().std())) > 0:
         return
-    low, span = float(inputs.min()), float(inputs.max() - inputs.min())
+    low = float(inputs.min())
+    span = float(inputs.max() - inputs.min())
     scalings = {  # a factor and a shift each
         "multiplied by 255": (255.0, 0.0),
         "divided by 255": (1 / 255, 0.0),

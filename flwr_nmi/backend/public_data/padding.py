@@ -54,7 +54,8 @@ def find_lengths(batch: Batch, names: Mapping[Path, str]) -> Path | None:
     for path, column in columns.items():
         if column.shape != sequences.shape[:1] or column.is_floating_point():
             continue
-        shortest, longest = int(column.min()), int(column.max())
+        shortest = int(column.min())
+        longest = int(column.max())
         # By position alone, a parameter for lengths may be given the labels. Those start at 0.
         is_named = means_lengths(path[-1]) or (means_lengths(names.get(path)) and shortest > 0)
         fits = shortest >= 0 and longest <= sequences.shape[1]

@@ -73,7 +73,8 @@ def _read_loader_batches(loader: Any, limit: int | None, rng: np.random.Generato
         for batch in loader:
             rows = _estimate_rows(batch, loader)
             kept.append((rng.random(), rows, batches.duplicate(batch, batches.to_plain)))
-            held, total = held + rows, total + rows
+            held = held + rows
+            total = total + rows
             while limit is not None and held > limit and len(kept) > 1:
                 held -= kept.pop(max(range(len(kept)), key=lambda index: kept[index][0]))[1]
             size = sum(part.nbytes for part in contents(batch) if isinstance(part, Tensor))
@@ -91,7 +92,8 @@ def _read(data: Any, max_samples: int | None, rng: np.random.Generator) -> Publi
         if _is_one_batch(data):
             blocks, total = _sample_stream([data], max_samples, rng)
         elif hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-            blocks, total = _sample_dataset(data, max_samples, rng), len(data)
+            blocks = _sample_dataset(data, max_samples, rng)
+            total = len(data)
         else:
             with _restoring_generators(data):
                 stream = map(_as_batch, data) if isinstance(data, IterableDataset) else data
@@ -147,7 +149,8 @@ def _sample_stream(
             held += len(keys)
             _check_fits(batches.count_bytes(batch) // len(keys) * held, held)
         if limit is not None and held > 2 * limit:
-            kept, held = _prune(kept, limit), limit
+            kept = _prune(kept, limit)
+            held = limit
     if limit is not None and held > limit:
         kept = _prune(kept, limit)
     return [batch for batch, _ in kept], total

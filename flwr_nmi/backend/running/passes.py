@@ -28,7 +28,8 @@ _ROUNDING = 1e-4  # of the largest value
 @contextmanager
 def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
     """Have `around(forward, *args, **kwargs)` take the place of a module's `forward`."""
-    original, own = module.forward, vars(module).get("forward")
+    original = module.forward
+    own = vars(module).get("forward")
     vars(module)["forward"] = partial(around, original)
     try:
         # With no hook, a transformer layer takes a fused path past its own modules.
@@ -164,13 +165,17 @@ def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> 
 
 class _Passes:
     def __init__(self, model: nn.Module, plan: Plan) -> None:
-        self._model, self._plan, self._feed = model, plan, plan.feeds[0]
+        self._model = model
+        self._plan = plan
+        self._feed = plan.feeds[0]
         self._seen: dict[Tap, Tensor] = {}
         self._predictions: list[Tensor] = []
 
     def run(self, feed: Feed) -> list[Tensor]:
-        plan, self._feed = self._plan, feed
-        self._seen, self._predictions = {}, []
+        plan = self._plan
+        self._feed = feed
+        self._seen = {}
+        self._predictions = []
         batch = duplicate(feed.batch) if plan.copies_input else shallow_copy(feed.batch)
         with suppress(_StopForward):
             result = plan.call(self._model, batch)

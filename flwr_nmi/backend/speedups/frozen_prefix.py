@@ -93,7 +93,8 @@ class _UseTracer(TorchFunctionMode):
 
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
-        self._names, self._now = names, 0
+        self._names = names
+        self._now = 0
         self._used: dict[str, int] = {}
         self._entered: dict[str, int] = {}
         self._made = WeakIdKeyDictionary()  # each activation's tick
@@ -211,7 +212,8 @@ class ActivationCache:
             nonlocal played
             if not self._is_next(name, played):
                 return forward(*args, **kwargs)
-            call, output = self.calls[played], self.feeds[feed][played]
+            call = self.calls[played]
+            output = self.feeds[feed][played]
             keep = torch.clone if self.needed[played] else _Placeholder
             played += 1
             if call.changes_input and any(type(x) is Tensor for x in tree_leaves((args, kwargs))):
@@ -238,14 +240,17 @@ class PrefixCache:
     """The first client with a frozen prefix is run in full, and its activations serve the rest."""
 
     def __init__(self, schedule: ExecutionOrder, trial: Feed, other: Feed) -> None:
-        self._schedule, self._trial, self._other = schedule, trial, other
+        self._schedule = schedule
+        self._trial = trial
+        self._other = other
         self._proofs: dict[Prefix, list[bool] | None] = {}
         self._recordings: dict[Prefix, ActivationCache] = {}
         self._one_recorder = threading.Lock()
 
     def embed(self, embedder: Embedder, tensors: Tensors, base: Tensors) -> Embedding:
         """`base` is what `tensors` were trained from. It is kept, so it must not change."""
-        order, count = self._schedule.order, self._schedule.count_unchanged(tensors, base)
+        order = self._schedule.order
+        count = self._schedule.count_unchanged(tensors, base)
         prefix = self._schedule.calls_within(count) if count < len(order) else ()
         if not prefix:
             return embedder.embed(tensors)
@@ -267,7 +272,8 @@ class PrefixCache:
         return embedder.embed(tensors)
 
     def _record(self, embedder: Embedder, tensors: Tensors, cache: ActivationCache) -> Embedding:
-        prefix, frozen = cache.calls, cache.weights
+        prefix = cache.calls
+        frozen = cache.weights
         # Clients may freeze different layers. Keep the recordings whose frozen weights match these.
         others = ((c, r) for c, r in self._recordings.items() if c != prefix)
         self._recordings = {c: r for c, r in others if same(frozen, frozen | r.weights)}

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, pad
 
 _FEW_POSITIONS = 4
-_FEW_IN_CHANNELS, _FEW_OUT_CHANNELS = 3, 6
+_FEW_IN_CHANNELS = 3
+_FEW_OUT_CHANNELS = 6
 _COLUMNS = 4  # of its output, that a narrow convolution computes at once
 
 
@@ -51,7 +52,8 @@ class _SmallMapConv(nn.Conv2d):
         hits_torch_bug = len(columns) == self.in_channels == 1 and self.stride[1] > 1
         if input.ndim != 4 or not (is_small or hits_torch_bug):
             return super().forward(input)
-        maps, kernels = input.movedim(1, -1), self.weight.movedim(1, -1)
+        maps = input.movedim(1, -1)
+        kernels = self.weight.movedim(1, -1)
         positions = [
             linear(
                 maps[:, row, column].flatten(1),
@@ -66,7 +68,8 @@ class _SmallMapConv(nn.Conv2d):
 
     def _windows(self, axis: int, size: int) -> list[tuple[slice, slice]]:
         """For each output along an axis: the inputs under the kernel, and its part over them."""
-        kernel, padding = self.kernel_size[axis], int(self.padding[axis])
+        kernel = self.kernel_size[axis]
+        padding = int(self.padding[axis])
         starts = range(-padding, size + padding - kernel + 1, self.stride[axis])
         return [(_clipped(start, kernel), _clipped(-start, size)) for start in starts]
 

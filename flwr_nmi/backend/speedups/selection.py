@@ -69,7 +69,9 @@ def _batch_by_length(plan: Plan, trial: Trial) -> Plan:
     _require(all(feed.kept == feed.rows for feed in plan.feeds), "the batch size is fixed")
     _require(not trial.masking.decoded, "the model has a decoder")
     _check_padding_is_ignored(plan, trial)
-    size, feeds, places = max(feed.rows for feed in plan.feeds), [], np.zeros(0, np.intp)
+    size = max(feed.rows for feed in plan.feeds)
+    feeds = []
+    places = np.zeros(0, np.intp)
     for block in trial.blocks:
         order = _lengths(trial.masking.feed(block, batches.count_rows(block))).argsort(stable=True)
         places = np.append(places, len(places) + np.argsort(order.tolist()))
@@ -143,7 +145,8 @@ def _check_padding_is_ignored(plan: Plan, trial: Trial) -> None:
         for row in (~feed.real[:, -1]).nonzero().flatten().tolist()
     ]
     _require(bool(padded), "no sample ends in padding")
-    embedder, weights = Embedder(trial.model, plan, trial.device), _noisy_parameters(trial.model)
+    embedder = Embedder(trial.model, plan, trial.device)
+    weights = _noisy_parameters(trial.model)
     for feed, row in padded[:: len(padded) // _PADDED_TRIALS + 1]:
         whole = trial.masking.feed(batches.take(feed.batch, [row, row]), rows=2)
         pair = (_with_real_units(each, plan) for each in (_trimmed(whole, trial.masking), whole))
@@ -173,7 +176,8 @@ def _lengths(feed: Feed) -> Tensor:
 
 def _trimmed(feed: Feed, masking: Masking) -> Feed:
     assert feed.real is not None
-    padded, length = feed.real.shape[1], int(_lengths(feed).max())
+    padded = feed.real.shape[1]
+    length = int(_lengths(feed).max())
 
     def trim(column: Tensor) -> Tensor:
         is_sequence = column.ndim > 1 and column.shape[1] == padded

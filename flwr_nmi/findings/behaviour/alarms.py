@@ -65,7 +65,9 @@ def by_score(
     A change counts for more if it also sets the client apart, so there its peers have a third.
     That is no news of the `accepted` clients, which are known to stand apart.
     """
-    own, peers, alarms = z_scores.own, z_scores.peers, {}
+    own = z_scores.own
+    peers = z_scores.peers
+    alarms = {}
     is_known = np.array([[name in accepted] for name in z_scores.readings.names])
     scores = np.where(np.isnan(peers) | is_known, own, (2 * own + peers) / 3) if by_past else peers
     damped = _LINEAR_UP_TO * np.arcsinh(np.nan_to_num(scores) / _LINEAR_UP_TO)
@@ -73,7 +75,8 @@ def by_score(
     known = np.sqrt(np.isfinite(scores) @ _WEIGHTS**2)
     limits = AGAINST_ITS_PAST if by_past else AGAINST_ITS_PEERS
     for row in np.flatnonzero(known).tolist():
-        score, reading = terms[row].sum() / known[row], NAMES[terms[row].argmax()]
+        score = terms[row].sum() / known[row]
+        reading = NAMES[terms[row].argmax()]
         text = f"{KINDS[reading].words}, compared with {'its own past' if by_past else 'its peers'}"
         if by_past and reading == "update_norm":
             text = f"its update is {math.exp(z_scores.growth(_NORM)[row]):.3g} times its usual size"
@@ -111,7 +114,8 @@ _PLAIN_LEVEL = 3.0  # what either of those counts as, where quarantine takes the
 
 def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
     """Those that need no statistics: the model did not change, or its first layer did not."""
-    faults, readings = {}, z_scores.readings
+    faults = {}
+    readings = z_scores.readings
     if readings.is_unchanged.all():  # as at the end of a schedule: that is for the run's checks
         return {}
     rows = zip(readings.names, z_scores.growth(_NORM), z_scores.growth(_FIRST_LAYER), strict=True)
@@ -119,10 +123,12 @@ def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
         is_new = math.isnan(z_scores.change[row, _NORM])  # a new client may just be very small
         if norm < math.log(_STALLED) * (2 if is_new else 1):
             evidence = Evidence("its update, over its usual one", math.exp(norm), 1)
-            text, cause = "it has all but stopped training", Cause.STALLED
+            text = "it has all but stopped training"
+            cause = Cause.STALLED
         elif max(share, readings.values[row, _FIRST_LAYER]) < math.log(_BLANK):
             evidence = Evidence("its first layer's update, over its usual one", math.exp(share), 1)
-            text, cause = "its first layer does not train, as with blank inputs", Cause.INPUTS
+            text = "its first layer does not train, as with blank inputs"
+            cause = Cause.INPUTS
         else:
             continue
         faults[name] = Alarm(_PLAIN_LEVEL, True, text, (evidence,), cause)
@@ -151,8 +157,10 @@ def by_labels(
     aucs = np.array([own.mean_auc(own.client) for own in clients.values()])
     gains = aucs - [own.mean_auc(own.start) for own in clients.values()]
     is_trained = bool(np.median(aucs - gains) > _TRAINED_AUC)
-    usual_aucs, usual_gains = medians_of_the_others(aucs), medians_of_the_others(gains)
-    alarms, is_public_error = {}, _mixed_up_by_all(clients)
+    usual_aucs = medians_of_the_others(aucs)
+    usual_gains = medians_of_the_others(gains)
+    alarms = {}
+    is_public_error = _mixed_up_by_all(clients)
     for row, (name, own) in enumerate(clients.items()):
         if (usual := usual_aucs[row]) > _TRAINED_AUC:
             needed = strictness * math.sqrt(np.fmax(_FEW_SAMPLES / sizes[name], 1))
@@ -208,7 +216,8 @@ def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
 
 def medians_of_the_others(values: Floats) -> Floats:
     """The higher middle value, so that one wrong peer of two does not set the standard."""
-    ordered, ranks = np.sort(values), values.argsort().argsort()
+    ordered = np.sort(values)
+    ranks = values.argsort().argsort()
     middle = (len(values) - 1) // 2
     medians: Floats = np.where(ranks <= middle, ordered[middle + 1], ordered[middle])
     return medians
@@ -270,7 +279,8 @@ def own_losses(report: RoundReport) -> dict[str, Alarm]:
         if direction(metric) < 0 and len(values) > 2:
             worst, second = heapq.nlargest(2, values, key=values.__getitem__)
             if values[second] > 0:
-                ratio, name = values[worst] / values[second], show_name(metric)
+                ratio = values[worst] / values[second]
+                name = show_name(metric)
                 text = f"its own {name} is {ratio:,.0f} times any other client's"
                 evidence = Evidence(
                     f"its own {name}", values[worst], values[second], whose="the next highest is"

@@ -78,7 +78,8 @@ class Progress:
     @property
     def has_stopped(self) -> bool:
         """Near chance for several rounds, and no better in the later ones."""
-        recent, half = self.recent, ROUNDS_TO_STOP // 2
+        recent = self.recent
+        half = ROUNDS_TO_STOP // 2
         if len(recent) < ROUNDS_TO_STOP or recent[-1].skill is None:
             return False  # without a skill, where chance lies is not known
         if any(each.has_learned or each.fair_skill >= _RANKS_WELL for each in recent[half:]):
@@ -169,7 +170,8 @@ class RunView:
 
         That mean stands in for their averaged weights, and takes no further pass.
         """
-        now, whole = self.now, self.now.aggregate.output
+        now = self.now
+        whole = self.now.aggregate.output
         if now.updates is None or whole is None or self.grade is None:
             return False
         outputs = [now.clients[name].outputs for name in now.updates.names]

@@ -21,7 +21,8 @@ def could_be_mended(grade: Grade) -> bool:
 
 def try_other_scales(run: RunView) -> Fault | None:
     """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
-    grade, weights = run.grade, run.now.aggregate.weights
+    grade = run.grade
+    weights = run.now.aggregate.weights
     if grade is None or weights is None:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
@@ -29,9 +30,13 @@ def try_other_scales(run: RunView) -> Fault | None:
     scaling = max(grades, key=lambda name: grades[name].skill, default=None)
     if scaling is None or grades[scaling].skill < needed:
         return None
-    name, ours, theirs = "accuracy", grade.accuracy, grades[scaling].accuracy
+    name = "accuracy"
+    ours = grade.accuracy
+    theirs = grades[scaling].accuracy
     if ours is None or theirs is None:
-        name, ours, theirs = "loss", grade.loss, grades[scaling].loss
+        name = "loss"
+        ours = grade.loss
+        theirs = grades[scaling].loss
     elif theirs < ours + _MENDED_GAIN:  # on a rare class, a shift of the bias passes for skill
         return None
     text = (
@@ -47,13 +52,15 @@ def try_other_scales(run: RunView) -> Fault | None:
 
 def labels_are_in_another_order(run: RunView) -> Fault | None:
     """A model that once matched the public labels shows that they are in the right order."""
-    backend, output = run.now.scorer.backend, run.now.aggregate.output
+    backend = run.now.scorer.backend
+    output = run.now.aggregate.output
     needed = max(run.progress.best_skill + _MENDED_GAIN, _MENDED_SKILL)
     if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
         return None
     if (outputs := backend.labelled(output)) is None:
         return None
-    truth, answers = class_numbers(backend.truth.labels), outputs.values.argmax(axis=0)
+    truth = class_numbers(backend.truth.labels)
+    answers = outputs.values.argmax(axis=0)
     confusion = np.zeros((len(outputs.values),) * 2)
     np.add.at(confusion, (answers, truth), 1)
     _, renamed = linear_sum_assignment(confusion, maximize=True)
@@ -62,7 +69,8 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
     gains = recalls[np.arange(len(renamed)), renamed] - recalls.diagonal()
     if kappa(renamed[answers], truth) < needed or gains.mean() < _MENDED_GAIN:
         return None
-    ours, theirs = float((answers == truth).mean()), float((renamed[answers] == truth).mean())
+    ours = float((answers == truth).mean())
+    theirs = float((renamed[answers] == truth).mean())
     np.fill_diagonal(confusion, 0)
     said, true = (
         show_class(int(label), run.now.settings.class_names)
@@ -89,7 +97,8 @@ def clients_do_far_better(run: RunView) -> Fault | None:
     ours = run.grade.accuracy if run.grade else None
     if ours is None or not run.evaluations or not run.progress.is_near_chance:
         return None
-    first, theirs = accuracy_in(run.evaluations[0]), accuracy_in(run.evaluations[-1])
+    first = accuracy_in(run.evaluations[0])
+    theirs = accuracy_in(run.evaluations[-1])
     if first is None or theirs is None:
         return None
     if theirs < max(ours + _CLIENTS_AHEAD, first + _CLIENTS_ROSE):

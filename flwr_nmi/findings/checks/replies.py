@@ -86,7 +86,8 @@ def inputs_are_far_larger(now: Measurements) -> Found:
     for name, sample in updates.samples.items():
         growth = max(norm(sample.first_matrix) / (norm(updates.start_sample.first_matrix) or 1), 1)
         variances[name] = float(np.median(sample.variances)) / growth**2
-    start, ordered = float(np.median(updates.start_sample.variances)), sorted(variances.values())
+    start = float(np.median(updates.start_sample.variances))
+    ordered = sorted(variances.values())
     usual = max(ordered[(len(ordered) - 2) // 2], _TINY)
     for name, variance in variances.items():
         if variance <= max(UNEQUAL_VARIANCES * usual, start):
@@ -176,7 +177,8 @@ _IGNORES_THE_GLOBAL_MODEL = Fault(
 
 
 def started_from_its_own_model(now: Measurements) -> Found:
-    updates, last_start = now.updates, now.recent.last_start
+    updates = now.updates
+    last_start = now.recent.last_start
     if updates is None or last_start is None:
         return
     if norm(updates.start - last_start) < _SERVER_MOVED * norm(updates.mean_change):

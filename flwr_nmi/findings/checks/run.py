@@ -154,7 +154,8 @@ def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
 
 def _observe_faults(run: RunView) -> Iterator[Observation]:
     """While the model does badly, the first cause may explain the others, which are suspected."""
-    faults, tracker = _faults(run), run.tracker
+    faults = _faults(run)
+    tracker = run.tracker
     roots = tracker.root_causes - {Cause.NOT_LEARNING}
     for cause, (fault, is_of_a_client) in faults.items():
         may_follow = is_of_a_client or bool(run.is_going_badly and roots - {cause})
@@ -202,7 +203,8 @@ def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
 
 def _could_show(cause: Cause, run: RunView) -> bool:
     """Whether the checks for a cause could be made. A broken model hides every cause."""
-    now, progress = run.now, run.progress
+    now = run.now
+    progress = run.progress
     if now.aggregate.problem or not run.now.scores.is_measured:
         return False
     match cause:

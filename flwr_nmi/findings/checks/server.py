@@ -53,9 +53,11 @@ class ServerStep:
 
 
 def variance_is_negative(run: RunView) -> Fault | None:
-    weights, norms = run.now.aggregate.weights, run.now.scorer.backend.batch_norms
+    weights = run.now.aggregate.weights
+    norms = run.now.scorer.backend.batch_norms
     if weights and (found := norms.find_negative_variance(weights)):
-        layer, variance = show_name(found[0]), found[1]
+        layer = show_name(found[0])
+        variance = found[1]
         text = f'the server has made a running variance of "{layer}" negative ({variance:.3g})'
         return Fault(Cause.NORMALIZATION, text, (Evidence("lowest running variance", variance, 1),))
     return None
@@ -72,8 +74,10 @@ def model_is_not_updated(run: RunView) -> Fault | None:
 
 def aggregate_is_not_sent(run: RunView) -> Fault | None:
     """A round that merely repeats the last, start and result alike, shows nothing by itself."""
-    now, server = run.now, step_of(run)
-    last_start, last = now.recent.last_start, now.recent.aggregate
+    now = run.now
+    server = step_of(run)
+    last_start = now.recent.last_start
+    last = now.recent.aggregate
     if not (server and now.aggregate_sample) or last is None or last_start is None:
         return None
     is_repeat = np.array_equal(last, now.aggregate_sample.values)
@@ -94,7 +98,8 @@ def weights_are_scaled(run: RunView) -> Fault | None:
     """As when the shares of a weighted mean do not sum to 1."""
     if (server := step_of(run)) is None or not server.start.any():
         return None
-    mean, aggregate = server.start + server.mean, server.start + server.step
+    mean = server.start + server.mean
+    aggregate = server.start + server.step
     factor = float(aggregate @ mean) / max(float(mean @ mean), 1e-300)
     is_explained = norm(aggregate - factor * mean) < _LEFT_BY_SCALE * norm(aggregate - mean)
     if abs(factor - 1) > _OFF_SCALE and is_explained:
@@ -117,7 +122,8 @@ _STATISTICS_OFF = 2.0  # the factor by which they may differ from the clients' m
 
 
 def statistics_do_not_follow(run: RunView) -> Fault | None:
-    updates, aggregate = run.now.updates, run.now.aggregate_sample
+    updates = run.now.updates
+    aggregate = run.now.aggregate_sample
     if not (updates and aggregate and len(aggregate.variances)):
         return None
     start = updates.start_sample.variances
@@ -161,7 +167,9 @@ def _suffers(run: RunView) -> bool:
 
 def step_of(run: RunView) -> ServerStep | None:
     """It needs every reply, and the one weight for each that FedAvg would give it."""
-    now, updates, aggregate = run.now, run.now.updates, run.now.aggregate_sample
+    now = run.now
+    updates = run.now.updates
+    aggregate = run.now.aggregate_sample
     aggregated = len(now.replies.offered) - len(now.left_out)
     if not (updates and aggregate) or len(updates.names) < aggregated:
         return None

@@ -39,7 +39,8 @@ def weights_are_rounded(run: RunView) -> Fault | None:
     updates = run.now.updates
     if not (updates and run.is_going_badly and updates.are_rounded):
         return None
-    grid, count = updates.grid, len(updates.start)
+    grid = updates.grid
+    count = len(updates.start)
     steps = np.abs(updates.changes) / max(float(np.ptp(grid)), 1e-300) * len(grid)
     if (steps < 1).mean() > _MOSTLY_STILL:
         text = (
@@ -79,7 +80,8 @@ def training_breaks_the_model(run: RunView) -> Fault | None:
 
     Once the weights have begun to blow up, one such client is enough.
     """
-    clients, start = run.now.clients, run.now.start
+    clients = run.now.clients
+    start = run.now.start
     outcomes = {Status.NON_FINITE: "ends in NaN", Status.COLLAPSED: "kills the network"}
     for status, what in outcomes.items():
         broken = [name for name, client in clients.items() if client.score.status is status]

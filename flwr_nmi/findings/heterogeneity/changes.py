@@ -35,7 +35,8 @@ def follow_band(course: Course, reading: Reading) -> tuple[Course, BandChange | 
 
 def _is_a_change(before: Reading, after: Reading) -> bool:
     """An estimate that only strays over the bound between two bands is no change in the data."""
-    then, now = before.estimate, after.estimate
+    then = before.estimate
+    now = after.estimate
     have_parted = now.low > then.high or now.high < then.low
     others_changed = before.others_differ is not after.others_differ
     return before.band is not after.band and (have_parted or others_changed)

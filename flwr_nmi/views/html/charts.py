@@ -16,8 +16,13 @@ from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
 from flwr_nmi.views.summaries import Spread
 from flwr_nmi.views.templating import short_ids
 
-BLUE, ORANGE, VERMILION, GREEN, PINK = "#2B8CCB", "#E69F00", "#D55E00", "#009E73", "#CC79A7"
-_GREY, _CLEAR = "#8A8F98", "rgba(0, 0, 0, 0)"
+BLUE = "#2B8CCB"
+ORANGE = "#E69F00"
+VERMILION = "#D55E00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+_GREY = "#8A8F98"
+_CLEAR = "rgba(0, 0, 0, 0)"
 _OTHERS = (VERMILION, GREEN, PINK, ORANGE, _GREY)
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
 _MOST_TRACED = _MOST_NAMED = 3

@@ -54,7 +54,8 @@ def heat_map(
     column = {number: index for index, number in enumerate(numbers)}
     named = len(histories) <= NAMED_ROWS
     shape = len(histories), len(numbers)
-    scores, unscored = np.full(shape, np.nan, np.float32), np.full(shape, np.nan, np.float32)
+    scores = np.full(shape, np.nan, np.float32)
+    unscored = np.full(shape, np.nan, np.float32)
     notes = np.full(shape, "", object)
     for row, history in enumerate(histories):
         for number, score in history.turns:
@@ -65,7 +66,8 @@ def heat_map(
                     notes[cell] = f"{score.band or 'no band'}<br>NMI {nmi_text(score)}"
             else:
                 reason = f"<br>{escape(printable(score.reason or '', 90), quote=False)}"
-                unscored[cell], notes[cell] = 1, f"{score.status}{reason}"
+                unscored[cell] = 1
+                notes[cell] = f"{score.status}{reason}"
 
     labels = [label(history.name) for history in histories]
     gap = 1 if named and len(numbers) <= _MOST_OUTLINED_ROUNDS else 0
@@ -82,7 +84,8 @@ def heat_map(
         figure.add_heatmap(z=unscored, colorscale=[ORANGE, ORANGE], **_CELLS, **grid)
     rows, columns = np.nonzero(~np.isnan(unscored))
     if named and len(rows):
-        x, y = [numbers[index] for index in columns], [labels[row] for row in rows]
+        x = [numbers[index] for index in columns]
+        y = [labels[row] for row in rows]
         cross = {"symbol": "x-thin", "size": 7, "line": {"color": "black", "width": 1.5}}
         figure.add_scatter(x=x, y=y, mode="markers", marker=cross, hoverinfo="skip")
     for standing, marker in _MARKERS.items():
@@ -121,7 +124,8 @@ def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
     values = np.array([[own.get(other, np.nan) for other in peers] for own in peers.values()])
     order = _like_ones_together(values)
     names = [list(peers)[place] for place in order]
-    labels, short = [label(name) for name in names], [label(_shortened(name)) for name in names]
+    labels = [label(name) for name in names]
+    short = [label(_shortened(name)) for name in names]
     figure = new_figure(range(len(names)), 150 + 26 * len(names))
     scores = values[np.ix_(order, order)]
     grid: dict[str, Any] = {"x": labels, "y": labels, "xgap": 1, "ygap": 1}
@@ -147,5 +151,6 @@ def _rows(names: Sequence[str]) -> dict[str, Any]:
 
 def _shortened(name: str) -> str:
     """So that a phone has room left for the cells. Hovering gives the whole name."""
-    name, half = short_ids(show_name(name)), _LONGEST_LABEL // 2
+    name = short_ids(show_name(name))
+    half = _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"
