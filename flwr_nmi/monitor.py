@@ -241,7 +241,9 @@ class DriftMonitor:
         return vars(self)
 
     def describe(self) -> dict[str, Any]:
-        """The model, the watched layers, the options and the public data: the log's header."""
+        """Return the model, the watched layers, the options and the public data: the
+        log's header.
+        """
         backend = self._scorer.backend
         simulator = self._scorer.simulator
         calibration = {"calibration": simulator and simulator.schedule}
@@ -271,7 +273,7 @@ class DriftMonitor:
             self._open_log(log.path.parent)
 
     def state_dict(self) -> dict[str, Any]:
-        """All that the next round needs, as JSON-ready data with no weights.
+        """Return all that the next round needs, as JSON-ready data with no weights.
 
         It holds each client's recent measurements; with `per_client=False`, under a hash.
         """
@@ -289,7 +291,9 @@ class DriftMonitor:
     def name_nodes(
         self, claims: Mapping[str, object], presence: Presence | None = None
     ) -> dict[str, str]:
-        """A lasting, distinct name for each node id, given the name that it claims, if any."""
+        """Return a lasting, distinct name for each node id, given the name that it
+        claims, if any.
+        """
         presence = presence or Presence()
         seen = self._state.memories.attendance.clients
         known_by_id = {node for node in presence.registered if self._key(node) in seen}
@@ -303,7 +307,7 @@ class DriftMonitor:
         return naming.names
 
     def is_due(self, server_round: int) -> bool:
-        """Whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
+        """Return whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
         return (server_round - 1) % self._settings.every == 0
 
     def observe(
@@ -445,7 +449,7 @@ class DriftMonitor:
         return measured.score
 
     def embed(self, weights: Weights) -> Floats:
-        """The watched layer for the public data, with one row a sample. It leaves no trace.
+        """Return the watched layer for the public data, with one row a sample. It leaves no trace.
 
         `weights` is a whole model. Raises `ValueError` if it does not fit, or gives NaN.
         """
@@ -453,7 +457,9 @@ class DriftMonitor:
         return self._scorer.embed(weights, self._state.last_global)
 
     def for_clients(self) -> "DriftMonitor":
-        """A monitor that can `score` and has no history or state, to be sent to the clients."""
+        """Return a monitor that can `score` and has no history or state, to be sent to
+        the clients.
+        """
         for_clients = copy.copy(self)
         for_clients._scorer = replace(self._scorer, simulator=None)
         for_clients._recorder = Recorder(self._guard, callbacks=[], keeps_state=False)
@@ -466,11 +472,11 @@ class DriftMonitor:
         return self._recorder.add(report, self.state_dict)
 
     def _key(self, name: object) -> str:
-        """What stands for a client's name in reports and in the state."""
+        """Return what stands for a client's name in reports and in the state."""
         return str(name) if self._settings.per_client else pseudonym(name)
 
     def _number(self, server_round: int) -> int:
-        """The round's number in the log."""
+        """Return the round's number in the log."""
         if self._resumes:
             numbering = self._state.numbering.at(int(server_round))
             self._state = replace(self._state, numbering=numbering)

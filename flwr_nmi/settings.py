@@ -51,7 +51,7 @@ class Settings:
             )
 
     def for_log(self) -> dict[str, Any]:
-        """Every option as a JSON value."""
+        """Return every option as a JSON value."""
         options = {f.name: getattr(o, f.name) for o in (self.clustering, self) for f in fields(o)}
         del options["clustering"]
         return {name: _plain(value) for name, value in options.items()}
@@ -74,7 +74,7 @@ def check_optional_functions(**functions: object) -> None:
 
 
 def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
-    """None, one function or several, as a list."""
+    """Take None, one function or several, as a list."""
     functions = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
     for function in functions:
         check_callable(f"each of {name}", function)
@@ -82,7 +82,7 @@ def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
 
 
 def as_layer_names(layer: Any) -> list[str]:
-    """None, one name or several, as a list."""
+    """Take None, one name or several, as a list."""
     names = [] if layer is None else list(layer) if isinstance(layer, list | tuple) else [layer]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(
@@ -92,7 +92,7 @@ def as_layer_names(layer: Any) -> list[str]:
 
 
 def as_class_names(names: Any) -> tuple[str, ...]:
-    """None, a list, or a mapping from each class's number, as Hugging Face's `id2label` is."""
+    """Take None, a list, or a mapping from each class's number, as Hugging Face's `id2label` is."""
     if isinstance(names, Mapping) and set(names) == set(range(len(names))):
         names = [names[number] for number in range(len(names))]
     if names is not None and (
@@ -103,7 +103,7 @@ def as_class_names(names: Any) -> tuple[str, ...]:
 
 
 def as_tags(tags: Any) -> dict[str, str | float]:
-    """None, or a flat mapping of names to text or numbers."""
+    """Take None, or a flat mapping of names to text or numbers."""
     if tags is not None and (not isinstance(tags, Mapping) or len(tags) > _MOST_TAGS):
         raise TypeError(
             f'tags must be a dict of up to {_MOST_TAGS} items, like {{"seed": 0}}; got {tags!r:.60}'

@@ -78,7 +78,7 @@ class Track:
 
     @classmethod
     def of(cls, problem: Problem, is_harmful: bool = False) -> "Track":
-        """For a problem that is known from a log alone."""
+        """Open a track for a problem that is known from a log alone."""
         shared = {name: getattr(problem, name) for name in _SHARED}
         last = Observation(level=CERTAIN, is_harmful=is_harmful, **shared)
         return cls(last, problem.since, problem.as_of, turns=TURNS_TO_CLOSE)
@@ -110,13 +110,15 @@ class Tracker:
         return self._by_key.get((client, check))
 
     def since(self, client: str | None, check: str, number: int) -> int:
-        """The round in which a finding of round `number` began."""
+        """Return the round in which a finding of round `number` began."""
         return track.since if (track := self.get(client, check)) else number
 
     def drift_observation(
         self, client: str, check: str, number: int, has_changed: bool, text: str
     ) -> Observation:
-        """A finding about a client's updates, with the kind and the round that it began with."""
+        """Return a finding about a client's updates, with the kind and the round that it began
+        with.
+        """
         kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
         if track := self.get(client, check):
             kind = track.last.kind
@@ -126,16 +128,16 @@ class Tracker:
         return Observation(client, check, CERTAIN, kind, message)
 
     def of_check(self, check: str) -> dict[str, Track]:
-        """By client."""
+        """Return the tracks of this check, by client."""
         found = (track for track in self.tracks if track.last.check == check)
         return {track.last.client: track for track in found if track.last.client is not None}
 
     def nothing_found(self, check: str, clients: Container[str]) -> list[Observation]:
-        """For those of `clients` that the check has found something of before."""
+        """Clear those of `clients` that the check has found something of before."""
         return [Observation(name, check) for name in self.of_check(check) if name in clients]
 
     def dismissed(self, checks: Container[str]) -> list[Observation]:
-        """What closes all that these checks have found, for when the user turns them off."""
+        """Return what closes all that these checks have found, for when the user turns them off."""
         found = (track.last for track in self.tracks if track.last.check in checks)
         return [Observation(seen.client, seen.check, ending="accepted") for seen in found]
 

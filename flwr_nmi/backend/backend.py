@@ -92,7 +92,7 @@ class Backend:
         return self.load(payload, onto, self.reads_deltas)
 
     def describe(self) -> dict[str, Any]:
-        """What was chosen, for the log's header and the start-up lines."""
+        """Return what was chosen, for the log's header and the start-up lines."""
         readout = self.readout
         return {
             "model": facts_of(self._model).name,
@@ -127,20 +127,20 @@ class Backend:
         return None
 
     def outputs_as_layer(self, embedding: Embedding) -> Floats:
-        """The predictions with one row a sample, in the public data's order."""
+        """Return the predictions with one row a sample, in the public data's order."""
         if embedding.output is None:
             raise UnscorableError(Status.NOT_MEASURABLE, "its outputs hold minus infinity")
         order = self._plan.row_order
         return embedding.output if order is None else embedding.output[order]
 
     def read(self, output: Floats | None) -> Outputs | None:
-        """An embedding's predictions, as its task compares them."""
+        """Return an embedding's predictions, as its task compares them."""
         if output is None or self.readout is None:
             return None
         return self.readout.task.read(output, self.readout.scale)
 
     def grade(self, output: Floats | None) -> Grade | None:
-        """An embedding's predictions against the public labels, if there are any."""
+        """Return an embedding's predictions against the public labels, if there are any."""
         outputs = self.labelled(output)
         return outputs.grade(self.truth.labels) if outputs and self.truth else None
 
@@ -170,7 +170,7 @@ class Backend:
         return samples if order is None else np.argsort(order)[samples]
 
     def find_local_layer(self, sent: Collection[str], received: Collection[str] = ()) -> str | None:
-        """A trainable layer that is never exchanged, as under FedBN and FedPer."""
+        """Return a trainable layer that is never exchanged, as under FedBN and FedPer."""
         return self.reader.find_local_layer({*sent, *received}, self.parameter_order)
 
     @property
@@ -186,7 +186,10 @@ class Backend:
         return next((reason for reason, applies in reasons.items() if applies), None)
 
     def eagerly(self) -> AbstractContextManager[None]:
-        """For running a copy of the model. It affects other threads, so only where it must."""
+        """Return the context for running a copy of the model.
+
+        It affects other threads, so only where it must.
+        """
         return running_eagerly() if self._plan.is_compiled else nullcontext()
 
     @contextmanager
@@ -197,7 +200,10 @@ class Backend:
             yield workers
 
     def grade_rescaled(self, weights: ModelWeights) -> dict[str, Grade]:
-        """The model's grade on each usual scaling of the public inputs. Each takes a pass."""
+        """Return the model's grade on each usual scaling of the public inputs.
+
+        Each takes a pass.
+        """
         grades = {}
         with self.workers() as (pool, embed):
             for name, feeds in rescaled_feeds(self._plan.feeds):

@@ -119,7 +119,7 @@ def _by_shape(clues: TaskClues) -> Task:
 
 
 def _by_labels(clues: TaskClues, labels: Tensor) -> Task | None:
-    """None if the labels name one class for each unit."""
+    """Return None if the labels name one class for each unit."""
     is_whole = bool((labels == labels.long()).all())
     is_binary = is_whole and bool(((labels == 0) | (labels == 1)).all())
     if labels[0].numel() < clues.units * clues.width:  # class numbers

@@ -41,7 +41,7 @@ def count_workers(model_bytes: int) -> int:
 
 
 def count_head_start(bytes_each: int, workers: int) -> int:
-    """How many clients may wait, embedded, for the reference to be clustered."""
+    """Return how many clients may wait, embedded, for the reference to be clustered."""
     return min(_MAX_WAITING, _BYTES_FOR_WAITING // bytes_each) if workers > 1 else 0
 
 

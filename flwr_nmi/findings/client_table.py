@@ -50,7 +50,7 @@ class ClientTable:
         return self._take(self.last_seen, names)
 
     def recall(self, column: str, names: Sequence[str], shape: Sequence[int] = ()) -> Floats:
-        """A row of `shape` for each name. An unknown client's is all zeros."""
+        """Return a row of `shape` for each name. An unknown client's is all zeros."""
         if column not in self.columns:
             return np.zeros((len(names), *shape), np.float32)
         return self._take(self.columns[column], names)
@@ -58,7 +58,10 @@ class ClientTable:
     def with_rows(
         self, number: int, names: Sequence[str], limits: RowLimits, **columns: Floats
     ) -> "ClientTable":
-        """The table after round `number`, with new rows for `names`. Other columns carry on."""
+        """Return the table after round `number`, with new rows for `names`.
+
+        Other columns carry on.
+        """
         if not names:
             return self
         carried = self.columns.keys() - columns.keys()

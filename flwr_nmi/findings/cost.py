@@ -51,7 +51,7 @@ _DROPPED = 0.25  # of the weight that its size would give a reply: the strategy 
 
 
 def _counted_replies(now: Measurements) -> set[str]:
-    """Those in quarantine, and those whose update is found in the server's step."""
+    """Return those in quarantine, and those whose update is found in the server's step."""
     updates = now.updates
     aggregate = now.aggregate_sample
     if updates is None or aggregate is None or not updates.changes.any():

@@ -125,7 +125,7 @@ class _Peers:
         return self._direction > 0 and self._median >= _SERVED
 
     def include(self, value: float) -> bool:
-        """Whether a client with this figure is served about as well as they are."""
+        """Return whether a client with this figure is served about as well as they are."""
         return value >= _FAR_BEHIND[1] * self._median
 
     def collapse(self, client: MetricHistory) -> Collapse | None:
@@ -140,7 +140,7 @@ class _Peers:
         return why, Evidence(name, recent[-1], self._median, whose="the median client has"), False
 
     def gap(self, client: MetricHistory) -> tuple[float, str] | None:
-        """How the client compares, from 0 for worst to 1, and that in words."""
+        """Return how the client compares, from 0 for worst to 1, and that in words."""
         first = client.values[0]
         last = client.values[-1]
         ratio = self._ratio(last, self._median)

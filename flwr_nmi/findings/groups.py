@@ -97,7 +97,7 @@ _LEAST_TO_GROUP = 0.015  # the unexplained shift below which no groups are looke
 
 
 def _label(clients: ClientTable, classes: float) -> Labels | None:
-    """Each client's group, if the clients with the most turns fall into distinct ones."""
+    """Return each client's group, if the clients with the most turns fall into distinct ones."""
     known = np.argsort(clients.columns["weight"], kind="stable")[-_MOST_CLUSTERED:]
     weights = clients.columns["weight"][known]
     shares = clients.columns["shares"][known] / weights[:, None]
@@ -127,7 +127,7 @@ _SILHOUETTE_GAIN = 0.03  # that more groups must have over fewer
 
 
 def _simplest(splits: Sequence[tuple[float, Labels]]) -> Labels | None:
-    """The fewest groups that score nearly the best: a few clients always agree by chance."""
+    """Return the fewest groups that score nearly the best: a few clients always agree by chance."""
     best = max((score for score, _ in splits), default=0.0)
     return next((labels for score, labels in splits if score >= best - _SILHOUETTE_GAIN), None)
 
@@ -152,7 +152,7 @@ def _are_distinct(directions: Floats, labels: Labels) -> bool:
 
 
 def _mix_distance(shares: Floats, labels: Labels) -> float:
-    """How much of the groups' difference comes from their label mixes."""
+    """Return how much of the groups' difference comes from their label mixes."""
     return float(np.abs(_group_means(shares, labels)[labels]).sum(axis=1).mean()) / 2
 
 

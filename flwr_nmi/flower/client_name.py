@@ -33,7 +33,7 @@ def is_training(message: Message) -> bool:
 
 
 def scalars_of(content: RecordDict) -> dict[str, Any]:
-    """Every entry of a message's `ConfigRecord`s."""
+    """Return every entry of a message's `ConfigRecord`s."""
     return {key: value for r in content.config_records.values() for key, value in r.items()}
 
 

@@ -11,7 +11,10 @@ _MOST_OPTIONS = 32
 
 
 def layers_of(strategy: Any) -> list[Any]:
-    """The strategy, and each one that it wraps. An app may use that attribute for other things."""
+    """Return the strategy, and each one that it wraps.
+
+    An app may use that attribute for other things.
+    """
     layers = [strategy]
     while _aggregates(strategy := getattr(strategy, "strategy", None)) and strategy not in layers:
         layers.append(strategy)
@@ -19,7 +22,10 @@ def layers_of(strategy: Any) -> list[Any]:
 
 
 def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
-    """Its class, with those that it wraps, and their numeric options. Text could be a secret."""
+    """Return its class, with those that it wraps, and their numeric options.
+
+    Text could be a secret.
+    """
     layers = layers_of(strategy)
     options = (
         (name, value)
@@ -32,7 +38,9 @@ def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
 
 
 def privacy_wrapper(strategy: Any) -> str | None:
-    """The name of Flower's differential-privacy wrapper among its layers, if there is one."""
+    """Return the name of Flower's differential-privacy wrapper among its layers, if there
+    is one.
+    """
     for layer in layers_of(strategy):
         if any(kind.__name__.startswith(_PRIVATE) for kind in type(layer).__mro__):
             return type(layer).__name__
@@ -48,7 +56,7 @@ def check_allows_quarantine(strategy: Any) -> None:
 
 
 def fewest_replies(strategy: Any, failures: int) -> int:
-    """How many sound replies the strategy needs to aggregate."""
+    """Return how many sound replies the strategy needs to aggregate."""
     *_, inner = layers_of(strategy)
     options = vars(inner)
     if any(kind.__name__ == "Bulyan" for kind in type(inner).__mro__):

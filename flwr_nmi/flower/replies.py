@@ -66,7 +66,9 @@ class Payload(Mapping[str, Any]):
 
 
 def _decode(data: bytes) -> NDArray[Any]:
-    """As `np.load`, which reads the header with `ast`. Python 3.11 cannot do that on two threads.
+    """Do as `np.load`, which reads the header with `ast`.
+
+    Python 3.11 cannot do that on two threads.
 
     The one that raises SystemError may be the app's, as Flower decodes arrays meanwhile.
     """
@@ -82,7 +84,7 @@ def from_record(record: ArrayRecord) -> Payload:
 
 
 def from_content(content: RecordDict, usual_key: str = "arrays") -> Payload:
-    """The model in a message: under the usual key, else its first `ArrayRecord`."""
+    """Return the model in a message: under the usual key, else its first `ArrayRecord`."""
     records = content.array_records
     key = usual_key if usual_key in records else next(iter(records), None)
     return Payload({}) if key is None else from_record(records[key])
@@ -107,7 +109,10 @@ class Failure:
 
 
 def unreachable(reason: object) -> Failure:
-    """For a node that the SuperLink answered for. The words are the SuperLink's own."""
+    """Return the outcome for a node that the SuperLink answered for.
+
+    The words are the SuperLink's own.
+    """
     words = printable(f"no reply: {error_words(reason)}")
     return Failure(ClientScore(Status.FAILED, words, is_silent=True))
 

@@ -93,7 +93,7 @@ def add_score(content: RecordDict, score: ClientScore, header: Header) -> None:
 
 
 def read_score(scalars: Mapping[str, Any], header: Header) -> ClientScore | None:
-    """The score that a client sent, if any. It is checked like any other remote input."""
+    """Return the score that a client sent, if any. It is checked like any other remote input."""
     if f"{PREFIX}status" not in scalars:
         return None
     fields = {key.removeprefix(PREFIX): v for key, v in scalars.items() if key.startswith(PREFIX)}

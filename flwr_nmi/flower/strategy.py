@@ -152,14 +152,14 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
 
 
 def _connected(grid: Any) -> dict[str, str]:
-    """Each node's id, and the name that it was registered with, where Flower gives one."""
+    """Return each node's id, and the name that it was registered with, where Flower gives one."""
     if not hasattr(grid, "get_nodes"):
         return dict.fromkeys(map(str, grid.get_node_ids()), "")
     return {str(node.node_id): getattr(node, "name", "") for node in grid.get_nodes()}
 
 
 def _copy(message: Message) -> Message:
-    """New records around the same bytes."""
+    """Return new records around the same bytes."""
     twin = copy.copy(message)
     if message.has_content():
         arrays = {key: ArrayRecord(dict(r)) for key, r in message.content.array_records.items()}
@@ -200,6 +200,6 @@ def rerouted(strategy: object, wrapper: object, names: Iterable[str]) -> Iterato
 
 
 def own_method(strategy: object, name: str) -> Callable[..., Any]:
-    """The strategy's method itself, rerouted or not."""
+    """Return the strategy's method itself, rerouted or not."""
     method: Callable[..., Any] = getattr(strategy, name)
     return method.original if isinstance(method, _Redirect) else method

@@ -14,7 +14,9 @@ POLL_SECONDS = 0.3
 
 
 def follow(path: Path) -> Iterator[Log | RoundReport]:
-    """Each log that `path` comes to stand for, as it then is, and then each of its new rounds."""
+    """Yield each log that `path` comes to stand for, as it then is, and then each of its new
+    rounds.
+    """
     while True:
         try:
             if header := _finished_header(reader.find_log(path)):
@@ -49,7 +51,7 @@ def _finished_header(file: Path) -> bytes | None:
 
 
 def find_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """Each file, and each log with a round anywhere in each folder. None comes twice."""
+    """Return each file, and each log with a round anywhere in each folder. None comes twice."""
     found: list[Path] = []
     for path in (Path(each).expanduser() for each in paths):
         logs = filter(_is_a_run, reader.logs_in(path)) if path.is_dir() else ()

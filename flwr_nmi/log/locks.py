@@ -60,7 +60,7 @@ def _lock(log: Path) -> BaseFileLock | None:
 
 
 def sidecar(log: Path, kind: str) -> Path:
-    """A hidden file that belongs to a log."""
+    """Return a hidden file that belongs to a log."""
     return log.with_name(f".{log.stem}.{kind}")
 
 

@@ -166,7 +166,9 @@ class LogReader:
         self._last_old_line: dict[str, Any] = {}
 
     def read_more(self) -> list[RoundReport]:
-        """The rounds that have been finished or added to since the last call, once a line."""
+        """Return the rounds that have been finished or added to since the last call, once
+        a line.
+        """
         log = self.log
         new = []
         for number, line in self._lines():
@@ -282,7 +284,9 @@ class LogReader:
 
 
 def logs_in(folder: Path, pattern: str = "**/*.jsonl") -> list[Path]:
-    """Without dead links and hidden files, such as the copies in .ipynb_checkpoints."""
+    """List the logs, without dead links and hidden files, such as the copies in
+    .ipynb_checkpoints.
+    """
     return [
         path
         for path in sorted(folder.glob(pattern))
@@ -311,7 +315,7 @@ def holds_a_round(log: Path) -> bool:
 
 
 def find_log(path: Path) -> Path:
-    """A file as it is, or a folder's newest log."""
+    """Return a file as it is, or a folder's newest log."""
     try:
         if path.is_dir():
             if not (logs := logs_in(path)):

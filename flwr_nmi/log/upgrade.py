@@ -94,7 +94,7 @@ def _problem(alert: Alert, check: str, since: int, report: RoundReport, **more: 
 
 
 def _listed(report: RoundReport, before: Open) -> Iterator[Problem]:
-    """Those that the round lists, each in the words of its latest alert."""
+    """Yield those that the round lists, each in the words of its latest alert."""
     alerts = {(alert.client, _check_of(alert)): alert for alert in report.alerts}
     for client, cause, kind, since in (
         *((None, cause, AlertKind.RUN_FAULT, n) for cause, n in report.run_faults.items()),

@@ -61,7 +61,7 @@ class Comparison:
     novelty: float | None = None
 
     def signals(self) -> dict[str, float]:
-        """Every signal that can be measured, by name."""
+        """Return every signal that can be measured, by name."""
         values = {}
         for signal in SIGNALS:
             part = getattr(self, signal.reads)
@@ -217,13 +217,13 @@ class Reference:
         )
 
     def nmi_to_model(self, other: Snapshot) -> float | None:
-        """The NMI of the reference and the round's other global model."""
+        """Return the NMI of the reference and the round's other global model."""
         if self._differs_only_later(other, self.model, 0, other.weights.averaging_error):
             return None
         return self._layer_nmi(other, 0)
 
     def nmi_to_clustering(self, saved: SavedClustering) -> float | None:
-        """The NMI of the reference and a model of which only the clusters are known."""
+        """Return the NMI of the reference and a model of which only the clusters are known."""
         options = self._settings.clustering
         with suppress(CollapsedError):
             earlier = Clustering(saved, options)
@@ -302,7 +302,7 @@ class Reference:
         return self._differs_only_later(client, self.model, index, client.weights.averaging_error)
 
     def _differs_only_later(self, a: Snapshot, b: Snapshot, index: int, tolerance: float) -> bool:
-        """Whether the weights differ in ways that this layer cannot show."""
+        """Return whether the weights differ in ways that this layer cannot show."""
         x = self._layer(a, index)
         y = self._layer(b, index)
         is_same = abs(x - y).max() <= tolerance * abs(y).max() if tolerance else (x == y).all()

@@ -34,7 +34,7 @@ class Replies:
         return tuple(sorted(name for name, score in self.reported.items() if score.is_measured))
 
     def with_claims(self, name: str, score: ClientScore) -> ClientScore:
-        """A client's score, with what it said of itself."""
+        """Return a client's score, with what it said of itself."""
         size = self.num_examples[name]
         return replace(
             score,
@@ -84,7 +84,7 @@ def _as_size(claim: float | None) -> int | None:
 
 
 def _checked(score: ClientScore) -> ClientScore:
-    """A score from outside the monitor, within the limits of the log."""
+    """Return a score from outside the monitor, within the limits of the log."""
     try:
         if len(score.layers or ()) > _MOST_LAYERS:
             raise ValueError(f"it has more than {_MOST_LAYERS} layers")

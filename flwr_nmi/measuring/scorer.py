@@ -92,7 +92,7 @@ class Scorer:
             return [pickle.loads(pickle.dumps(score)) for score in scores], reference.result()
 
     def base_of(self, start: GlobalModel, against: GlobalModel) -> ModelWeights:
-        """The weights that stand in for whatever a client's payload leaves out."""
+        """Return the weights that stand in for whatever a client's payload leaves out."""
         return start.weights or against.weights or self.backend.template
 
     def score_weights(self, weights: ModelWeights, reference: Reference) -> ClientMeasurement:
@@ -115,7 +115,10 @@ class Scorer:
         reference: Reference | None,
         last: LastGlobalModel,
     ) -> float | None:
-        """The aggregate against the model before it. This runs the aggregate, if nothing has."""
+        """Return the aggregate against the model before it.
+
+        This runs the aggregate, if nothing has.
+        """
 
         def measure(embed: Embed) -> float | None:
             after = aggregate.run(embed)
@@ -160,7 +163,7 @@ class Scorer:
 
 
 def _only_the_head_trains(start: Snapshot | None, runs: Iterable[Future[Snapshot]]) -> bool:
-    """Whether any of these clients changed the outputs, and not the watched layer."""
+    """Return whether any of these clients changed the outputs, and not the watched layer."""
     clients = [run.result().embedding for run in runs if not run.exception()]
     if start is None or (outputs := start.embedding.output) is None:
         return False

@@ -61,7 +61,10 @@ def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
 
 
 def auc(scores: Floats, is_positive: Mask) -> float:
-    """The chance that a positive outscores a negative, ties counting half. NaN without both."""
+    """Return the chance that a positive outscores a negative, ties counting half.
+
+    NaN without both.
+    """
     positives = scores[is_positive]
     negatives = np.sort(scores[~is_positive])
     if not (len(positives) and len(negatives)):

@@ -66,7 +66,7 @@ class _Partition:
         return centres
 
     def tightness(self) -> float:
-        """The variance that the clusters explain: the total, less the k-means objective."""
+        """Return the variance that the clusters explain: the total, less the k-means objective."""
         return float((self.sums * self.centres()).sum(dtype=np.float64))
 
     def converge(self, steps: int = _MAX_STEPS) -> "_Partition":
@@ -106,7 +106,7 @@ class _Partition:
         self._move_to_closest(-distances)
 
     def merged(self, k: int) -> Floats:
-        """At most k centres, joining the two clusters that cost least again and again."""
+        """Return at most k centres, joining the two clusters that cost least again and again."""
         centres = self.centres()[self.sizes > 0]
         sizes = self.sizes[self.sizes > 0]
         while len(sizes) > k:

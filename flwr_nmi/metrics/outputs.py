@@ -60,7 +60,7 @@ class Outputs(ABC):
 
     @abstractmethod
     def shift(self, start: Self) -> float:
-        """How far the outputs moved from those of `start`: 0 to 1."""
+        """Return how far the outputs moved from those of `start`: 0 to 1."""
 
     @abstractmethod
     def answers(self, reference: Self) -> Labels:
@@ -79,14 +79,14 @@ class Outputs(ABC):
 
     @abstractmethod
     def losses(self, labels: Floats) -> Floats:
-        """Each sample's. `labels` is as for `grade`."""
+        """Return the loss of each sample. `labels` is as for `grade`."""
 
     def by_class(self, labels: Floats) -> ClassFigures | None:
-        """Where the task has classes. `labels` is as for `grade`."""
+        """Return the figures by class, where the task has classes. `labels` is as for `grade`."""
         return None
 
     def reversal(self, start: Self) -> float | None:
-        """How far the change points against what `start` had learned: -1 to 1.
+        """Return how far the change points against what `start` had learned: -1 to 1.
 
         Minus the cosine between the start's values and their change, each centred over the
         samples. It sees direction alone, so scaling an update does not hide it.
@@ -122,7 +122,7 @@ class Predictions(Outputs):
         self.values = values
 
     def shift(self, start: Self) -> float:
-        """The share of predicted probability that moved to other classes."""
+        """Return the share of predicted probability that moved to other classes."""
         return min(float(np.abs(self.shares - start.shares).sum()) / self.shares.shape[1] / 2, 1.0)
 
     def answers(self, reference: Self) -> Labels:
@@ -151,7 +151,9 @@ class Predictions(Outputs):
         return None if is_vocabulary else of_one_class_each(self.values, class_numbers(labels))
 
     def rebalanced(self, prior: Floats) -> Floats:
-        """The shares, reweighted to have the mean `prior`, where there are few enough classes."""
+        """Return the shares, reweighted to have the mean `prior`, where there are few enough
+        classes.
+        """
         return self.shares if len(prior) > MOST_CLASSES else rebalance(self.shares, prior)[0]
 
 
@@ -163,7 +165,7 @@ class LabelChances(Outputs):
         self.chances: Floats = expit(self.values)
 
     def shift(self, start: Self) -> float:
-        """The mean change in a label's probability."""
+        """Return the mean change in a label's probability."""
         return float(np.abs(self.chances - start.chances).mean())
 
     def answers(self, reference: Self) -> Labels:
@@ -235,7 +237,7 @@ class Estimates(Outputs):
 
 
 def class_numbers(labels: Floats) -> Labels:
-    """From a column of class numbers, or from one-hot or soft labels."""
+    """Read the classes from a column of class numbers, or from one-hot or soft labels."""
     return np.asarray(labels.argmax(axis=1) if labels.shape[1] > 1 else labels[:, 0], np.intp)
 
 
@@ -250,7 +252,7 @@ def kappa(answers: Labels, truth: Labels) -> float:
 
 
 def _chance_agreement(answers: Labels, truth: Labels) -> float:
-    """The accuracy of the same answers in a random order."""
+    """Return the accuracy of the same answers in a random order."""
     classes = max(answers.max(), truth.max()) + 1
     counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
     return float(counts[0] @ counts[1]) / len(truth) ** 2

@@ -31,7 +31,7 @@ class OwnPairs:
     answers: Labels  # for each class, the output that stands out most on its samples
 
     def turned(self, is_trained: bool) -> Floats:
-        """How far the client has brought each pair's separation below 0, times its weight.
+        """Return how far the client has brought each pair's separation below 0, times its weight.
 
         Forgetting a class only brings it down toward 0. An untrained start mixes some pairs up by
         chance. A trained one may have learned that from another client, and this one undoes it.
@@ -87,7 +87,7 @@ class PairGrader:
         return OwnPairs(pairs, weights, ours, theirs, answers)
 
     def _separations(self, logits: Floats, own: Labels) -> Floats:
-        """At [a, b]: how far `logit a - logit b` lies higher on class a than on class b.
+        """Return, at [a, b], how far `logit a - logit b` lies higher on class a than on class b.
 
         If both are normal, the AUC is the normal distribution function of that.
         """

@@ -31,7 +31,9 @@ def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
 
 
 def silhouette(distances: Floats, labels: Labels) -> float:
-    """As scikit-learn's `silhouette_score`, whose checks took a tenth of a small model's round."""
+    """Match scikit-learn's `silhouette_score`, whose checks took a tenth of a small
+    model's round.
+    """
     members = labels[:, None] == np.arange(labels.max() + 1)
     sums = distances @ members
     sizes = members.sum(axis=0)

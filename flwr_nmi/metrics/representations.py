@@ -154,7 +154,7 @@ class Clustering:
 
 
 def _seeded(clusterer: Clusterer, seed: int) -> Any:
-    """A copy that leaves NumPy's global generator alone, in every step of a pipeline too."""
+    """Return a copy that leaves NumPy's global generator alone, in every step of a pipeline too."""
     seeded = clone(clusterer, safe=False)
     nested = seeded.get_params().values() if hasattr(seeded, "get_params") else ()
     for step in (seeded, *nested):

@@ -21,6 +21,6 @@ def norm(values: Floats) -> float:
 
 
 def cosine(a: Floats, b: Floats) -> float:
-    """0 if either has no length."""
+    """Return 0 if either has no length."""
     lengths = norm(a) * norm(b)
     return float(a @ b) / lengths if lengths else 0.0

@@ -46,7 +46,10 @@ def as_float(value: object) -> float | None:
 
 
 def bounded(sent: object) -> dict[str, float]:
-    """The finite numbers, with capped names. Beyond the limit, those of known direction stay."""
+    """Return the finite numbers, with capped names.
+
+    Beyond the limit, those of known direction stay.
+    """
     numbers = [
         (cap_name(str(name)), number)
         for name, value in (sent.items() if isinstance(sent, Mapping) else ())
@@ -59,7 +62,7 @@ def bounded(sent: object) -> dict[str, float]:
 
 @lru_cache(maxsize=1_024)
 def direction(name: str) -> int:
-    """1 if higher is better, -1 if lower is, and 0 if the name does not make that plain."""
+    """Return 1 if higher is better, -1 if lower is, and 0 if the name does not make that plain."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)  # as in "valLoss"
     words = re.findall(r"[^\W_]+", spaced.lower())
     meant = [word for word in words if not _NEUTRAL.fullmatch(word)]
@@ -69,7 +72,10 @@ def direction(name: str) -> int:
 
 
 def by_metric(clients: Mapping[str, Figures]) -> dict[str, dict[str, float]]:
-    """Each client's value of each metric of known direction. Those that should rise come first."""
+    """Return each client's value of each metric of known direction.
+
+    Those that should rise come first.
+    """
     found: dict[str, dict[str, float]] = {}
     for client, figures in clients.items():
         for name, value in figures.items():
@@ -83,7 +89,9 @@ def training_figures(report: RoundReport) -> dict[str, Figures]:
 
 
 def mean_figures(report: RoundReport) -> MeanFigures | None:
-    """From the round's evaluation or, without one, from what came with the clients' weights."""
+    """Take them from the round's evaluation or, without one, from what came with the clients'
+    weights.
+    """
     for clients in (report.evaluations, training_figures(report)):
         if metrics := by_metric(clients):
             means = {name: fmean(values.values()) for name, values in metrics.items()}

@@ -421,17 +421,20 @@ class RoundReport:
         return next((kind for kind in self.differences if kind is not Difference.SIZES), None)
 
     def group_numbers(self) -> dict[str, int]:
-        """Each grouped client's group, counted from 1."""
+        """Return each grouped client's group, counted from 1."""
         return {name: number for number, group in enumerate(self.groups, 1) for name in group}
 
     def held_after(self, held: Iterable[str]) -> tuple[str, ...]:
-        """Who is in quarantine after this round. A client that was not sampled stays as it was."""
+        """Return who is in quarantine after this round.
+
+        A client that was not sampled stays as it was.
+        """
         released = {*self.returned, *self.departed}
         staying = (name for name in held if name not in released)
         return tuple(dict.fromkeys((*staying, *self.quarantined)))
 
     def metrics(self) -> dict[str, float]:
-        """The few numbers that join Flower's own metrics."""
+        """Return the few numbers that join Flower's own metrics."""
         return _measured(
             {
                 "nmi-band": self.band.level if self.band else None,
@@ -449,7 +452,7 @@ class RoundReport:
         )
 
     def scalars(self, *, clients: bool = True) -> dict[str, float]:
-        """A flat dict for experiment trackers. What was not measured is left out."""
+        """Return a flat dict for experiment trackers. What was not measured is left out."""
         check_flags(clients=clients)
         values = {
             "nmi-weighted": self.nmi_weighted,

@@ -125,7 +125,7 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
 
 
 def in_short(problems: Sequence[Problem]) -> list[str]:
-    """The run's own problems, and then the first few clients', with like ones said once."""
+    """Return the run's own problems, and then the first few clients', with like ones said once."""
     first: dict[str, Problem] = {}
     for problem in problems:
         if problem.client is not None:

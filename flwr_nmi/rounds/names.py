@@ -164,7 +164,7 @@ class _Namer:
 
 
 def pseudonym(name: object) -> str:
-    """What stands for a name or a node's id in the state, with `per_client=False`."""
+    """Return what stands for a name or a node's id in the state, with `per_client=False`."""
     return hashlib.sha256(ascii(str(name)).encode()).hexdigest()[:16]
 
 

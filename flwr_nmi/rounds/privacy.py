@@ -36,7 +36,7 @@ _ALERTS = {
 
 
 def withhold_clients(report: RoundReport, global_is_broken: bool = False) -> RoundReport:
-    """The report without any name, or any figure from which one client's could be read."""
+    """Return the report without any name, or any figure from which one client's could be read."""
     public = RoundReport(
         **{name: getattr(report, name) for name in ALLOWED},
         **{name: _counted(getattr(report, name)) for name in COUNTED},  # type: ignore[arg-type]

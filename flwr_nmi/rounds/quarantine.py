@@ -41,7 +41,8 @@ class QuarantineChoice:
 def find_broken(
     clients: Mapping[str, ClientScore], replies: Replies
 ) -> tuple[list[str], str | None]:
-    """The clients whose weights would spoil the aggregate, and why any others like them stay in.
+    """Return the clients whose weights would spoil the aggregate, and why any others like them stay
+    in.
 
     What is wrong with most replies is the monitor's misreading of the app, and no client's fault.
     A score that a client made with another set-up says nothing of its weights.
@@ -65,7 +66,8 @@ def select_left_out(
     fewest: int,
     without_examples: Collection[str] = (),
 ) -> QuarantineChoice:
-    """The worst of those who `replied`, as far as `max_share` and the `fewest` to keep allow.
+    """Return the worst of those who `replied`, as far as `max_share` and the `fewest` to keep
+    allow.
 
     Ties go by the order of `replied`, which does not depend on whether names are withheld.
     """
@@ -88,7 +90,9 @@ def select_left_out(
 def record_choice(
     held: Collection[str], choice: QuarantineChoice, replied: Collection[str], report: RoundReport
 ) -> tuple[tuple[str, ...], RoundReport]:
-    """Who is in quarantine after this round, and the report with its exclusions and returns."""
+    """Return who is in quarantine after this round, and the report with its exclusions
+    and returns.
+    """
     left_out = set(choice.left_out)
     returned = tuple(name for name in held if name in replied and name not in left_out)
     report = replace(

@@ -107,7 +107,7 @@ class ResumedRun:
 def open_log_folder(
     folder: str | os.PathLike[str], header: Header, resume: bool
 ) -> tuple[LogWriter, ResumedRun | None]:
-    """A new log or, with `resume`, the newest one that matches `header`."""
+    """Return a new log or, with `resume`, the newest one that matches `header`."""
     if resume:
         try:
             path = _newest_match(Path(folder).expanduser().resolve(), header)

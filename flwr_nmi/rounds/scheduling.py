@@ -38,7 +38,7 @@ class Numbering:
     is_restart: bool = False
 
     def at(self, server_round: int) -> "Numbering":
-        """The numbering that holds from `server_round` on, with `resume=True`."""
+        """Return the numbering that holds from `server_round` on, with `resume=True`."""
         if self.last and server_round <= 1:  # Flower counts from the start again
             return replace(self, offset=self.last + 1 - server_round, is_restart=True)
         if self.is_restart and server_round > self.last:  # the app knows its true round

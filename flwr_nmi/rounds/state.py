@@ -115,7 +115,7 @@ def _state_from_data(data: Any) -> MonitorState:
 
 
 def _checksum(saved: Mapping[str, Any]) -> str:
-    """The same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
+    """Return the same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
     parts = [saved[key] for key in ("version", *_OF_THE_HEADER, "state")]
     as_floats = json.loads(json.dumps(parts, allow_nan=False), parse_int=float)
     return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
@@ -128,7 +128,9 @@ def scoring_fingerprint(header: Header) -> str:
 
 
 def find_mismatch(theirs: Header, ours: Header) -> str | None:
-    """Why scores made under one header cannot be continued under the other, if they cannot."""
+    """Return why scores made under one header cannot be continued under the other, if
+    they cannot.
+    """
     then = theirs["settings"]
     now = ours["settings"]
     if then.get("model") != now["model"]:

@@ -87,7 +87,7 @@ def commit(
     choice: QuarantineChoice | None = None,
     end: RunEnd | None = None,
 ) -> tuple[MonitorState, RoundReport]:
-    """The next state, and the round's report. `choice` is what quarantine did, if it is on.
+    """Return the next state, and the round's report. `choice` is what quarantine did, if it is on.
 
     `end` is given if the run died in aggregation.
     """
@@ -145,7 +145,7 @@ def add_end(
 
 
 def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -> MonitorState:
-    """The state after logged rounds, as far as a log tells it. It has the log's problems."""
+    """Return the state after logged rounds, as far as a log tells it. It has the log's problems."""
     settings = scorer.settings
     circumstances = Circumstances(settings.sensitivity)
     for report in rounds:

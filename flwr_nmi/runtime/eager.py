@@ -41,6 +41,8 @@ def running_eagerly() -> Iterator[None]:
 
 
 def is_in_compiled_code() -> bool:
-    """Whether the caller was called, at any depth, by a function that `torch.compile` wraps."""
+    """Return whether the caller was called, at any depth, by a function that
+    `torch.compile` wraps.
+    """
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(frame.f_globals.get("__name__") == _COMPILER for frame in frames)

@@ -13,12 +13,12 @@ _JOINERS = "\u200c\u200d"  # part of ordinary spelling in Persian and Indic scri
 
 
 def cap_name(name: str) -> str:
-    """At most `MAX_NAME` characters. A cut name ends in a hash, to stay distinct."""
+    """Return at most `MAX_NAME` characters. A cut name ends in a hash, to stay distinct."""
     return name if len(name) <= MAX_NAME else f"{name[: MAX_NAME - 9]}…{_digest(name)}"
 
 
 def show_name(name: str) -> str:
-    """A capped name on one line, with the characters that steer a terminal spelled out."""
+    """Return a capped name on one line, with the characters that steer a terminal spelled out."""
     return cap_name(_spelled(cap_name(name)))
 
 
@@ -35,7 +35,7 @@ def show_class(index: int, class_names: Sequence[str]) -> str:
 
 
 def printable(text: str, limit: int = MAX_REASON) -> str:
-    """As `show_name`, for sentences."""
+    """Do as `show_name` does, for sentences."""
     text = _spelled(text[: limit + 1])
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
@@ -54,7 +54,10 @@ def _spell(char: str) -> str:
 
 
 def metric_key(name: str) -> str:
-    """A key that experiment trackers accept. A changed name gains a hash, to stay distinct."""
+    """Return a key that experiment trackers accept.
+
+    A changed name gains a hash, to stay distinct.
+    """
     key = re.sub(r"[^\w-]", "_", name)[:48]
     if key and key == name:
         return key
@@ -62,13 +65,13 @@ def metric_key(name: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short line."""
+    """Return an exception as one short line."""
     message = " ".join(str(error).split())
     return printable(f"{type(error).__name__}: {message}".removesuffix(": "), 200)
 
 
 def show_nmi(value: float | None) -> str:
-    """Two decimals, never rounded up into the next band or to a perfect 1."""
+    """Return two decimals, never rounded up into the next band or to a perfect 1."""
     if value is None:
         return "-"
     rounded = round(value, 2)
@@ -82,11 +85,13 @@ def plural(count: int, noun: str) -> str:
 
 
 def words_in(name: object) -> set[str]:
-    """The whole words of an identifier, in the singular: "AuxLogits_2" has "aux" and "logit"."""
+    """Return the whole words of an identifier, in the singular: "AuxLogits_2" has "aux" and
+    "logit".
+    """
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
     return {word.lower().removesuffix("s") for word in words}
 
 
 def sentence(text: str) -> str:
-    """With a capital letter and a full stop."""
+    """Return the text with a capital letter and a full stop."""
     return f"{text[:1].upper()}{text[1:].removesuffix('.')}."

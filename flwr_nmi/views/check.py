@@ -19,7 +19,7 @@ _OF_THE_LAST_ROUND = (
 
 
 def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]:
-    """The verdict, and the same with the run's figures as JSON-ready data."""
+    """Return the verdict, and the same with the run's figures as JSON-ready data."""
     histories = client_histories(log.rounds)
     verdict = give_verdict(log, histories)
     last = next(reversed(log.rounds), None)
@@ -44,7 +44,7 @@ def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]
 
 
 def _open_alerts(log: Log) -> list[Alert]:
-    """For each confirmed problem, the alert that last told of it."""
+    """Return for each confirmed problem, the alert that last told of it."""
     told = {(a.client, a.kind, a.cause): a for report in log.rounds for a in report.alerts}
     problems = (p for report in log.rounds[-1:] for p in report.problems if p.confirmed)
     return [told.get((p.client, p.kind, p.cause), p.alert) for p in problems]

@@ -168,7 +168,7 @@ class ClientHistory:
         return values[-1] < _FAR_WORSE * max(values)
 
     def dated(self, number: int) -> str:
-        """What follows a finding of that round, unless it is the latest."""
+        """Return what follows a finding of that round, unless it is the latest."""
         return "" if number == self.now else f" as of round {number}"
 
     @property
@@ -288,7 +288,9 @@ def latest_figure_lines(history: ClientHistory) -> list[str]:
 
 
 def evaluation_series(history: ClientHistory) -> tuple[str, list[tuple[int, float]]] | None:
-    """The main figure by which a client evaluates the global model, and its value by round."""
+    """Return the main figure by which a client evaluates the global model, and its value
+    by round.
+    """
     latest = history.evaluations[-1][1] if history.evaluations else {}
     for metric in by_metric({history.name: latest}):
         return metric, [(n, own[metric]) for n, own in history.evaluations if metric in own]
@@ -296,7 +298,10 @@ def evaluation_series(history: ClientHistory) -> tuple[str, list[tuple[int, floa
 
 
 def serving_text(history: ClientHistory, whose: str = "its") -> str | None:
-    """How the global model does at a client, and did at its best. It quotes no other client."""
+    """Return how the global model does at a client, and did at its best.
+
+    It quotes no other client.
+    """
     if (found := evaluation_series(history)) is None:
         return None
     metric, series = found

@@ -35,7 +35,7 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
 
 
 def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[str]:
-    """One line for a quiet round, and a handful at most. `before` is the last round."""
+    """Return one line for a quiet round, and a handful at most. `before` is the last round."""
     lines = [_headline(report)]
     if report.reason and report.nmi is not None:
         lines.append(f"  {_status_text(report)}")
@@ -81,7 +81,10 @@ def _news_of_the_band(report: RoundReport, before: RoundReport | None) -> list[s
 
 
 def alert_lines(report: RoundReport) -> list[str]:
-    """New alerts in full, and then what is still open. `round_lines` has those that failed."""
+    """Return new alerts in full, and then what is still open.
+
+    `round_lines` has those that failed.
+    """
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
     lines = [f"  {phrases.MODEL_WAS_RESET}"] if report.model_was_reset else []
     for alert in alerts[:_MOST]:

@@ -10,7 +10,9 @@ _COSMETIC = ("class_names", "label_mix", "speedups")
 
 
 def run_names(logs: Sequence[Log]) -> list[str]:
-    """The tags that tell the runs apart, else their folders' names, or else the files' names."""
+    """Return the tags that tell the runs apart, else their folders' names, or else the files'
+    names.
+    """
     paths = [log.path.resolve() for log in logs]
     keys = that_differ([log.tags for log in logs])
     tags = [", ".join(f"{key} {log.tags[key]}" for key in keys if key in log.tags) for log in logs]
@@ -21,24 +23,24 @@ def run_names(logs: Sequence[Log]) -> list[str]:
 
 
 def scoring_of(log: Log) -> dict[str, Any]:
-    """The settings as they took effect: quarantine and `nmi_mod` override the reference."""
+    """Return the settings as they took effect: quarantine and `nmi_mod` override the reference."""
     return log.settings | {"reference": log.reference}
 
 
 def experiment_of(log: Log) -> dict[str, Any]:
-    """What a user varies on purpose."""
+    """Return what a user varies on purpose."""
     is_on = any(report.quarantine_is_on for report in log.rounds)
     return {"quarantine": "on" if is_on else "off"} | log.tags | log.strategy_options
 
 
 def contrast(logs: Sequence[Log]) -> str | None:
-    """What sets the runs apart, for which they are compared."""
+    """Return what sets the runs apart, for which they are compared."""
     listed = _in_words([experiment_of(log) for log in logs])
     return printable(f"The runs differ in {listed}.", 1_000) if listed else None
 
 
 def differences(logs: Sequence[Log]) -> list[str]:
-    """A sentence for each way in which the runs' scores are not comparable."""
+    """Return a sentence for each way in which the runs' scores are not comparable."""
     sentences = []
     if _distinct([log.header["data"].get("fingerprint") for log in logs])[1:]:
         sentences.append("the runs used different public data, so their scores do not compare.")

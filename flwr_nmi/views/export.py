@@ -34,7 +34,9 @@ _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 def to_dataframe(
     log: LogPath | Iterable[LogPath] | Iterable[RoundReport],
 ) -> "pandas.DataFrame":
-    """A log's path, a list of paths or a monitor's `history`, with the columns of the CSV."""
+    """Return a log's path, a list of paths or a monitor's `history`, with the columns of
+    the CSV.
+    """
     try:
         import pandas
     except ImportError as error:
@@ -57,7 +59,7 @@ def write_csv(rows: Iterable[Sequence[Any]], file: TextIO) -> None:
 
 
 def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[Any]]:
-    """The header, then the rows. The tags come last, and with several logs the run's name."""
+    """Yield the header, then the rows. The tags come last, and with several logs the run's name."""
     rounds = [report for log in logs for report in log.rounds]
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
     own = {

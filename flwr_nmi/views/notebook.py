@@ -53,7 +53,7 @@ class Rounds(list[RoundReport]):
 
 
 def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
-    """Every round of a log file, or of a folder's newest log.
+    """Return every round of a log file, or of a folder's newest log.
 
     An unfinished last line is skipped with a warning. Other damage raises `LogError`.
     """

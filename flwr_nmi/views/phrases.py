@@ -181,7 +181,7 @@ def quality_text(report: RoundReport) -> str:
 
 
 def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
-    """The figure that a run's model is best judged by, if it has any."""
+    """Return the figure that a run's model is best judged by, if it has any."""
     last = next((report for report in reversed(rounds) if report.loss is not None), None)
     if last is None:
         return None
@@ -191,7 +191,7 @@ def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
 
 
 def read_time(time: str | None) -> datetime | None:
-    """An ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
+    """Show an ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
     try:
         moment = datetime.fromisoformat(time or "")
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
@@ -216,7 +216,7 @@ def state_text(last: RoundReport, has_a_writer: bool | None = None) -> str:
 
 
 def what_it_lacks(last: RoundReport) -> str | None:
-    """Of a log from an earlier release, which is known by the fields that it does not have."""
+    """Say what a log of an earlier release does not hold, if it is one."""
     if last.time is not None:
         return None
     first = "accuracy, label skew, groups, causes, " * (last.health is None)

@@ -78,7 +78,7 @@ def in_two(table: Table, factors: int) -> tuple[Table, Table]:
 
 
 def number_table(experiment: Experiment) -> list[list[Any]]:
-    """The same for a spreadsheet, with a column for each number."""
+    """Return the same for a spreadsheet, with a column for each number."""
     groups = experiment.groups
     spreads = _spreads(groups)
     keys = (_CSV_KEYS.get(name, name.lower().replace(" ", "_")) for name in spreads)
@@ -105,7 +105,7 @@ def _as_markdown(text: str) -> str:
 
 
 def caveats(logs: Sequence[Log]) -> Iterator[str]:
-    """What would make a mean mislead."""
+    """Yield what would make a mean mislead."""
     ends = sorted({log.rounds[-1].round if log.rounds else 0 for log in logs})
     if len(ends) > 1:
         yield f"the runs end in rounds {ends[0]} to {ends[-1]}, and each one's last round is taken."
@@ -131,7 +131,7 @@ def _bands(logs: Sequence[Log]) -> str | None:
 
 
 def _spreads(groups: Groups) -> dict[str, dict[tuple[str, ...], Spread | None]]:
-    """Each figure that any run has, in each run's last round."""
+    """Return each figure that any run has, in each run's last round."""
     columns = {
         name: {
             key: Spread.of([figure(log.rounds[-1]) for log in logs if log.rounds])
@@ -151,6 +151,6 @@ def _shown(spread: Spread | None, style: str, runs: int) -> str:
 
 
 def _verdicts(logs: Sequence[Log]) -> tuple[int, int]:
-    """How many runs need attention, and of how many it cannot be told."""
+    """Return how many runs need attention, and of how many it cannot be told."""
     found = [log.judged.health if log.rounds else Health.CANNOT_TELL for log in logs]
     return found.count(Health.NEEDS_ATTENTION), found.count(Health.CANNOT_TELL)

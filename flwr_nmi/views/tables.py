@@ -92,7 +92,7 @@ def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table
 
 
 def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]) -> Table:
-    """A row for each client of one round, or for each round of one client."""
+    """Return a row for each client of one round, or for each round of one client."""
     rows = [
         [
             label,
@@ -110,7 +110,7 @@ def scores_table(title: str, key: str, scores: Sequence[tuple[str, ClientScore]]
 
 
 def _reasons(scores: Iterable[tuple[str, ClientScore]]) -> list[str]:
-    """Each distinct reason once, with the first who had it."""
+    """Return each distinct reason once, with the first who had it."""
     labels: dict[str, list[str]] = {}
     for label, score in scores:
         if score.reason:
@@ -134,7 +134,7 @@ def peers_table(report: RoundReport, name: str) -> Table:
 
 
 def classes_table(report: RoundReport, class_names: Sequence[str]) -> Table:
-    """Every class, the weakest first. An old log has no counts."""
+    """Return every class, the weakest first. An old log has no counts."""
     counts = report.class_samples or [None] * len(report.recall or ())
     rows = []
     for label, recall in sorted(enumerate(report.recall or ()), key=lambda item: item[1] or 0):
@@ -164,7 +164,10 @@ def layers_table(rounds: Sequence[RoundReport]) -> Table | None:
 
 
 def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None) -> Table | None:
-    """The clients' own figures. The one that fares worst by the first of them comes first."""
+    """Return the clients' own figures.
+
+    The one that fares worst by the first of them comes first.
+    """
     if (report := latest_figures(rounds)) is None:
         return None
     sent = report.evaluations or training_figures(report)

@@ -36,7 +36,10 @@ def render(
     everything: bool = False,
     explains: bool = False,
 ) -> Iterator[RenderableType]:
-    """The whole log, or what concerns one client, one round or both. `explains` adds a glossary."""
+    """Yield the whole log, or what concerns one client, one round or both.
+
+    `explains` adds a glossary.
+    """
     rounds = log.rounds if number is None else _up_to(log.rounds, number)
     newest = next(reversed(log.rounds), None)
     log = replace(log, rounds=rounds)
@@ -97,7 +100,7 @@ def draw(table: tables.Table) -> Iterator[RenderableType]:
 def render_news(
     report: RoundReport, before: RoundReport | None, client: str | None
 ) -> Iterator[Text]:
-    """One more round of a log that is being followed, or more about the round `before`."""
+    """Yield one more round of a log that is being followed, or more about the round `before`."""
     if before and report.time and (before.round, before.time) == (report.round, report.time):
         report = replace(report, alerts=report.alerts[len(before.alerts) :])
         yield from _additions(report, before, client)
@@ -152,7 +155,9 @@ def _heterogeneity(rounds: Sequence[RoundReport]) -> Text:
 
 
 def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
-    """The client's latest turn beside its peers', what is known of its classes, and its rounds."""
+    """Yield the client's latest turn beside its peers', what is known of its classes, and its
+    rounds.
+    """
     concern = verdict.about_a_client(history)
     yield _verdict(*verdict.client_verdict(history), concern.details if concern else ())
     latest, score = history.turns[-1]

@@ -139,7 +139,7 @@ def _about_the_course(rounds: Sequence[RoundReport]) -> Iterator[Answer]:
 
 
 def _left_out(rounds: Sequence[RoundReport]) -> str:
-    """Who is in quarantine, by the round in which that began."""
+    """Return who is in quarantine, by the round in which that began."""
     since: dict[str, int] = {}
     for report in rounds:
         since = {name: since.get(name, report.round) for name in report.held_after(since)}
@@ -169,7 +169,7 @@ def _dated_evidence(problem: Problem) -> str | None:
 
 
 def about_a_client(history: ClientHistory) -> Answer | None:
-    """What is wrong with a client, or is suspected of it, and what to try."""
+    """Return what is wrong with a client, or is suspected of it, and what to try."""
     if not history.problems:
         return None
     problem = history.problems[0]
@@ -201,13 +201,15 @@ def client_verdict(history: ClientHistory) -> tuple[Tone, str]:
 
 
 def confusions(history: ClientHistory, class_names: Sequence[str]) -> list[str]:
-    """Those of its open problems. What it did before it recovered is among its events."""
+    """Return those of its open problems. What it did before it recovered is among its events."""
     pairs = (pair for problem in history.problems for pair in problem.classes)
     return [f"{show_class(a, class_names)} as {show_class(b, class_names)}" for a, b in pairs]
 
 
 def label_mix(log: Log, history: ClientHistory) -> tuple[str, list[tuple[str, float]]]:
-    """What is to be said of its last recorded mix, and that mix with the largest share first."""
+    """Return what is to be said of its last recorded mix, and that mix with the largest share
+    first.
+    """
     for number, score in reversed(history.turns):
         if score.label_mix:
             doubt = next(r.skew_reason for r in reversed(log.rounds) if r.round == number)

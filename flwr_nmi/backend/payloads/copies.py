@@ -83,7 +83,7 @@ def _rebind_forwards(clone: nn.Module, model: nn.Module) -> None:
 
 
 def architecture_of(model: nn.Module) -> str:
-    """A fingerprint of the layers and their shapes. The weights play no part in it."""
+    """Return a fingerprint of the layers and their shapes. The weights play no part in it."""
     layers = [type(module).__name__ for module in model.modules()]
     shapes = [(plain_name(name), tuple(t.shape)) for name, t in tensors_of(model).items()]
     return hashlib.sha256(ascii((layers, shapes)).encode()).hexdigest()[:16]

@@ -154,7 +154,7 @@ class BatchNorms:
         return bool(self.names) and not any(f"{n}.running_mean" in received for n in self.names)
 
     def find_negative_variance(self, weights: ModelWeights) -> tuple[str, float] | None:
-        """The first layer that has one, and its lowest variance."""
+        """Return the first layer that has one, and its lowest variance."""
         lowest = ((n, float(weights.tensors[f"{n}.running_var"].min())) for n in self.names)
         return next(((name, value) for name, value in lowest if value < 0), None)
 

@@ -96,13 +96,13 @@ class WeightReader:
         return next(local, None)
 
     def build(self, tensors: Tensors) -> nn.Module:
-        """A new model that holds `tensors`."""
+        """Return a new model that holds `tensors`."""
         model = clone_model(self._model)
         assign(tensors_of(model), tensors)
         return model
 
     def tensors_from(self, model: nn.Module) -> Tensors:
-        """The tensors of a model that `build` made."""
+        """Return the tensors of a model that `build` made."""
         tensors = tensors_of(model)
         return {name: tensors[name].detach().cpu() for name in self.template.tensors}
 
@@ -151,7 +151,7 @@ def _check_is_not_quantized(name: str, value: Tensor, expected: Tensor) -> None:
 
 
 def _unpacked(weights: Weights) -> Weights:
-    """A plain dict or list. This is where a lazy payload is decoded."""
+    """Return a plain dict or list. This is where a lazy payload is decoded."""
     if not isinstance(weights, Mapping):
         return list(weights)
     return list(weights.values()) if is_numbered(weights) else OrderedDict(weights)

@@ -59,12 +59,12 @@ class ModelWeights:
         return Update(math.hypot(*moved.values()), by_layer)
 
     def distance(self, other: "ModelWeights", names: Iterable[str]) -> float:
-        """The Euclidean distance over the named tensors."""
+        """Return the Euclidean distance over the named tensors."""
         pairs = ((self.tensors[name], other.tensors[name]) for name in names)
         return math.hypot(*(_norm(_array(a) - _array(b)) for a, b in pairs if a is not b))
 
     def norm(self, names: Iterable[str] | None = None) -> float:
-        """Of the named tensors, or else of the parameters."""
+        """Return the norm of the named tensors, or else of the parameters."""
         names = self.parameters if names is None else names
         return math.hypot(*(_norm(_array(self.tensors[name])) for name in names))
 
@@ -78,7 +78,9 @@ class ModelWeights:
         return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
 
     def checksum(self, name: str) -> str:
-        """Of a few values spread over a tensor: enough to tell it from another one."""
+        """Return a digest of a few values spread over a tensor: enough to tell it from
+        another one.
+        """
         flat = self.tensors[name].flatten()
         values = flat[:: len(flat) // _CHECKSUM_VALUES + 1].tolist()
         return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
@@ -87,7 +89,8 @@ class ModelWeights:
         return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
 
     def copy(self, base: "ModelWeights") -> "ModelWeights":
-        """A copy that is safe to keep, as a payload may share memory with a model that trains on.
+        """Return a copy that is safe to keep, as a payload may share memory with a model that
+        trains on.
 
         Tensors that it shares with `base`, which it was loaded onto, need no copying.
         """
@@ -127,13 +130,13 @@ def plain_name(name: str) -> str:
 
 
 def tensors_of(model: nn.Module) -> dict[str, Tensor]:
-    """The model's own parameters and buffers, in state-dict order."""
+    """Return the model's own parameters and buffers, in state-dict order."""
     tensors = model.state_dict(keep_vars=True)
     return {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
 
 
 def first_names(model: nn.Module) -> dict[int, str]:
-    """By `id`, the name that each tensor goes by. A tied one has several."""
+    """Return by `id`, the name that each tensor goes by. A tied one has several."""
     names: dict[int, str] = {}
     for name, tensor in tensors_of(model).items():
         names.setdefault(id(tensor), name)
@@ -148,7 +151,9 @@ def assign(targets: dict[str, Tensor], tensors: Tensors) -> None:
 
 
 def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
-    """Whether no entry differs by more than `tolerance` times the largest in its tensor of `b`."""
+    """Return whether no entry differs by more than `tolerance` times the largest in its tensor of
+    `b`.
+    """
 
     def is_close(x: Tensor, y: Tensor) -> bool:
         if not tolerance or not x.is_floating_point() or not x.numel():
@@ -159,7 +164,7 @@ def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
 
 
 def non_finite(tensors: Tensors) -> list[str]:
-    """The names of the tensors that hold NaN or infinity."""
+    """Return the names of the tensors that hold NaN or infinity."""
     return [name for name, tensor in tensors.items() if not math.isfinite(_norm(_array(tensor)))]
 
 

@@ -164,7 +164,7 @@ def _for_the_rest(
 
 
 def _find_mask(parts: Any) -> Any:
-    """The key or index of the part that masks the first."""
+    """Return the key or index of the part that masks the first."""
     padding = find_padding(parts, {})
     if padding and padding.kind == "mask":
         return padding.path[0]
@@ -234,14 +234,14 @@ def try_call(call: Call, model: nn.Module, batch: Batch, name: str) -> Any:
 
 
 def _drops_last(longer: BoundCall, shorter: BoundCall) -> bool:
-    """Whether `shorter` is `longer` less some of a tuple's parts."""
+    """Return whether `shorter` is `longer` less some of a tuple's parts."""
     dropped = longer.arguments.keys() - shorter.arguments.keys()
     by_position = all(path and isinstance(path[-1], int) for path in dropped)
     return by_position and shorter.arguments.items() < longer.arguments.items()
 
 
 def _passes_labels(longer: _Run, shorter: _Run, batch: Batch, lengths: Path | None) -> bool:
-    """Whether what only the longer call passes is the labels, and what comes after them."""
+    """Return whether what only the longer call passes is the labels, and what comes after them."""
     columns = tensors_in(batch)
     extra = min(longer.call.arguments.keys() - shorter.call.arguments.keys())
     parameter = longer.call.arguments[extra]

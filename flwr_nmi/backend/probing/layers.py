@@ -21,7 +21,7 @@ CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
 def heads(trace: ForwardTrace, output: Tensor | None) -> Iterator[Step]:
-    """The layers with a weight matrix whose values reach `output`, the last first."""
+    """Yield the layers with a weight matrix whose values reach `output`, the last first."""
     carried = 0 if output is None else trace.flow.origin(output).carries
     for step in reversed(trace.steps):
         reaches = step.parameters & carried if carried else step.parameters
@@ -30,7 +30,7 @@ def heads(trace: ForwardTrace, output: Tensor | None) -> Iterator[Step]:
 
 
 def default_taps(trace: ForwardTrace, path: Path) -> Iterator[Tap]:
-    """The input of the layer that makes the predictions, then those of earlier layers.
+    """Yield the input of the layer that makes the predictions, then those of earlier layers.
 
     The output comes last, and first if nothing is learned before that layer.
     """
@@ -115,7 +115,7 @@ def _axis(trace: ForwardTrace, name: str, shape: Shape, capture: Any) -> int:
 
 
 def _is_projection(module: nn.Module) -> bool:
-    """A Linear or a convolution, or a layer of the user's own that is one matrix."""
+    """Return a Linear or a convolution, or a layer of the user's own that is one matrix."""
     if isinstance(module, nn.Linear | CONVOLUTIONS):
         return True
     is_own = not type(module).__module__.startswith("torch.") and not any(module.children())

@@ -252,7 +252,7 @@ class _Planner:
 
 
 def _is_features(trace: ForwardTrace) -> bool:
-    """Whether a model that makes no predictions returns a vector of features a sample."""
+    """Return whether a model that makes no predictions returns a vector of features a sample."""
     output = main_tensor(trace.result)
     return output is not None and output.is_floating_point() and output.numel() > trace.rows
 
@@ -267,7 +267,7 @@ def _refuse(taps: Sequence[Tap], faults: Sequence[bool], cause: str, remedy: str
 
 
 def _vectors(model: nn.Module, plan: Plan, feed: Feed) -> list[Tensor]:
-    """Each tap's vectors for one batch."""
+    """Return each tap's vectors for one batch."""
     return run_plan(model, replace(plan, feeds=[feed], readout=None))[0]
 
 
@@ -287,7 +287,7 @@ def _check_is_repeatable(model: nn.Module, plan: Plan, feed: Feed) -> None:
 
 
 def _is_noise(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
-    """For each tap: do the differences between samples change with the random seed?"""
+    """Return, for each tap, do the differences between samples change with the random seed?"""
     if not plan.is_random:
         return [False] * len(plan.taps)
     reseeded = replace(plan, seed=plan.seed + 1)
@@ -296,7 +296,9 @@ def _is_noise(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
 
 
 def _mixes_samples(model: nn.Module, plan: Plan, feed: Feed, other_neighbours: Feed) -> list[bool]:
-    """For each tap: does the first sample's vector change when the rest of its batch does?"""
+    """Return, for each tap, does the first sample's vector change when the rest of its
+    batch does?
+    """
     pairs = zip(_vectors(model, plan, feed), _vectors(model, plan, other_neighbours), strict=True)
     return [
         float((a[0] - b[0]).norm()) > _NOTABLE_CHANGE * _spread(a) + 1e-5 * float(a[0].norm())
@@ -305,7 +307,7 @@ def _mixes_samples(model: nn.Module, plan: Plan, feed: Feed, other_neighbours: F
 
 
 def _ignores_weights(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
-    """For each tap: does it stay the same when every weight changes?"""
+    """Return, for each tap, does it stay the same when every weight changes?"""
     if isinstance(model, FunctionModel):  # it has been tried with other weights already
         return [False] * len(plan.taps)
     before = _vectors(model, plan, feed)

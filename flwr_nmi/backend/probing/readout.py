@@ -43,7 +43,7 @@ class AmbiguousOutputError(ValueError):
 
 
 def find_predictions(trace: ForwardTrace, root: Path, inputs: Mapping[Path, str]) -> Path | None:
-    """The place of the predictions under `root` of the result, if it holds any."""
+    """Return the place of the predictions under `root` of the result, if it holds any."""
     parts = {
         path: tensor
         for path, tensor in tensors_in(at(trace.result, root), root).items()
@@ -163,7 +163,10 @@ def _perturbed(trace: ForwardTrace, output: Tensor, size: float) -> Iterator[Non
 
 
 def _final_parts(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path]:
-    """The parts that no other is computed from. Features use a subset of the logits' parameters."""
+    """Return the parts that no other is computed from.
+
+    Features use a subset of the logits' parameters.
+    """
     firsts: dict[tuple[int, int], Path] = {}  # logits and their softmax count once
     for path, tensor in parts.items():
         uses = trace.flow.origin(tensor).uses
@@ -178,7 +181,9 @@ def _final_parts(trace: ForwardTrace, parts: Mapping[Path, Tensor]) -> list[Path
 
 
 def _is_auxiliary(trace: ForwardTrace, path: Path, parts: Mapping[Path, Tensor]) -> bool:
-    """Whether it is named so, or another head of its shape reads from deeper in the model."""
+    """Return whether it is named so, or another head of its shape reads from deeper in
+    the model.
+    """
     head = next(heads(trace, parts[path]), None)
     if words_in(f"{path} {head and head.name}") & {"aux", "auxiliary"}:
         return True
@@ -188,7 +193,7 @@ def _is_auxiliary(trace: ForwardTrace, path: Path, parts: Mapping[Path, Tensor])
 
 
 def _fits_the_labels(trace: ForwardTrace, inputs: Mapping[Path, str], output: Tensor) -> bool:
-    """Whether the labels fit it, and no narrower part of the result."""
+    """Return whether the labels fit it, and no narrower part of the result."""
 
     def fits(tensor: Tensor) -> bool:
         return find_labels(trace.batch, inputs, tensor, trace.rows) is not None
@@ -268,7 +273,7 @@ def describe_readout(readout: Readout, call: Call) -> str:
 
 
 def choose_units(feeds: Sequence[Feed], units: Sequence[int], width: int, seed: int) -> list[Feed]:
-    """The feeds, each with its part of one fixed sample of the real units."""
+    """Return the feeds, each with its part of one fixed sample of the real units."""
     real = [feed.real_units(count) for feed, count in zip(feeds, units, strict=True)]
     ends = np.cumsum([int(mask.sum()) for mask in real])
     samples = sum(feed.kept for feed in feeds)

@@ -137,7 +137,7 @@ class ForwardTrace:
         return next(step for step in reversed(self.steps) if step.name == name)
 
     def batch_axis(self, shape: Shape, capture: Callable[[Batch], Tensor]) -> int | None:
-        """Where the samples lie in the tensor that `capture` takes from a pass."""
+        """Return where the samples lie in the tensor that `capture` takes from a pass."""
         axes = [axis for axis, size in enumerate(shape) if size and size % self.rows == 0]
         axes.sort(key=lambda axis: shape[axis] != self.rows)
         if len(axes) < 2 or not self._may_rearrange:

@@ -78,7 +78,7 @@ class Batching:
         self.blocks, self.trials = list(map(moved, self.blocks)), list(map(moved, self.trials))
 
     def with_other_neighbours(self) -> Batch:
-        """The last trial's first sample, among copies of its second."""
+        """Return the last trial's first sample, among copies of its second."""
         rows = batches.count_rows(self.trials[-1])
         return batches.take(self.trials[-1], [0, *[1] * (rows - 1)])
 

@@ -17,7 +17,7 @@ LABEL_KEYS = ("label", "labels", "label_ids", "target", "targets", "y")
 
 
 def to_plain(batch: Any) -> Batch:
-    """A private copy on the CPU, made of plain containers and tensors."""
+    """Return a private copy on the CPU, made of plain containers and tensors."""
     if isinstance(batch, Tensor):  # a subclass, such as MONAI's, would spread to every result
         return batch.as_subclass(Tensor).detach().to("cpu", copy=True)
     if is_table(batch):
@@ -36,12 +36,12 @@ def to_plain(batch: Any) -> Batch:
 
 
 def is_table(data: Any) -> bool:
-    """Whether it is a pandas DataFrame or Series."""
+    """Return whether it is a pandas DataFrame or Series."""
     return hasattr(data, "iloc")
 
 
 def from_table(table: Any) -> Any:
-    """A DataFrame or Series as an array, or as (x, y) if a column is named as labels are."""
+    """Return a DataFrame or Series as an array, or as (x, y) if a column is named as labels are."""
     if table.ndim == 1:
         return table.to_numpy()
     if label := next((key for key in LABEL_KEYS if key in table.columns), None):
@@ -53,7 +53,7 @@ def from_table(table: Any) -> Any:
 
 
 def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
-    """The tensors in any nest of dicts, lists, tuples and dataclasses."""
+    """Return the tensors in any nest of dicts, lists, tuples and dataclasses."""
     if isinstance(value, Tensor):
         return {path: value}
     parts: Any = ()
@@ -67,7 +67,7 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
 
 
 def at(value: Any, path: Path) -> Any:
-    """The part that `path` leads to."""
+    """Return the part that `path` leads to."""
     for key in path:
         is_field = isinstance(key, str) and not isinstance(value, Mapping)
         value = getattr(value, key) if is_field else value[key]
@@ -79,7 +79,7 @@ def show_path(root: str, path: Path) -> str:
 
 
 def duplicate(batch: Any, on_tensor: Callable[[Tensor], Tensor] = torch.clone) -> Any:
-    """A copy of a batch of any kind, with its structure and types as they are."""
+    """Return a copy of a batch of any kind, with its structure and types as they are."""
     if isinstance(batch, Tensor):
         return on_tensor(batch)
     if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
@@ -144,7 +144,7 @@ def split(batches: Sequence[Batch], size: int) -> list[Batch]:
 
 
 def shallow_copy(batch: Batch) -> Batch:
-    """New containers around the same tensors, for code that pops keys from its batch."""
+    """Return new containers around the same tensors, for code that pops keys from its batch."""
     return map_columns(lambda column: column, batch)
 
 

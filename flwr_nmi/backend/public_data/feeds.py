@@ -31,14 +31,14 @@ class Feed:
     chosen: Tensor | None = None
 
     def real_units(self, units: int) -> Tensor:
-        """True at each (row, unit) that may be compared."""
+        """Return True at each (row, unit) that may be compared."""
         mask = self.real_outputs
         if mask is None or mask.shape[1] != units:
             return torch.ones(self.kept, units, dtype=torch.bool)
         return mask[: self.kept].cpu()
 
     def pick(self, values: Tensor) -> Tensor:
-        """From shape (rows, units, ...) to (n_chosen, ...)."""
+        """Go from shape (rows, units, ...) to (n_chosen, ...)."""
         if self.chosen is None:
             return values[: self.kept].flatten(0, 1)
         return values[self.chosen[:, 0], self.chosen[:, 1]]
@@ -64,7 +64,7 @@ class Masking:
 
 
 def find_masking(blocks: Sequence[Batch], inputs: Mapping[Path, str]) -> Masking:
-    """From the first block that shows any padding."""
+    """Decide by the first block that shows any padding."""
     padding = next(filter(None, (find_padding(block, inputs) for block in blocks)), None)
     by_name = {name: path for path, name in inputs.items()}
     decoded = by_name.get("labels") or by_name.get("decoder_input_ids")
@@ -83,7 +83,7 @@ def fill_up(batch: Batch, size: int) -> Batch:
 
 
 def rescaled_feeds(feeds: Sequence[Feed]) -> Iterator[tuple[str, list[Feed]]]:
-    """Each scaling in words, and the feeds with it. The largest float tensor is the input."""
+    """Yield each scaling in words, and the feeds with it. The largest float tensor is the input."""
     floats = [t for t in tensors_in(feeds[0].batch).values() if t.is_floating_point()]
     inputs = max(floats, key=Tensor.numel, default=None)
     if inputs is None or inputs.ndim < 2 or not (spread := float(inputs.float().std())) > 0:

@@ -25,7 +25,7 @@ class Padding:
     filler: float = 0
 
     def real(self, batch: Batch) -> Tensor:
-        """True at the real positions, with shape (n_samples, n_positions)."""
+        """Return True at the real positions, with shape (n_samples, n_positions)."""
         column: Tensor = at(batch, self.path)
         if self.kind == "lengths":
             return _up_to(column, at(batch, self.sequence))
@@ -46,7 +46,9 @@ def find_padding(batch: Batch, names: Mapping[Path, str]) -> Padding | None:
 
 
 def find_lengths(batch: Batch, names: Mapping[Path, str]) -> Path | None:
-    """A column that fits the sequences, and either is named as lengths are or marks their ends."""
+    """Return a column that fits the sequences, and either is named as lengths are or marks their
+    ends.
+    """
     columns = tensors_in(batch)
     if (place := _find_sequence(columns, names)) is None:
         return None
@@ -77,7 +79,7 @@ def means_padding(name: object) -> bool:
 
 
 def find_filler(batch: Batch, path: Path) -> Padding | None:
-    """A token, or a frame of zeros, that stands only in runs at one end of the sequences."""
+    """Return a token, or a frame of zeros, that stands only in runs at one end of the sequences."""
     column = at(batch, path)
     is_tokens = column.ndim == 2 and not column.is_floating_point()
     if not is_tokens and column.ndim != 3:
@@ -114,7 +116,7 @@ def _is_flags(column: Tensor) -> bool:
 
 
 def _is_one_run(real: Tensor) -> bool:
-    """Whether each row is real from its start up to some point, and padding from there."""
+    """Return whether each row is real from its start up to some point, and padding from there."""
     return bool(real[:, 0].all() and (real[:, 1:] <= real[:, :-1]).all())
 
 
@@ -141,13 +143,18 @@ def _pads(real: Tensor) -> bool:
 
 
 def _up_to(lengths: Tensor, sequences: Tensor) -> Tensor:
-    """True at the real positions, on the sequences' device. Lengths may have stayed on the CPU."""
+    """Return True at the real positions, on the sequences' device.
+
+    Lengths may have stayed on the CPU.
+    """
     steps = torch.arange(sequences.shape[1], device=sequences.device)
     return steps < lengths.to(sequences.device).unsqueeze(1)
 
 
 def _marks_the_ends(lengths: Tensor, sequences: Tensor) -> bool:
-    """Whether one value fills all beyond these lengths, and most sequences end in another."""
+    """Return whether one value fills all beyond these lengths, and most sequences end in
+    another.
+    """
     beyond = sequences[~_up_to(lengths, sequences)].flatten()
     if not len(beyond) or (beyond != beyond[0]).any():
         return False

@@ -66,7 +66,7 @@ def _read_once(data: Any, max_samples: int | None, seed: int, keep_batches: bool
 
 
 def _read_loader_batches(loader: Any, limit: int | None, rng: np.random.Generator) -> PublicData:
-    """A random choice of batches in their own order, with about `limit` rows."""
+    """Return a random choice of batches in their own order, with about `limit` rows."""
     kept: list[tuple[float, int, Batch]] = []
     held = total = 0
     with _restoring_generators(loader):
@@ -130,7 +130,9 @@ def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -
 def _sample_stream(
     stream: Iterable[Any], limit: int | None, rng: np.random.Generator
 ) -> tuple[list[Batch], int]:
-    """A uniform sample in one pass and bounded memory: the rows with the lowest random keys."""
+    """Return a uniform sample in one pass and bounded memory: the rows with the lowest
+    random keys.
+    """
     kept: list[tuple[Batch, Any]] = []
     total = held = 0
     for batch in stream:
@@ -215,7 +217,7 @@ def _fingerprint(blocks: Iterable[Iterable[Any]]) -> str:
 
 
 def contents(batch: Batch) -> Iterator[Any]:
-    """The tensors, numbers and text in an object of any kind, on the CPU."""
+    """Yield the tensors, numbers and text in an object of any kind, on the CPU."""
     for leaf in _leaves(batch):
         if isinstance(leaf, Tensor):
             yield leaf.detach().cpu() if leaf.layout is torch.strided else str(leaf.shape)
@@ -224,7 +226,9 @@ def contents(batch: Batch) -> Iterator[Any]:
 
 
 def to_device(batch: Batch, device: torch.device, staying: Tensor | None = None) -> Batch:
-    """A copy of an object of any kind, such as a BatchEncoding, with its tensors on `device`."""
+    """Return a copy of an object of any kind, such as a BatchEncoding, with its tensors on
+    `device`.
+    """
     tensors = (leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor))
     return copy.deepcopy(batch, {id(t): t if t is staying else t.to(device) for t in tensors})
 

@@ -131,20 +131,20 @@ class Embedder:
 
 
 def agree(a: Embedding, b: Embedding) -> bool:
-    """Whether two ways to run one model gave the same, but for rounding."""
+    """Return whether two ways to run one model gave the same, but for rounding."""
     pairs = zip((*a.layers, a.output), (*b.layers, b.output), strict=True)
     return all(x is y or are_close(x, y) for x, y in pairs)
 
 
 def are_close(a: Floats | None, b: Floats | None) -> bool:
-    """Whether they differ by rounding alone, as when a GPU sums in another order."""
+    """Return whether they differ by rounding alone, as when a GPU sums in another order."""
     if a is None or b is None or a.shape != b.shape:
         return False
     return bool(np.abs(a - b).max() <= _ROUNDING * np.abs(b).max())
 
 
 def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> list[list[Tensor]]:
-    """For each feed: each tap's vectors, and then the predictions."""
+    """Return, for each feed, each tap's vectors, and then the predictions."""
     passes = _Passes(model, plan)
     with torch.no_grad(), ExitStack() as stack:
         if plan.is_random:

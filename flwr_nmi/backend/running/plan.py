@@ -23,7 +23,7 @@ class UnknownPaddingError(ValueError):
 
 
 def main_tensor(output: Any) -> Tensor | None:
-    """The tensor that matters in a tuple, dict, dataclass or Hugging Face output."""
+    """Return the tensor that matters in a tuple, dict, dataclass or Hugging Face output."""
     if isinstance(output, Tensor):
         tensor = output.to_padded_tensor(0.0) if output.is_nested else output
         return tensor if tensor.ndim else None  # a scalar is a loss
@@ -51,7 +51,7 @@ class Pooling:
         return features[0 if self.channels_first else -1] if features else 1
 
     def __call__(self, tensor: Tensor, rows: int, mask: Tensor | None) -> Tensor:
-        """A new float32 tensor of shape (rows, features), safe from later in-place steps."""
+        """Return a new float32 tensor of shape (rows, features), safe from later in-place steps."""
         if self.batch_axis:
             tensor = tensor.movedim(self.batch_axis, 0)
         if tensor.ndim <= 2 and len(tensor) == rows:
@@ -140,7 +140,7 @@ class Readout:
     coding: LabelCoding
 
     def __call__(self, result: Any, feed: Feed) -> Tensor:
-        """A new float32 tensor of shape (n_units, width)."""
+        """Return a new float32 tensor of shape (n_units, width)."""
         values = self.layout(at(result, self.path).detach(), feed.rows)
         return feed.pick(values).to(torch.float32, copy=True)
 

@@ -47,14 +47,14 @@ class ExecutionOrder:
     spans: tuple[ModuleCall, ...] = ()
 
     def count_unchanged(self, tensors: Tensors, base: Tensors) -> int:
-        """How many of the leading tensors are equal."""
+        """Return how many of the leading tensors are equal."""
         for count, name in enumerate(self.order):
             if tensors[name] is not base[name] and not torch.equal(tensors[name], base[name]):
                 return count
         return len(self.order)
 
     def calls_within(self, count: int) -> tuple[ModuleCall, ...]:
-        """The outermost calls that end before any but the first `count` tensors are used."""
+        """Return the outermost calls that end before any but the first `count` tensors are used."""
         calls: list[ModuleCall] = []
         for span in self.spans:
             if span.used <= count and (not calls or span.start > calls[-1].end):
@@ -134,7 +134,9 @@ class _UseTracer(TorchFunctionMode):
         return output
 
     def is_self_contained(self, call: ModuleCall) -> bool:
-        """Whether it returned plain tensors, and nothing else that it made was used later."""
+        """Return whether it returned plain tensors, and nothing else that it made was
+        used later.
+        """
         uses = (self._last_use.get(tick, 0) for tick in range(call.start, call.end + 1))
         return call.start not in self._returns_objects and max(uses) <= call.end
 
@@ -290,7 +292,9 @@ class PrefixCache:
         return embedding
 
     def _prove(self, embedder: Embedder, tensors: Tensors, prefix: Prefix) -> list[bool] | None:
-        """Which of the prefix's outputs later layers use, or `None` if it cannot be replayed."""
+        """Return which of the prefix's outputs later layers use, or `None` if it cannot be
+        replayed.
+        """
         if prefix not in self._proofs and len(self._proofs) < _MOST_PROOFS:
             try:
                 self._proofs[prefix] = self._find_needed(embedder, tensors, prefix)

@@ -67,7 +67,9 @@ class _SmallMapConv(nn.Conv2d):
         return torch.stack(positions, dim=1).view(shape).movedim(-1, 1)
 
     def _windows(self, axis: int, size: int) -> list[tuple[slice, slice]]:
-        """For each output along an axis: the inputs under the kernel, and its part over them."""
+        """Return, for each output along an axis, the inputs under the kernel, and its part over
+        them.
+        """
         kernel = self.kernel_size[axis]
         padding = int(self.padding[axis])
         starts = range(-padding, size + padding - kernel + 1, self.stride[axis])

@@ -168,7 +168,7 @@ def _noisy_parameters(model: nn.Module) -> Tensors:
 
 
 def _lengths(feed: Feed) -> Tensor:
-    """Up to the last real position: only padding at the end can be cut off."""
+    """Count up to the last real position: only padding at the end can be cut off."""
     assert feed.real is not None
     positions = torch.arange(1, feed.real.shape[1] + 1, device=feed.real.device)
     return (feed.real * positions).amax(dim=1).clamp(min=1)

@@ -60,7 +60,8 @@ _LINEAR_UP_TO = 6.0  # standard deviations beyond which a z-score counts ever le
 def by_score(
     z_scores: ZScores, by_past: bool, strictness: float, accepted: Container[str]
 ) -> dict[str, Alarm]:
-    """A weighted sum of z-scores, by Stouffer's method, so it means the same with fewer readings.
+    """Return a weighted sum of z-scores, by Stouffer's method, so it means the same with fewer
+    readings.
 
     A change counts for more if it also sets the client apart, so there its peers have a third.
     That is no news of the `accepted` clients, which are known to stand apart.
@@ -113,7 +114,9 @@ _PLAIN_LEVEL = 3.0  # what either of those counts as, where quarantine takes the
 
 
 def plain_faults(z_scores: ZScores) -> dict[str, Alarm]:
-    """Those that need no statistics: the model did not change, or its first layer did not."""
+    """Return those that need no statistics: the model did not change, or its first layer
+    did not.
+    """
     faults = {}
     readings = z_scores.readings
     if readings.is_unchanged.all():  # as at the end of a schedule: that is for the run's checks
@@ -204,7 +207,9 @@ def _with_any_swap(alarm: Alarm, own: OwnPairs, usual: float) -> Alarm:
 
 
 def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
-    """At [a, b], whether several clients hold both, and none tells them apart as our labels do."""
+    """Return, at [a, b], whether several clients hold both, and none tells them apart as our labels
+    do.
+    """
     pairs = np.concatenate([own.classes for own in clients.values()])
     is_held = np.concatenate([own.weights for own in clients.values()]) >= _HELD
     is_right = np.concatenate([own.client for own in clients.values()]) > 0
@@ -215,7 +220,7 @@ def _mixed_up_by_all(clients: Mapping[str, OwnPairs]) -> Mask:
 
 
 def medians_of_the_others(values: Floats) -> Floats:
-    """The higher middle value, so that one wrong peer of two does not set the standard."""
+    """Return the higher middle value, so that one wrong peer of two does not set the standard."""
     ordered = np.sort(values)
     ranks = values.argsort().argsort()
     middle = (len(values) - 1) // 2
@@ -274,7 +279,9 @@ _OWN_LOSS = 10.0  # times the highest training loss that any other client report
 
 
 def own_losses(report: RoundReport) -> dict[str, Alarm]:
-    """For the client that reports the highest training loss: that, over the next highest."""
+    """Return an alarm for the client that reports the highest training loss: that, over the next
+    highest.
+    """
     for metric, values in by_metric(training_figures(report)).items():
         if direction(metric) < 0 and len(values) > 2:
             worst, second = heapq.nlargest(2, values, key=values.__getitem__)

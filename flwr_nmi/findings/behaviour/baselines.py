@@ -147,7 +147,9 @@ def _gaps(values: Floats) -> Floats:
 
 
 def _medians(rows: Floats) -> Floats:
-    """As `np.nanmedian` along the first axis, but far quicker, and silent on an empty column."""
+    """Work as `np.nanmedian` along the first axis, but far quicker, and silent on an
+    empty column.
+    """
     if not len(rows):
         return np.full(rows.shape[1], np.nan)
     ordered = np.sort(rows, axis=0)

@@ -157,7 +157,7 @@ _PRIOR_ROUNDS = 3  # over which the model's usual predictions are averaged
 
 
 def _usual_prior(before: Floats | None, now: Floats | None, is_calm: bool) -> Floats | None:
-    """The model's mean prediction, over the last rounds in which no client was suspect."""
+    """Return the model's mean prediction, over the last rounds in which no client was suspect."""
     if before is None or now is None:
         return now if before is None else before
     return before + (now - before) / _PRIOR_ROUNDS if is_calm else before
@@ -177,7 +177,7 @@ def _why_unjudged(memory: BehaviourMemory, turns: Mapping[str, Turn]) -> str | N
 
 
 def _comparable(scores: RoundReport, usual_reference: str | None) -> dict[str, ClientScore]:
-    """The measured clients, less any signal against another reference than the usual one."""
+    """Return the measured clients, less any signal against another reference than the usual one."""
     is_usual = usual_reference in (None, scores.reference)
     apart = scores.scored_apart if is_usual else scores.clients
     unknown: dict[str, Any] = {signal.name: None for signal in SIGNALS if not signal.from_start}

@@ -78,7 +78,7 @@ def has_no_usable_past(track: Track, number: int) -> bool:
 
 
 def _is_only_different(turn: Turn, track: Track | None) -> bool:
-    """Whether there is evidence that the model serves this client, however odd it is."""
+    """Return whether there is evidence that the model serves this client, however odd it is."""
     if turn.plain:
         return False
     # A client's last evaluation is from before a change that sets in now.

@@ -57,7 +57,9 @@ class Turn:
         return self.novelty.alarm if self.novelty and self.has_a_past else None
 
     def harm_is_under(self, level: float) -> bool:
-        """Whether harm was measured, and neither it nor any other evidence reaches `level`."""
+        """Return whether harm was measured, and neither it nor any other evidence reaches
+        `level`.
+        """
         is_low = self.harm is not None and self.harm.level < level
         has_high_loss = (self.own_loss or NOTHING).level > 1
         return is_low and not (self.plain or self.fails_the_labels or has_high_loss)
@@ -134,7 +136,7 @@ _MOSTLY_RESTORES = 0.5  # of what a client moves goes to such classes: it only t
 
 
 def _teaches_a_class(name: str, profiles: Profiles, usual: Floats | None) -> bool:
-    """Whether most of what a client moves goes to classes that the model has lost or lacks.
+    """Return whether most of what a client moves goes to classes that the model has lost or lacks.
 
     While a class's only holder is left out, the model forgets that class. So the client deviates
     more and more, even once it is repaired.

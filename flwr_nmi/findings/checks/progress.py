@@ -110,7 +110,7 @@ _LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was
 
 
 def by_clients(means: Figures, classes: int | None, first_loss: float | None) -> Standing | None:
-    """From the clients' mean accuracy, or else their mean loss."""
+    """Judge by the clients' mean accuracy, or else their mean loss."""
     losses = [v for name, v in means.items() if direction(name) < 0 and "los" in words_in(name)]
     loss = next((value for value in losses if value > 0), None)
     if classes and (accuracy := accuracy_in(means)) is not None:
@@ -129,7 +129,7 @@ def by_clients(means: Figures, classes: int | None, first_loss: float | None) ->
 
 
 def accuracy_in(means: Figures) -> float | None:
-    """As a share, also where it is reported in percent."""
+    """Return it as a share, also where it is reported in percent."""
     found = (v for name, v in means.items() if words_in(name) & {"accuracy", "acc"})
     return next((value / 100 if value > 1 else value for value in found if 0 <= value <= 100), None)
 

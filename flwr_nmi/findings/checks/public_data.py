@@ -15,7 +15,7 @@ _MENDED_SKILL = 0.6  # that the model must then reach
 
 
 def could_be_mended(grade: Grade) -> bool:
-    """Whether the model is so poor that any mending which is named would be gain enough."""
+    """Return whether the model is so poor that any mending which is named would be gain enough."""
     return grade.skill < _MENDED_SKILL - _MENDED_GAIN
 
 

@@ -157,7 +157,10 @@ def only_statistics_move(now: Measurements) -> Found:
 
 
 def _trained_weights(now: Measurements) -> Iterator[tuple[str, Floats, Floats]]:
-    """Each client's name, start and reply. Weights that start from 0 have no size to go by."""
+    """Yield each client's name, start and reply.
+
+    Weights that start from 0 have no size to go by.
+    """
     if updates := now.updates:
         start = updates.start[counted := updates.is_trained & (updates.start != 0)]
         if len(start) >= ENOUGH_TO_COMPARE:

@@ -182,7 +182,9 @@ _DOMINANT = 0.5  # of the weight in the mean: the model may be as one client's d
 
 
 def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
-    """The first fault of each cause, and whether a client in the aggregate may have caused it."""
+    """Return the first fault of each cause, and whether a client in the aggregate may have caused
+    it.
+    """
     now = run.now
     aggregated = [t for t in run.tracker.tracks if t.is_open and t.last.client not in now.left_out]
     suspects = [track for track in aggregated if track.last.kind.is_of_drift]
@@ -202,7 +204,7 @@ def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
 
 
 def _could_show(cause: Cause, run: RunView) -> bool:
-    """Whether the checks for a cause could be made. A broken model hides every cause."""
+    """Return whether the checks for a cause could be made. A broken model hides every cause."""
     now = run.now
     progress = run.progress
     if now.aggregate.problem or not run.now.scores.is_measured:

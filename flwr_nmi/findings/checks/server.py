@@ -95,7 +95,7 @@ _LEFT_BY_SCALE = 0.2  # of the gap between the two, that may be left without tha
 
 
 def weights_are_scaled(run: RunView) -> Fault | None:
-    """As when the shares of a weighted mean do not sum to 1."""
+    """This happens when the shares of a weighted mean do not sum to 1."""
     if (server := step_of(run)) is None or not server.start.any():
         return None
     mean = server.start + server.mean

@@ -62,7 +62,7 @@ def from_log_odds(value: float) -> float:
 
 
 def _dirichlet_distance(alpha: float | None, classes: int) -> float:
-    """The expected total variation from the uniform mix, by the mean deviation of a beta."""
+    """Return the expected total variation from the uniform mix, by the mean deviation of a beta."""
     if alpha is None:
         return 0.0
     rest = alpha * (classes - 1)

@@ -74,7 +74,7 @@ def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
 
 
 def series_chart(lines: Mapping[str, Series], style: str, what: str) -> go.Figure:
-    """One line a run."""
+    """Return one line a run."""
     figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250, label(what))
     figure.update_layout(hovermode="x unified", showlegend=True)
     figure.update_yaxes(tickformat=style, hoverformat=style)
@@ -86,7 +86,7 @@ def series_chart(lines: Mapping[str, Series], style: str, what: str) -> go.Figur
 def spread_chart(
     lines: Mapping[str, Mapping[int, Spread | None]], style: str, what: str
 ) -> go.Figure:
-    """One line for each group of runs: its mean, in a band of one standard deviation."""
+    """Return one line for each group of runs: its mean, in a band of one standard deviation."""
     means = {n: ([*s], [e.mean if e else None for e in s.values()]) for n, s in lines.items()}
     figure = series_chart(means, style, what)
     figure.layout.height += 60
@@ -173,7 +173,7 @@ def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]])
 
 
 def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
-    """In a strip above the plot, with a row for each kind, so that none hides another."""
+    """Mark them in a strip above the plot, with a row for each kind, so that none hides another."""
     present: dict[str, dict[int, list[str | None]]] = {}
     for event in (event for event in events if event.kind in _MARKS):
         present.setdefault(event.kind, {}).setdefault(event.round, []).append(event.client)
@@ -235,7 +235,7 @@ def rounds_chart(
 
 
 def depth_chart(report: RoundReport, thresholds: Sequence[float]) -> go.Figure:
-    """One round's NMI from layer to layer: the mean, and a thin line for each client."""
+    """Return one round's NMI from layer to layer: the mean, and a thin line for each client."""
     layers = report.layers or {}
     places = list(range(len(layers)))
     figure = with_nmi_axis(new_figure(places, 320), thresholds)

@@ -102,7 +102,7 @@ def _packed(turns: Floats) -> str:
 
 
 def _quartiles(turns: Floats) -> list[list[list[float]]]:
-    """For each signal, a row a round: its number, and the clients' three quartiles."""
+    """Return a row for each signal and round: its number, and the clients' three quartiles."""
     turns = turns[np.argsort(turns[:, 0], kind="stable")]
     found: list[list[list[float]]] = [[] for _ in STORY_SIGNALS]
     for one_round in np.split(turns, np.flatnonzero(np.diff(turns[:, 0])) + 1):
