@@ -209,8 +209,8 @@ def _observe_damage(
 
 def _figure(grade: Grade, named: bool = True) -> str:
     if grade.accuracy is None:
-        return f"{'its loss is ' * named}{grade.loss:.3g}"
-    return f"{'its accuracy is ' * named}{grade.accuracy:.2f}"
+        return f"its loss is {grade.loss:.3g}" if named else f"{grade.loss:.3g}"
+    return f"its accuracy is {grade.accuracy:.2f}" if named else f"{grade.accuracy:.2f}"
 
 
 def _when(number: int) -> str:

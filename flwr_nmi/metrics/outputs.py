@@ -29,8 +29,8 @@ def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
     """
     floor = _LEAST_SHARE * shares.shape[1]
     wanted = prior * shares.shape[1] + floor
-    shares = shares.astype(np.float64)
-    weights = np.ones(len(prior))  # they span a wide range
+    shares = shares.astype(np.float64)  # they span a wide range
+    weights = np.ones(len(prior))
     for _ in range(_FITTING_STEPS):
         weights *= wanted / (weights * (shares @ (1 / (weights @ shares))) + floor)
     shares *= weights[:, None] / (weights @ shares)

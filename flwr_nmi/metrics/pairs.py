@@ -11,8 +11,9 @@ from flwr_nmi.metrics.outputs import Predictions
 
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
+# These two are separations.
 _MOST_BY_CHANCE = 1.5
-_UNDONE = 0.3  # separations
+_UNDONE = 0.3
 _TINY = 1e-12
 
 

@@ -53,8 +53,8 @@ class Profiler:
     def __init__(self, start: Predictions, labels: Labels | None = None) -> None:
         self._sketcher = sketcher_for(*start.values.shape)
         self._rows = self._sketcher.rows
-        self._shares, logits = self._sampled(start)
-        self._logits, self.prior = logits, self._shares.mean(axis=1)
+        self._shares, self._logits = self._sampled(start)
+        self.prior = self._shares.mean(axis=1)
         self._entropy = _mean_entropy(self._shares)
         self._seen_as = self._shares / (self._shares.sum(axis=1, keepdims=True) + _TINY)
         self._directions = unit_rows(logits - logits.mean(axis=1, keepdims=True))

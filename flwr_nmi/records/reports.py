@@ -262,7 +262,8 @@ class WeakClass:
     def __str__(self) -> str:
         mistake = f", mostly taken for {self.taken_for}" if self.taken_for else ""
         found = f"{self.recall:.0%} of its {plural(self.samples, 'public sample')} found"
-        return f"{self.name} ({found}{mistake}{', too few to trust' * self.is_uncertain})"
+        doubt = ", too few to trust" if self.is_uncertain else ""
+        return f"{self.name} ({found}{mistake}{doubt})"
 
 
 @dataclass(frozen=True)

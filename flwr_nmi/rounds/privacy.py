@@ -66,7 +66,9 @@ def _without_details(alert: Alert, number: int) -> Alert:
     if alert.kind is AlertKind.RUN_FAULT and alert.cause is None:
         return replace(alert, client=None)
     cause = alert.cause if alert.kind is AlertKind.RUN_FAULT and alert.client is None else None
-    what = _ALERTS[alert.kind] + f" ({cause})" * bool(cause)
+    what = _ALERTS[alert.kind]
+    if cause:
+        what += f" ({cause})"
     message = f"{what} in round {number} (per_client=False withholds the rest)."
     return Alert(alert.kind, None, message, cause)
 

@@ -27,8 +27,9 @@ def check_run(log: Log, max_age: float | None) -> tuple[Verdict, dict[str, Any]]
     end = last.end if last else None
     if max_age is not None and age > max_age and not (end and end.state is RunState.FINISHED):
         silence = f"the run has not finished, and has logged no round for {age:,.0f} s"
-        earlier = f"; {verdict.reason}" * (verdict.health is Health.NEEDS_ATTENTION)
-        verdict = replace(verdict, health=Health.NEEDS_ATTENTION, reason=silence + earlier)
+        if verdict.health is Health.NEEDS_ATTENTION:
+            silence += f"; {verdict.reason}"
+        verdict = replace(verdict, health=Health.NEEDS_ATTENTION, reason=silence)
     return verdict, to_data(
         {
             "health": verdict.health,

@@ -19,19 +19,26 @@ def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str
     settings = header["settings"]
     data = header["data"]
     samples = f"{data['samples']:,} public samples"
-    assumed = ", to judge by the shape alone; if not, pass task" * settings["task_is_assumed"]
-    return [
+    task = settings["task"]
+    if settings["task_is_assumed"]:
+        task += ", to judge by the shape alone; if not, pass task"
+    lines = [
         "NMI monitor:",
         f"  watching: {', '.join(settings['layers'])} in {settings['model']}, on {samples}",
         f"  call: {printable(settings['call'])}",
         f"  predictions: {printable(settings['output'] or 'none are read')}",
-        f"  task: {settings['task']}{assumed}",
-        *[f"  note: {_NOT_STUDIED}"] * (settings["task"] in ("multilabel", "embedding")),
-        f"  clusters: {settings['n_clusters']}, {settings['clustering_method']}, "
-        f"against the {settings['reference']} model",
-        *([f"  calibration: {settings['calibration']}"] if settings["calibration"] else []),
-        f"  log: {log_path or 'none (pass log_dir to keep one)'}",
+        f"  task: {task}",
     ]
+    if settings["task"] in ("multilabel", "embedding"):
+        lines.append(f"  note: {_NOT_STUDIED}")
+    lines.append(
+        f"  clusters: {settings['n_clusters']}, {settings['clustering_method']}, "
+        f"against the {settings['reference']} model"
+    )
+    if settings["calibration"]:
+        lines.append(f"  calibration: {settings['calibration']}")
+    lines.append(f"  log: {log_path or 'none (pass log_dir to keep one)'}")
+    return lines
 
 
 def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[str]:
@@ -89,7 +96,8 @@ def alert_lines(report: RoundReport) -> list[str]:
     lines = [f"  {phrases.MODEL_WAS_RESET}"] if report.model_was_reset else []
     for alert in alerts[:_MOST]:
         lines.append(f"  Needs attention: {printable(alert.message)}")
-        lines += [f"    Try: {advice(alert.cause)}"] * (alert.cause in report.run_faults)
+        if alert.cause in report.run_faults:
+            lines.append(f"    Try: {advice(alert.cause)}")
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
     told = {(alert.client, alert.kind, alert.cause) for alert in alerts}
@@ -103,7 +111,9 @@ def watching_lines(report: RoundReport) -> list[str]:
     """Beside a fault of the run, the suspicions that follow from it would only distract."""
     suspected = [] if report.run_faults else [p for p in report.problems if not p.confirmed]
     lines = [f"  Watching: {printable(problem.message)}" for problem in suspected[:_MOST]]
-    return lines + [f"  and {len(suspected) - _MOST:,} more"] * (len(suspected) > _MOST)
+    if len(suspected) > _MOST:
+        lines.append(f"  and {len(suspected) - _MOST:,} more")
+    return lines
 
 
 def quarantine_lines(report: RoundReport) -> list[str]:

@@ -88,7 +88,7 @@ class Measure:
 
     @property
     def title(self) -> str:
-        return self.term + " (not the clients' model)" * self.is_of_part
+        return f"{self.term} (not the clients' model)" if self.is_of_part else self.term
 
     def of(self, report: RoundReport) -> float | None:
         if self.term in _KEYS:
@@ -169,7 +169,7 @@ def task_figures(report: RoundReport) -> dict[str, float]:
 
 def quality_text(report: RoundReport) -> str:
     """Where classes are unbalanced, plain accuracy would hide the rare ones."""
-    doubt = " (not the clients' model)" * bool(report.accuracy_reason)
+    doubt = " (not the clients' model)" if report.accuracy_reason else ""
     if own := task_figures(report):
         return sentence(", ".join(f"{term} {value:.3g}" for term, value in own.items()) + doubt)
     if report.is_unbalanced and report.balanced_accuracy is not None:
@@ -191,7 +191,7 @@ def quality_measure(rounds: Sequence[RoundReport]) -> Measure | None:
 
 
 def read_time(time: str | None) -> datetime | None:
-    """Show an ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
+    """Read an ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
     try:
         moment = datetime.fromisoformat(time or "")
         return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
@@ -219,7 +219,7 @@ def what_it_lacks(last: RoundReport) -> str | None:
     """Say what a log of an earlier release does not hold, if it is one."""
     if last.time is not None:
         return None
-    first = "accuracy, label skew, groups, causes, " * (last.health is None)
+    first = "accuracy, label skew, groups, causes, " if last.health is None else ""
     return (
         f"an earlier release wrote it, so it holds no {first}times, figures by class or by client, "
         "evidence, or checks on the run itself"

@@ -34,13 +34,20 @@ def figure(value: float | None, style: str = ".2f") -> str:
 
 def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Table:
     measure = quality_measure(rounds)
-    is_of_part = bool(measure and measure.is_of_part)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
         "label skew": lambda r: None if r.skew is None else figure(r.skew),
         _NMI_COLUMNS[0]: lambda r: None if r.prediction_nmi is None else show_nmi(r.prediction_nmi),
         _NMI_COLUMNS[1]: lambda r: show_nmi(r.nmi),
-        **({measure.term.split()[0] + "*" * is_of_part: measure.show} if measure else {}),
     }
+    notes = []
+    terms = ["heterogeneity"]
+    if measure:
+        heading = measure.term.split()[0]
+        if measure.is_of_part:
+            heading += "*"
+            notes.append("* Not the clients' model: they keep a part of it to themselves.")
+        optional[heading] = measure.show
+        terms.append(measure.term)
     columns = {name: cell for name, cell in optional.items() if any(map(cell, rounds))}
 
     def row(report: RoundReport) -> list[str]:
@@ -58,10 +65,9 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
     if not everything and len(rows) > _FIRST_ROUNDS + _LAST_ROUNDS + 1:
         title = f"Rounds (of {len(rows):,}; --all lists them)"
         rows[_FIRST_ROUNDS:-_LAST_ROUNDS] = [["...", *[""] * (len(names) - 1)]]
-    notes = ["* Not the clients' model: they keep a part of it to themselves."] * is_of_part
-    terms = [measure.term] if measure else []
-    terms += ["label skew"] * ("label skew" in columns)
-    return Table(title, names, rows, notes, ["heterogeneity", *terms, "NMI"])
+    if "label skew" in columns:
+        terms.append("label skew")
+    return Table(title, names, rows, notes, [*terms, "NMI"])
 
 
 def _band_or_status(band: str | None, status: Status) -> str:
@@ -76,7 +82,7 @@ def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table
             show_name(history.name),
             str(history.turns[-1][0]),
             history.band_text,
-            *[history.skew_text] * has_skew,
+            *([history.skew_text] if has_skew else []),
             show_nmi(history.last.prediction_nmi),
             show_nmi(history.last.nmi),
             history.state,
@@ -87,7 +93,7 @@ def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table
         f"Clients that differ most, at their latest round ({len(shown):,} of {len(histories):,})"
     )
     notes = _reasons((show_name(h.name), h.last) for h in shown)
-    columns = ("client", "round", "band", *["skew"] * has_skew, *_NMI_COLUMNS, "")
+    columns = ("client", "round", "band", *(["skew"] if has_skew else []), *_NMI_COLUMNS, "")
     return Table(title, columns, rows, notes)
 
 
@@ -139,7 +145,7 @@ def classes_table(report: RoundReport, class_names: Sequence[str]) -> Table:
     rows = []
     for label, recall in sorted(enumerate(report.recall or ()), key=lambda item: item[1] or 0):
         count = counts[label] if label < len(counts) else None
-        doubt = "too few to trust" * (count is not None and count < ENOUGH_SAMPLES)
+        doubt = "too few to trust" if count is not None and count < ENOUGH_SAMPLES else ""
         name = show_class(label, class_names)
         rows.append([name, figure(recall, ".0%"), figure(count, ","), doubt])
     title = f"Recall by class, in round {report.round}"
@@ -185,14 +191,16 @@ def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None)
     ]
     when = "evaluating the global model" if report.evaluations else "local training"
     title = f"Each client's own figures, from {when} in round {report.round}"
-    title += f" (the worst {len(rows):,} of {len(sent):,})" * (len(rows) < len(sent))
+    if len(rows) < len(sent):
+        title += f" (the worst {len(rows):,} of {len(sent):,})"
     return Table(title, ["client", *map(show_name, names)], rows)
 
 
 def events_table(events: Sequence[Event], most: int | None) -> Table:
     shown = events[-most:] if most else events
     title = "Alerts and other events"
-    title += f" (the last {len(shown)} of {len(events):,})" * (len(shown) < len(events))
+    if len(shown) < len(events):
+        title += f" (the last {len(shown)} of {len(events):,})"
     rows = [[str(event.round), event.term, event.text] for event in shown]
     terms = [event.alert.kind for event in shown if event.alert]
     return Table(title, ("round", "kind", ""), rows, terms=terms)

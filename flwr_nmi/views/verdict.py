@@ -152,7 +152,9 @@ def _left_out(rounds: Sequence[RoundReport]) -> str:
     parts = [
         f"{phrases.names_text(names)} left out since round {n}" for n, names in by_round.items()
     ]
-    return "; ".join(parts[:MOST_EXPLAINED]) + "; and more" * (len(parts) > MOST_EXPLAINED)
+    if len(parts) > MOST_EXPLAINED:
+        parts[MOST_EXPLAINED:] = ["and more"]
+    return "; ".join(parts)
 
 
 def about_run_faults(last: RoundReport) -> Iterator[Answer]:
@@ -175,7 +177,8 @@ def about_a_client(history: ClientHistory) -> Answer | None:
     problem = history.problems[0]
     text = printable(problem.message)
     evidence = _dated_evidence(problem)
-    text += f" (Said in round {problem.as_of}.)" * (problem.as_of != history.now)
+    if problem.as_of != history.now:
+        text += f" (Said in round {problem.as_of}.)"
     if problem.status:
         remedy = _FOR_STATUS.get(problem.status, advice(None))
         evidence = None

@@ -38,8 +38,9 @@ TASKS = {
     "segmentation": (("a digit's outline",), ("a garment's outline",)),
 }
 _SKEWS = (None, 1.0, 0.3, 0.1)
+# A fault's first round, and the run's last.
 _FROM_THE_START = (1, 10)
-_MID_RUN = (9, 14)  # a fault's first round, and the run's last
+_MID_RUN = (9, 14)
 _ROUNDS_TO_ADAPT = 13
 _SOUND_ROUNDS = 20
 _RUN_FAULT_ROUNDS = 10

@@ -287,7 +287,7 @@ def _check_is_repeatable(model: nn.Module, plan: Plan, feed: Feed) -> None:
 
 
 def _is_noise(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
-    """Return, for each tap, do the differences between samples change with the random seed?"""
+    """Return, for each tap, whether the samples' differences change with the random seed."""
     if not plan.is_random:
         return [False] * len(plan.taps)
     reseeded = replace(plan, seed=plan.seed + 1)
@@ -307,7 +307,7 @@ def _mixes_samples(model: nn.Module, plan: Plan, feed: Feed, other_neighbours: F
 
 
 def _ignores_weights(model: nn.Module, plan: Plan, feed: Feed) -> list[bool]:
-    """Return, for each tap, does it stay the same when every weight changes?"""
+    """Return, for each tap, whether it stays the same when every weight changes."""
     if isinstance(model, FunctionModel):  # it has been tried with other weights already
         return [False] * len(plan.taps)
     before = _vectors(model, plan, feed)

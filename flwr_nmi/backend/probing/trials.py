@@ -26,8 +26,9 @@ _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _TRIAL_ROWS = (2, 5)  # two sizes, so that a wrong call cannot run by broadcasting
+# The two parts of what an `EmbedAndPredict` returns.
 EMBEDDED = (0,)
-PREDICTED = (1,)  # the two parts of what an `EmbedAndPredict` returns
+PREDICTED = (1,)
 
 
 class Batching:
@@ -75,7 +76,8 @@ class Batching:
         def moved(batch: Batch) -> Batch:
             return to_device(batch, self.device, batches.at(batch, staying) if staying else None)
 
-        self.blocks, self.trials = list(map(moved, self.blocks)), list(map(moved, self.trials))
+        self.blocks = list(map(moved, self.blocks))
+        self.trials = list(map(moved, self.trials))
 
     def with_other_neighbours(self) -> Batch:
         """Return the last trial's first sample, among copies of its second."""

@@ -139,7 +139,9 @@ def _sample_stream(
         if isinstance(batch, Tensor | np.ndarray) and limit is not None and len(batch) > limit:
             keys = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
             rows = _lowest(keys, limit)
-            batch, keys, total = batches.to_plain(batch[rows]), keys[rows], total + len(batch)
+            total += len(batch)
+            batch = batches.to_plain(batch[rows])
+            keys = keys[rows]
         else:
             if isinstance(batch, Tensor | np.ndarray):
                 _check_fits(batch.nbytes, len(batch))

@@ -41,11 +41,10 @@ class ServerStep:
         return norm(self.step - self.mean) > self.largest_update
 
     def fault(self, what: str, turns: int) -> Fault:
-        text = (
-            f"{what}, as its step is {self.ratio:.3g} times the clients' mean update"
-            + f", at a cosine of {self.cosine:z.2f}" * bool(self.step.any())
-            + ", where plain averaging gives 1"
-        )
+        text = f"{what}, as its step is {self.ratio:.3g} times the clients' mean update"
+        if self.step.any():
+            text += f", at a cosine of {self.cosine:z.2f}"
+        text += ", where plain averaging gives 1"
         ratio = Evidence("server step / mean update", self.ratio, 1)
         direction = Evidence("cosine of the server's step and the mean update", self.cosine, 1)
         evidence = (ratio, direction) if self.step.any() else (ratio,)

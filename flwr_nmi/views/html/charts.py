@@ -205,7 +205,7 @@ def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
 
 def _who(clients: Sequence[str | None]) -> str:
     names = dict.fromkeys("the run" if name is None else label(name) for name in clients)
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(list(names)[:_MOST_NAMED]) + more
 
 
