@@ -17,7 +17,8 @@ from benchmarks.timing import race
 from benchmarks.validation.watcher import Watcher
 from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import RunEnd, RunState, utc_now
+from flwr_nmi.records.reports import RunEnd, utc_now
+from flwr_nmi.records.statuses import RunState
 from flwr_nmi.rounds.summary import summarize
 
 

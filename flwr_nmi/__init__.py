@@ -17,22 +17,11 @@ if TYPE_CHECKING:
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
     from flwr_nmi.monitor import DriftMonitor
+    from flwr_nmi.records.bands import Band, BandChange, band
     from flwr_nmi.records.causes import Cause
-    from flwr_nmi.records.reports import (
-        Alert,
-        AlertKind,
-        Band,
-        BandChange,
-        ClientScore,
-        Difference,
-        Evidence,
-        Health,
-        Problem,
-        RoundReport,
-        RunState,
-        Status,
-        band,
-    )
+    from flwr_nmi.records.problems import Alert, AlertKind, Evidence, Problem
+    from flwr_nmi.records.reports import ClientScore, Difference, RoundReport
+    from flwr_nmi.records.statuses import Health, RunState, Status
     from flwr_nmi.rounds.quarantine import Quarantine
     from flwr_nmi.views.export import to_dataframe
     from flwr_nmi.views.notebook import read_log
@@ -55,19 +44,19 @@ else:
         "NMIRepresentations": "metrics.representations",
         "DriftMonitor": "monitor",
         "Cause": "records.causes",
-        "Alert": "records.reports",
-        "AlertKind": "records.reports",
-        "Band": "records.reports",
-        "BandChange": "records.reports",
+        "Alert": "records.problems",
+        "AlertKind": "records.problems",
+        "Band": "records.bands",
+        "BandChange": "records.bands",
         "ClientScore": "records.reports",
         "Difference": "records.reports",
-        "Evidence": "records.reports",
-        "Health": "records.reports",
-        "Problem": "records.reports",
+        "Evidence": "records.problems",
+        "Health": "records.statuses",
+        "Problem": "records.problems",
         "RoundReport": "records.reports",
-        "RunState": "records.reports",
-        "Status": "records.reports",
-        "band": "records.reports",
+        "RunState": "records.statuses",
+        "Status": "records.statuses",
+        "band": "records.bands",
         "Quarantine": "rounds.quarantine",
         "to_dataframe": "views.export",
         "read_log": "views.notebook",

@@ -22,15 +22,10 @@ from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.information import Average
 from flwr_nmi.metrics.representations import ClusteringMethod, NMIRepresentations
+from flwr_nmi.records.bands import THRESHOLDS, check_thresholds
 from flwr_nmi.records.figures import bounded
-from flwr_nmi.records.reports import (
-    THRESHOLDS,
-    ClientScore,
-    RoundReport,
-    Status,
-    UnscorableError,
-    check_thresholds,
-)
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.rounds.ending import end_at_the_latest
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
@@ -138,6 +133,16 @@ class DriftMonitor:
     stand_in : bool
         The data has the right shape and is not like the clients': noise, or another data set.
 
+    Attributes
+    ----------
+    history : list of RoundReport
+        The rounds so far, with those of a resumed log.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If an option is wrong, or the model, the data and the labels do not fit each other.
+
     Examples
     --------
     >>> from torch import nn
@@ -241,8 +246,13 @@ class DriftMonitor:
         return vars(self)
 
     def describe(self) -> dict[str, Any]:
-        """Return the model, the watched layers, the options and the public data: the
-        log's header.
+        """Describe the set-up, as the log's header does.
+
+        Returns
+        -------
+        dict
+            The `settings` with the watched layers, the public `data`'s size and fingerprint, the
+            model's `architecture`, the `tags` and, once it is wrapped, the `strategy`.
         """
         backend = self._scorer.backend
         simulator = self._scorer.simulator
@@ -256,9 +266,14 @@ class DriftMonitor:
         }
 
     def record_strategy(self, name: str, options: Mapping[str, float] | None = None) -> None:
-        """Put the strategy and its numeric options in the log's header.
+        """Put the strategy in the log's header.
 
         If the log has rounds of another strategy, the monitor leaves it and its state behind.
+
+        Parameters
+        ----------
+        name : str
+        options : dict of numbers, optional
         """
         strategy = {"strategy": {"name": name, "options": as_tags(options)}}
         self._experiment = self._experiment | strategy
@@ -273,17 +288,29 @@ class DriftMonitor:
             self._open_log(log.path.parent)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return all that the next round needs, as JSON-ready data with no weights.
+        """Save all that the next round needs.
 
-        It holds each client's recent measurements; with `per_client=False`, under a hash.
+        Returns
+        -------
+        dict
+            JSON-ready data with no weights. It holds each client's recent measurements, which with
+            `per_client=False` stand under a hash of its name.
         """
         self._recorder.background.wait()
         return save_state(self._state, self.describe())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`, as if this monitor had seen the rounds behind it.
+        """Go on from a saved state, as if this monitor had seen the rounds behind it.
 
-        Raises `ValueError` if it is from another model, other public data or other options.
+        Parameters
+        ----------
+        state : dict
+            What `state_dict` returned, in this release or an earlier one.
+
+        Raises
+        ------
+        ValueError
+            If it is damaged, or from another model, other public data or other options.
         """
         self._recorder.background.wait()
         self._state = load_state(state, self.describe())
@@ -291,8 +318,18 @@ class DriftMonitor:
     def name_nodes(
         self, claims: Mapping[str, object], presence: Presence | None = None
     ) -> dict[str, str]:
-        """Return a lasting, distinct name for each node id, given the name that it
-        claims, if any.
+        """Give each node a lasting, distinct name.
+
+        Parameters
+        ----------
+        claims : mapping of node id to str or None
+            The name that each node claims.
+        presence : Presence, optional
+            Which nodes are connected, registered or silent.
+
+        Returns
+        -------
+        dict of node id to name
         """
         presence = presence or Presence()
         seen = self._state.memories.attendance.clients
@@ -307,7 +344,18 @@ class DriftMonitor:
         return naming.names
 
     def is_due(self, server_round: int) -> bool:
-        """Return whether `every` lets this round be scored: round 1, round 1 + every, and so on."""
+        """Tell whether `every` lets a round be scored.
+
+        Parameters
+        ----------
+        server_round : int
+            Flower's round number.
+
+        Returns
+        -------
+        bool
+            True for round 1, round 1 + `every`, and so on.
+        """
         return (server_round - 1) % self._settings.every == 0
 
     def observe(
@@ -328,6 +376,8 @@ class DriftMonitor:
 
         Parameters
         ----------
+        server_round : int
+            Flower's round number.
         global_weights : state dict, list of arrays or None
             The model after aggregation.
         client_weights : mapping of name to weights
@@ -346,6 +396,11 @@ class DriftMonitor:
             What the aggregation raised. The round is scored even if not due, and the run has died.
         not_aggregated : str, optional
             Why the strategy gave no `global_weights` on purpose. That is then no fault of the run.
+
+        Returns
+        -------
+        RoundReport
+            A model that cannot be scored gets a `status` and a `reason`, and raises nothing.
         """
         started = time.perf_counter()
         number = self._number(server_round)
@@ -384,9 +439,22 @@ class DriftMonitor:
         fewest: int = 1,
         metrics: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> tuple[list[str], Screening]:
-        """Before aggregation: the names to leave out, and a screening to pass on to `observe`.
+        """Choose whom to leave out of a round, before it is aggregated.
 
-        `fewest` is how many replies the aggregation needs. The rest is as for `observe`.
+        Parameters
+        ----------
+        server_round, client_weights, previous_weights, num_examples, reported, metrics
+            As for `observe`.
+        quarantine : Quarantine
+        fewest : int
+            How many replies the aggregation needs.
+
+        Returns
+        -------
+        names : list of str
+            The clients to leave out.
+        screening
+            To be passed on to `observe`.
         """
         started = time.perf_counter()
         number = self._number(server_round)
@@ -405,7 +473,22 @@ class DriftMonitor:
     def record_missed(
         self, server_round: int, status: Status, reason: str, sampled: Iterable[str] = ()
     ) -> RoundReport:
-        """Record a round that was started, but whose replies never reached the monitor."""
+        """Record a round that was started, but whose replies never reached the monitor.
+
+        Parameters
+        ----------
+        server_round : int
+            Flower's round number.
+        status : Status
+        reason : str
+            What became of the round, and why.
+        sampled : list of str
+            The clients that were sampled for it.
+
+        Returns
+        -------
+        RoundReport
+        """
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
         problem = UnscorableError(status, reason)
         number = self._number(server_round)
@@ -417,7 +500,14 @@ class DriftMonitor:
     def record_evaluations(
         self, server_round: int, evaluations: Mapping[str, Mapping[str, Any]]
     ) -> None:
-        """Add each client's own evaluation of a round's model to that round, if it is the last."""
+        """Add each client's own evaluation of the model to the last round.
+
+        Parameters
+        ----------
+        server_round : int
+            The round whose model was evaluated. Any but the last is passed over.
+        evaluations : mapping of name to a dict of numbers
+        """
         number = int(server_round) + self._state.numbering.offset
         figures = {self._key(name): bounded(sent) for name, sent in evaluations.items()}
         if figures and self.history and self.history[-1].round == number:
@@ -426,7 +516,13 @@ class DriftMonitor:
             self._recorder.revise(report, self.state_dict)
 
     def record_end(self, error: BaseException | None = None) -> None:
-        """Record that the run has finished or, with `error`, that it died or was interrupted."""
+        """Record how the run has ended.
+
+        Parameters
+        ----------
+        error : BaseException, optional
+            What it died of, or was interrupted by. Without it, the run has finished.
+        """
         self._recorder.background.wait(cancel=isinstance(error, KeyboardInterrupt))
         end = end_of_run(error, self._settings.per_client)
         if not self.history and end.reason:  # there is no round to add it to
@@ -440,7 +536,17 @@ class DriftMonitor:
             self._recorder.flush(self.state_dict)
 
     def score(self, weights: Weights, previous_weights: Weights) -> ClientScore:
-        """Score one model against the one that it was trained from. It leaves no trace."""
+        """Score one model against the one that it was trained from. It leaves no trace.
+
+        Parameters
+        ----------
+        weights, previous_weights : state dict or list of arrays
+
+        Returns
+        -------
+        ClientScore
+            It has no band. Weights that cannot be scored get a `status` and a `reason`.
+        """
         self._recorder.background.wait()
         last = self._state.last_global
         start = read_start(self._scorer.backend, previous_weights, last)
@@ -449,16 +555,32 @@ class DriftMonitor:
         return measured.score
 
     def embed(self, weights: Weights) -> Floats:
-        """Return the watched layer for the public data, with one row a sample. It leaves no trace.
+        """Run a model on the public data, and read the watched layer. It leaves no trace.
 
-        `weights` is a whole model. Raises `ValueError` if it does not fit, or gives NaN.
+        Parameters
+        ----------
+        weights : state dict or list of arrays
+            A whole model.
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_features)
+
+        Raises
+        ------
+        ValueError
+            If the weights do not fit the model, or give NaN.
         """
         self._recorder.background.wait()
         return self._scorer.embed(weights, self._state.last_global)
 
     def for_clients(self) -> "DriftMonitor":
-        """Return a monitor that can `score` and has no history or state, to be sent to
-        the clients.
+        """Make the copy that `nmi_mod` sends to the clients.
+
+        Returns
+        -------
+        DriftMonitor
+            It can `score`, and has no history, state or log.
         """
         for_clients = copy.copy(self)
         for_clients._scorer = replace(self._scorer, simulator=None)

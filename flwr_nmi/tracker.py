@@ -11,7 +11,9 @@ from functools import cached_property
 from typing import Literal
 
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import LARGEST, Alert, AlertKind, Check, Evidence, Problem, Status
+from flwr_nmi.records.problems import Alert, AlertKind, Check, Evidence, Problem
+from flwr_nmi.records.ranges import LARGEST
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import by_urgency
 from flwr_nmi.runtime.text import show_name
 

@@ -20,7 +20,8 @@ from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
 from flwr_nmi.log.upgrade import with_listed_problems
-from flwr_nmi.records.reports import RunEnd, RunState, utc_now
+from flwr_nmi.records.reports import RunEnd, utc_now
+from flwr_nmi.records.statuses import RunState
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"

@@ -14,7 +14,7 @@ from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.outputs import Predictions
 from flwr_nmi.metrics.pairs import PairGrader
 from flwr_nmi.metrics.profile import Profiler
-from flwr_nmi.records.reports import UnscorableError
+from flwr_nmi.records.statuses import UnscorableError
 from flwr_nmi.rounds.summary import summarize
 
 

@@ -29,7 +29,7 @@ from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, wor
 from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
-from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.settings import Settings, as_class_names

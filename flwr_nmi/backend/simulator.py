@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from flwr_nmi.backend.backend import Backend
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.public_data.batches import LABEL_KEYS
-from flwr_nmi.records.reports import SKEWS, Band
+from flwr_nmi.records.bands import SKEWS, Band
 from flwr_nmi.runtime.random_state import PrivateGenerator, moves_global_generators
 from flwr_nmi.runtime.text import describe
 from flwr_nmi.settings import check_callable, check_count

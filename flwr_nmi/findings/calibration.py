@@ -11,7 +11,9 @@ import numpy as np
 
 from flwr_nmi.backend.simulator import ClientSimulator
 from flwr_nmi.measuring.measurements import Measurements
-from flwr_nmi.records.reports import SKEWS, Band, ClientScore, Status
+from flwr_nmi.records.bands import SKEWS, Band
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status
 
 _NOT_YET = "no round has been scored yet"
 _NO_GAP = "the IID and the extreme simulated clients cannot be told apart"

@@ -12,7 +12,8 @@ from flwr_nmi.findings.quality import LEARNED, Quality
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Alert, Check, UnscorableError
+from flwr_nmi.records.problems import Alert, Check
+from flwr_nmi.records.statuses import UnscorableError
 from flwr_nmi.runtime.text import plural
 from flwr_nmi.tracker import Tracker
 

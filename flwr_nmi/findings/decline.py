@@ -9,7 +9,8 @@ from flwr_nmi.findings.quality import LEARNED, NEVER_FOUND
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade
-from flwr_nmi.records.reports import ENOUGH_SAMPLES, Check, Evidence
+from flwr_nmi.records.problems import Check, Evidence
+from flwr_nmi.records.reports import ENOUGH_SAMPLES
 from flwr_nmi.runtime.text import show_class
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from flwr_nmi.records.figures import by_metric, direction
-from flwr_nmi.records.reports import AlertKind, Check, Evidence, RoundReport
+from flwr_nmi.records.problems import AlertKind, Check, Evidence
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 from flwr_nmi.findings.checks.replies import start_may_be_spoiled
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Check, ClientScore, Evidence, RoundReport, Status
+from flwr_nmi.records.problems import AlertKind, Check, Evidence
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import status_message
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker

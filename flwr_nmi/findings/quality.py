@@ -10,7 +10,8 @@ from flwr_nmi.metrics.arrays import Floats, Labels
 from flwr_nmi.metrics.classes import ClassFigures
 from flwr_nmi.metrics.outputs import Grade, Predictions, kappa
 from flwr_nmi.records.figures import bounded
-from flwr_nmi.records.reports import ENOUGH_SAMPLES, Check, Evidence, WeakClass
+from flwr_nmi.records.problems import Check, Evidence
+from flwr_nmi.records.reports import ENOUGH_SAMPLES, WeakClass
 from flwr_nmi.runtime.text import show_class, show_name
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 

@@ -16,7 +16,20 @@ _LEGACY_RECORD = "fitres.metrics"
 
 
 def client_name_mod(message: Message, context: Context, call_next: CallNext) -> Message:
-    """Send `client-name` from the node config, else "partition-" and the partition id."""
+    """Send the client's name with its replies. List this among the `mods` of a `ClientApp`.
+
+    The name is `client-name` from the node config, or else "partition-" and the partition id.
+
+    Parameters
+    ----------
+    message, context, call_next
+        What Flower passes to any mod.
+
+    Returns
+    -------
+    Message
+        The client's reply, with the name added.
+    """
     reply = call_next(message, context)
     config = context.node_config
     name = config.get(NAME_KEY)

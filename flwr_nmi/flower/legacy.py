@@ -12,7 +12,8 @@ from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
 from flwr_nmi.flower.round_replies import Reply
 from flwr_nmi.flower.wrapper import Wrapper
-from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status
 
 Evaluated = tuple[ClientProxy, EvaluateRes]
 Results = list[tuple[ClientProxy, FitRes]]

@@ -3,7 +3,7 @@
 from itertools import count, islice
 from typing import Any
 
-from flwr_nmi.records.reports import LARGEST
+from flwr_nmi.records.ranges import LARGEST
 
 # Classes go by name here, as the two APIs and Flower's versions keep them in different places.
 _PRIVATE = ("DifferentialPrivacy", "DPFedAvg")  # how the names of Flower's DP wrappers begin

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 
 from flwr_nmi.monitor import DriftMonitor
-from flwr_nmi.records.reports import Alert, RoundReport
+from flwr_nmi.records.problems import Alert
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import printable
 from flwr_nmi.views import console

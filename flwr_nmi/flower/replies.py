@@ -13,7 +13,8 @@ from flwr.common import Parameters
 from numpy.typing import NDArray
 
 from flwr_nmi.backend.payloads.reader import is_numbered
-from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import cap_name, describe, printable
 
 _LEGACY_PLACEHOLDER = "_empty"

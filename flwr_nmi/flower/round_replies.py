@@ -9,7 +9,8 @@ from flwr.app import Metadata
 
 from flwr_nmi.flower.client_name import NAME_KEY
 from flwr_nmi.flower.replies import TIMED_OUT, Payload
-from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.rounds.names import Presence
 from flwr_nmi.runtime.text import printable
 

@@ -10,8 +10,9 @@ from flwr_nmi.flower.client_name import PREFIX, CallNext, add_scalars, is_traini
 from flwr_nmi.flower.replies import from_content
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.monitor import DriftMonitor, internals_of
-from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.records.serialization import from_data
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.rounds.state import Header, scoring_fingerprint
 from flwr_nmi.runtime.text import printable
 

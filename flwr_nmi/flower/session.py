@@ -19,7 +19,8 @@ from flwr_nmi.flower.round_replies import (
 )
 from flwr_nmi.flower.scoring_mod import read_score
 from flwr_nmi.monitor import DriftMonitor, internals_of
-from flwr_nmi.records.reports import ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.rounds.names import Presence
 from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice
 from flwr_nmi.rounds.screening import FAILED, Screening

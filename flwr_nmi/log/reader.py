@@ -14,8 +14,10 @@ from typing import Any, TextIO
 
 from flwr_nmi.log.locks import has_a_writer
 from flwr_nmi.log.upgrade import from_version_2
-from flwr_nmi.records.reports import THRESHOLDS, Health, RoundReport, check_thresholds
+from flwr_nmi.records.bands import THRESHOLDS, check_thresholds
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.serialization import from_data
+from flwr_nmi.records.statuses import Health
 from flwr_nmi.records.verdict import RunTotals, with_verdict
 
 FORMAT = "flwr-nmi-log"

@@ -5,8 +5,10 @@ from dataclasses import fields, replace
 from typing import Any
 
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Check, Problem, RoundReport, Status
+from flwr_nmi.records.problems import Alert, AlertKind, Check, Problem
+from flwr_nmi.records.reports import WITHHELD, RoundReport
 from flwr_nmi.records.serialization import from_data
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import by_urgency, status_message
 from flwr_nmi.runtime.text import sentence, show_name
 

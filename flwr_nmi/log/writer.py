@@ -21,8 +21,9 @@ from flwr_nmi.log.reader import (
     decode_round,
     read_header,
 )
-from flwr_nmi.records.reports import RoundReport, Status
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.serialization import to_line
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
 from flwr_nmi.runtime.version import __version__

@@ -23,7 +23,8 @@ from flwr_nmi.metrics.profile import Profile, Profiler
 from flwr_nmi.metrics.representations import Clustering, Representation, SavedClustering
 from flwr_nmi.metrics.sketch import ChangeReader, OutputChange
 from flwr_nmi.metrics.weight_samples import WeightSample
-from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status, UnscorableError
 
 _PART_TOLERANCE = 0.2
 _FEW_VALUES = 1 << 18  # in an embedding's layers and outputs

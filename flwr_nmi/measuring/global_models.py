@@ -12,7 +12,7 @@ from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.backend.workers import Embed, limit_threads
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.metrics.representations import SavedClustering
-from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.records.statuses import Status, UnscorableError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.records.figures import Figures, as_float, bounded
-from flwr_nmi.records.reports import ClientScore, Status
+from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.records.serialization import from_data, to_line
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import MAX_REASON, describe, printable
 
 _MOST_LAYERS = 1_000

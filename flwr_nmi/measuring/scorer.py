@@ -21,7 +21,8 @@ from flwr_nmi.backend.workers import Embed
 from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
 from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
-from flwr_nmi.records.reports import ClientScore, Status, UnscorableError
+from flwr_nmi.records.reports import ClientScore
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.guard import Guard
 from flwr_nmi.settings import Settings
 

@@ -24,7 +24,22 @@ _TAIL = 30  # overlaps less likely than exp(-30) are lost in the rounding of the
 
 
 def entropy(u: Iterable[Hashable]) -> float:
-    """Entropy of a labeling of shape (n_samples,), in nats: from 0 to log(n_samples).
+    """Compute the entropy of a labeling.
+
+    Parameters
+    ----------
+    u : array-like of shape (n_samples,)
+        Any hashable labels.
+
+    Returns
+    -------
+    float
+        In nats, from 0 to log(n_samples).
+
+    Raises
+    ------
+    ValueError
+        If the labels are empty or hold NaN.
 
     Examples
     --------
@@ -35,7 +50,22 @@ def entropy(u: Iterable[Hashable]) -> float:
 
 
 def mutual_information(u: Iterable[Hashable], v: Iterable[Hashable]) -> float:
-    """Mutual information of two labelings, in nats: from 0 to the smaller entropy.
+    """Compute the mutual information of two labelings.
+
+    Parameters
+    ----------
+    u, v : array-like of shape (n_samples,)
+        Any hashable labels.
+
+    Returns
+    -------
+    float
+        In nats, from 0 to the smaller entropy.
+
+    Raises
+    ------
+    ValueError
+        If the labels are empty, hold NaN or differ in length.
 
     Examples
     --------
@@ -89,7 +119,12 @@ def nmi(
 
 
 def ami(u: Iterable[Hashable], v: Iterable[Hashable], *, average: Average = "max") -> float:
-    """Mutual information adjusted for chance. The parameters are those of `nmi`.
+    """Compute the mutual information of two labelings, adjusted for chance.
+
+    Parameters
+    ----------
+    u, v, average
+        As for `nmi`.
 
     Returns
     -------

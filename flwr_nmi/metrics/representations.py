@@ -88,9 +88,22 @@ class NMIRepresentations:
         return self.clustering_method == "anchored"
 
     def compute(self, global_reps: ArrayLike, client_reps: ArrayLike) -> float:
-        """NMI in [0, 1] of two arrays or tensors of shape (n_samples, n_features).
+        """Cluster two embeddings of the same samples, and compare the clusters.
 
-        The widths may differ. An embedding that cannot be clustered raises `ValueError`.
+        Parameters
+        ----------
+        global_reps, client_reps : array or tensor of shape (n_samples, n_features)
+            Their widths may differ.
+
+        Returns
+        -------
+        float
+            The NMI, in [0, 1].
+
+        Raises
+        ------
+        ValueError
+            If an embedding cannot be clustered, or the two differ in length.
         """
         left = as_matrix(global_reps, "global_reps")
         right = as_matrix(client_reps, "client_reps")

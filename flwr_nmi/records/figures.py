@@ -8,7 +8,8 @@ from functools import lru_cache
 from numbers import Real
 from statistics import fmean
 
-from flwr_nmi.records.reports import LARGEST, RoundReport
+from flwr_nmi.records.ranges import LARGEST
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import cap_name
 
 MOST_FIGURES = 32  # in one reply

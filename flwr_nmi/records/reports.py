@@ -1,108 +1,23 @@
 """What the monitor reports. What was not measured is `None`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
-from itertools import pairwise
 from typing import Annotated
 
 from msgspec import Meta
 
+from flwr_nmi.records.bands import Band, BandChange
 from flwr_nmi.records.causes import Cause
+from flwr_nmi.records.problems import Alert, Evidence, Problem
+from flwr_nmi.records.ranges import LARGEST, Count, Number, RoundNumber, Share, SignedShare, Size
+from flwr_nmi.records.statuses import Health, RunState, Status
 from flwr_nmi.runtime.flags import check_flags
 from flwr_nmi.runtime.text import metric_key, plural
 
-THRESHOLDS = (0.8, 0.6, 0.4, 0.2)
 WITHHELD = "(withheld)"  # stands for any client, with per_client=False
 ENOUGH_SAMPLES = 10  # of a class in the public data, for its recall to mean something
-
-# The ranges that a log, or a client that scores itself, may claim. NaN is in none of them.
-LARGEST = 1e300
-Share = Annotated[float, Meta(ge=0, le=1)]
-SignedShare = Annotated[float, Meta(ge=-1, le=1)]
-Size = Annotated[float, Meta(ge=0, le=LARGEST)]
-Number = Annotated[float, Meta(ge=-LARGEST, le=LARGEST)]
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-RoundNumber = Annotated[int, Meta(ge=-(2**53), le=2**53)]
-
-
-class Band(StrEnum):
-    """How heterogeneous the clients' data is, or how far one client's lies from the rest."""
-
-    IID = "iid"
-    LOW = "low"
-    MODERATE = "moderate"
-    HIGH = "high"
-    EXTREME = "extreme"
-
-    @property
-    def level(self) -> int:
-        """0 for IID to 4 for extreme."""
-        return list(Band).index(self)
-
-    @property
-    def split_name(self) -> str:
-        """The split of the labels that gives this band."""
-        return "random" if SKEWS[self] is None else f"Dirichlet {SKEWS[self]:g}"
-
-
-# The Dirichlet concentration of the label split that each band of skew is named after.
-SKEWS = {Band.IID: None, Band.LOW: 5.0, Band.MODERATE: 1.0, Band.HIGH: 0.3, Band.EXTREME: 0.1}
-
-
-class Status(StrEnum):
-    """Whether something was scored and, if not, what stood in the way."""
-
-    OK = "ok"
-    COLLAPSED = "collapsed"
-    NON_FINITE = "non-finite"
-    INCOMPATIBLE = "incompatible"
-    FAILED = "failed"
-    NOT_MEASURABLE = "not-measurable"
-    SKIPPED = "skipped"  # a round that `every` leaves out; never logged
-
-    @property
-    def is_fault(self) -> bool:
-        """Whether something is broken, as against only not measurable."""
-        return self not in (Status.OK, Status.NOT_MEASURABLE, Status.SKIPPED)
-
-
-class AlertKind(StrEnum):
-    """What an alert is about. docs/reading.md describes each."""
-
-    CLIENT_CHANGED = "client-changed"
-    CLIENT_OUTLIER = "client-outlier"
-    FEDERATION_SHIFTED = "federation-shifted"
-    CLIENT_FAILED = "client-failed"
-    CLIENT_UNDERSERVED = "client-underserved"
-    RUN_FAULT = "run-fault"
-
-    @property
-    def is_of_drift(self) -> bool:
-        """Whether it says that a client's updates differ, from its past or from its peers'."""
-        return self in (AlertKind.CLIENT_CHANGED, AlertKind.CLIENT_OUTLIER)
-
-
-class Check(StrEnum):
-    """What found a problem. A check for a fault of the run goes by that fault's `Cause`."""
-
-    BEHAVIOUR = "behaviour"
-    SHIFT = "shift"
-    COUNT = "count"
-    STALL = "stall"
-    NEW_START = "new-start"
-    OWN_START = "own-start"
-    OLD_START = "old-start"
-    BLOW_UP = "blow-up"
-    INPUT_SCALE = "input-scale"
-    REPLY = "reply"
-    WEIGHTS = "weights"
-    EVALUATION = "evaluation"
-    DAMAGE = "damage"
-    DECLINE = "decline"
-    ROUND = "round"
-    END = "end"
 
 
 class Difference(StrEnum):
@@ -110,139 +25,6 @@ class Difference(StrEnum):
 
     SIZES = "sizes"
     INPUTS = "inputs"
-
-
-class RunState(StrEnum):
-    """How a run ended."""
-
-    FINISHED = "finished"
-    INTERRUPTED = "interrupted"
-    DIED = "died"
-
-
-class Health(StrEnum):
-    """The verdict on a run, as of one round."""
-
-    HEALTHY = "healthy"
-    NEEDS_ATTENTION = "needs-attention"
-    CANNOT_TELL = "cannot-tell"
-
-    @property
-    def level(self) -> int:
-        """0 for healthy, 1 for cannot tell and 2 for needs attention."""
-        return (Health.HEALTHY, Health.CANNOT_TELL, Health.NEEDS_ATTENTION).index(self)
-
-
-def check_thresholds(thresholds: Sequence[float]) -> tuple[float, ...]:
-    """Return the lower bounds of iid, low, moderate and high, or raise `ValueError`."""
-    try:
-        bounds = tuple(float(bound) for bound in thresholds)
-    except (TypeError, ValueError):
-        bounds = ()
-    falling = all(upper > lower for upper, lower in pairwise(bounds))
-    if not (len(bounds) == len(THRESHOLDS) and falling and bounds[0] <= 1 and bounds[-1] >= 0):
-        raise ValueError(
-            f"thresholds must be four falling numbers in [0, 1], like {THRESHOLDS}; "
-            f"got {thresholds!r}"
-        )
-    return bounds
-
-
-def band(nmi: float, thresholds: Sequence[float] = THRESHOLDS) -> Band:
-    """Read an NMI off the published table. A report's `band` rests on more than this.
-
-    Examples
-    --------
-    >>> band(0.8), band(0.55)
-    (<Band.IID: 'iid'>, <Band.MODERATE: 'moderate'>)
-    """
-    if not 0 <= nmi <= 1:
-        raise ValueError(f"nmi must be a number in [0, 1] and not NaN; got {nmi!r}")
-    return list(Band)[sum(nmi < bound for bound in check_thresholds(thresholds))]
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """A measurement behind a problem.
-
-    Attributes
-    ----------
-    name : what was measured
-    value : the measurement
-    expected : what it is compared with
-    is_limit : whether `expected` is the most that is allowed
-    whose : where `expected` comes from, in words that it completes
-    """
-
-    name: str
-    value: Number
-    expected: Number
-    is_limit: bool = False
-    whose: str = "a sound run has"
-
-    def __post_init__(self) -> None:
-        for part in ("value", "expected"):  # as plain numbers that a log can hold
-            number = max(-LARGEST, min(LARGEST, float(getattr(self, part))))
-            object.__setattr__(self, part, float(f"{number:.6g}"))
-
-    def __str__(self) -> str:
-        what = "the limit is" if self.is_limit else self.whose
-        return f"{self.name}: {self.value:z.3g} ({what} {self.expected:z.3g})"
-
-
-@dataclass(frozen=True)
-class Alert:
-    """One finding, in words. The fields are described in docs/log-format.md."""
-
-    kind: AlertKind
-    client: str | None
-    message: str
-    cause: Cause | None = None
-    classes: tuple[tuple[Count, Count], ...] = ()
-    cost: SignedShare | None = None
-    evidence: tuple[Evidence, ...] = ()
-
-    @property
-    def is_of_drift(self) -> bool:
-        return self.kind.is_of_drift
-
-    def __str__(self) -> str:
-        return self.message
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Something that is wrong now. The fields are described in docs/log-format.md."""
-
-    client: str | None
-    kind: AlertKind
-    cause: Cause | None
-    since: RoundNumber
-    confirmed: bool
-    message: str
-    evidence: tuple[Evidence, ...] = ()
-    check: str = ""
-    as_of: RoundNumber = 0
-    classes: tuple[tuple[Count, Count], ...] = ()
-    status: Status | None = None
-
-    @property
-    def is_of_drift(self) -> bool:
-        return self.kind.is_of_drift
-
-    @property
-    def term(self) -> str:
-        """The glossary's word for it."""
-        return self.status or self.kind
-
-    @property
-    def alert(self) -> Alert:
-        return Alert(
-            self.kind, self.client, self.message, self.cause, self.classes, None, self.evidence
-        )
-
-    def __str__(self) -> str:
-        return self.message
 
 
 @dataclass(frozen=True)
@@ -278,49 +60,73 @@ class RunEnd:
         return other is not None and (self.state, self.reason) == (other.state, other.reason)
 
 
-@dataclass(frozen=True)
-class BandChange:
-    """The federation's band has gone from `before` to `after` in round `since`, and stayed so."""
-
-    before: Band
-    after: Band
-    since: RoundNumber
-
-    def __str__(self) -> str:
-        verb = "rose" if self.after.level > self.before.level else "fell"
-        return (
-            f"Heterogeneity {verb} from {self.before} to {self.after} in round {self.since}, "
-            "and has stayed there."
-        )
-
-
 @dataclass(frozen=True, slots=True)
 class ClientScore:
-    """One client in one round. The fields are described in docs/log-format.md."""
+    """One client in one round. What was not measured is `None`.
+
+    Attributes
+    ----------
+    status, reason
+        Whether it was scored and, if not, why not.
+    is_silent
+        Whether it failed by sending no reply at all.
+    num_examples, metrics
+        The count and the other numbers that it sent with its weights.
+    band
+        How far its data lies from the federation's.
+    skew, label_mix
+        How far its estimated mix of labels lies from the federation's and, with
+        `label_mix=True`, that mix.
+    prediction_nmi
+        The NMI between its model's predictions and the reference model's.
+    nmi, ami, cka
+        How alike its features and the reference model's are, at the first watched layer.
+    layers
+        The NMI at each layer, where several are watched.
+    peer_nmi
+        Its NMI with each other client, in rounds of up to 20. This depends on who else took
+        part, so it does not count when scores are compared for equality.
+    update_norm
+        The Euclidean distance of its parameters from the starting model's.
+    first_layer_share
+        How far its first trained layer moved, as a share of that and the last together.
+    input_novelty
+        How far its update points to inputs unlike the public ones.
+    output_shift, unexplained_shift
+        How far its outputs moved, and how far once its mix of labels is taken out.
+    entropy_change
+        The change in its outputs' entropy, once its mix of labels is taken out.
+    reversal
+        How far its training undid what the starting model had learned, from -1 to 1.
+    harm
+        How much worse its training made the model on data like its own. Below 0 is a gain.
+    """
 
     status: Status
     reason: str | None = None
+    is_silent: bool = False
+    num_examples: Count | None = None
+    metrics: Mapping[str, Number] | None = None
+
+    band: Band | None = None
+    skew: Share | None = None
+    label_mix: tuple[Share, ...] | None = None
+
+    prediction_nmi: Share | None = None
     nmi: Share | None = None
     ami: Annotated[float, Meta(ge=-LARGEST, le=1)] | None = None
     cka: SignedShare | None = None
-    update_norm: Size | None = None
-    band: Band | None = None
-    num_examples: Count | None = None
-    output_shift: Share | None = None
-    reversal: SignedShare | None = None
     layers: Mapping[str, Share | None] | None = None
+    peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
+
+    update_norm: Size | None = None
+    first_layer_share: Share | None = None
+    input_novelty: Size | None = None
+    output_shift: Share | None = None
     unexplained_shift: Share | None = None
     entropy_change: SignedShare | None = None
-    first_layer_share: Share | None = None
-    skew: Share | None = None
-    label_mix: tuple[Share, ...] | None = None
-    metrics: Mapping[str, Number] | None = None
-    # It depends on who else took part, which a score does not.
-    peer_nmi: Mapping[str, Share] | None = field(default=None, compare=False)
-    is_silent: bool = False
+    reversal: SignedShare | None = None
     harm: Annotated[float, Meta(ge=-2, le=LARGEST)] | None = None
-    prediction_nmi: Share | None = None
-    input_novelty: Size | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -330,75 +136,163 @@ class ClientScore:
 
 @dataclass(frozen=True)
 class RoundReport:
-    """One round. The fields are described in docs/log-format.md."""
+    """One round. What was not measured is `None`.
+
+    Attributes
+    ----------
+    round
+        Flower's round number, counted on after a restart.
+    status, reason
+        Whether the round was scored and, if not, why not.
+    clients, counts
+        Each client's `ClientScore` by name, and how many have each status.
+    self_scored
+        The clients that sent their own score.
+    band, band_reason
+        How heterogeneous the clients' data is, and what that rests on or why there is no band.
+    band_change
+        A lasting change of the band, in the round that tells of it.
+    band_is_of_features
+        Whether the band is the published table's band of `nmi`, as in a log of format 1 or 2.
+    skew, skew_interval, skew_band, skew_reason
+        The label skew, an interval that holds it about nine times in ten, its band, and what
+        qualifies it or why there is none.
+    skew_bounds
+        The skews at which the bands from `low` to `extreme` begin, for this federation.
+    skew_is_lower_bound
+        Whether the true skew may be higher, in a log of format 1 or 2.
+    differences
+        What else differs between the clients, each with its evidence in words.
+    groups
+        The groups of like clients, the largest first.
+    prediction_nmi, nmi
+        The clients' mean NMI on predictions and on features.
+    nmi_min, nmi_max, nmi_std, nmi_weighted
+        The spread of the NMI on features, and its mean weighted by `num_examples`.
+    layers
+        The mean NMI at each layer, where several are watched.
+    global_nmi
+        The NMI between the new global model and the one before.
+    reference
+        What the clients were compared with: "aggregated" or "previous".
+    watches_outputs
+        Whether the features are the outputs, as the default layer is not trained.
+    accuracy, balanced_accuracy, auc, loss
+        The new global model's figures on the public data, if that has labels.
+    figures
+        The task's own figures, such as "r2", "dice" or "perplexity".
+    recall, class_samples, weak_classes
+        Each class's recall and public samples, and up to three classes with the lowest recall.
+    is_unbalanced
+        Whether the public classes are so unequal that balanced accuracy says more.
+    accuracy_reason
+        Why these figures are not those of the clients' models, as under FedBN.
+    evaluations
+        Each client's own numbers from evaluating this model.
+    served_worst
+        The clients that the model serves worst by those numbers, each with the reason.
+    health, health_reason
+        The verdict on the run, and why.
+    problems
+        All that is open after this round, the most pressing first.
+    alerts, open_alerts
+        The new alerts, and how many are open.
+    ongoing, underserved, run_faults
+        The clients with an open alert, those that the model has failed, and the run's open
+        causes, each with the round in which that began.
+    damage, damage_evidence
+        Why the global model counts as damaged, and the measurement behind that.
+    recovered, departed
+        The clients whose trouble ended in this round, by recovery or as they have left.
+    unjudged, unchecked
+        Why there is too little evidence for a verdict, and which checks could not run.
+    quarantine_is_on, quarantined, returned
+        Whether quarantine is on, who was left out of this aggregate, and who is back in it.
+    quarantine_reason
+        Why a harmful client was not left out.
+    restarted, model_was_reset
+        Whether this is the first round after a resume, and whether the model then began anew.
+    seconds, calibration_seconds
+        The monitor's time, and the part of it that was spent on simulated clients.
+    time, end
+        When the round ended, in UTC, and in a run's last round how the run did. Neither counts
+        when reports are compared for equality.
+    """
 
     round: RoundNumber
     status: Status
     reason: str | None = None
-    nmi: Share | None = None
+    clients: Mapping[str, ClientScore] = field(default_factory=dict)
+    counts: Mapping[str, Count] = field(default_factory=dict)
+    self_scored: tuple[str, ...] = ()
+
     band: Band | None = None
     band_reason: str | None = None
     band_change: BandChange | None = None
     band_is_of_features: bool = False
-    prediction_nmi: Share | None = None
-    nmi_min: Share | None = None
-    nmi_max: Share | None = None
-    nmi_std: Share | None = None
-    nmi_weighted: Annotated[float, Meta(ge=0, le=1 + 1e-9)] | None = None
-    global_nmi: Share | None = None
-    reference: str | None = None
-    layers: Mapping[str, Share | None] | None = None
-    counts: Mapping[str, Count] = field(default_factory=dict)
-    seconds: Size = 0.0
-    calibration_seconds: Size | None = None
-    alerts: tuple[Alert, ...] = ()
-    ongoing: Mapping[str, RoundNumber] = field(default_factory=dict)
-    clients: Mapping[str, ClientScore] = field(default_factory=dict)
-    health: Health | None = None
-    health_reason: str | None = None
-    self_scored: tuple[str, ...] = ()
-    restarted: bool = False
-    model_was_reset: bool = False
     skew: Share | None = None
     skew_interval: tuple[Share, Share] | None = None
     skew_band: Band | None = None
     skew_reason: str | None = None
+    skew_bounds: tuple[Share, ...] = ()
+    skew_is_lower_bound: bool = False
+    differences: Mapping[Difference, str] = field(default_factory=dict)
     groups: tuple[tuple[str, ...], ...] = ()
+
+    prediction_nmi: Share | None = None
+    nmi: Share | None = None
+    nmi_min: Share | None = None
+    nmi_max: Share | None = None
+    nmi_std: Share | None = None
+    nmi_weighted: Annotated[float, Meta(ge=0, le=1 + 1e-9)] | None = None
+    layers: Mapping[str, Share | None] | None = None
+    global_nmi: Share | None = None
+    reference: str | None = None
+    watches_outputs: bool = False
+
     accuracy: Share | None = None
-    loss: Size | None = None
-    damage: str | None = None
-    unjudged: str | None = None
-    open_alerts: Count | None = None
-    recovered: tuple[str, ...] = ()
-    departed: tuple[str, ...] = ()
-    quarantined: tuple[str, ...] = ()
-    returned: tuple[str, ...] = ()
-    quarantine_reason: str | None = None
-    quarantine_is_on: bool = False
-    time: str | None = field(default=None, compare=False)
-    end: RunEnd | None = field(default=None, compare=False)
     balanced_accuracy: Share | None = None
-    recall: tuple[Share | None, ...] | None = None
     auc: Share | None = None
-    is_unbalanced: bool = False
+    loss: Size | None = None
+    figures: Mapping[str, Number] = field(default_factory=dict)
+    recall: tuple[Share | None, ...] | None = None
+    class_samples: tuple[Count, ...] = ()
     weak_classes: tuple[WeakClass, ...] = ()
+    is_unbalanced: bool = False
     accuracy_reason: str | None = None
     evaluations: Mapping[str, Mapping[str, Number]] = field(default_factory=dict)
     served_worst: Mapping[str, str] = field(default_factory=dict)
+
+    health: Health | None = None
+    health_reason: str | None = None
+    problems: tuple[Problem, ...] = ()
+    alerts: tuple[Alert, ...] = ()
+    open_alerts: Count | None = None
+    ongoing: Mapping[str, RoundNumber] = field(default_factory=dict)
     underserved: Mapping[str, RoundNumber] = field(default_factory=dict)
     run_faults: Mapping[Cause, RoundNumber] = field(default_factory=dict)
-    unchecked: str | None = None
+    damage: str | None = None
     damage_evidence: Evidence | None = None
-    watches_outputs: bool = False
-    differences: Mapping[Difference, str] = field(default_factory=dict)
-    skew_bounds: tuple[Share, ...] = ()
-    skew_is_lower_bound: bool = False
-    problems: tuple[Problem, ...] = ()
-    figures: Mapping[str, Number] = field(default_factory=dict)
-    class_samples: tuple[Count, ...] = ()
+    recovered: tuple[str, ...] = ()
+    departed: tuple[str, ...] = ()
+    unjudged: str | None = None
+    unchecked: str | None = None
+
+    quarantine_is_on: bool = False
+    quarantined: tuple[str, ...] = ()
+    returned: tuple[str, ...] = ()
+    quarantine_reason: str | None = None
+
+    restarted: bool = False
+    model_was_reset: bool = False
+    seconds: Size = 0.0
+    calibration_seconds: Size | None = None
+    time: str | None = field(default=None, compare=False)
+    end: RunEnd | None = field(default=None, compare=False)
 
     @property
     def has_died(self) -> bool:
+        """Whether the run ended in this round, with an exception."""
         return self.end is not None and self.end.state is RunState.DIED
 
     @property
@@ -435,7 +329,13 @@ class RoundReport:
         return tuple(dict.fromkeys((*staying, *self.quarantined)))
 
     def metrics(self) -> dict[str, float]:
-        """Return the few numbers that join Flower's own metrics."""
+        """Pick the few numbers that join Flower's own metrics.
+
+        Returns
+        -------
+        dict of str to float
+            Keys such as "nmi-band" and "nmi-mean". What was not measured is left out.
+        """
         return _measured(
             {
                 "nmi-band": self.band.level if self.band else None,
@@ -453,7 +353,18 @@ class RoundReport:
         )
 
     def scalars(self, *, clients: bool = True) -> dict[str, float]:
-        """Return a flat dict for experiment trackers. What was not measured is left out."""
+        """Flatten the round for an experiment tracker.
+
+        Parameters
+        ----------
+        clients : bool
+            Whether to add each client's NMI, under "nmi-client/NAME".
+
+        Returns
+        -------
+        dict of str to float
+            The `metrics`, and more. What was not measured is left out.
+        """
         check_flags(clients=clients)
         values = {
             "nmi-weighted": self.nmi_weighted,
@@ -481,15 +392,3 @@ def utc_now() -> str:
 
 def _measured(values: Mapping[str, float | None]) -> dict[str, float]:
     return {key: value for key, value in values.items() if value is not None}
-
-
-class UnscorableError(ValueError):
-    """A model cannot be scored. Carries the status that the report will show."""
-
-    def __init__(self, status: Status, reason: str) -> None:
-        super().__init__(status, reason)
-        self.status = status
-        self.reason = reason
-
-    def __str__(self) -> str:
-        return self.reason

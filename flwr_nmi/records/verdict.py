@@ -3,17 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from flwr_nmi.records.bands import Band
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import (
-    WITHHELD,
-    AlertKind,
-    Band,
-    Check,
-    Health,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.problems import AlertKind, Check, Problem
+from flwr_nmi.records.reports import WITHHELD, RoundReport
+from flwr_nmi.records.statuses import Health, Status
 from flwr_nmi.runtime.text import plural, printable, show_name, show_names
 
 _MOST_NAMED = 3

@@ -6,7 +6,8 @@ from dataclasses import replace
 from flwr_nmi.findings.cost import Cost
 from flwr_nmi.findings.judging import RoundFindings
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Alert, Check, ClientScore, RoundReport
+from flwr_nmi.records.problems import Alert, Check
+from flwr_nmi.records.reports import ClientScore, RoundReport
 from flwr_nmi.records.verdict import with_problems
 from flwr_nmi.runtime.text import show_names
 from flwr_nmi.tracker import News, Tracker

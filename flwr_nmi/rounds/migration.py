@@ -14,7 +14,7 @@ from flwr_nmi.findings.heterogeneity.evidence import Source
 from flwr_nmi.findings.heterogeneity.pooling import PooledEvidence, total_weight
 from flwr_nmi.log.upgrade import WITHDRAWN_CAUSES
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Check
+from flwr_nmi.records.problems import Check
 from flwr_nmi.records.serialization import from_data, to_data
 from flwr_nmi.rounds.names import pseudonym
 from flwr_nmi.runtime.text import sentence, show_name

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from flwr_nmi.records.reports import WITHHELD, Alert, AlertKind, Problem, RoundReport, Status
+from flwr_nmi.records.problems import Alert, AlertKind, Problem
+from flwr_nmi.records.reports import WITHHELD, RoundReport
+from flwr_nmi.records.statuses import Status
 
 # These are about the whole round, and stay as they are. So their sentences must quote no figure
 # of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from numbers import Real
 
 from flwr_nmi.measuring.replies import Replies
-from flwr_nmi.records.reports import ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural
 
 _ROUNDING = 1e-9  # so that 0.3 of 10 replies is 3, and not 2.999

@@ -12,7 +12,8 @@ from weakref import WeakValueDictionary
 from flwr_nmi.log.locks import sidecar
 from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_header
 from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import RoundReport, RunEnd, RunState, utc_now
+from flwr_nmi.records.reports import RoundReport, RunEnd, utc_now
+from flwr_nmi.records.statuses import RunState
 from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.background import Background
 from flwr_nmi.runtime.guard import Guard, logger

@@ -8,7 +8,7 @@ from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.measuring.global_models import GlobalModel, read_aggregate, read_start
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
-from flwr_nmi.records.reports import UnscorableError
+from flwr_nmi.records.statuses import UnscorableError
 from flwr_nmi.rounds.quarantine import Quarantine, QuarantineChoice, find_broken, select_left_out
 from flwr_nmi.rounds.scheduling import pick_clients
 from flwr_nmi.rounds.state import MonitorState

@@ -16,7 +16,8 @@ from flwr_nmi.measuring.measurements import Measurements, Profiles, SampledUpdat
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
 from flwr_nmi.records.figures import Figures
-from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd, Status
+from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import with_verdict
 from flwr_nmi.rounds.assembly import assemble, with_news
 from flwr_nmi.rounds.privacy import withhold_clients

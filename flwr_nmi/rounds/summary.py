@@ -6,7 +6,8 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from statistics import fmean
 
-from flwr_nmi.records.reports import ClientScore, RoundReport, Status, UnscorableError
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status, UnscorableError
 
 
 def summarize(

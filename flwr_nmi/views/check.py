@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.reports import Alert, Health, RunState
+from flwr_nmi.records.problems import Alert
 from flwr_nmi.records.serialization import to_data
+from flwr_nmi.records.statuses import Health, RunState
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.phrases import read_time
 from flwr_nmi.views.verdict import Verdict, give_verdict

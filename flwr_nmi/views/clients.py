@@ -8,17 +8,11 @@ from typing import Literal
 
 from flwr_nmi.log.reader import LogError
 from flwr_nmi.measuring.signals import SIGNALS
+from flwr_nmi.records.bands import Band
 from flwr_nmi.records.figures import by_metric, direction, mean_figures, training_figures
-from flwr_nmi.records.reports import (
-    WITHHELD,
-    Alert,
-    AlertKind,
-    Band,
-    ClientScore,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.problems import Alert, AlertKind, Problem
+from flwr_nmi.records.reports import WITHHELD, ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import trouble_in_words
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views.phrases import MODEL_WAS_RESET

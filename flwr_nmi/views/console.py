@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from flwr_nmi.records.causes import advice
-from flwr_nmi.records.reports import AlertKind, RoundReport, Status
+from flwr_nmi.records.problems import AlertKind
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import in_short
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views import phrases

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from flwr_nmi.log.reader import Log, load_and_warn
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import RoundReport, Status
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.phrases import evidence_text
@@ -21,10 +22,15 @@ if TYPE_CHECKING:
 
 LogPath = str | os.PathLike[str]
 
-_FIRST_SIGNALS = ("ami", "cka", "update_norm", "output_shift", "reversal")
-_FIRST_FIELDS = ("status", "nmi", "band", *_FIRST_SIGNALS, "num_examples", "reason")
-_LATER_FIELDS = (*(signal.name for signal in SIGNALS if signal.name not in _FIRST_FIELDS), "skew")
-_ROUND_FIELDS = ("accuracy", "loss", "skew", "skew_band", "health", "health_reason")
+_CLIENT_FIELDS = (
+    *("status", "reason", "band", "skew", "num_examples"),
+    *dict.fromkeys(("prediction_nmi", "nmi", *(signal.name for signal in SIGNALS))),
+)
+_ROUND_FIELDS = (
+    *("status", "time", "health", "health_reason"),
+    *("band", "band_reason", "skew", "skew_band", "skew_reason", "prediction_nmi", "nmi"),
+    *("accuracy", "balanced_accuracy", "auc", "loss", "accuracy_reason"),
+)
 _MOST_OWN_COLUMNS = 64
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
@@ -34,8 +40,24 @@ _FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])')
 def to_dataframe(
     log: LogPath | Iterable[LogPath] | Iterable[RoundReport],
 ) -> "pandas.DataFrame":
-    """Return a log's path, a list of paths or a monitor's `history`, with the columns of
-    the CSV.
+    """Make a table with one row a client and round.
+
+    Parameters
+    ----------
+    log : path, list of paths, or list of RoundReport
+        One log, several, or a monitor's `history`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        It has the columns of `flwr-nmi export`.
+
+    Raises
+    ------
+    LogError
+        If a log cannot be read.
+    ImportError
+        If pandas is not installed.
     """
     try:
         import pandas
@@ -69,11 +91,14 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
     }
     header = [*next(_rows(RoundReport(0, Status.OK), layers))]
     header += [pattern.format(name) for pattern, names in own.items() for name in names]
-    header += ["run"] * (len(logs) > 1)
+    if len(logs) > 1:
+        header.append("run")
     tags = list(dict.fromkeys(name for log in logs for name in log.tags))
     yield [*header, *(f"tag[{name}]" if name in header else name for name in tags)]
     for log, run in zip(logs, run_names(logs), strict=True):
-        of_the_run = [*[run] * (len(logs) > 1), *map(log.tags.get, tags)]
+        of_the_run = [log.tags.get(name) for name in tags]
+        if len(logs) > 1:
+            of_the_run.insert(0, run)
         for report in log.rounds:
             for cells in _rows(report, layers):
                 name = cells["client"]
@@ -87,51 +112,53 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
 
 
 def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """A round that names no client gets one row without one."""
+    """Yield each client's cells. A round that names no client gets one row without one."""
     groups = report.group_numbers()
-    first = _of_the_round(report, "status", "nmi", "band")
-    last = {
-        **_of_the_round(report, *_ROUND_FIELDS, "balanced_accuracy", "auc"),
-        "round_recall": _listed(report.recall),
-        **_of_the_round(report, "accuracy_reason", "time"),
-        "run_end": report.end and report.end.state,
-        "run_faults": " ".join(report.run_faults) or None,
-        "round_skew_low": report.skew_interval and report.skew_interval[0],
-        "round_skew_high": report.skew_interval and report.skew_interval[1],
-        "round_skew_reason": report.skew_reason,
-        "round_differences": " ".join(report.differences) or None,
-    }
+    of_the_round = _round_cells(report)
     names: list[Any] = [*{**report.clients, **report.evaluations}] or [None]
     for name in names:
         score = report.clients.get(name)
-        raised = [alert for alert in report.alerts if alert.client in (name, None)]
-        alert = next((alert for alert in raised if score and alert.client == name), None)
         by_layer = (score and score.layers) or {}
-        is_screened = score and report.quarantine_is_on
         yield {
             "round": report.round,
             "client": name,
-            **{field: getattr(score, field, None) for field in _FIRST_FIELDS},
+            **{field: getattr(score, field, None) for field in _CLIENT_FIELDS},
             **{f"nmi[{layer}]": by_layer.get(layer) for layer in layers},
-            "alerts": " ".join(alert.kind for alert in raised) or None,
-            **first,
-            **_of_the_round(report, "band_reason", "prediction_nmi"),
-            **{field: getattr(score, field, None) for field in _LATER_FIELDS},
             "label_mix": score and _listed(score.label_mix),
             "group": score and groups.get(name),
-            "cause": alert and alert.cause,
-            "classes": alert and (" ".join(f"{old}>{new}" for old, new in alert.classes) or None),
-            "cost": alert and alert.cost,
-            "alert_since": score and report.ongoing.get(name),
-            "recovered": name in report.recovered if score and report.health else None,
-            "quarantined": name in report.quarantined if is_screened else None,
-            **last,
-            "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
+            **_alert_cells(report, name),
+            **of_the_round,
         }
 
 
-def _of_the_round(report: RoundReport, *fields: str) -> dict[str, Any]:
-    return {f"round_{field}": getattr(report, field) for field in fields}
+def _alert_cells(report: RoundReport, name: str) -> dict[str, Any]:
+    took_part = name in report.clients
+    raised = [alert for alert in report.alerts if alert.client in (name, None)]
+    own = next((alert for alert in raised if took_part and alert.client == name), None)
+    is_screened = took_part and report.quarantine_is_on
+    return {
+        "alerts": " ".join(alert.kind for alert in raised) or None,
+        "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
+        "cause": own and own.cause,
+        "classes": own and (" ".join(f"{old}>{new}" for old, new in own.classes) or None),
+        "cost": own and own.cost,
+        "alert_since": report.ongoing.get(name) if took_part else None,
+        "recovered": name in report.recovered if took_part and report.health else None,
+        "quarantined": name in report.quarantined if is_screened else None,
+    }
+
+
+def _round_cells(report: RoundReport) -> dict[str, Any]:
+    low, high = report.skew_interval or (None, None)
+    return {
+        **{f"round_{field}": getattr(report, field) for field in _ROUND_FIELDS},
+        "round_recall": _listed(report.recall),
+        "round_skew_low": low,
+        "round_skew_high": high,
+        "round_differences": " ".join(report.differences) or None,
+        "run_faults": " ".join(report.run_faults) or None,
+        "run_end": report.end and report.end.state,
+    }
 
 
 def _listed(shares: Sequence[float | None] | None) -> str | None:

@@ -53,9 +53,21 @@ class Rounds(list[RoundReport]):
 
 
 def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
-    """Return every round of a log file, or of a folder's newest log.
+    """Read the rounds of a log. An unfinished last line is skipped with a warning.
 
-    An unfinished last line is skipped with a warning. Other damage raises `LogError`.
+    Parameters
+    ----------
+    path : str or Path
+        A log, or a folder whose newest log is taken.
+
+    Returns
+    -------
+    list of RoundReport
+
+    Raises
+    ------
+    LogError
+        If there is no log, or it is damaged or from a newer release.
     """
     return Rounds(load_and_warn(path).rounds)
 

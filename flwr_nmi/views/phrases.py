@@ -5,15 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from flwr_nmi.measuring.signals import SIGNALS
-from flwr_nmi.records.reports import (
-    WITHHELD,
-    Alert,
-    AlertKind,
-    ClientScore,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.problems import Alert, AlertKind, Problem
+from flwr_nmi.records.reports import WITHHELD, ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name, show_nmi
 
 NOT_RECORDED = "not recorded in this log"

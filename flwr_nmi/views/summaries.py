@@ -8,7 +8,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.reports import Health, RoundReport
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Health
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.grouping import Experiment, Key
 from flwr_nmi.views.phrases import band_cell

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from statistics import median
 
 from flwr_nmi.records.figures import by_metric, direction, training_figures
-from flwr_nmi.records.reports import ENOUGH_SAMPLES, ClientScore, RoundReport, Status
+from flwr_nmi.records.reports import ENOUGH_SAMPLES, ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
 from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
 from flwr_nmi.views.phrases import band_cell, quality_measure

@@ -5,18 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from flwr_nmi.log.reader import Log
+from flwr_nmi.records.bands import Band
 from flwr_nmi.records.causes import Cause, advice
-from flwr_nmi.records.reports import (
-    ENOUGH_SAMPLES,
-    WITHHELD,
-    AlertKind,
-    Band,
-    Check,
-    Health,
-    Problem,
-    RoundReport,
-    Status,
-)
+from flwr_nmi.records.problems import AlertKind, Check, Problem
+from flwr_nmi.records.reports import ENOUGH_SAMPLES, WITHHELD, RoundReport
+from flwr_nmi.records.statuses import Health, Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name
 from flwr_nmi.views import phrases
 from flwr_nmi.views.clients import ClientHistory, figures_text

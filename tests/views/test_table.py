@@ -34,7 +34,7 @@ def test_no_cell_is_a_formula_and_long_names_stay_apart(capsys):
     assert all(len(name) <= 64 and name.isprintable() for name in names)
 
 
-def test_the_findings_follow_the_first_releases_columns():
+def test_a_row_has_the_findings_of_its_client_and_of_its_round():
     flips = {"c1": REPORTED["stall"]}
     monitor = federate(digits(), 7, lambda n: flips if n == 7 else {}, labelled=True)
     frame, report = to_dataframe(monitor.history), monitor.history[-1]

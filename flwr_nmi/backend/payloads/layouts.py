@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from flwr_nmi.backend.frameworks.function_model import facts_of
 from flwr_nmi.backend.payloads.adapters import adapter_payloads
 from flwr_nmi.backend.payloads.weights import ModelWeights, plain_name, tensors_of
-from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.text import plural, show_name
 
 _REMEDY = "pass load_fn(model, weights) if the app sends its own format"

@@ -22,7 +22,7 @@ from flwr_nmi.backend.payloads.weights import (
     non_finite,
     tensors_of,
 )
-from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator
 from flwr_nmi.runtime.text import describe
 

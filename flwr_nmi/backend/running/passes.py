@@ -18,7 +18,7 @@ from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.entry_layer import InputRecorder
 from flwr_nmi.backend.running.plan import OUTPUT, Plan, Tap, Tuning, UnknownPaddingError
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import Status, UnscorableError
+from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator
 
 Listener = Callable[[Any, Any], object]  # gets (args, kwargs) and the output

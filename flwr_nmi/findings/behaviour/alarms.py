@@ -14,7 +14,8 @@ from flwr_nmi.metrics.arrays import Floats, Mask
 from flwr_nmi.metrics.pairs import OwnPairs
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.figures import by_metric, direction, training_figures
-from flwr_nmi.records.reports import ClientScore, Evidence, RoundReport
+from flwr_nmi.records.problems import Evidence
+from flwr_nmi.records.reports import ClientScore, RoundReport
 from flwr_nmi.runtime.text import show_name
 
 _MEDIAN_PEER = "the median client has"

@@ -23,7 +23,9 @@ from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import Check, ClientScore, RoundReport, Status
+from flwr_nmi.records.problems import Check
+from flwr_nmi.records.reports import ClientScore, RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.tracker import Observation, Track, Tracker, follow
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from flwr_nmi.findings.behaviour.alarms import Alarm
 from flwr_nmi.findings.client_table import ALL_CLIENTS, ClientTable
-from flwr_nmi.records.reports import ClientScore, Evidence
+from flwr_nmi.records.problems import Evidence
+from flwr_nmi.records.reports import ClientScore
 
 _BY_SIZE = 0.25  # novelty grows with this power of a client's size, as more steps add more noise
 _NEW_TURN = 0.3  # the weight of a client's latest turn in its smoothed novelty

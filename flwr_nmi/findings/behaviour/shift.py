@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from statistics import median
 
 from flwr_nmi.findings.behaviour.alarms import Alarm, HarmTest, no_harm
-from flwr_nmi.records.reports import AlertKind, Check, ClientScore
+from flwr_nmi.records.problems import AlertKind, Check
+from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.tracker import TURNS_TO_CLOSE, Observation, Tracker
 

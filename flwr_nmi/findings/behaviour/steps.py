@@ -15,7 +15,7 @@ from flwr_nmi.findings.behaviour.alarms import (
 )
 from flwr_nmi.findings.behaviour.turns import Turn
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Evidence
+from flwr_nmi.records.problems import AlertKind, Evidence
 from flwr_nmi.runtime.text import show_class
 from flwr_nmi.tracker import CALM, Ending, Track
 

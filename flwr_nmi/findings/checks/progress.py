@@ -16,7 +16,7 @@ from flwr_nmi.findings.quality import LEARNED
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.figures import Figures, direction
-from flwr_nmi.records.reports import Evidence
+from flwr_nmi.records.problems import Evidence
 from flwr_nmi.runtime.text import words_in
 from flwr_nmi.tracker import Tracker
 

@@ -7,7 +7,7 @@ from flwr_nmi.findings.checks.progress import RunView, accuracy_in
 from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.outputs import Grade, class_numbers, kappa
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Evidence
+from flwr_nmi.records.problems import Evidence
 from flwr_nmi.runtime.text import show_class
 
 _MENDED_GAIN = 0.12  # in skill over the best so far, once the public data is rescaled or relabelled

@@ -18,7 +18,7 @@ from flwr_nmi.measuring.measurements import (
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Check, Evidence
+from flwr_nmi.records.problems import Check, Evidence
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.tracker import SOUND_TURNS, Observation, Tracker
 

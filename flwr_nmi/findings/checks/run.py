@@ -12,7 +12,8 @@ from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.figures import Figures, mean_figures
-from flwr_nmi.records.reports import RoundReport, Status
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 
 RunCheck = Callable[[RunView], Fault | None]

@@ -14,7 +14,7 @@ from flwr_nmi.measuring.measurements import NO_UPDATE
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Evidence
+from flwr_nmi.records.problems import Evidence
 from flwr_nmi.runtime.text import show_name
 
 

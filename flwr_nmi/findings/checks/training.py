@@ -9,7 +9,8 @@ from flwr_nmi.findings.checks.progress import RunView
 from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.weight_samples import norm
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Evidence, Status
+from flwr_nmi.records.problems import Evidence
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import show_name
 
 _UNCHANGED = 1e-6  # an update, over the weights: nobody trains

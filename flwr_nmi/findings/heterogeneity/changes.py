@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from flwr_nmi.findings.heterogeneity.reading import Reading
-from flwr_nmi.records.reports import BandChange
+from flwr_nmi.records.bands import BandChange
 
 _ROUNDS_TO_SETTLE = 4  # in one band, from which a move away from it is a change
 _ROUNDS_TO_TELL = 3  # in the new band, before the change is told

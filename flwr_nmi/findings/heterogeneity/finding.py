@@ -16,8 +16,8 @@ from flwr_nmi.findings.heterogeneity.reading import Reading, blend, read_band, s
 from flwr_nmi.findings.heterogeneity.reporting import BandStatement, interval_of, state_reading
 from flwr_nmi.findings.heterogeneity.scale import USUAL_SCALE, SkewScale
 from flwr_nmi.measuring.measurements import Measurements
+from flwr_nmi.records.bands import BandChange
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import BandChange
 from flwr_nmi.tracker import Tracker
 
 _ODDS_OF_GROUPS = 1.5  # what groups add to the log odds of other inputs or labelling rules

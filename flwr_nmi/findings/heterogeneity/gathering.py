@@ -8,7 +8,7 @@ from flwr_nmi.findings.heterogeneity.evidence import RoundEvidence
 from flwr_nmi.measuring.comparison import score_outputs
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import Problem
+from flwr_nmi.records.problems import Problem
 
 Item = TypeVar("Item")
 

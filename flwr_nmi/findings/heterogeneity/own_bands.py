@@ -12,7 +12,7 @@ from flwr_nmi.findings.heterogeneity.reading import Reading, counted_other_share
 from flwr_nmi.findings.heterogeneity.reporting import DECIMALS
 from flwr_nmi.findings.heterogeneity.scale import combined_distance, from_log_odds
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import Band
+from flwr_nmi.records.bands import Band
 
 _STANDS_OUT = 2  # times the median client's squared deviation
 _TINY = 1e-12

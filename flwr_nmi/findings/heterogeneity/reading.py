@@ -13,7 +13,7 @@ from flwr_nmi.findings.heterogeneity.scale import (
     from_log_odds,
     to_log_odds,
 )
-from flwr_nmi.records.reports import Band
+from flwr_nmi.records.bands import Band
 
 _INERTIA = 2.5  # the weight of the estimate so far, against a new one that is as precise
 _MARGIN = 0.1  # in log odds: how far past a bound the estimate must be for the band to change

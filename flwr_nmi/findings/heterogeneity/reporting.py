@@ -7,7 +7,7 @@ from flwr_nmi.findings.heterogeneity.evidence import Source
 from flwr_nmi.findings.heterogeneity.network import Estimate
 from flwr_nmi.findings.heterogeneity.reading import Reading
 from flwr_nmi.findings.heterogeneity.scale import from_log_odds
-from flwr_nmi.records.reports import Band
+from flwr_nmi.records.bands import Band
 
 DECIMALS = 4
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from flwr_nmi.records.reports import SKEWS, Band
+from flwr_nmi.records.bands import SKEWS, Band
 
 _MARGIN = 0.05  # keeps distances of 0 and 1 finite on the scale of log odds
 

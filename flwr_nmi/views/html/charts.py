@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from flwr_nmi.records.reports import WITHHELD, Band, RoundReport
+from flwr_nmi.records.bands import Band
+from flwr_nmi.records.reports import WITHHELD, RoundReport
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
 from flwr_nmi.views.summaries import Spread

@@ -10,7 +10,9 @@ from statistics import fmean
 
 from flwr_nmi.log.reader import Log
 from flwr_nmi.records.causes import Cause
-from flwr_nmi.records.reports import AlertKind, Evidence, Problem, RoundReport, Status
+from flwr_nmi.records.problems import AlertKind, Evidence, Problem
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import trouble_in_words
 from flwr_nmi.runtime.text import printable, sentence, show_name
 from flwr_nmi.views import clients, verdict

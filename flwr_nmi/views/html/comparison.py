@@ -7,7 +7,8 @@ from operator import attrgetter
 import plotly.graph_objects as go
 
 from flwr_nmi.log.reader import Log
-from flwr_nmi.records.reports import Health, RoundReport
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Health
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.views import experiments, summaries
 from flwr_nmi.views.conclusions import conclusions

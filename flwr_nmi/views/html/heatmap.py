@@ -10,7 +10,8 @@ from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.records.reports import Band, RoundReport
+from flwr_nmi.records.bands import Band
+from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.html.charts import ORANGE, VERMILION, label, new_figure, opener

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from operator import attrgetter
 
-from flwr_nmi.records.reports import Band, RoundReport, Status
+from flwr_nmi.records.bands import Band
+from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_nmi
 from flwr_nmi.views import phrases, verdict
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from flwr_nmi import DriftMonitor, Status
 from flwr_nmi.backend.payloads.reader import WeightReader
-from flwr_nmi.records.reports import UnscorableError
+from flwr_nmi.records.statuses import UnscorableError
 from tests.support import PUBLIC, net, observe, one_round, recipe, signals, weights
 
 KEYS = list(net(batch_norm=True).state_dict())
