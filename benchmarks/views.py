@@ -37,10 +37,23 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
         drift = min(drift * (5 if is_bad else 1), 0.95)
         nmi = 1 - drift
         turn = rng.gauss(0.9 if is_bad else -0.3, 0.02)
-        figures = nmi, nmi**1.1, 1 - drift**2, 4 * drift, band(nmi), 500, drift / 3, turn
-        unexplained, entropy, share, skew = (round(drift / part, 5) for part in (5, 9, 2, 3))
-        score = ClientScore(Status.OK, None, *figures, None, unexplained, entropy, share, skew)
-        return replace(score, prediction_nmi=nmi**2, harm=0.5 if is_bad else round(-drift / 4, 5))
+        return ClientScore(
+            Status.OK,
+            num_examples=500,
+            band=band(nmi),
+            skew=round(drift / 3, 5),
+            prediction_nmi=nmi**2,
+            nmi=nmi,
+            ami=nmi**1.1,
+            cka=1 - drift**2,
+            update_norm=4 * drift,
+            first_layer_share=round(drift / 2, 5),
+            output_shift=drift / 3,
+            unexplained_shift=round(drift / 5, 5),
+            entropy_change=round(drift / 9, 5),
+            reversal=turn,
+            harm=0.5 if is_bad else round(-drift / 4, 5),
+        )
 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)

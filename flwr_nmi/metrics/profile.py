@@ -57,11 +57,11 @@ class Profiler:
         self.prior = self._shares.mean(axis=1)
         self._entropy = _mean_entropy(self._shares)
         self._seen_as = self._shares / (self._shares.sum(axis=1, keepdims=True) + _TINY)
-        self._directions = unit_rows(logits - logits.mean(axis=1, keepdims=True))
+        self._directions = unit_rows(self._logits - self._logits.mean(axis=1, keepdims=True))
         self.has_labels = labels is not None
         self._members = self._seen_as
         if labels is not None:
-            is_member = labels[self._rows] == np.arange(len(logits))[:, None]
+            is_member = labels[self._rows] == np.arange(len(self._logits))[:, None]
             counts = is_member.sum(axis=1, keepdims=True)
             members = np.where(counts > 0, is_member / np.maximum(counts, 1), self._seen_as)
             self._members = members.astype(np.float32)

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -9,21 +10,39 @@ from flwr_nmi import read_log
 from tests.loopback import private_environment
 from tests.support import ROOT
 
+pytestmark = pytest.mark.engine
 
-@pytest.mark.engine
-def test_the_demo_runs_from_a_built_wheel(tmp_path):
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
-    ]
-    subprocess.run([*pip, "--target", "client", ROOT], check=True)
+APP = """
+from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport
+from flwr_nmi import DriftMoniter
+
+def last(monitor: DriftMonitor) -> RoundReport:
+    return monitor.history[-1]
+
+def wrong(strategy: NMIStrategy) -> int:
+    return last(strategy.monitor).band
+"""
+
+
+@pytest.fixture
+def installed():
+    options = ["--no-index", "--no-deps", "--no-build-isolation", "--target", "client"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, ROOT], check=True)
     assert Path("client/flwr_nmi/py.typed").exists()
-    environment = private_environment(tmp_path / "home") | {"PYTHONPATH": str(tmp_path / "client")}
+    return Path("client").resolve()
+
+
+def test_a_users_type_checker_knows_the_names_and_their_types(installed):
+    Path("app.py").write_text(APP)
+    command = [sys.executable, "-m", "mypy", "--strict", "app.py"]
+    environment = os.environ | {"PYTHONPATH": str(installed)}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    errors = re.findall(r"^(.*?:\d+): error: .*\[(.*)\]$", result.stdout, re.MULTILINE)
+    assert errors == [("app.py:3", "attr-defined"), ("app.py:9", "return-value")]
+
+
+def test_the_demo_runs_from_a_built_wheel(installed, tmp_path):
+    environment = private_environment(tmp_path / "home") | {"PYTHONPATH": str(installed)}
     output = subprocess.check_output(["client/bin/flwr-nmi", "demo"], env=environment, text=True)
 
     splits = ["iid", "5-classes", "2-classes", "1-class"]

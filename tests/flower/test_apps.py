@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import DriftMonitor, NMIStrategy, Status, nmi_mod
+from flwr_nmi.rounds.state import scoring_fingerprint
 from tests.flower.apps import message_app, start
 from tests.support import PUBLIC, net, recipe, signals
 
@@ -99,7 +100,16 @@ def test_clients_that_score_themselves_spare_the_server_their_forward_passes():
 @pytest.mark.parametrize("claim", [{"nmi": 7.0}, {"nmi": math.nan}, {"nmi": "high"}, {}])
 def test_a_score_from_a_client_is_checked(claim):
     model = net()
-    config = {f"flwr-nmi.{key}": value for key, value in ({"status": "ok"} | claim).items()}
     monitor = DriftMonitor(model, PUBLIC, strict=True, log_dir="logs")
+    sent = {"status": "ok", "setup": scoring_fingerprint(monitor.describe())} | claim
+    config = {f"flwr-nmi.{key}": value for key, value in sent.items()}
     report = last_report(monitor, message_app(model, config=config), model.state_dict())
     assert (report.counts, report.nmi) == ({"incompatible": 3}, None)
+    assert all("is not valid" in score.reason for score in report.clients.values())
+
+
+def test_a_score_without_a_fingerprint_is_not_trusted():
+    model = net()
+    app = message_app(model, config={"flwr-nmi.status": "ok", "flwr-nmi.nmi": 0.5})
+    report = last_report(DriftMonitor(model, PUBLIC), app, model.state_dict())
+    assert report.counts == {"incompatible": 3}

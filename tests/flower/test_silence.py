@@ -29,6 +29,7 @@ from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.replies import failure, from_exception
 from flwr_nmi.rounds.names import Presence, name_nodes
+from flwr_nmi.rounds.state import scoring_fingerprint
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net, untimed_log
 
@@ -240,8 +241,9 @@ def test_a_score_from_another_set_up_is_incompatible(change):
 def test_a_flood_of_layer_names_does_not_reach_the_log():
     model = net()
     config = {f"flwr-nmi.layer.{index}": 0.5 for index in range(5_000)}
-    app = message_app(model, config=config | {"flwr-nmi.status": "ok", "flwr-nmi.nmi": 0.5})
     strategy, _ = wrapped("message", model, log_dir="logs")
+    config["flwr-nmi.setup"] = scoring_fingerprint(strategy.monitor.describe())
+    app = message_app(model, config=config | {"flwr-nmi.status": "ok", "flwr-nmi.nmi": 0.5})
     start(strategy, app, model.state_dict(), 1)
     assert strategy.monitor.history[0].counts == {"incompatible": 3}
     assert '"4999"' not in untimed_log(strategy.monitor)

@@ -63,16 +63,30 @@ def test_an_old_log_gets_its_problems():
     ("text", "encoding"),
     [
         (TEXT, "utf-8-sig"),
-        (TEXT, "utf-16"),
         (TEXT.replace("\n", "\r\n"), "utf-8"),
         ("\n" + TEXT.replace("\n", "\n \n\n"), "utf-8"),
         (TEXT.rstrip(), "utf-8"),
         (TEXT.replace('{"round"', '{"later":[1],"round"'), "utf-8"),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "blank lines", "no last newline", "unknown key"],
+    ids=["BOM", "CRLF", "blank lines", "no last newline", "unknown key"],
 )
 def test_how_a_file_was_saved_changes_nothing(text, encoding):
     assert read_log(saved(text, encoding)) == ROUNDS
+
+
+def test_a_log_in_utf_16_is_refused_with_the_remedy():
+    with pytest.raises(LogError, match="such as UTF-16, save it as UTF-8"):
+        read_log(saved(TEXT, "utf-16"))
+
+
+def test_a_withdrawn_cause_or_difference_stays_in_the_words():
+    header, line, *_ = TEXT.splitlines()
+    alert = {"kind": "client-changed", "client": "a", "message": "Odd.", "cause": "label-noise"}
+    changes = {"alerts": [alert], "differences": {"labelling": "they disagree", "sizes": "much"}}
+    (report,) = read_log(saved(f"{header}\n{json.dumps(json.loads(line) | changes)}\n"))
+    assert report.alerts[0].message == 'Odd. The cause was given as "label-noise".'
+    assert (report.alerts[0].cause, report.differences) == (None, {"sizes": "much"})
+    assert 'the difference "labelling", as they disagree' in report.band_reason
 
 
 @pytest.mark.parametrize("kept", [1, 30, 400, -2])
