@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Each worker takes a run of neighbouring tests, which share their training, then helps the other.
 PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(<D)/bin/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo test setup test-oldest test-newest test-frameworks benchmarks validation
+.PHONY: demo test test-engines setup test-oldest test-newest test-frameworks benchmarks validation
 
 demo: .venv/demo.done
 	$(BIN)/flwr-nmi demo
@@ -24,7 +24,11 @@ test: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy flwr_nmi benchmarks examples/legacy.py examples/quickstart examples/scikit-learn
-	$(PYTEST)
+	$(PYTEST) -m "not engine"
+
+# Those that start Ray, a SuperLink, a tracker or a browser.
+test-engines: .venv/dev.done
+	$(PYTEST) -m engine
 
 setup: .venv/dev.done
 
@@ -32,7 +36,7 @@ setup: .venv/dev.done
 test-oldest test-newest: test-%: .venv-%/test.done
 	$(PYTEST) -m "not engine" $(ONLY)
 
-# The recipes for Keras and JAX, which are too large to install for every test run.
+# Keras and JAX, which are too large to install for every test run.
 test-frameworks: .venv/frameworks.done
 	$(PYTEST) tests/frameworks/*.py
 

@@ -47,7 +47,14 @@ def test_every_public_name_and_option_is_documented():
 def test_help_explains_every_option():
     options = inspect.signature(flwr_nmi.DriftMonitor).parameters
     explained = re.findall(r"^(\w+) : .*\n    \S", inspect.getdoc(flwr_nmi.DriftMonitor), re.M)
-    assert explained == list(options)
+    assert explained == [*options, "history"]
+
+
+@pytest.mark.parametrize("name", ["RoundReport", "ClientScore", "Problem", "Alert", "Evidence"])
+def test_help_explains_every_field(name):
+    record = getattr(flwr_nmi, name)
+    headings = re.findall(r"^(\w[\w, ]*)\n    \S", inspect.getdoc(record), re.M)
+    assert ", ".join(headings).split(", ") == list(record.__dataclass_fields__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -27,7 +27,7 @@ def test_a_ruined_model_needs_attention_until_it_is_repaired(labelled):
     assert not any(report.damage for report in history[:6] + history[-3:])
     for report in history[10:20]:
         assert report.health is Health.NEEDS_ATTENTION
-        assert report.health_reason.startswith("the model is damaged since round")
+        assert report.health_reason.startswith("the model has been damaged since round")
 
 
 def test_a_model_that_was_always_wrong_is_not_healthy():

@@ -164,7 +164,7 @@ def test_the_fault_reaches_the_log_the_views_and_a_restored_monitor(per_client, 
     shown = " ".join(capsys.readouterr().out.split())
     assert "Cause: aggregation, since round 1" in shown
     assert "Try plain FedAvg" in shown
-    assert ("server step / mean update: 0 (usually 1)" in shown) is per_client
+    assert ("server step / mean update: 0 (a sound run has 1)" in shown) is per_client
     assert main(["check", "logs", "--json"]) == 3
     assert json.loads(capsys.readouterr().out)["run_faults"] == {"aggregation": 1}
     assert to_dataframe("logs")["run_faults"].iloc[-1] == "aggregation"

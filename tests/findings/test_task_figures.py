@@ -24,7 +24,7 @@ def test_regression(capsys):
     report, outputs = graded(net(), PUBLIC, y)
     r2, rmse = (
         metrics.r2_score(y, outputs),
-        metrics.root_mean_squared_error(y.ravel(), outputs.ravel()),
+        metrics.root_mean_squared_error(y, outputs),
     )
     assert report.figures == pytest.approx({"r2": r2, "rmse": rmse}, rel=1e-4)
     assert f"R² {r2:.3g}, RMSE {rmse:.3g}." in round_lines(report)[0]

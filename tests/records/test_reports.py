@@ -33,4 +33,5 @@ def test_scalars_leave_out_the_unmeasured_and_keep_awkward_names_apart():
 
 
 def test_every_public_name_imports():
-    assert all(getattr(flwr_nmi, name).__name__ == name for name in flwr_nmi.__all__)
+    names = set(flwr_nmi.__all__) - {"__version__"}
+    assert all(getattr(flwr_nmi, name).__name__ == name for name in names)

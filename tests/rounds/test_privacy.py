@@ -25,7 +25,7 @@ SHAPED = {
     "alerts": tuple(
         Alert(k, "secret", "secret", Cause.INPUTS, ((1, 2),), 0.123) for k in AlertKind
     ),
-    "clients": {"secret": ClientScore(Status.OK, "secret", 0.123)},
+    "clients": {"secret": ClientScore(Status.OK, "secret", nmi=0.123)},
     "differences": {Difference.SIZES: "secret 0.123"},
     "groups": (("secret", "secret"),),
     "ongoing": {"secret": 1},

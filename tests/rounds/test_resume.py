@@ -20,6 +20,7 @@ from flwr_nmi import ClientScore, DriftMonitor, NMIStrategy, RoundReport, Status
 from flwr_nmi.cli import main
 from flwr_nmi.log import writer
 from flwr_nmi.log.locks import sidecar
+from flwr_nmi.records.serialization import to_line
 from tests.flower.apps import message_app, start
 from tests.support import IMAGES, PUBLIC, ROOT, Federation, net, observe, one_round, recipe, untimed
 
@@ -150,7 +151,8 @@ def test_the_log_outlives_housekeeping(tidy):
 
 
 def test_what_waits_for_a_broken_disk_is_bounded(monkeypatch):
-    monkeypatch.setattr(writer, "MAX_WAITING_BYTES", 1_000)
+    ten_lines = 10 * len(to_line(RoundReport(0, Status.OK)))
+    monkeypatch.setattr(writer, "MAX_WAITING_BYTES", ten_lines)
     log = writer.LogWriter("logs", {"settings": {}, "data": {}})
     shutil.rmtree("logs")
     Path("logs").touch()

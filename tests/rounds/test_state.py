@@ -102,8 +102,8 @@ def test_another_set_up_is_refused_with_the_cause(change, cause):
         (lambda saved: net().state_dict(), "not a monitor's state"),
         (lambda saved: saved | {"version": 99}, "version 99"),
         (lambda saved: saved | {"settings": 1}, "damaged"),
-        (lambda saved: saved | {"state": {}}, "state.roster is missing"),
-        (lambda s: s | {"state": s["state"] | {"turns": {"a": "x"}}}, r"turns\['a'\] must be int"),
+        (lambda saved: saved | {"state": {}}, "missing required field `roster`"),
+        (lambda s: s | {"state": s["state"] | {"turns": {"a": "x"}}}, "Expected `int`.*turns"),
     ],
 )
 def test_a_damaged_state_is_refused_and_costs_nothing(spoil, cause):
