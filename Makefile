@@ -2,7 +2,7 @@ PYTHON ?= python3
 # Pinned for these environments alone; the package admits a wide range.
 PINS := torch==2.13.0
 # Every lower bound that the package and its two extras for users declare.
-OLDEST = $(shell sed -n '/^dependencies/,/^pandas/p' pyproject.toml | grep -o '[a-z-]*>=[0-9.]*' | tr '>' '=')
+OLDEST = $(shell sed -n '/^dependencies/,/^pandas/p' pyproject.toml | grep -o '[a-z0-9-]*>=[0-9.]*' | tr '>' '=')
 # The newest Python on the PATH or under pyenv.
 NEWEST_PYTHON ?= $(shell for python in $$(which -a python3 $$(seq -f python3.%g 11 20)) \
 	$$(pyenv root 2>/dev/null)/versions/*/bin/python3; do \

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 from flwr.serverapp.strategy import FedAvg
+from torch.utils.data import DataLoader
 
 import flwr_nmi
 from flwr_nmi.cli import main
 from tests.flower.apps import message_app, start
-from tests.support import ROOT, SAMPLE_LOG, net, recipe
+from tests.support import LABELS, PUBLIC, ROOT, SAMPLE_LOG, net, recipe
 
 PAGES = [*ROOT.glob("*.md"), ROOT / "examples" / "README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -21,6 +22,19 @@ def test_the_two_lines():
     names = recipe("flwr_nmi", "README.md", Net=net, strategy=FedAvg())
     start(names["strategy"], message_app(net()), net().state_dict())
     assert [report.counts for report in flwr_nmi.read_log("runs/nmi")] == [{"ok": 3}] * 2
+
+
+def test_the_tutorial(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    samples = [{"img": image, "label": label} for image, label in zip(PUBLIC, LABELS, strict=False)]
+    of_the_app = {
+        "global_model": net(),
+        "load_centralized_dataset": lambda: DataLoader(samples, 128),
+    }
+    names = recipe("2. Wrap the strategy", "docs/tutorial.md", strategy=FedAvg(), **of_the_app)
+    start(names["strategy"], message_app(net()), net().state_dict())
+    assert flwr_nmi.read_log(tmp_path / "nmi")[-1].accuracy > 0.1
+    assert main(["report", "~/nmi", "-o", "report.html"]) == 0
 
 
 def test_the_metrics_snippet(capsys):
