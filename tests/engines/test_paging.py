@@ -53,7 +53,7 @@ def test_a_chat_webhook_gets_each_alert_once_as_text(receiver, refusals, caplog)
     receiver.refusals += refusals
     with_failing_clients("A chat webhook", webhook_url=f"{receiver.url}/secret")
     (text,) = (json.loads(body)["text"] for body in receiver.bodies)
-    assert "&lt;!channel&gt; reads failed since round 2: the disk is on fire" in text
+    assert "&lt;!channel&gt; has failed since round 2: the disk is on fire" in text
     assert (text.count("Round 2"), text.count("```")) == (2, 2)
     assert not set(text) & set("@[]")
     assert ("HTTPError" in caplog.text) is (404 in refusals)

@@ -99,8 +99,8 @@ def names_listed(page):
 def test_an_old_log_shows_its_verdict_and_what_it_lacks(open_report):
     page = open_report(SAMPLE_LOG)
     assert "clinic-b has made the model worse since round 5" in page.inner_text(".verdict")
-    assert page.inner_text(".answers").count("not recorded in this log") == 2
-    assert "an earlier release wrote it" in page.inner_text(".answers")
+    assert page.inner_text(".figures").lower().count("not recorded in this log") == 2
+    assert "an earlier release wrote it" in page.inner_text(".facts")
     assert "may show the cause" not in page.inner_text("main")
     assert page.locator(".scatterlayer .js-line").count() >= 4
     assert page.locator(".heatmaplayer image").count() == 2  # the scores, and the unmeasured
