@@ -369,7 +369,7 @@ class DriftMonitor:
         reported: Mapping[str, ClientScore] | None = None,
         screening: Screening | None = None,
         metrics: Mapping[str, Mapping[str, Any]] | None = None,
-        error: Exception | None = None,
+        error: BaseException | None = None,
         not_aggregated: str | None = None,
     ) -> RoundReport:
         """Score one round, then record it in `history`, the log and the callbacks.

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from flwr.app import Metadata
+from flwr.app.exception import AppExitException
 
 from flwr_nmi.flower import limits, printing
 from flwr_nmi.flower.replies import Payload
@@ -30,6 +31,9 @@ from flwr_nmi.runtime.text import describe, show_name
 
 Metrics = dict[str, float]
 Result = TypeVar("Result", bound=tuple[Any, Any])
+
+# In flwr 1.22, a strategy's own errors do not derive from `Exception`.
+_STRATEGY_ERRORS = (Exception, AppExitException)
 
 _BYPASSED = (
     "rounds are aggregated without the monitor, so nothing is measured. The server must call "
@@ -180,7 +184,7 @@ class Session:
                     return result, screening
                 screening = replace(screening, choice=_STRATEGY_NEEDS_ALL)
             return without(()), screening
-        except Exception as error:
+        except _STRATEGY_ERRORS as error:
             with suppress(Exception), self.guard("record a failed aggregation"):
                 self.observe(number, with_odd_ones_marked(replies or {}), None, None, error)
             raise
@@ -191,7 +195,7 @@ class Session:
         replies: Mapping[str, Reply],
         aggregate: Payload | None,
         screening: Screening | None,
-        error: Exception | None = None,
+        error: BaseException | None = None,
     ) -> Metrics:
         """Score a round now or in the background, and return the metrics that are known by now."""
         if not self._has_announced:
@@ -341,6 +345,6 @@ def _try_without(nodes: set[str], without: Callable[[Container[str]], Result]) -
     try:
         result = without(nodes)
         return None if result[0] is None else result
-    except Exception as error:
+    except _STRATEGY_ERRORS as error:
         logger.warning("NMI: without those in quarantine, the strategy raised %s.", describe(error))
         return None

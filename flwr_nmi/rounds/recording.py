@@ -202,7 +202,7 @@ def end_of_run(error: BaseException | None, per_client: bool) -> RunEnd:
     """An error's message may hold anything that a client sent, so it can be withheld."""
     if error is None:
         return RunEnd(RunState.FINISHED, utc_now())
-    if not isinstance(error, Exception):
+    if isinstance(error, KeyboardInterrupt | SystemExit):
         return RunEnd(RunState.INTERRUPTED, utc_now())
     if type(error).__name__ == "PrivacyBudgetExhausted":  # how Flower's accountant ends a run
         return RunEnd(RunState.FINISHED, utc_now(), "its privacy budget is spent")

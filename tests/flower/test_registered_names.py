@@ -2,7 +2,7 @@
 
 import pytest
 from flwr.app import ArrayRecord
-from flwr.proto.node_pb2 import NodeInfo
+from flwr.proto import node_pb2
 from flwr.serverapp.strategy import FedAvg
 
 from flwr_nmi import DriftMonitor, NMIStrategy
@@ -12,8 +12,9 @@ from flwr_nmi.records.serialization import from_data
 from tests.flower.apps import message_app
 from tests.support import PUBLIC, net
 
+NodeInfo = getattr(node_pb2, "NodeInfo", None)
 pytestmark = pytest.mark.skipif(
-    "name" not in NodeInfo.DESCRIPTOR.fields_by_name, reason="an older Flower"
+    NodeInfo is None or "name" not in NodeInfo.DESCRIPTOR.fields_by_name, reason="an older Flower"
 )
 
 

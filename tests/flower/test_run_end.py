@@ -13,6 +13,7 @@ from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp import exception
+from flwr.serverapp.exception import InconsistentMessageReplies
 from flwr.serverapp.strategy import FedAvg
 from torch.utils.data import TensorDataset
 
@@ -110,7 +111,9 @@ def test_a_failed_aggregation_is_recorded_with_its_cause(spoil, options):
         turns.append(client)
         return spoil(state) if (client, turns.count(client)) == (2, 3) else state
 
-    with pytest.raises(Exception, match=r"shape|broadcast|same keys"):
+    with pytest.raises(
+        (ValueError, InconsistentMessageReplies), match=r"shape|broadcast|same keys"
+    ):
         run(send, **options)
     last = read_log("logs")[-1]
     assert (last.round, last.status, last.end.state) == (3, "failed", "died")
