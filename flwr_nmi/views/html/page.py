@@ -26,6 +26,8 @@ from flwr_nmi.views.html.run_page import run_page
 from flwr_nmi.views.phrases import TERMS, evidence_text, explain
 from flwr_nmi.views.templating import new_environment
 
+_LONGEST_TERM = max(map(len, TERMS))
+
 
 @dataclass(frozen=True)
 class Content:
@@ -55,10 +57,16 @@ def render_content(
 
 def _content(title: str, template: str, page: object) -> Content:
     body = _render(template, page=page)
-    # The glossary follows the text, so that no term goes unexplained. Settings are not prose.
-    text = re.sub(r'<dl class="settings">.*?</dl>', "", body, flags=re.DOTALL)
+    text = _prose_in(body)  # the glossary follows it, so that no term goes unexplained
     terms = [term for term in TERMS if re.search(_as_a_word(term), text)]
     return Content(title, _render("main.html", title=title, body=body, terms=terms))
+
+
+def _prose_in(body: str) -> str:
+    """Return each distinct piece of text once, without the settings and the charts' data."""
+    body = re.sub(r'<dl class="settings">.*?</dl>', "", body, flags=re.DOTALL)
+    pieces = set(re.split('["<>]', body))
+    return "\n".join(piece for piece in pieces if " " in piece or len(piece) <= _LONGEST_TERM)
 
 
 def _as_a_word(term: str) -> str:
