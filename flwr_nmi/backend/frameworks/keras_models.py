@@ -5,8 +5,8 @@ scope. So the app's model never changes, and a subclassed one needs no `get_conf
 the layers would draw from Python's `random`, from which Flower samples its clients.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from flwr_nmi.backend.frameworks.function_model import (
     ModelFacts,
 )
 from flwr_nmi.backend.public_data.batches import Batch
+from flwr_nmi.backend.running.passes import wrapping_method
 
 # The rest of the package knows these arrays by PyTorch's names.
 _TORCH_NAMES = {"moving_mean": "running_mean", "moving_variance": "running_var"}
@@ -118,23 +119,14 @@ def _note(called: list[Any], layer: Any, _: Any) -> None:
     called.append(layer)
 
 
-@contextmanager
-def _listening(layer: Any, listener: Callable[[Any], object]) -> Iterator[None]:
+def _listening(layer: Any, listener: Callable[[Any], object]) -> AbstractContextManager[None]:
     """Tell `listener` of the first argument of each call of a layer. Keras has no hooks."""
-    own = vars(layer).get("call")
-    original = layer.call
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def around(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         listener(next(iter((*args, *kwargs.values()))))
-        return original(*args, **kwargs)
+        return call(*args, **kwargs)
 
-    vars(layer)["call"] = call
-    try:
-        yield
-    finally:
-        del vars(layer)["call"]
-        if own:
-            vars(layer)["call"] = own
+    return wrapping_method(layer, "call", around)
 
 
 def _as_array(tensor: Any) -> np.ndarray:

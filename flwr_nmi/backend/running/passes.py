@@ -26,19 +26,25 @@ _ROUNDING = 1e-4  # of the largest value
 
 
 @contextmanager
+def wrapping_method(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Have `around(original, *args, **kwargs)` take the place of one object's method."""
+    original = getattr(owner, name)
+    own = vars(owner).get(name)
+    vars(owner)[name] = partial(around, original)
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if own:
+            vars(owner)[name] = own
+
+
+@contextmanager
 def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
     """Have `around(forward, *args, **kwargs)` take the place of a module's `forward`."""
-    original = module.forward
-    own = vars(module).get("forward")
-    vars(module)["forward"] = partial(around, original)
-    try:
-        # With no hook, a transformer layer takes a fused path past its own modules.
-        with module.register_forward_hook(lambda *_: None):
-            yield
-    finally:
-        del vars(module)["forward"]
-        if own:
-            vars(module)["forward"] = own
+    # With no hook, a transformer layer takes a fused path past its own modules.
+    with wrapping_method(module, "forward", around), module.register_forward_hook(lambda *_: None):
+        yield
 
 
 def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[None]:
