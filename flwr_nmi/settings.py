@@ -20,7 +20,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-f]+")  # in a default repr; it differs from 
 
 @dataclass(frozen=True)
 class Settings:
-    """See `DriftMonitor` for what each means."""
+    """The options that the measurements and the findings read. `DriftMonitor` explains each."""
 
     clustering: NMIRepresentations
     updates: Updates
@@ -52,7 +52,9 @@ class Settings:
 
     def for_log(self) -> dict[str, Any]:
         """Return every option as a JSON value."""
-        options = {f.name: getattr(o, f.name) for o in (self.clustering, self) for f in fields(o)}
+        options: dict[str, Any] = {}
+        for holder in (self.clustering, self):
+            options |= {field.name: getattr(holder, field.name) for field in fields(holder)}
         del options["clustering"]
         return {name: _plain(value) for name, value in options.items()}
 
@@ -75,7 +77,9 @@ def check_optional_functions(**functions: object) -> None:
 
 def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
     """Take None, one function or several, as a list."""
-    functions = [] if value is None else list(value) if isinstance(value, Iterable) else [value]
+    if value is None:
+        return []
+    functions = list(value) if isinstance(value, Iterable) else [value]
     for function in functions:
         check_callable(f"each of {name}", function)
     return functions
@@ -83,7 +87,9 @@ def as_functions(name: str, value: Any) -> list[Callable[..., Any]]:
 
 def as_layer_names(layer: Any) -> list[str]:
     """Take None, one name or several, as a list."""
-    names = [] if layer is None else list(layer) if isinstance(layer, list | tuple) else [layer]
+    if layer is None:
+        return []
+    names = layer if isinstance(layer, list | tuple) else [layer]
     if not all(isinstance(name, str) for name in names):
         raise TypeError(
             f'layer must be a module\'s name, "output" or a list of them; got {layer!r}'
@@ -93,22 +99,24 @@ def as_layer_names(layer: Any) -> list[str]:
 
 def as_class_names(names: Any) -> tuple[str, ...]:
     """Take None, a list, or a mapping from each class's number, as Hugging Face's `id2label` is."""
+    if names is None:
+        return ()
     if isinstance(names, Mapping) and set(names) == set(range(len(names))):
         names = [names[number] for number in range(len(names))]
-    if names is not None and (
-        isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable)
-    ):
+    if isinstance(names, str | Mapping | Set) or not isinstance(names, Iterable):
         raise TypeError(f"class_names must list the classes' names in order; got {names!r:.60}")
-    return () if names is None else tuple(cap_name(str(name)) for name in names)
+    return tuple(cap_name(str(name)) for name in names)
 
 
 def as_tags(tags: Any) -> dict[str, str | float]:
     """Take None, or a flat mapping of names to text or numbers."""
-    if tags is not None and (not isinstance(tags, Mapping) or len(tags) > _MOST_TAGS):
+    if tags is None:
+        return {}
+    if not isinstance(tags, Mapping) or len(tags) > _MOST_TAGS:
         raise TypeError(
             f'tags must be a dict of up to {_MOST_TAGS} items, like {{"seed": 0}}; got {tags!r:.60}'
         )
-    for name, value in (tags or {}).items():
+    for name, value in tags.items():
         is_flat = isinstance(value, str) or (isinstance(value, Real) and math.isfinite(value))
         if not (isinstance(name, str) and is_flat):
             raise TypeError(
@@ -117,7 +125,7 @@ def as_tags(tags: Any) -> dict[str, str | float]:
             )
     return {
         cap_name(name): cap_name(value) if isinstance(value, str) else _plain(value)
-        for name, value in (tags or {}).items()
+        for name, value in tags.items()
     }
 
 
@@ -127,6 +135,7 @@ def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
 
 
 def _plain(value: Any) -> Any:
+    """Return an option's value as JSON can hold it."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, Real):

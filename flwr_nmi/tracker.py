@@ -20,6 +20,10 @@ from flwr_nmi.runtime.text import show_name
 SOUND_TURNS = 2  # before a client's fault, for it to be called a change
 CERTAIN = LARGEST  # the level of a plain fact, which has no threshold
 
+TURNS_TO_CLOSE = 2  # in a row with nothing found; one is enough for what showed only once
+# A problem closes only below this fraction of its threshold, so a borderline case cannot flicker.
+CLOSE_BELOW_FRACTION = 0.8
+
 
 Ending = Literal["recovered", "departed", "accepted"]
 
@@ -49,10 +53,7 @@ class Observation:
     ending: Ending = "recovered"
 
 
-_SHARED = Problem.__dataclass_fields__.keys() & Observation.__dataclass_fields__.keys()
-
-
-TURNS_TO_CLOSE = 2  # in a row with nothing found; one is enough for what showed only once
+_FIELDS_OF_A_PROBLEM = Problem.__dataclass_fields__.keys() & Observation.__dataclass_fields__.keys()
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,13 @@ class Track:
 
     @property
     def problem(self) -> Problem:
-        shared = {name: getattr(self.last, name) for name in _SHARED}
+        shared = {name: getattr(self.last, name) for name in _FIELDS_OF_A_PROBLEM}
         return Problem(since=self.since, as_of=self.as_of, **shared)
 
     @classmethod
     def of(cls, problem: Problem, is_harmful: bool = False) -> "Track":
         """Open a track for a problem that is known from a log alone."""
-        shared = {name: getattr(problem, name) for name in _SHARED}
+        shared = {name: getattr(problem, name) for name in _FIELDS_OF_A_PROBLEM}
         last = Observation(level=CERTAIN, is_harmful=is_harmful, **shared)
         return cls(last, problem.since, problem.as_of, turns=TURNS_TO_CLOSE)
 
@@ -118,8 +119,10 @@ class Tracker:
     def drift_observation(
         self, client: str, check: str, number: int, has_changed: bool, text: str
     ) -> Observation:
-        """Return a finding about a client's updates, with the kind and the round that it began
-        with.
+        """Return an observation that a client's updates differ, as `text` describes.
+
+        If the check has found that before, the observation keeps the kind and the round that it
+        began with.
         """
         kind = AlertKind.CLIENT_CHANGED if has_changed else AlertKind.CLIENT_OUTLIER
         if track := self.get(client, check):
@@ -131,8 +134,11 @@ class Tracker:
 
     def of_check(self, check: str) -> dict[str, Track]:
         """Return the tracks of this check, by client."""
-        found = (track for track in self.tracks if track.last.check == check)
-        return {track.last.client: track for track in found if track.last.client is not None}
+        return {
+            client: track
+            for (client, own_check), track in self._by_key.items()
+            if own_check == check and client is not None
+        }
 
     def nothing_found(self, check: str, clients: Container[str]) -> list[Observation]:
         """Clear those of `clients` that the check has found something of before."""
@@ -162,7 +168,7 @@ class Tracker:
 
     @property
     def early_signs(self) -> set[Cause]:
-        """As `root_causes`, with those that have yet to show often enough to be open."""
+        """The `root_causes`, and those that have yet to show often enough to be open."""
         found = (track.last for track in self.tracks if track.last.confirmed)
         causes = {seen.cause for seen in found if seen.client is None and seen.cause}
         return causes - {Cause.IDENTICAL_REPLIES}
@@ -175,7 +181,8 @@ class Tracker:
     @property
     def run_faults(self) -> list[Cause]:
         """The causes of the run's confirmed faults, the most pressing first."""
-        return [p.cause for p in self.problems if p.confirmed and p.client is None and p.cause]
+        of_the_run = (problem for problem in self.problems if problem.client is None)
+        return [problem.cause for problem in of_the_run if problem.confirmed and problem.cause]
 
     @property
     def drifting(self) -> set[str]:
@@ -201,20 +208,20 @@ class Tracker:
         for seen in observations:
             key = seen.client, seen.check
             before = tracks.get(key)
-            told = before.last if before and before.is_confirmed else None
+            alerted = before.last if before and before.is_confirmed else None
             if after := follow(before, seen, number):
                 tracks[key] = after
-                is_new_cause = tells_causes and told and seen.cause not in (None, told.cause)
-                if after.is_confirmed and (not told or is_new_cause):
+                is_new_cause = tells_causes and alerted and seen.cause not in (None, alerted.cause)
+                if after.is_confirmed and (not alerted or is_new_cause):
                     alerts.append(after.problem.alert)
                 continue
             tracks.pop(key, None)
-            if told is None or told.client is None:
+            if alerted is None or alerted.client is None:
                 continue
             if seen.ending == "departed":
-                departed.append(told.client)
-            elif seen.ending == "recovered" and told.kind.is_of_drift:
-                recovered.append(told.client)
+                departed.append(alerted.client)
+            elif seen.ending == "recovered" and alerted.kind.is_of_drift:
+                recovered.append(alerted.client)
         news = News(tuple(alerts), tuple(recovered), tuple(departed))
         return Tracker(tuple(tracks.values())), news
 
@@ -223,20 +230,25 @@ class Tracker:
         return {(track.last.client, track.last.check): track for track in self.tracks}
 
 
-CALM = 0.8  # of a threshold: below this a check finds nothing, so a borderline case cannot flicker
-
-
 def follow(before: Track | None, seen: Observation, number: int) -> Track | None:
-    """What is confirmed stays so for as long as it is open, unless it is retracted."""
+    """Return a track after what was seen in round `number`, or `None` if nothing is left of it."""
     if before and before.is_open:
-        if seen.level < CALM:
-            needed = before.last.turns_to_close or min(TURNS_TO_CLOSE, before.turns)
-            is_over = seen.ending != "recovered" or before.calm_turns + 1 >= needed
-            return None if is_over else replace(before, calm_turns=before.calm_turns + 1)
-        stays_confirmed = before.last.confirmed and not seen.is_retraction
-        confirmed = stays_confirmed or (seen.confirmed and seen.level > 1)
-        return Track(replace(seen, confirmed=confirmed), before.since, number, before.turns + 1)
+        return _follow_open_problem(before, seen, number)
     if seen.level <= 1:
         return None
-    since, turns = (before.since, before.turns + 1) if before else (number, 1)
+    since = before.since if before else number
+    turns = before.turns + 1 if before else 1
     return Track(seen, since, number, turns, is_open=turns >= seen.turns_to_open)
+
+
+def _follow_open_problem(before: Track, seen: Observation, number: int) -> Track | None:
+    """Close a problem or carry it on. Once confirmed, it stays so unless it is retracted."""
+    if seen.level < CLOSE_BELOW_FRACTION:
+        calm_turns = before.calm_turns + 1
+        needed = before.last.turns_to_close or min(TURNS_TO_CLOSE, before.turns)
+        if seen.ending != "recovered" or calm_turns >= needed:
+            return None
+        return replace(before, calm_turns=calm_turns)
+    stays_confirmed = before.last.confirmed and not seen.is_retraction
+    confirmed = stays_confirmed or (seen.confirmed and seen.level > 1)
+    return Track(replace(seen, confirmed=confirmed), before.since, number, before.turns + 1)

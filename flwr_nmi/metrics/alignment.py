@@ -15,7 +15,7 @@ Kernel = Literal["linear", "rbf"]
 
 
 def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool = False) -> float:
-    """Centered kernel alignment of two embeddings of the same samples.
+    """Compute the centered kernel alignment of two embeddings of the same samples.
 
     Parameters
     ----------
@@ -32,6 +32,10 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
     float
         From 0 to 1, unmoved by scale, offset or rotation. Debiased, it may be negative.
 
+    Raises
+    ------
+    ValueError
+        If an embedding is empty, constant or not finite, or the two differ in length.
     Examples
     --------
     >>> x = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 2.0], [3.0, 1.0]])
@@ -51,8 +55,9 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
         require_memory(
             4 * 8 * n**2, f"RBF CKA on {n:,} samples", 'use kernel="linear" or fewer samples'
         )
-    a = Gram(standardize(left, "x", np.float64), kernel, debiased)
-    value = a.cka(Gram(standardize(right, "y", np.float64), kernel, debiased))
+    left_gram = Gram(standardize(left, "x", np.float64), kernel, debiased)
+    right_gram = Gram(standardize(right, "y", np.float64), kernel, debiased)
+    value = left_gram.cka(right_gram)
     if value is None:
         raise ValueError("debiased CKA is undefined: x or y has too few distinct samples")
     return value
@@ -72,14 +77,14 @@ class Gram:
         self._own_hsic = self._hsic(self)
 
     def cka(self, other: "Gram") -> float | None:
-        """Return `None` where it is debiased, and either side has too few distinct samples."""
+        """Return the alignment, or `None` if either side has too few distinct samples for it."""
         if min(self._own_hsic, other._own_hsic) <= 0:
             return None
         value = self._hsic(other) / math.sqrt(self._own_hsic * other._own_hsic)
         return min(max(value, -1.0 if self._debiased else 0.0), 1.0)
 
     def _hsic(self, other: "Gram") -> float:
-        """HSIC up to a factor that depends on the sample count alone, and so cancels."""
+        """Return HSIC, up to a factor that depends on the sample count alone and so cancels."""
         if self._matrix is None and other._matrix is None:
             total = float(np.square(self._points.T @ other._points).sum(dtype=np.float64))
         else:

@@ -13,7 +13,7 @@ _UNBALANCED = 0.15  # total variation from equal shares, beyond what sampling ex
 
 @dataclass(frozen=True)
 class ClassFigures:
-    """Each array has one value a class."""
+    """How a model does on each class. Each array has one value a class."""
 
     samples: Labels  # in the public data
     recall: Floats  # the share of them that the model finds; NaN without any
@@ -25,7 +25,7 @@ class ClassFigures:
 
 
 def of_one_class_each(logits: Floats, truth: Labels) -> ClassFigures:
-    """`logits` has shape (n_classes, n_samples)."""
+    """Grade `logits` of shape (n_classes, n_samples), where each sample is of one class."""
     classes = len(logits)
     cells = np.bincount(truth * classes + logits.argmax(axis=0), minlength=classes**2)
     confusion = cells.reshape(classes, classes)
@@ -45,14 +45,19 @@ def of_one_class_each(logits: Floats, truth: Labels) -> ClassFigures:
 
 
 def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
-    """Both have shape (n_labels, n_samples). Each label counts as a task of two classes."""
+    """Grade each label as a task of two classes.
+
+    Both arrays have shape (n_labels, n_samples).
+    """
     samples = truth.sum(axis=1)
-    recall = _shares(((logits > 0) & truth).sum(axis=1), samples)
-    specificity = _shares(((logits <= 0) & ~truth).sum(axis=1), (~truth).sum(axis=1))
+    predicted = logits > 0
+    hits = (predicted & truth).sum(axis=1)
+    recall = _shares(hits, samples)
+    specificity = _shares((~predicted & ~truth).sum(axis=1), (~truth).sum(axis=1))
     return ClassFigures(
         samples,
         recall,
-        precision=_shares(((logits > 0) & truth).sum(axis=1), (logits > 0).sum(axis=1)),
+        precision=_shares(hits, predicted.sum(axis=1)),
         taken_for=np.full(len(truth), -1),
         balanced_accuracy=_mean((recall + specificity) / 2),
         auc=_mean([auc(*pair) for pair in zip(logits, truth, strict=True)]),
@@ -61,9 +66,9 @@ def of_many_labels(logits: Floats, truth: Mask) -> ClassFigures:
 
 
 def auc(scores: Floats, is_positive: Mask) -> float:
-    """Return the chance that a positive outscores a negative, ties counting half.
+    """Return the chance that a positive outscores a negative, or NaN without both.
 
-    NaN without both.
+    A tie counts half.
     """
     positives = scores[is_positive]
     negatives = np.sort(scores[~is_positive])

@@ -30,7 +30,7 @@ class ClassHarm:
         self._start_mean, self._start = self._without_its_prior(start)
 
     def __call__(self, client: Predictions) -> float:
-        """A client's model leans toward the classes that it holds, which shows its mix."""
+        """Return the client's harm. Its model leans toward its classes, which shows its mix."""
         mean, shares = self._without_its_prior(client)
         odds = mean / self._start_mean * (self._prior > 0)
         return self._brier(shares, odds) - self._brier(self._start, odds)
@@ -57,7 +57,8 @@ class PartHarm:
     def __init__(self, start: Outputs, labels: Floats, parts: Labels) -> None:
         self._labels = labels
         self._parts = parts
-        self._counted = (sizes := np.bincount(parts)) >= min(_FEWEST_IN_A_PART, sizes.max())
+        sizes = np.bincount(parts)
+        self._counted = sizes >= min(_FEWEST_IN_A_PART, sizes.max())
         self._start = self._losses(start)
 
     def __call__(self, client: Outputs) -> float:
@@ -68,7 +69,7 @@ class PartHarm:
 
 
 def stratified(truth: Labels, classes: int) -> Labels:
-    """Enough rows for a mean to settle: every few of each class, but all of a rare one."""
+    """Pick enough rows for a mean to settle: every few of each class, but all of a rare one."""
     step = len(truth) // max(_ROWS, _ROWS_A_CLASS * classes) + 1
     is_rare = np.bincount(truth, minlength=classes)[truth] < step * _ROWS_A_CLASS
     return np.flatnonzero((np.arange(len(truth)) % step == 0) | is_rare)

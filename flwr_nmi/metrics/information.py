@@ -83,7 +83,7 @@ def nmi(
     force_finite: bool = True,
     finite_value: float = 0.0,
 ) -> float:
-    """Normalized mutual information of two labelings.
+    """Compute the normalized mutual information of two labelings.
 
     Parameters
     ----------
@@ -100,6 +100,10 @@ def nmi(
     float
         From 0 (independent) to 1 (the same partition).
 
+    Raises
+    ------
+    ValueError
+        If the labels are empty, hold NaN or differ in length.
     Examples
     --------
     >>> nmi([0, 0, 1, 1], ["b", "b", "a", "a"])
@@ -132,6 +136,10 @@ def ami(u: Iterable[Hashable], v: Iterable[Hashable], *, average: Average = "max
         1 for the same partition, near 0 for independent ones, and negative below chance.
         0 if either side is one cluster, which shares no information with anything.
 
+    Raises
+    ------
+    ValueError
+        If the labels are empty, hold NaN or differ in length.
     Examples
     --------
     >>> round(ami([0, 0, 1, 1], [0, 1, 0, 1]), 4)
@@ -203,7 +211,7 @@ def _overlap(u: Iterable[Hashable], v: Iterable[Hashable]) -> Overlap:
 
 
 def _sizes(labels: Labels) -> Labels:
-    """Cluster sizes, sorted so that relabelling cannot change even the rounding."""
+    """Return the clusters' sizes, sorted so that relabelling cannot change even the rounding."""
     if labels.max() > 16 * len(labels):
         return np.sort(np.unique(labels, return_counts=True)[1])
     counts = np.bincount(labels)
@@ -222,7 +230,10 @@ def _log_factorials(n: int) -> Floats:
 
 
 def _expected_information(rows: Labels, columns: Labels) -> float:
-    """E[I] over all labelings with these cluster sizes (Vinh, Epps and Bailey, 2010)."""
+    """Return the mean mutual information of all labelings with these cluster sizes.
+
+    The formula is that of Vinh, Epps and Bailey (2010).
+    """
     n = int(rows.sum())
     rows, row_repeats = np.unique(rows, return_counts=True)
     columns, column_repeats = np.unique(columns, return_counts=True)
@@ -239,7 +250,8 @@ def _expected_information(rows: Labels, columns: Labels) -> float:
 
     log_factorial = _log_factorials(n)
     margins = log_factorial[[a, b, n - a, n - b]].sum(axis=0) - log_factorial[n]
-    cells = np.repeat([0 * a, a, b, n - a - b], lengths, axis=1)  # each 2 x 2 table, at count 0
+    # The four cells of each 2 x 2 table: first at a count of 0, and then at each count.
+    cells = np.repeat([np.zeros_like(a), a, b, n - a - b], lengths, axis=1)
     cells[0::3] += count
     cells[1:3] -= count
     chance = np.exp(np.repeat(margins, lengths) - log_factorial.take(cells).sum(axis=0))

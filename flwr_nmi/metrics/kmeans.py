@@ -39,13 +39,14 @@ def follow_anchor(points: Floats, anchor: Labels, k: int) -> Labels:
 
 
 def _closeness(points: Floats, centres: Floats) -> Floats:
-    """(|x|^2 - |x - c|^2) / 2, of shape (k, n): the layout in which NumPy reduces fastest."""
+    """Return (|x|^2 - |x - c|^2) / 2, with shape (k, n), which NumPy reduces fastest."""
     closeness: Floats = centres @ points.T
     closeness -= (centres * centres).sum(axis=1, keepdims=True) / 2
     return closeness
 
 
 def _nearest(points: Floats, centres: Floats) -> Labels:
+    """Return the index of each point's nearest centre."""
     labels: Labels = _closeness(points, centres).argmax(axis=0)
     return labels
 
@@ -70,7 +71,7 @@ class _Partition:
         return float((self.sums * self.centres()).sum(dtype=np.float64))
 
     def converge(self, steps: int = _MAX_STEPS) -> "_Partition":
-        """Lloyd's algorithm."""
+        """Run Lloyd's algorithm, for at most so many steps."""
         for _ in range(steps):
             self._fill_empty_clusters()
             closeness = _closeness(self.points, self.centres())
@@ -79,6 +80,7 @@ class _Partition:
         return self
 
     def complete_labels(self) -> Labels:
+        """Return the labels, or raise `CollapsedError` if a cluster has to stay empty."""
         self._fill_empty_clusters()
         if not self.sizes.all():
             raise CollapsedError(
@@ -124,6 +126,7 @@ class _Partition:
         return centres
 
     def _move_to_closest(self, closeness: Floats) -> int:
+        """Give each point its closest cluster, and return how many have moved."""
         own = closeness.take(self.labels * len(self._rows) + self._rows)
         movers = (own < closeness.max(axis=0)).nonzero()[0]
         self._move(movers, closeness.take(movers, axis=1).argmax(axis=0))

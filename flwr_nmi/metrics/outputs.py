@@ -39,18 +39,22 @@ def rebalance(shares: Floats, prior: Floats) -> tuple[Floats, Floats]:
 
 @dataclass(frozen=True)
 class Grade:
-    """Outputs against their labels.
+    """How good a model's outputs are, by the labels.
 
-    `skill` is 1 for a perfect model and 0 for a guess. `fair_skill` is the same once any bias
-    toward some classes or values is taken out: skewed clients cause one that the next round undoes.
+    `skill` is 1 for a perfect model and 0 for a guess. `bias_corrected_skill` is the same without
+    any bias toward some classes or values, as skewed clients cause one that the next round undoes.
     `guess` is the accuracy that chance gives or, without an accuracy, the loss of the labels' mean.
     """
 
     accuracy: float | None
     loss: float
     skill: float
-    fair_skill: float
+    bias_corrected_skill: float
     guess: float = 0.0
+
+    @property
+    def skills(self) -> tuple[float, float]:
+        return self.skill, self.bias_corrected_skill
 
 
 class Outputs(ABC):
@@ -75,7 +79,10 @@ class Outputs(ABC):
 
     @abstractmethod
     def grade(self, labels: Floats) -> Grade:
-        """`labels` has shape (n_samples, 1) for class numbers, or else that of the outputs."""
+        """Grade the outputs by their labels.
+
+        `labels` has shape (n_samples, 1) for class numbers, or else that of the outputs.
+        """
 
     @abstractmethod
     def losses(self, labels: Floats) -> Floats:
@@ -86,15 +93,17 @@ class Outputs(ABC):
         return None
 
     def reversal(self, start: Self) -> float | None:
-        """Return how far the change points against what `start` had learned: -1 to 1.
+        """Return how far the change points against what `start` had learned, from -1 to 1.
 
-        Minus the cosine between the start's values and their change, each centred over the
+        It is minus the cosine between the start's values and their change, each centred over the
         samples. It sees direction alone, so scaling an update does not hide it.
         """
         before, energy = start._as_start
         change = self._contrast.ravel() - before
         size = float(np.sqrt(energy * (change @ change)))
-        return min(max(-float(before @ change) / size, -1.0), 1.0) if 0 < size < np.inf else None
+        if not 0 < size < np.inf:
+            return None
+        return min(max(-float(before @ change) / size, -1.0), 1.0)
 
     @cached_property
     def _as_start(self) -> tuple[Floats, float]:
@@ -136,11 +145,14 @@ class Predictions(Outputs):
         truth = class_numbers(labels)
         prior = np.bincount(truth, minlength=len(self.shares)) / len(truth)
         answers = self.shares.argmax(axis=0)
-        fair_answers = self.rebalanced(prior).argmax(axis=0)
-        accuracy = float((answers == truth).mean())
-        loss = abs(float(self.losses(labels).mean()))
-        skills = kappa(answers, truth), kappa(fair_answers, truth)
-        return Grade(accuracy, loss, *skills, guess=_chance_agreement(answers, truth))
+        unbiased_answers = self.rebalanced(prior).argmax(axis=0)
+        return Grade(
+            accuracy=float((answers == truth).mean()),
+            loss=abs(float(self.losses(labels).mean())),
+            skill=kappa(answers, truth),
+            bias_corrected_skill=kappa(unbiased_answers, truth),
+            guess=_chance_agreement(answers, truth),
+        )
 
     def losses(self, labels: Floats) -> Floats:
         chances = self.shares[class_numbers(labels), np.arange(len(labels))]
@@ -151,9 +163,7 @@ class Predictions(Outputs):
         return None if is_vocabulary else of_one_class_each(self.values, class_numbers(labels))
 
     def rebalanced(self, prior: Floats) -> Floats:
-        """Return the shares, reweighted to have the mean `prior`, where there are few enough
-        classes.
-        """
+        """Return the shares reweighted to have the mean `prior`, unless classes are too many."""
         return self.shares if len(prior) > MOST_CLASSES else rebalance(self.shares, prior)[0]
 
 
@@ -176,10 +186,11 @@ class LabelChances(Outputs):
         return self.chances
 
     def grade(self, labels: Floats) -> Grade:
-        """The accuracy counts each label of each sample. The skill is their correlation."""
+        """Count each label of each sample for the accuracy. The skill is their correlation."""
         truth = self.by_label(labels)
         accuracy = float(((self.values > 0) == (truth > 0.5)).mean())
-        said, true = (each - each.mean(axis=1, keepdims=True) for each in (self.chances, truth))
+        said = self.chances - self.chances.mean(axis=1, keepdims=True)
+        true = truth - truth.mean(axis=1, keepdims=True)
         skill = float(np.vdot(said, true) / (np.linalg.norm(said) * np.linalg.norm(true) + _TINY))
         return Grade(accuracy, abs(float(self.losses(labels).mean())), skill, skill)
 
@@ -191,6 +202,7 @@ class LabelChances(Outputs):
         return of_many_labels(self.values, self.by_label(labels) > 0.5)
 
     def by_label(self, labels: Floats) -> Floats:
+        """Return the labels in the shape of the outputs, one-hot if they are class numbers."""
         is_numbered = labels.shape[1] != len(self.values)
         numbers = np.arange(len(self.values))[:, None]
         return np.asarray(numbers == labels.T if is_numbered else labels.T)
@@ -203,7 +215,7 @@ class Estimates(Outputs):
         self.values = np.array(values.T, np.float64, order="C")
 
     def shift(self, start: Self) -> float:
-        """d / (1 + d), for a mean change of d standard deviations of the start's outputs."""
+        """Return d / (1 + d), for a mean change of d standard deviations of the start's."""
         moved = np.abs(self.values - start.values).mean(axis=1)
         # Bounded output by output, so that one which was constant cannot dominate the mean.
         return float((moved / (moved + start.values.std(axis=1) + _TINY)).mean())
@@ -213,7 +225,7 @@ class Estimates(Outputs):
         return np.asarray((self.values > reference._bin_edges).sum(axis=0).ravel())
 
     def without_units(self, start: Self) -> Floats:
-        """They are bounded, so that an output which was constant cannot dominate the rest."""
+        """Return z-scores, bounded so that an output which was constant cannot dominate."""
         centred = self.values - start.values.mean(axis=1, keepdims=True)
         spread = start.values.std(axis=1, keepdims=True) + _TINY
         return np.asarray(np.clip(centred / spread, -_MOST_DEVIATIONS, _MOST_DEVIATIONS))
@@ -224,13 +236,18 @@ class Estimates(Outputs):
         return np.quantile(self.values, quantiles, axis=1, keepdims=True)
 
     def grade(self, labels: Floats) -> Grade:
-        """The loss is the mean squared error, and the skill the share of variance explained."""
+        """Take the mean squared error as the loss, and the variance explained as the skill."""
         errors = self.values - labels.T
         variance = float(labels.var(axis=0).mean()) + _TINY
         loss = float((errors**2).mean())
         scatter = float(errors.var(axis=1).mean())
-        skills = max(1 - loss / variance, 0.0), max(1 - scatter / variance, 0.0)
-        return Grade(None, loss, *skills, guess=variance)
+        return Grade(
+            accuracy=None,
+            loss=loss,
+            skill=max(1 - loss / variance, 0.0),
+            bias_corrected_skill=max(1 - scatter / variance, 0.0),
+            guess=variance,
+        )
 
     def losses(self, labels: Floats) -> Floats:
         return np.asarray(((self.values - labels.T) ** 2).mean(axis=0))
@@ -242,7 +259,7 @@ def class_numbers(labels: Floats) -> Labels:
 
 
 def kappa(answers: Labels, truth: Labels) -> float:
-    """Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives.
+    """Return Cohen's kappa: 1 for full agreement, and 0 for as much as chance gives.
 
     scikit-learn's builds a confusion matrix, which is far too large for a vocabulary.
     """
@@ -256,34 +273,3 @@ def _chance_agreement(answers: Labels, truth: Labels) -> float:
     classes = max(answers.max(), truth.max()) + 1
     counts = [np.bincount(each, minlength=classes) for each in (answers, truth)]
     return float(counts[0] @ counts[1]) / len(truth) ** 2
-
-
-def errors(outputs: Outputs, labels: Floats) -> dict[str, float]:
-    """R² as a mean over the outputs that vary, and the mean of each output's RMSE."""
-    squares = ((outputs.values - labels.T) ** 2).mean(axis=1)
-    variances = labels.var(axis=0)
-    varies = variances > 0
-    r2 = 1 - float((squares[varies] / variances[varies]).mean())
-    return {"r2": r2, "rmse": float(np.sqrt(squares).mean())}
-
-
-def overlaps(outputs: Outputs, labels: Floats) -> dict[str, float]:
-    """Dice and IoU, as means over the regions that are marked or found. Class 0 is background."""
-    if isinstance(outputs, LabelChances):
-        found = outputs.values > 0
-        marked = outputs.by_label(labels) > 0.5
-        if (marked.sum(axis=0) == 1).all():  # regions that overlap have no class for the background
-            found = found[1:]
-            marked = marked[1:]
-    else:
-        regions = np.arange(1, len(outputs.values))[:, None]
-        found = outputs.values.argmax(axis=0) == regions
-        marked = class_numbers(labels) == regions
-    both = (found & marked).sum(axis=1)
-    either = (found | marked).sum(axis=1)
-    iou = both[either > 0] / either[either > 0]
-    return {"dice": float((2 * iou / (1 + iou)).mean()), "iou": float(iou.mean())}
-
-
-def perplexity(outputs: Outputs, labels: Floats) -> dict[str, float]:
-    return {"perplexity": float(np.exp(outputs.grade(labels).loss))}

@@ -11,9 +11,8 @@ from flwr_nmi.metrics.outputs import Predictions
 
 _FEWEST_SAMPLES = 5  # of a class in the public data
 _MOST_CLASSES = 12  # of a client: those that it predicts most
-# These two are separations.
-_MOST_BY_CHANCE = 1.5
-_UNDONE = 0.3
+_MOST_BY_CHANCE = 1.5  # the most that a trained model separates a pair the wrong way by chance
+_UNDONE = 0.3  # the gain in separation from which a client is undoing a mix-up
 _TINY = 1e-12
 
 
@@ -48,14 +47,17 @@ class OwnPairs:
         return float((self.weights * -self.client).max())
 
     def mean_auc(self, separations: Floats) -> float:
+        """Return the AUC that these separations give, as a weighted mean over the pairs."""
         return float(ndtr(separations) @ self.weights**2 / (self.weights @ self.weights))
 
 
 class PairGrader:
-    """Grades each client against the public labels, beside one starting model."""
+    """Grades each client against the public labels, beside one starting model.
+
+    `rows` are the samples that have a label, and `truth` their labels.
+    """
 
     def __init__(self, start: Predictions, rows: Labels, truth: Labels) -> None:
-        """`rows` are the samples that have a label, and `truth` their labels."""
         classes = len(start.values)
         counts = np.bincount(truth, minlength=classes)
         kept = stratified(truth, classes)
@@ -69,7 +71,7 @@ class PairGrader:
         self._of_start: dict[bytes, tuple[tuple[Labels, Labels], Floats]] = {}
 
     def __call__(self, client: Predictions) -> OwnPairs | None:
-        """A client's model predicts the classes that it holds, so that shows which they are."""
+        """Grade a client on the classes that its model predicts most, which are those it holds."""
         held = client.shares.mean(axis=1)
         own = np.sort(self._known[np.argsort(-held[self._known])[:_MOST_CLASSES]])
         if len(own) < 2:

@@ -12,12 +12,13 @@ _TINY = 1e-12
 
 
 def unit_rows(rows: Floats) -> Floats:
+    """Scale each row to a length of 1. A row of zeros stays as it is."""
     scaled: Floats = rows / (np.linalg.norm(rows, axis=1, keepdims=True) + _TINY)
     return scaled
 
 
 def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
-    """Average-linkage splits into 2 to `most` groups, each with its mean silhouette.
+    """Yield the average-linkage splits into 2 to `most` groups, each with its mean silhouette.
 
     `directions` has rows of unit length, and their distance is 1 minus the cosine.
     """
@@ -31,8 +32,9 @@ def partitions(directions: Floats, most: int) -> Iterator[tuple[float, Labels]]:
 
 
 def silhouette(distances: Floats, labels: Labels) -> float:
-    """Match scikit-learn's `silhouette_score`, whose checks took a tenth of a small
-    model's round.
+    """Return what scikit-learn's `silhouette_score` does.
+
+    That function's checks alone would take a tenth of a small model's round.
     """
     members = labels[:, None] == np.arange(labels.max() + 1)
     sums = distances @ members

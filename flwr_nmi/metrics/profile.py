@@ -97,7 +97,10 @@ class Profiler:
         )
 
     def _sampled(self, outputs: Predictions) -> tuple[Floats, Floats]:
-        """`take` keeps each class contiguous in memory, which indexing would not."""
+        """Return the shares and the logits of the fixed few samples.
+
+        `take` keeps each class contiguous in memory, which indexing would not.
+        """
         return outputs.shares.take(self._rows, axis=1), outputs.values.take(self._rows, axis=1)
 
 

@@ -56,6 +56,10 @@ class NMIRepresentations:
     average : {"geometric", "arithmetic", "min", "max"}
         As in `nmi`.
 
+    Raises
+    ------
+    ValueError
+        If an option is out of range.
     Examples
     --------
     >>> points = [[0.0], [0.1], [5.0], [5.1]]
@@ -85,6 +89,7 @@ class NMIRepresentations:
 
     @property
     def is_anchored(self) -> bool:
+        """Whether a client's k-means starts from the global model's partition."""
         return self.clustering_method == "anchored"
 
     def compute(self, global_reps: ArrayLike, client_reps: ArrayLike) -> float:
@@ -150,6 +155,7 @@ class Clustering:
         return Overlap(self.labels, self.cluster(other))
 
     def cluster(self, other: Representation) -> Labels:
+        """Return a cluster for each sample of another embedding, found in the same way."""
         method = self._options.clustering_method
         k = self._options.n_clusters
         seed = self._options.random_state

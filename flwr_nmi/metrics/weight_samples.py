@@ -9,7 +9,7 @@ from flwr_nmi.metrics.arrays import Floats
 
 @dataclass(frozen=True, eq=False)
 class WeightSample:
-    """The same places of every model."""
+    """One model's weights, at places that are the same for every model."""
 
     values: Floats  # an equal number from each weight matrix
     first_matrix: Floats  # those of the `values` that are from the first matrix that is run
@@ -21,6 +21,6 @@ def norm(values: Floats) -> float:
 
 
 def cosine(a: Floats, b: Floats) -> float:
-    """Return 0 if either has no length."""
+    """Return the cosine of two vectors, or 0 if either has no length."""
     lengths = norm(a) * norm(b)
     return float(a @ b) / lengths if lengths else 0.0

@@ -69,4 +69,5 @@ _ADVICE = {
 
 
 def advice(cause: Cause | None) -> str:
+    """Return what an operator should try about a cause, or about a fault that has none."""
     return _ADVICE[cause]

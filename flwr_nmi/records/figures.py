@@ -37,7 +37,7 @@ class MeanFigures:
 
 
 def as_float(value: object) -> float | None:
-    """`None` for anything but a number. One that is too large for a float is infinite."""
+    """Return a number as a float, infinite if it is too large, and `None` for anything else."""
     if not isinstance(value, Real) or isinstance(value, bool):
         return None
     try:
@@ -51,11 +51,13 @@ def bounded(sent: object) -> dict[str, float]:
 
     Beyond the limit, those of known direction stay.
     """
-    numbers = [
-        (cap_name(str(name)), number)
-        for name, value in (sent.items() if isinstance(sent, Mapping) else ())
-        if (number := as_float(value)) is not None and abs(number) <= LARGEST
-    ]
+    if not isinstance(sent, Mapping):
+        return {}
+    numbers = []
+    for name, value in sent.items():
+        number = as_float(value)
+        if number is not None and abs(number) <= LARGEST:
+            numbers.append((cap_name(str(name)), number))
     if len(numbers) > MOST_FIGURES:
         numbers.sort(key=lambda item: not direction(item[0]))
     return dict(numbers[:MOST_FIGURES])
@@ -69,7 +71,9 @@ def direction(name: str) -> int:
     meant = [word for word in words if not _NEUTRAL.fullmatch(word)]
     if len(meant) != 1:
         return 0
-    return (meant[0] in _HIGHER_IS_BETTER) - (meant[0] in _LOWER_IS_BETTER)
+    if meant[0] in _HIGHER_IS_BETTER:
+        return 1
+    return -1 if meant[0] in _LOWER_IS_BETTER else 0
 
 
 def by_metric(clients: Mapping[str, Figures]) -> dict[str, dict[str, float]]:
@@ -86,13 +90,12 @@ def by_metric(clients: Mapping[str, Figures]) -> dict[str, dict[str, float]]:
 
 
 def training_figures(report: RoundReport) -> dict[str, Figures]:
+    """Return the numbers that each client sent with its weights."""
     return {name: score.metrics for name, score in report.clients.items() if score.metrics}
 
 
 def mean_figures(report: RoundReport) -> MeanFigures | None:
-    """Take them from the round's evaluation or, without one, from what came with the clients'
-    weights.
-    """
+    """Average the clients' evaluations or, without any, the figures of their training."""
     for clients in (report.evaluations, training_figures(report)):
         if metrics := by_metric(clients):
             means = {name: fmean(values.values()) for name, values in metrics.items()}

@@ -57,6 +57,7 @@ class RunEnd:
     reason: str | None = None
 
     def repeats(self, other: "RunEnd | None") -> bool:
+        """Return whether `other` is the same end, whenever it was recorded."""
         return other is not None and (self.state, self.reason) == (other.state, other.reason)
 
 
@@ -153,14 +154,15 @@ class RoundReport:
     band_change
         A lasting change of the band, in the round that tells of it.
     band_is_of_features
-        Whether the band is the published table's band of `nmi`, as in a log of format 1 or 2.
+        Whether the band is of the old kind: the published table's band of `nmi`. Only a round
+        that an earlier release logged has one.
     skew, skew_interval, skew_band, skew_reason
         The label skew, an interval that holds it about nine times in ten, its band, and what
         qualifies it or why there is none.
     skew_bounds
         The skews at which the bands from `low` to `extreme` begin, for this federation.
     skew_is_lower_bound
-        Whether the true skew may be higher, in a log of format 1 or 2.
+        Whether the true skew may be higher, as an earlier release could say.
     differences
         What else differs between the clients, each with its evidence in words.
     groups
@@ -217,6 +219,8 @@ class RoundReport:
     time, end
         When the round ended, in UTC, and in a run's last round how the run did. Neither counts
         when reports are compared for equality.
+    not_recorded
+        What the round lacks, in words, if an earlier release logged it.
     """
 
     round: RoundNumber
@@ -289,6 +293,7 @@ class RoundReport:
     calibration_seconds: Size | None = None
     time: str | None = field(default=None, compare=False)
     end: RunEnd | None = field(default=None, compare=False)
+    not_recorded: str | None = None
 
     @property
     def has_died(self) -> bool:
@@ -303,7 +308,7 @@ class RoundReport:
     @property
     def is_measured(self) -> bool:
         """Whether any client was measured."""
-        return self.nmi is not None or any(c.is_measured for c in self.clients.values())
+        return self.nmi is not None or any(score.is_measured for score in self.clients.values())
 
     @property
     def is_unchanged(self) -> bool:
@@ -316,13 +321,27 @@ class RoundReport:
         return next((kind for kind in self.differences if kind is not Difference.SIZES), None)
 
     def group_numbers(self) -> dict[str, int]:
-        """Return each grouped client's group, counted from 1."""
+        """Number the groups.
+
+        Returns
+        -------
+        dict of str to int
+            Each grouped client's group, counted from 1.
+        """
         return {name: number for number, group in enumerate(self.groups, 1) for name in group}
 
     def held_after(self, held: Iterable[str]) -> tuple[str, ...]:
-        """Return who is in quarantine after this round.
+        """Tell who is in quarantine after this round.
 
-        A client that was not sampled stays as it was.
+        Parameters
+        ----------
+        held : iterable of str
+            The clients that were in quarantine before it. One that was not sampled stays there.
+
+        Returns
+        -------
+        tuple of str
+            Their names, in the order in which they came.
         """
         released = {*self.returned, *self.departed}
         staying = (name for name in held if name not in released)
@@ -392,3 +411,12 @@ def utc_now() -> str:
 
 def _measured(values: Mapping[str, float | None]) -> dict[str, float]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def read_time(time: str | None) -> datetime | None:
+    """Read an ISO 8601 time, in UTC. One without an offset is taken to be in UTC already."""
+    try:
+        moment = datetime.fromisoformat(time or "")
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (OverflowError, ValueError):
+        return None

@@ -46,7 +46,7 @@ def from_data(kind: type[Kind], data: Any) -> Kind:
 
 
 def _from_numpy(value: Any) -> Any:
-    """An array is a .npy file in Base64: exact, and far shorter than a list of numbers."""
+    """Encode an array as a .npy file in Base64, which is exact and shorter than a list."""
     import numpy as np  # here, so that reading a log does not load it
 
     if isinstance(value, np.generic):

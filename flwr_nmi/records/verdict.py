@@ -39,16 +39,19 @@ def with_problems(
 ) -> RoundReport:
     """Return the report with `problems`, and with every field that restates them."""
     confirmed = [problem for problem in problems if problem.confirmed]
-    ongoing = _earliest(p for p in confirmed if p.is_of_drift)
-    run_faults = {p.cause: p.since for p in confirmed if p.client is None and p.cause}
-    damage = next((p for p in confirmed if p.check == Check.DAMAGE), None)
+    ongoing = _earliest(each for each in confirmed if each.is_of_drift)
+    underserved = _earliest(each for each in confirmed if each.kind is AlertKind.CLIENT_UNDERSERVED)
+    run_faults = {
+        each.cause: each.since for each in confirmed if each.client is None and each.cause
+    }
+    damage = next((each for each in confirmed if each.check == Check.DAMAGE), None)
     count = len(ongoing) + bool(run_faults)
     return replace(
         report,
         problems=problems,
         ongoing=ongoing,
         run_faults=run_faults,
-        underserved=_earliest(p for p in confirmed if p.kind is AlertKind.CLIENT_UNDERSERVED),
+        underserved=underserved,
         damage=_as_clause(damage.message) if damage else None,
         damage_evidence=next(iter(damage.evidence), None) if damage else None,
         open_alerts=count if count or clients_are_judged else None,
@@ -56,21 +59,27 @@ def with_problems(
 
 
 def by_urgency(problems: Iterable[Problem]) -> tuple[Problem, ...]:
-    return tuple(sorted(problems, key=_urgency))
+    """Sort problems so that the most pressing come first."""
+
+    def urgency(problem: Problem) -> tuple[bool, int, int, str]:
+        return not problem.confirmed, _rank(problem), problem.since, problem.client or ""
+
+    return tuple(sorted(problems, key=urgency))
 
 
-def _urgency(problem: Problem) -> tuple[object, ...]:
-    """A root cause comes before what may follow from it, and an error reply last."""
+def _rank(problem: Problem) -> int:
+    """Rank a root cause before what may follow from it, and a client's error reply last."""
     if problem.client is not None:
-        place = 6 if problem.status is Status.FAILED else 5
-    elif problem.cause:
-        place = 2 if problem.cause is Cause.NOT_LEARNING else 1
-    else:
-        place = 0 if problem.check == Check.END else 4 if problem.check == Check.SHIFT else 3
-    return not problem.confirmed, place, problem.since, problem.client or ""
+        return 6 if problem.status is Status.FAILED else 5
+    if problem.cause:
+        return 2 if problem.cause is Cause.NOT_LEARNING else 1
+    if problem.check == Check.END:
+        return 0
+    return 4 if problem.check == Check.SHIFT else 3
 
 
 def _earliest(problems: Iterable[Problem]) -> dict[str, int]:
+    """Return the round in which each client's first problem began."""
     found: dict[str, int] = {}
     for problem in problems:
         found.setdefault(problem.client or "", problem.since)
@@ -91,14 +100,16 @@ class RunTotals:
 
 
 def with_verdict(report: RoundReport, totals: RunTotals, alerts_on: bool) -> RoundReport:
-    """It reads the report alone, so it can name no client that was withheld."""
+    """Return the report with its health.
+
+    The verdict reads the report alone, so it can name no client that was withheld.
+    """
     health, reason = _judge(report, totals, alerts_on)
     return replace(report, health=health, health_reason=reason)
 
 
 def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Health, str]:
-    missed = [f"the model all but never finds {w}" for w in report.weak_classes if w.is_missed]
-    missed = [] if report.accuracy_reason or report.damage or report.run_faults else missed[:1]
+    missed = _missed_class(report)
     if confirmed := [problem for problem in report.problems if problem.confirmed]:
         return Health.NEEDS_ATTENTION, "; ".join([*in_short(confirmed), *missed])
     is_checkpoint = not report.counts and report.loss is not None and not report.accuracy_reason
@@ -108,14 +119,24 @@ def _judge(report: RoundReport, totals: RunTotals, alerts_on: bool) -> tuple[Hea
         return Health.CANNOT_TELL, f"in round {report.round}, {report.reason}"
     if not alerts_on:
         return Health.CANNOT_TELL, "alerts were off (sensitivity=0)"
-    suspected = []
+    doubts = []
     if report.problems:
-        suspected.append(f"{'; '.join(in_short(report.problems))}, but no fault is proven")
-    if doubts := [*suspected, *filter(None, [report.unjudged]), *missed]:
-        return Health.CANNOT_TELL, "; ".join(doubts)
+        doubts.append(f"{'; '.join(in_short(report.problems))}, but no fault is proven")
+    if report.unjudged:
+        doubts.append(report.unjudged)
+    if doubts or missed:
+        return Health.CANNOT_TELL, "; ".join([*doubts, *missed])
     if is_checkpoint:
         return Health.HEALTHY, "the global model is sound; no client's weights were given"
     return Health.HEALTHY, "; ".join(filter(None, [_why_healthy(report, totals), report.unchecked]))
+
+
+def _missed_class(report: RoundReport) -> list[str]:
+    """Name the first class that the model misses, unless a greater fault explains that."""
+    if report.accuracy_reason or report.damage or report.run_faults:
+        return []
+    missed = [weak for weak in report.weak_classes if weak.is_missed]
+    return [f"the model all but never finds {weak}" for weak in missed[:1]]
 
 
 def in_short(problems: Sequence[Problem]) -> list[str]:
@@ -133,7 +154,8 @@ def in_short(problems: Sequence[Problem]) -> list[str]:
         said.append(f"{show_names(names)} {'has' if len(names) == 1 else 'have'} {trouble}")
     if unsaid := sum(map(len, list(alike.values())[_MOST_NAMED:])):
         said.append(plural(unsaid, "more client"))
-    return [*(_as_clause(p.message) for p in problems if p.client is None), *said]
+    of_the_run = [_as_clause(problem.message) for problem in problems if problem.client is None]
+    return of_the_run + said
 
 
 def trouble_in_words(problem: Problem) -> str:
@@ -148,6 +170,7 @@ def trouble_in_words(problem: Problem) -> str:
 
 
 def status_message(client: str | None, status: Status, since: int, reason: str | None) -> str:
+    """Say since when a client, or with `None` the run, has had a status."""
     what = _OF_A_ROUND.get(status, "Rounds have not been scored")
     if client is not None:
         what = f"{show_name(client)} has {_OF_A_STATUS.get(status, 'not been scored')}"
@@ -160,7 +183,8 @@ def _as_clause(message: str) -> str:
 
 
 def _why_healthy(report: RoundReport, totals: RunTotals) -> str:
-    for name, why in report.served_worst.items():
+    if report.served_worst:
+        name, why = next(iter(report.served_worst.items()))
         return f"no client is at fault, but {show_name(name)} is served worst: {why}"
     if silent := sum(score.is_silent for score in report.clients.values()):
         return f"no client stands out, but {silent:,} did not reply"

@@ -11,7 +11,7 @@ _current: ContextVar["Background | None"] = ContextVar("background", default=Non
 
 
 class _Cancelled(BaseException):
-    """Not an Exception, which the monitor's guards would catch and report."""
+    """Ends a job early. It is no `Exception`, which the monitor's guards would report."""
 
 
 def current_background() -> "Background | None":
@@ -20,7 +20,7 @@ def current_background() -> "Background | None":
 
 
 class Background:
-    """It has no thread while it is idle."""
+    """A queue of jobs with one thread, which exists only while there is work."""
 
     def __init__(self) -> None:
         self._pool: ThreadPoolExecutor | None = None
@@ -56,7 +56,11 @@ class Background:
             self._calls.popleft()()
 
     def wait(self, cancel: bool = False) -> None:
-        """With `cancel` or on Ctrl-C, a round in hand is dropped after the model in hand."""
+        """Wait for every job, and then make the calls that they have left.
+
+        With `cancel` or on Ctrl-C, the round in hand is dropped once the current model has been
+        run.
+        """
         if self._pool and not current_background():
             self._is_cancelled |= cancel
             try:

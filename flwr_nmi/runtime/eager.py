@@ -22,7 +22,7 @@ _users = 0
 
 @contextmanager
 def running_eagerly() -> Iterator[None]:
-    """Inside, compiled functions run as plain Python."""
+    """Have compiled functions run as plain Python inside this context."""
     global _users
     if _COMPILER not in sys.modules:
         yield
@@ -41,8 +41,6 @@ def running_eagerly() -> Iterator[None]:
 
 
 def is_in_compiled_code() -> bool:
-    """Return whether the caller was called, at any depth, by a function that
-    `torch.compile` wraps.
-    """
+    """Return whether any function on the call stack is wrapped by `torch.compile`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return any(frame.f_globals.get("__name__") == _COMPILER for frame in frames)

@@ -142,7 +142,10 @@ class GlobalGenerators:
         return _global_states() != self._states
 
     def restore(self) -> None:
-        """Only for construction, and only after code that is known to have drawn from them."""
+        """Put the generators back as they were at that moment.
+
+        This is safe only at construction, and after code that is known to have drawn from them.
+        """
         python, numpy, cpu = pickle.loads(self._states)
         random.setstate(python)
         np.random.set_state(numpy)
@@ -150,12 +153,14 @@ class GlobalGenerators:
 
 
 def _global_states() -> bytes:
-    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state().numpy()
-    return pickle.dumps(states)
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
+    cpu = torch.get_rng_state().numpy()
+    return pickle.dumps((python, numpy, cpu))
 
 
 def moves_global_generators(run: Callable[[], object]) -> bool:
-    """Return whether they move each time that `run` runs, and stand still in between.
+    """Return whether the global generators move whenever `run` runs, and only then.
 
     Where another thread draws too, this cannot tell and says no. The app's random numbers then
     depend on timing in any case.

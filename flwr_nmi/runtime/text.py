@@ -23,19 +23,22 @@ def show_name(name: str) -> str:
 
 
 def show_names(names: Sequence[str], most: int = 3) -> str:
-    """`a`, `a and b`, `a, b and c`, or `a, b, c and 2 more clients`."""
+    """Join names, as in "a and b" or "a, b, c and 2 more clients"."""
     shown = [show_name(name) for name in names[:most]]
     if len(names) > most:
         shown.append(plural(len(names) - most, "more client"))
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    if len(shown) < 2:
+        return "".join(shown)
+    return f"{', '.join(shown[:-1])} and {shown[-1]}"
 
 
 def show_class(index: int, class_names: Sequence[str]) -> str:
+    """Return a class's name in quotes, or its number if it has no name."""
     return f'"{show_name(class_names[index])}"' if index < len(class_names) else f"class {index}"
 
 
 def printable(text: str, limit: int = MAX_REASON) -> str:
-    """Do as `show_name` does, for sentences."""
+    """Return up to `limit` characters, with those that steer a terminal spelled out."""
     text = _spelled(text[: limit + 1])
     return text if len(text) <= limit else f"{text[: limit - 1]}…"
 
@@ -75,19 +78,18 @@ def show_nmi(value: float | None) -> str:
     if value is None:
         return "-"
     rounded = round(value, 2)
-    crosses = rounded > value and rounded in (0.2, 0.4, 0.6, 0.8, 1.0)
-    return f"{rounded - 0.01 * crosses:.2f}"
+    if rounded > value and rounded in (0.2, 0.4, 0.6, 0.8, 1.0):
+        rounded -= 0.01
+    return f"{rounded:.2f}"
 
 
 def plural(count: int, noun: str) -> str:
-    """`1 client`, `2 clients`."""
+    """Return a count with its noun, as in "1 client" and "2 clients"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def words_in(name: object) -> set[str]:
-    """Return the whole words of an identifier, in the singular: "AuxLogits_2" has "aux" and
-    "logit".
-    """
+    """Return an identifier's words in the singular: "AuxLogits_2" has "aux" and "logit"."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
     return {word.lower().removesuffix("s") for word in words}
 
