@@ -29,13 +29,16 @@ class SavedGlobalModel:
 
 @dataclass(frozen=True)
 class LastGlobalModel(SavedGlobalModel):
-    """The `snapshot` holds the inherited tensors, and spares a forward pass. It is never saved."""
+    """The last sound global model.
+
+    Its `snapshot` holds the inherited tensors, and spares a forward pass. It is never saved.
+    """
 
     snapshot: Snapshot | None = None
 
     @property
     def weights(self) -> ModelWeights | None:
-        """They stand in for the tensors that a global payload leaves out."""
+        """Its weights, which stand in for the tensors that a global payload leaves out."""
         return self.snapshot.weights if self.snapshot else None
 
 
@@ -74,6 +77,7 @@ class GlobalModel:
 
     @contextmanager
     def noting_problems(self) -> Iterator[None]:
+        """Keep an error that makes this model unusable as its `problem`."""
         try:
             yield
         except UnscorableError as error:
@@ -86,6 +90,7 @@ class GlobalModel:
 
 
 def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel) -> GlobalModel:
+    """Read the model that the clients started from. If it is broken, it has a `problem`."""
     model = GlobalModel("starting", last)
     with model.noting_problems(), limit_threads("openmp", 1):
         if payload is None:
@@ -100,6 +105,7 @@ def read_start(backend: Backend, payload: Weights | None, last: LastGlobalModel)
 def read_aggregate(
     backend: Backend, payload: Weights | None, start: GlobalModel, last: LastGlobalModel
 ) -> GlobalModel:
+    """Read the model after aggregation. If it is broken, it has a `problem`."""
     model = GlobalModel("global", last)
     with model.noting_problems(), limit_threads("openmp", 1):
         if payload is None:
@@ -120,7 +126,7 @@ def remember(
     aggregate: GlobalModel,
     clustering: SavedClustering | None,
 ) -> LastGlobalModel:
-    """`last`, brought up to date with a finished round. `clustering` is the aggregate's."""
+    """Bring `last` up to date with a finished round. `clustering` is the aggregate's."""
     latest = aggregate.snapshot or start.snapshot
     if latest is None:
         return last
@@ -131,13 +137,16 @@ def remember(
 
 
 def _is_mean_delta(aggregate: ModelWeights, start: ModelWeights) -> bool:
-    """Some strategies return the mean delta, and leave the adding to the server."""
+    """Return whether the strategy gave the mean delta, and left the adding to the server."""
     sent = [name for name in aggregate.parameters if name in aggregate.sent]
     return aggregate.norm(sent) < aggregate.distance(start, sent)
 
 
 def _check_nothing_is_lost(weights: ModelWeights, last: LastGlobalModel) -> None:
-    """Tensors that were last sent before a restart are lost, unless the app's model has them."""
+    """Refuse weights that lack a tensor which was last sent before a restart.
+
+    Such a tensor is lost, unless the app's model holds it.
+    """
     if last.snapshot is not None:
         return
     for name, expected in last.inherited.items():

@@ -65,18 +65,26 @@ def gather(
     metrics: Mapping[str, Mapping[str, Any]] | None = None,
     key: Callable[[str], str] = str,
 ) -> Replies:
-    """`key` gives what stands for a client's name from here on. No weights are looked up yet."""
+    """Check a round's input, without looking any weights up.
+
+    `key` gives what stands for a client's name from here on.
+    """
     if not isinstance(weights, Mapping):
         raise TypeError(f"client_weights must map names to weights; got {type(weights).__name__}")
     reported = reported or {}
     claims = {name: as_float(claim) for name, claim in (num_examples or {}).items()}
+    impossible = {
+        key(name): claim
+        for name, claim in claims.items()
+        if claim is not None and _as_size(claim) is None
+    }
     return Replies(
         number,
-        {key(name): partial(weights.__getitem__, name) for name in weights},
-        {key(name): _checked(score) for name, score in reported.items()},
-        {key(name): _as_size(claims.get(name)) for name in (*weights, *reported)},
-        {key(name): bounded(sent) for name, sent in (metrics or {}).items()},
-        {key(n): c for n, c in claims.items() if c is not None and _as_size(c) is None},
+        weights={key(name): partial(weights.__getitem__, name) for name in weights},
+        reported={key(name): _checked(score) for name, score in reported.items()},
+        num_examples={key(name): _as_size(claims.get(name)) for name in (*weights, *reported)},
+        metrics={key(name): bounded(sent) for name, sent in (metrics or {}).items()},
+        impossible_counts=impossible,
     )
 
 

@@ -12,14 +12,15 @@ from itertools import chain, islice
 import numpy as np
 
 from flwr_nmi.backend.backend import Backend
-from flwr_nmi.backend.payloads.layouts import NEVER_SENT
+from flwr_nmi.backend.payloads.batch_norms import NEVER_SENT
 from flwr_nmi.backend.payloads.reader import Weights
 from flwr_nmi.backend.payloads.weights import ModelWeights
 from flwr_nmi.backend.running.passes import Snapshot
 from flwr_nmi.backend.simulator import ClientSimulator
 from flwr_nmi.backend.workers import Embed
-from flwr_nmi.measuring.comparison import ClientMeasurement, Reference
+from flwr_nmi.measuring.comparison import ClientMeasurement
 from flwr_nmi.measuring.global_models import GlobalModel, LastGlobalModel
+from flwr_nmi.measuring.reference import Reference
 from flwr_nmi.metrics.arrays import CollapsedError, Floats
 from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.records.statuses import Status, UnscorableError
@@ -87,7 +88,9 @@ class Scorer:
             room = max(self.backend.head_start - len(ahead), 0)
             ahead.extend(map(pool.submit, islice(runs, room)))
             early = (ahead.popleft().result for _ in range(len(ahead)))
-            scores = pool.map(lambda r: self._score(reference, r).within(limit), chain(early, runs))
+            scores = pool.map(
+                lambda run: self._score(reference, run).within(limit), chain(early, runs)
+            )
             # Results left in a worker's heap fragment it, which wastes about 1 MB a client.
             # Copying them in this thread lets the worker reuse that memory. Pickle is quickest.
             return [pickle.loads(pickle.dumps(score)) for score in scores], reference.result()
@@ -103,6 +106,7 @@ class Scorer:
             return pool.submit(self._score, prepared, partial(embed, weights)).result()
 
     def embed(self, payload: Weights, last: LastGlobalModel) -> Floats:
+        """Run a whole model, and return its watched layer."""
         weights = self.backend.load(payload, last.weights or self.backend.template)
         with self.backend.workers() as (pool, embed):
             found = pool.submit(embed, weights).result().embedding
@@ -116,9 +120,9 @@ class Scorer:
         reference: Reference | None,
         last: LastGlobalModel,
     ) -> float | None:
-        """Return the aggregate against the model before it.
+        """Return the NMI between the aggregate and the model before it.
 
-        This runs the aggregate, if nothing has.
+        This runs the aggregate, if nothing has yet.
         """
 
         def measure(embed: Embed) -> float | None:
@@ -136,7 +140,11 @@ class Scorer:
     def _prepare_reference(
         self, embed: Embed, start: GlobalModel, against: GlobalModel, watches_outputs: bool
     ) -> Reference | None:
-        """If the aggregate is broken, the starting model is used, to show which client broke it."""
+        """Cluster the model that the clients are compared with.
+
+        If the aggregate is broken, the starting model takes its place, to show which client broke
+        it.
+        """
         start.run(embed)
         for candidate in (against, start):
             if (model := candidate.run(embed)) and not candidate.problem:

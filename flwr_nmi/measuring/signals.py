@@ -35,7 +35,8 @@ class Signal:
     def bounds(self) -> tuple[float, float]:
         """The range that its field of `ClientScore` allows."""
         annotated, _ = get_args(ClientScore.__annotations__[self.name])
-        return get_args(annotated)[1].ge, get_args(annotated)[1].le
+        _, limits = get_args(annotated)
+        return limits.ge, limits.le
 
     @property
     def from_start(self) -> bool:
