@@ -12,10 +12,12 @@ import torch
 from torch import nn
 
 from flwr_nmi.backend.frameworks.adapting import as_module
-from flwr_nmi.backend.frameworks.function_model import FunctionModel, KnownModel, facts_of
+from flwr_nmi.backend.frameworks.function_model import FunctionModel, facts_of
+from flwr_nmi.backend.frameworks.known_model import KnownModel
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
-from flwr_nmi.backend.payloads.weights import ModelWeights, WeightSampler, tensors_of
+from flwr_nmi.backend.payloads.sampling import WeightSampler
+from flwr_nmi.backend.payloads.weights import ModelWeights, tensors_of
 from flwr_nmi.backend.probing.planning import ProbeOptions, plan_embedding
 from flwr_nmi.backend.probing.readout import describe_readout
 from flwr_nmi.backend.probing.truth import read_truth
@@ -85,10 +87,11 @@ class Backend:
         return self.reader.template
 
     def load(self, payload: Weights, onto: ModelWeights, delta: bool = False) -> ModelWeights:
-        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`."""
+        """Return `onto` with the payload laid over it or added to it, as `WeightReader` does."""
         return self.reader.read(payload, onto, delta=delta)
 
     def load_reply(self, payload: Weights, onto: ModelWeights) -> ModelWeights:
+        """Load a client's payload, as a delta if the clients send those."""
         return self.load(payload, onto, self.reads_deltas)
 
     def describe(self) -> dict[str, Any]:
@@ -145,16 +148,19 @@ class Backend:
         return outputs.grade(self.truth.labels) if outputs and self.truth else None
 
     def by_class(self, output: Floats | None) -> ClassFigures | None:
+        """Return the figures by class, if there are labels and classes."""
         outputs = self.labelled(output)
         return outputs.by_class(self.truth.labels) if outputs and self.truth else None
 
     def figures(self, output: Floats | None) -> dict[str, float]:
+        """Return the task's own figures, such as R² or Dice, if there are labels."""
         if not (self.readout and self.readout.task.figures and self.truth):
             return {}
         outputs = self.labelled(output)
         return self.readout.task.figures(outputs, self.truth.labels) if outputs else {}
 
     def labelled(self, output: Floats | None) -> Outputs | None:
+        """Return the predictions for the units that have a label."""
         if output is None or self.truth is None:
             return None
         return self.read(output[self.truth.is_labelled])
@@ -165,7 +171,10 @@ class Backend:
         feeds = self._plan.feeds
         order = self._plan.row_order
         starts = np.cumsum([0, *(feed.kept for feed in feeds)])
-        rows = (np.arange(f.kept) if f.chosen is None else f.chosen[:, 0].numpy() for f in feeds)
+        rows = (
+            np.arange(feed.kept) if feed.chosen is None else feed.chosen[:, 0].numpy()
+            for feed in feeds
+        )
         samples = np.concatenate([start + own for start, own in zip(starts, rows, strict=False)])
         return samples if order is None else np.argsort(order)[samples]
 
@@ -186,15 +195,15 @@ class Backend:
         return next((reason for reason, applies in reasons.items() if applies), None)
 
     def eagerly(self) -> AbstractContextManager[None]:
-        """Return the context for running a copy of the model.
+        """Return a context that keeps a compiled model's copy from using the compiler.
 
-        It affects other threads, so only where it must.
+        That affects other threads, so it does nothing for any other model.
         """
         return running_eagerly() if self._plan.is_compiled else nullcontext()
 
     @contextmanager
     def workers(self) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
-        """A pool of threads, and the function that runs a model inside it."""
+        """Give a pool of threads, and the function that runs a model inside it."""
         self._embedders = self._embedders or self._build_workers()
         with self.eagerly(), worker_pool(*self._embedders) as workers:
             yield workers
@@ -213,11 +222,11 @@ class Backend:
         return {name: grade for name, grade in grades.items() if grade}
 
     def __getstate__(self) -> dict[str, Any]:
-        """The working copies are made anew, which is far cheaper than sending them."""
+        """Leave the working copies out: making them anew is far cheaper than sending them."""
         return vars(self) | {"_embedders": None}
 
     def hand_back(self, weights: ModelWeights) -> None:
-        """A function may load what it runs into the app's own model, so leave `weights` there."""
+        """Leave `weights` in the app's own model, if a function loads what it runs into that."""
         self._hand_back(weights, self._plan.feeds[0].batch)
 
     def _hand_back(self, weights: ModelWeights, data: Batch) -> None:
@@ -243,6 +252,7 @@ class Backend:
         return self.parameter_order
 
     def _order_layers(self) -> list[list[str]]:
+        """Return the weight matrices in a pass's order, together where that is unknown."""
         template = self.template
         matrices = [name for name in template.parameters if template.tensors[name].ndim > 1]
         if self._known_order or not self.entry_layer:
@@ -251,6 +261,7 @@ class Backend:
         return [[first], [name for name in matrices if name != first]]
 
     def _prepare(self, public: PublicData, options: ProbeOptions) -> None:
+        """Probe the model, and keep what that settles."""
         model = self._model
         device = self._device
         settings = self.settings
@@ -262,7 +273,8 @@ class Backend:
         is_sample = public.samples < public.total
         if not public.are_loader_batches:
             _check_enough(public.samples, is_sample, settings)
-        self._plan = plan = plan_embedding(model, public, options, device, seed)
+        plan = plan_embedding(model, public, options, device, seed)
+        self._plan = plan
         samples = sum(feed.kept for feed in plan.feeds)
         _check_enough(samples, is_sample, settings)
         total = max(public.total, samples) if is_sample else samples

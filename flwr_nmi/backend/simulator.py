@@ -36,6 +36,11 @@ class Calibration:
         Clients trained at each of the five skews, in a calibration round.
     first_rounds, every : int
         Calibrate in the first scored rounds, then in each `every`-th.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If `train_fn` is no function, or a count is out of range.
     """
 
     train_fn: Callable[[Any, Any], object]
@@ -52,14 +57,18 @@ class Calibration:
 
 
 class ClientSimulator:
-    """It tries `train_fn` at construction. `first_state` is its generator's state after that."""
+    """Trains simulated clients.
+
+    It tries `train_fn` at construction, and `first_state` is its generator's state after that.
+    """
 
     def __init__(self, calibration: Calibration, backend: Backend) -> None:
         if not isinstance(calibration, Calibration):
             raise TypeError(f"calibration must be Calibration(train_fn, data); got {calibration!r}")
         self.options = calibration
         self._backend = backend
-        rng = np.random.default_rng(seed := backend.settings.clustering.random_state)
+        seed = backend.settings.clustering.random_state
+        rng = np.random.default_rng(seed)
         with PrivateGenerator(seed):
             self._pool = LabelledPool(calibration.data, rng)
         self._try_train_fn(rng)
@@ -77,6 +86,7 @@ class ClientSimulator:
     def train(
         self, start: ModelWeights, level: Band, size: int, rng: np.random.Generator
     ) -> ModelWeights:
+        """Train from `start` on so many samples, with the label skew of a band."""
         seed = int(rng.integers(2**32))
         reader = self._backend.reader
         with PrivateGenerator(seed), torch.inference_mode(False), torch.enable_grad():
@@ -126,7 +136,7 @@ class LabelledPool:
         self.size = sum(map(len, self._classes))
 
     def draw(self, level: Band, size: int, rng: np.random.Generator) -> Subset[Any]:
-        """`size` rows with the label mix of one client. A class that runs out repeats."""
+        """Draw `size` rows with the label mix of one client. A class that runs out repeats."""
         shares = np.array([len(rows) for rows in self._classes], float)
         if (alpha := SKEWS[level]) is not None:
             shares *= rng.dirichlet([alpha] * len(shares))

@@ -10,9 +10,15 @@ from torch import Tensor
 
 from flwr_nmi.backend.public_data.feeds import IGNORED_LABEL
 from flwr_nmi.backend.public_data.labels import IGNORED_PIXEL
-from flwr_nmi.metrics import outputs
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.metrics.outputs import Estimates, LabelChances, Outputs, Predictions
+from flwr_nmi.metrics.outputs import (
+    LEAST_PROBABILITY,
+    Estimates,
+    LabelChances,
+    Outputs,
+    Predictions,
+)
+from flwr_nmi.metrics.task_figures import errors, overlaps, perplexity
 
 _LEAST_COMPLEMENT = 2.0**-24  # nearer to 1 than this, a float32 is 1
 
@@ -27,7 +33,7 @@ class Scale(StrEnum):
     def to_logits(self, values: Floats) -> Floats:
         if self is Scale.RAW:
             return values
-        logits: Floats = np.log(np.maximum(values, outputs.LEAST_PROBABILITY))
+        logits: Floats = np.log(np.maximum(values, LEAST_PROBABILITY))
         if self is Scale.SIGMOID:
             logits -= np.log(np.maximum(1 - values, _LEAST_COMPLEMENT))
         return logits
@@ -53,16 +59,16 @@ def _read_labels(values: Floats, scale: Scale) -> LabelChances:
 
 
 def _read_pixels(values: Floats, scale: Scale) -> Outputs:
-    """Behind a sigmoid, each channel is a region of its own, and regions may overlap."""
+    """Read pixels as classes or, behind a sigmoid, as regions that may overlap."""
     may_overlap = scale is Scale.SIGMOID and values.shape[1] > 1
     return _read_labels(values, scale) if may_overlap else _read_classes(values, scale)
 
 
 CLASSIFICATION = Task("classification", "sample", _read_classes)
-LANGUAGE = Task("language", "token", _read_classes, outputs.perplexity)
+LANGUAGE = Task("language", "token", _read_classes, perplexity)
 MULTILABEL = Task("multilabel", "sample", _read_labels)
-REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), outputs.errors)
-SEGMENTATION = Task("segmentation", "pixel", _read_pixels, outputs.overlaps, channels_first=True)
+REGRESSION = Task("regression", "sample", lambda values, _: Estimates(values), errors)
+SEGMENTATION = Task("segmentation", "pixel", _read_pixels, overlaps, channels_first=True)
 OVERLAPPING_REGIONS = replace(SEGMENTATION, read=_read_labels)
 TASKS = {t.name: t for t in (CLASSIFICATION, MULTILABEL, REGRESSION, SEGMENTATION, LANGUAGE)}
 EMBEDDING = "embedding"  # no task: there are no outputs to read
@@ -119,7 +125,7 @@ def _by_shape(clues: TaskClues) -> Task:
 
 
 def _by_labels(clues: TaskClues, labels: Tensor) -> Task | None:
-    """Return None if the labels name one class for each unit."""
+    """Return the task that the labels point to, or `None` if each unit has one class."""
     is_whole = bool((labels == labels.long()).all())
     is_binary = is_whole and bool(((labels == 0) | (labels == 1)).all())
     if labels[0].numel() < clues.units * clues.width:  # class numbers

@@ -32,7 +32,7 @@ class Embed(Protocol):
         base: ModelWeights | None = None,
         feeds: list[Feed] | None = None,
     ) -> Snapshot:
-        """`base` is the model that `weights` were trained from. `feeds` replace the public data."""
+        """Run `weights`, which were trained from `base`, on the public data or on `feeds`."""
 
 
 def count_workers(model_bytes: int) -> int:
@@ -49,7 +49,7 @@ def count_head_start(bytes_each: int, workers: int) -> int:
 def worker_pool(
     embedders: list[Embedder], prefix_cache: CachingEmbedder | None
 ) -> Iterator[tuple[ThreadPoolExecutor, Embed]]:
-    """A pool, and the function that embeds inside it. Thread settings are restored after."""
+    """Give a pool, and the function that embeds inside it. Thread settings are put back."""
     threads = torch.get_num_threads()
     background = current_background()
     share = max(1, threads // len(embedders))
@@ -85,9 +85,9 @@ def worker_pool(
 
 
 def limit_threads(library: Literal["blas", "openmp"], count: int) -> AbstractContextManager[object]:
-    """Without a limit, a library's idle threads spin after each call, on the workers' cores.
+    """Limit a library's threads, which would otherwise spin on the workers' cores when idle.
 
-    A background job sets none, as one for BLAS would hold for the app's own thread too.
+    A background job sets no limit, as one for BLAS would hold for the app's own thread too.
     """
     torch.get_num_threads()  # a thread's first torch call resets its count, so make it now
     return nullcontext() if current_background() else _libraries(library).limit(limits=count)

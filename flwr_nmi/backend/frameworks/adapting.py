@@ -11,7 +11,9 @@ from flwr_nmi.backend.public_data.batches import Batch
 
 
 def as_module(model: Any, batch: Batch) -> nn.Module:
-    """`batch` holds public samples, with which a Keras model shows how its layers are run.
+    """Return the model as a torch module.
+
+    `batch` holds public samples, with which a Keras model shows how its layers are run.
 
     Raise `TypeError` for anything but a model, and `ValueError` for one without weights.
     """

@@ -14,7 +14,10 @@ _ROUNDING = 1e-3  # of the change that a step along the inputs makes
 
 
 def find_entry_array(model: FunctionModel, data: Batch) -> EntryLayer | None:
-    """Such an array can be changed at right angles to some samples, and their outputs stay."""
+    """Return the array that is a linear layer on the inputs, if there is one.
+
+    Such an array can be changed at right angles to some samples, and their outputs stay.
+    """
     batch = batches.take(data, slice(_TRIAL_ROWS))
     x = inputs_of(batch)
     if not (isinstance(x, np.ndarray) and x.dtype.kind == "f" and x[0].size > _TRIAL_ROWS):
@@ -34,8 +37,9 @@ def find_entry_array(model: FunctionModel, data: Batch) -> EntryLayer | None:
         return float((model.run(arrays, batch) - usual).abs().max())
 
     for name, array in model.named_parameters():
-        is_candidate = array.ndim == 2 and array.requires_grad
-        for axis in (0, 1) if is_candidate else ():
+        if array.ndim != 2 or not array.requires_grad:
+            continue
+        for axis in (0, 1):
             fits = array.shape[axis] == x.shape[1]
             if fits and effect(name, axis, across) < _ROUNDING * effect(name, axis, along):
                 return EntryLayer(None, name, inputs_axis=axis)

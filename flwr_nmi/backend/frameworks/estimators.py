@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import expit
 from sklearn.base import BaseEstimator, is_classifier
 
-from flwr_nmi.backend.frameworks.function_model import Arrays, KnownModel, ModelFacts
+from flwr_nmi.backend.frameworks.function_model import Arrays, ModelFacts
+from flwr_nmi.backend.frameworks.known_model import KnownModel
 from flwr_nmi.backend.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
 
 _ACTIVATIONS = {
@@ -20,7 +21,7 @@ _ACTIVATIONS = {
 
 
 def from_estimator(estimator: BaseEstimator) -> KnownModel:
-    """Raise `ValueError` for an estimator that has no weights, or none yet."""
+    """Read an estimator, or raise `ValueError` if it has no weights or none yet."""
     if "coefs_" in vars(estimator):
         return _from_mlp(estimator)
     if "coef_" in vars(estimator):
@@ -76,7 +77,7 @@ def _classes_of(estimator: Any) -> tuple[Any, ...]:
 
 @dataclass(frozen=True)
 class _LinearPass:
-    """`estimator` is our own copy."""
+    """Runs a linear model, in our own copy of the `estimator`."""
 
     estimator: Any
 
@@ -89,7 +90,7 @@ class _LinearPass:
 
 @dataclass(frozen=True)
 class _MlpPass:
-    """scikit-learn's own pass gives neither the logits nor the last hidden layer."""
+    """Runs an MLP. scikit-learn's own pass gives neither the logits nor a hidden layer."""
 
     layers: int
     activation: str

@@ -17,7 +17,7 @@ from flwr_nmi.settings import check_callable, check_optional_functions
 Function = Callable[[Any, Any], Any]
 Arrays = dict[str, np.ndarray]
 
-_TRIAL_ROWS = 7
+TRIAL_ROWS = 7
 
 
 @dataclass(frozen=True)
@@ -90,17 +90,21 @@ class FunctionModel(nn.Module):
             self._parameters[name] = nn.Parameter(tensor, name not in self.whole_arrays)
 
     def forward(self, batch: Batch) -> Any:
+        """Return the predictions for a batch, with the weights that it now holds."""
         return self.run(self.arrays(), batch)
 
     def embedding(self, batch: Batch) -> Tensor:
+        """Return the hidden layer for a batch, with the weights that it now holds."""
         return self.run(self.arrays(), batch, "embed")
 
     @property
     def embed_fn(self) -> Callable[[Any, Batch], Tensor] | None:
+        """How the monitor gets the features, or `None` if the predictions stand in for them."""
         return FunctionModel.embedding if "embed" in self._functions else None
 
     @property
     def output_fn(self) -> Callable[[Any, Batch], Any] | None:
+        """How the monitor gets the predictions."""
         return nn.Module.__call__
 
     def __str__(self) -> str:
@@ -127,17 +131,18 @@ class FunctionModel(nn.Module):
         return arrays
 
     def run(self, arrays: Arrays, batch: Batch, function: str = "predict") -> Tensor:
+        """Call "predict" or "embed" on a batch, with these arrays as the weights."""
         weights = arrays if self._is_dict else list(arrays.values())
         return torch.from_numpy(np.array(self._functions[function](weights, inputs_of(batch))))
 
     def hand_back(self, tensors: Mapping[str, Tensor], data: Batch) -> None:
         """Run these weights last, as a function may load them into the app's own model."""
         for function in self._functions:
-            self.run(self.arrays(tensors), batches.take(data, slice(_TRIAL_ROWS)), function)
+            self.run(self.arrays(tensors), batches.take(data, slice(TRIAL_ROWS)), function)
 
     def check(self, data: Batch) -> None:
         """Raise `ValueError` unless each function runs, and uses the weights that it is given."""
-        batch = batches.take(data, slice(_TRIAL_ROWS))
+        batch = batches.take(data, slice(TRIAL_ROWS))
         rows = batches.count_rows(batch)
         for name in self._functions:
             try:
@@ -166,71 +171,13 @@ class FunctionModel(nn.Module):
                 )
 
 
-class KnownModel(FunctionModel):
-    """A model whose framework tells its `facts`.
-
-    `apply(arrays, x)` returns the predictions and the features, or `None` for a model without any.
-    """
-
-    def __init__(
-        self, apply: Function, weights: Arrays, facts: ModelFacts, has_features: bool
-    ) -> None:
-        super().__init__(apply, weights)
-        self.facts = facts
-        self._has_features = has_features
-        for name, parameter in self.named_parameters():
-            if name in facts.statistics | facts.frozen:
-                parameter.requires_grad_(False)
-
-    def forward(self, batch: Batch) -> Any:
-        output, features = self._apply_to(self.arrays(), batch)
-        if features is None:
-            return output
-        return {"output": output, "features": torch.from_numpy(np.array(features))}
-
-    def embedding(self, batch: Batch) -> Tensor:
-        features: Tensor = self(batch)["features"]
-        return features
-
-    @property
-    def embed_fn(self) -> Callable[[Any, Batch], Tensor] | None:
-        return KnownModel.embedding if self._has_features else None
-
-    @property
-    def output_fn(self) -> Callable[[Any, Batch], Any] | None:
-        """With features, the predictions are those of the pass that gives the features."""
-        return None if self._has_features else nn.Module.__call__
-
-    def __str__(self) -> str:
-        return "the model's own, on the public inputs"
-
-    def run(self, arrays: Arrays, batch: Batch, function: str = "predict") -> Tensor:
-        return self._apply_to(arrays, batch)[0]
-
-    def hand_back(self, tensors: Mapping[str, Tensor], data: Batch) -> None:
-        """Nothing is loaded into the app's model, so there is nothing to hand back."""
-
-    def check(self, data: Batch) -> None:
-        batch = batches.take(data, slice(_TRIAL_ROWS))
-        try:
-            self.run(self.arrays(), batch)
-        except Exception as error:
-            raise ValueError(
-                f"{self.facts.name} failed on the public samples ({describe(error)}); pass them "
-                "as (x, y), prepared as for training"
-            ) from error
-
-    def _apply_to(self, arrays: Arrays, batch: Batch) -> tuple[Tensor, Any]:
-        output, features = self._functions["predict"](arrays, inputs_of(batch))
-        return torch.from_numpy(np.array(output)), features
-
-
 class _Functions(dict[str, Function]):
     def __deepcopy__(self, _: object) -> Self:
         return self  # a bound method would drag its whole estimator into every working copy
 
 
 def facts_of(model: nn.Module) -> ModelFacts:
+    """Return what is known of a model. Of a torch module, that is only its name."""
     return model.facts if isinstance(model, FunctionModel) else ModelFacts(type(model).__name__)
 
 

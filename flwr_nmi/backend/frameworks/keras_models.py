@@ -14,20 +14,20 @@ from typing import Any
 import keras
 import numpy as np
 
-from flwr_nmi.backend.frameworks.function_model import (
-    Arrays,
-    KnownModel,
-    ModelFacts,
-)
+from flwr_nmi.backend.frameworks.function_model import Arrays, ModelFacts
+from flwr_nmi.backend.frameworks.known_model import KnownModel
 from flwr_nmi.backend.public_data.batches import Batch
-from flwr_nmi.backend.running.passes import wrapping_method
+from flwr_nmi.backend.running.hooks import wrapping_method
 
 # The rest of the package knows these arrays by PyTorch's names.
 _TORCH_NAMES = {"moving_mean": "running_mean", "moving_variance": "running_var"}
 
 
 def from_keras(model: Any, batch: Batch) -> KnownModel:
-    """`batch` holds a few public samples. Raise `ValueError` if the model is not built yet."""
+    """Read a Keras model, by running it on the few public samples in `batch`.
+
+    Raise `ValueError` if the model is not built yet.
+    """
     name = type(model).__name__
     if not (model.built and model.weights):
         raise ValueError(
@@ -64,7 +64,7 @@ def from_keras(model: Any, batch: Batch) -> KnownModel:
 
 @dataclass(frozen=True)
 class _KerasPass:
-    """The features are what the `head` is given, as a mean over any pixels or tokens."""
+    """Runs a Keras model. The features are the `head`'s input, as a mean over any pixels."""
 
     model: Any
     head: Any

@@ -67,7 +67,10 @@ def clone_model(model: nn.Module, copies: Mapping[int, Tensor] | None = None) ->
 
 
 def _rebind_forwards(clone: nn.Module, model: nn.Module) -> None:
-    """deepcopy shares functions, so a replaced `forward` would still run the caller's model."""
+    """Point each replaced `forward` at the clone.
+
+    deepcopy shares functions, so one would still run the caller's model.
+    """
     copies = {id(old): new for old, new in zip(model.modules(), clone.modules(), strict=False)}
     for module in clone.modules():
         if (forward := vars(module).get("forward")) is None:

@@ -1,7 +1,7 @@
 """Work out which of a model's tensors a payload holds, and which it leaves out."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -9,20 +9,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from flwr_nmi.backend.frameworks.function_model import facts_of
 from flwr_nmi.backend.payloads.adapters import adapter_payloads
-from flwr_nmi.backend.payloads.weights import ModelWeights, plain_name, tensors_of
+from flwr_nmi.backend.payloads.weights import plain_name, tensors_of
 from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.text import plural, show_name
 
 _REMEDY = "pass load_fn(model, weights) if the app sends its own format"
-
-SWAP_REMEDY = "give DriftMonitor the model that the clients train, after ModuleValidator.fix"
-NEVER_SENT = (
-    "BatchNorm's running statistics are never sent, so every model is run with those of the "
-    "model that DriftMonitor was given: it should hold trained ones. If clients swap BatchNorm "
-    f"for GroupNorm, as Opacus does, {SWAP_REMEDY}"
-)
-
-_OPACUS_PREFIX = "_module."
 
 
 class PayloadLayouts:
@@ -51,11 +42,14 @@ class PayloadLayouts:
         return self._name_list(payload)
 
     def _name_dict(self, payload: dict[str, Tensor]) -> dict[str, Tensor]:
-        known = {self._by_plain_name[k]: v for k, v in payload.items() if k in self._by_plain_name}
+        names = self._by_plain_name
+        known = {names[key]: value for key, value in payload.items() if key in names}
         complete = self._allow_extras and known and known.keys() >= set(self._trainable)
         if (len(known) == len(payload) or complete) and self._fits(known):
             return known
-        relative = ({f"{part}.{k}": v for k, v in payload.items()} for part in self._parts)
+        relative = (
+            {f"{part}.{key}": value for key, value in payload.items()} for part in self._parts
+        )
         if fitting := [named for named in relative if self._fits(named)]:
             return _only(fitting)
         self._check_shapes(known)
@@ -106,6 +100,7 @@ class PayloadLayouts:
 
     @cached_property
     def _whole_model(self) -> list[list[str]]:
+        """The lists of names in which apps send a whole model."""
         names = list(self._shapes)
         norms = {n for n, module in self._model.named_modules() if isinstance(module, _BatchNorm)}
         return [
@@ -121,7 +116,7 @@ class PayloadLayouts:
 
     @cached_property
     def _part_of_model(self) -> list[list[str]]:
-        """Each module alone (a head), and all that comes before it (a body)."""
+        """The lists of names for each module alone (a head), and for all before it (a body)."""
         layouts = []
         for names in (list(self._shapes), [name for name, _ in self._model.named_parameters()]):
             for part in self._parts:
@@ -141,39 +136,3 @@ def _only(candidates: list[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 def _incompatible(cause: str) -> UnscorableError:
     return UnscorableError(Status.INCOMPATIBLE, f"{cause}; {_REMEDY}")
-
-
-class BatchNorms:
-    """A model's BatchNorm layers that keep statistics."""
-
-    def __init__(self, model: nn.Module) -> None:
-        variances = (name for name in tensors_of(model) if name.endswith(".running_var"))
-        self.names = [name.removesuffix(".running_var") for name in variances]
-
-    def lack_statistics(self, received: Collection[str]) -> bool:
-        return bool(self.names) and not any(f"{n}.running_mean" in received for n in self.names)
-
-    def find_negative_variance(self, weights: ModelWeights) -> tuple[str, float] | None:
-        """Return the first layer that has one, and its lowest variance."""
-        lowest = ((n, float(weights.tensors[f"{n}.running_var"].min())) for n in self.names)
-        return next(((name, value) for name, value in lowest if value < 0), None)
-
-    def check_none_was_swapped(self, payload: object) -> None:
-        """A GroupNorm's weights fit a BatchNorm, so only a payload's origin can tell them apart.
-
-        Opacus marks its keys and cannot train BatchNorm. A `state_dict()` that is still whole
-        notes each module's version, which is 1 for a GroupNorm and 2 for a BatchNorm.
-        """
-        if not self.names or not isinstance(payload, Mapping):
-            return
-        keys = {plain_name(str(key)): str(key) for key in payload}
-        notes = {plain_name(name): note for name, note in getattr(payload, "_metadata", {}).items()}
-        for name in map(plain_name, self.names):
-            if f"{name}.weight" in keys and f"{name}.running_mean" not in keys:
-                is_private = keys[f"{name}.weight"].startswith(_OPACUS_PREFIX)
-                if is_private or notes.get(name, {}).get("version") == 1:
-                    raise UnscorableError(
-                        Status.INCOMPATIBLE,
-                        f'"{name}" is a BatchNorm, but the client seems to have swapped it for a '
-                        f"GroupNorm, as Opacus does; {SWAP_REMEDY}",
-                    )

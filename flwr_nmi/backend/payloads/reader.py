@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.backend.frameworks.function_model import FunctionModel, facts_of
+from flwr_nmi.backend.payloads.batch_norms import BatchNorms
 from flwr_nmi.backend.payloads.copies import clone_model
-from flwr_nmi.backend.payloads.layouts import BatchNorms, PayloadLayouts
+from flwr_nmi.backend.payloads.layouts import PayloadLayouts
 from flwr_nmi.backend.payloads.weights import (
     ModelWeights,
     Tensors,
@@ -56,13 +57,14 @@ class WeightReader:
         return ModelWeights(initial, frozenset(), parameters)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The template shares the model's memory, but a pickle would hold both."""
+        """Leave the template out: it shares the model's memory, but a pickle would hold both."""
         return {name: value for name, value in vars(self).items() if name != "template"}
 
     def read(self, weights: Weights, onto: ModelWeights, *, delta: bool = False) -> ModelWeights:
-        """`onto` with the payload laid over it, or added to it. Raises `UnscorableError`.
+        """Return `onto` with the payload laid over it or added to it.
 
         A tensor that was sent unchanged is shared with `onto`, so no later step reads it again.
+        Raise `UnscorableError` if the payload does not fit, or is not finite.
         """
         base = onto.tensors
         if self._load_fn is None:
@@ -83,7 +85,10 @@ class WeightReader:
         return onto.overlaid(new)
 
     def find_local_layer(self, sent: Collection[str], order: Sequence[str]) -> str | None:
-        """`order` names the parameters as a pass uses them."""
+        """Return the first trainable layer that is not `sent`.
+
+        `order` names the parameters as a pass uses them.
+        """
         if self._load_fn:  # only the tensors that it changed are known to have been sent
             layers = {name.rpartition(".")[0] for name in sent}
             later = dropwhile(lambda name: name not in sent, order)
@@ -109,6 +114,7 @@ class WeightReader:
     def _sent_through(
         self, load_fn: LoadFn, weights: Weights, base: Tensors, delta: bool
     ) -> Tensors:
+        """Return the tensors that `load_fn` changes, when it loads this payload."""
         zeros = {name: t.new_zeros(()).expand_as(t) for name, t in base.items()}
         onto, other = (zeros, base) if delta else (base, zeros)
         sent = self._load_with(load_fn, weights, onto)
@@ -137,7 +143,7 @@ class WeightReader:
 
 
 def is_numbered(keys: Iterable[Any]) -> bool:
-    """Flower gives a list the keys "0", "1" and so on."""
+    """Return whether the keys are "0", "1" and so on, which Flower gives a list."""
     return all(key == str(index) for index, key in enumerate(keys))
 
 
@@ -162,7 +168,9 @@ def _as_tensors(weights: Weights) -> dict[str, Tensor] | list[Tensor]:
         weights = _unpacked(weights)
         if isinstance(weights, Mapping):
             items = ((str(key), value) for key, value in weights.items())
-            return {k: _as_tensor(v) for k, v in items if not k.endswith("_extra_state")}
+            return {
+                key: _as_tensor(value) for key, value in items if not key.endswith("_extra_state")
+            }
         return [_as_tensor(value) for value in weights]
     except (TypeError, ValueError) as error:
         raise UnscorableError(

@@ -1,4 +1,4 @@
-"""A model's weights by name: arithmetic on them, and samples of them."""
+"""A model's weights by name, and arithmetic on them."""
 
 import hashlib
 import math
@@ -11,14 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from flwr_nmi.metrics.arrays import Floats
-from flwr_nmi.metrics.weight_samples import WeightSample
 
 Tensors = dict[str, Tensor]  # on the CPU; a tied tensor appears once, under its first name
 
 _CHECKSUM_VALUES = 64
 _WRAPPER_PREFIXES = re.compile(r"^(?:(?:_?module|_orig_mod)\.)+|(?<=\.)_orig_mod\.")
-_WEIGHTS = 3_000
-_FEWEST_A_MATRIX = 64
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,10 @@ class ModelWeights:
     parameters: tuple[str, ...]
 
     def update_from(self, start: "ModelWeights", layers: Sequence[Sequence[str]]) -> Update:
-        """`layers` names the weight matrices in a pass's order, together where that is unknown."""
+        """Return how far these weights lie from `start`.
+
+        `layers` names the weight matrices in a pass's order, together where that is unknown.
+        """
         moved = {name: self.distance(start, [name]) for name in self.parameters}
         # A layer counts as trained if only its bias moved, as happens under blank inputs.
         trained = {name.rpartition(".")[0] for name, size in moved.items() if size}
@@ -78,9 +78,7 @@ class ModelWeights:
         return max([1e-5, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
 
     def checksum(self, name: str) -> str:
-        """Return a digest of a few values spread over a tensor: enough to tell it from
-        another one.
-        """
+        """Return a digest of a few values spread over a tensor, to tell it from another."""
         flat = self.tensors[name].flatten()
         values = flat[:: len(flat) // _CHECKSUM_VALUES + 1].tolist()
         return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
@@ -89,10 +87,10 @@ class ModelWeights:
         return ModelWeights(self.tensors | sent, frozenset(sent), self.parameters)
 
     def copy(self, base: "ModelWeights") -> "ModelWeights":
-        """Return a copy that is safe to keep, as a payload may share memory with a model that
-        trains on.
+        """Return a copy that is safe to keep.
 
-        Tensors that it shares with `base`, which it was loaded onto, need no copying.
+        A payload may share memory with a model that trains on. Tensors that these weights share
+        with `base`, which they were loaded onto, need no copying.
         """
         own = {name: t.clone() for name, t in self.tensors.items() if t is not base.tensors[name]}
         return replace(self, tensors=self.tensors | own)
@@ -107,7 +105,7 @@ class WeightedMean:
         self._total: Tensors = {}
 
     def add(self, weights: ModelWeights, size: float) -> Tensors:
-        """Returns the model's change, with which it can be left out again."""
+        """Add a model, and return its change, with which it can be left out again."""
         base = self._base.tensors
         change = {}
         for name in (name for name in weights.sent if base[name].is_floating_point()):
@@ -118,6 +116,7 @@ class WeightedMean:
         return change
 
     def without(self, change: Tensors, size: float) -> ModelWeights:
+        """Return the mean without the model that had this change and size."""
         base = self._base.tensors
         rest = self.size - size
         steps = {n: (total - size * change.get(n, 0)) / rest for n, total in self._total.items()}
@@ -136,7 +135,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def first_names(model: nn.Module) -> dict[int, str]:
-    """Return by `id`, the name that each tensor goes by. A tied one has several."""
+    """Return the name that each tensor goes by, under its `id`. A tied one has several."""
     names: dict[int, str] = {}
     for name, tensor in tensors_of(model).items():
         names.setdefault(id(tensor), name)
@@ -151,9 +150,7 @@ def assign(targets: dict[str, Tensor], tensors: Tensors) -> None:
 
 
 def same(a: Tensors, b: Tensors, tolerance: float = 0.0) -> bool:
-    """Return whether no entry differs by more than `tolerance` times the largest in its tensor of
-    `b`.
-    """
+    """Return whether all tensors are equal, within `tolerance` times their largest entry."""
 
     def is_close(x: Tensor, y: Tensor) -> bool:
         if not tolerance or not x.is_floating_point() or not x.numel():
@@ -178,38 +175,3 @@ def _norm(array: Floats) -> float:
     if math.isinf(square):  # it may only have overflowed
         square = np.square(np.abs(array), dtype=np.float64).sum()
     return math.sqrt(square)
-
-
-class WeightSampler:
-    """Vectors are left out: a norm layer's weights are near 1 in any model, trained or not.
-
-    `norms` names the BatchNorm layers, and `order` the parameters as a pass uses them.
-    """
-
-    def __init__(self, template: ModelWeights, norms: Sequence[str], order: Sequence[str]) -> None:
-        parameters = {name: template.tensors[name] for name in template.parameters}
-        sizes = {
-            n: t.numel() for n, t in parameters.items() if t.ndim > 1 and t.is_floating_point()
-        }
-        each = max(_WEIGHTS // max(len(sizes), 1), _FEWEST_A_MATRIX)
-        rng = np.random.default_rng(0)
-        self._places = {
-            name: torch.from_numpy(np.sort(rng.choice(size, min(each, size), replace=False)))
-            for name, size in sizes.items()
-        }
-        self._first_matrix = [name for name in order if name in sizes][:1]
-        layers = [name.rpartition(".")[0] for name in order]
-        self._first_norm = [norm for norm in (*layers, *norms) if norm in norms][:1]
-
-    def __call__(self, weights: ModelWeights) -> WeightSample:
-        tensors = weights.tensors
-        taken = {name: tensors[name].take(places) for name, places in self._places.items()}
-        return WeightSample(
-            _joined(list(taken.values())),
-            _joined([taken[name] for name in self._first_matrix]),
-            _joined([tensors[f"{norm}.running_var"] for norm in self._first_norm]),
-        )
-
-
-def _joined(parts: list[Tensor]) -> Floats:
-    return torch.cat(parts).float().numpy() if parts else np.zeros(0, np.float32)

@@ -13,7 +13,7 @@ from flwr_nmi.backend.payloads.adapters import count_virtual_tokens
 from flwr_nmi.backend.payloads.weights import plain_name
 from flwr_nmi.backend.probing.tracing import ForwardTrace, Shape, Step
 from flwr_nmi.backend.public_data.batches import Batch, Path, at, duplicate
-from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.running.hooks import listening
 from flwr_nmi.backend.running.plan import OUTPUT, Pooling, Tap, main_tensor
 from flwr_nmi.runtime.text import words_in
 
@@ -41,7 +41,10 @@ def default_taps(trace: ForwardTrace, path: Path) -> Iterator[Tap]:
 
 
 def named_tap(trace: ForwardTrace, layer: str, path: Path) -> Tap:
-    """`path` leads to the predictions, which the name "output" stands for."""
+    """Return the tap for a layer that the user has named, or raise `ValueError`.
+
+    `path` leads to the predictions, which the name "output" stands for.
+    """
     if layer == OUTPUT:
         return result_tap(trace, OUTPUT, path)
     modules = {plain_name(name): name for name, _ in trace.model.named_modules() if name}
@@ -61,6 +64,8 @@ def named_tap(trace: ForwardTrace, layer: str, path: Path) -> Tap:
 
 
 def result_tap(trace: ForwardTrace, name: str, path: Path) -> Tap:
+    """Return a tap on the part of the model's result at `path`."""
+
     def capture(batch: Batch) -> Any:
         return main_tensor(at(trace.run(batch), path))
 
@@ -71,7 +76,10 @@ def result_tap(trace: ForwardTrace, name: str, path: Path) -> Tap:
 
 
 def placed_against_decoder(trace: ForwardTrace, tap: Tap, decoded: Path | None) -> Tap:
-    """A tap lies before the decoder if it stays the same when every `decoded` token changes."""
+    """Note whether a tap lies before the decoder.
+
+    It does if it stays the same when every `decoded` token changes.
+    """
     if decoded is None or tap.module is None:
         return tap
     other = duplicate(trace.batch)
@@ -115,7 +123,7 @@ def _axis(trace: ForwardTrace, name: str, shape: Shape, capture: Any) -> int:
 
 
 def _is_projection(module: nn.Module) -> bool:
-    """Return a Linear or a convolution, or a layer of the user's own that is one matrix."""
+    """Return whether it is a Linear, a convolution, or a layer of the user's with a matrix."""
     if isinstance(module, nn.Linear | CONVOLUTIONS):
         return True
     is_own = not type(module).__module__.startswith("torch.") and not any(module.children())

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch, tensors_in
-from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.running.hooks import listening
 from flwr_nmi.backend.running.plan import Call, main_tensor
 from flwr_nmi.runtime.eager import is_in_compiled_code
 from flwr_nmi.runtime.random_state import PrivateGenerator
@@ -41,7 +41,7 @@ class Origin:
 
 
 class Dataflow(PrivateGenerator):
-    """While it is entered, every tensor that is made gets an `Origin`.
+    """Gives every tensor that is made inside it an `Origin`.
 
     `used` gathers the parameters by name, in the order of their first use.
     """

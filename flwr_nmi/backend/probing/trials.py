@@ -1,23 +1,21 @@
-"""Try the model on a few rows: how they are batched, and how the user's functions are called."""
+"""Batch the public data: a few rows to try the model on, and then all of it."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flwr_nmi.backend.probing import calls
-from flwr_nmi.backend.probing.calls import BoundCall, NoCallError, Signature
-from flwr_nmi.backend.probing.tracing import ForwardTrace
+from flwr_nmi.backend.probing.calls import NoCallError
+from flwr_nmi.backend.probing.signatures import Signature, possible_calls
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch, Path
 from flwr_nmi.backend.public_data.feeds import Feed, Masking, fill_up
+from flwr_nmi.backend.public_data.objects import to_device
 from flwr_nmi.backend.public_data.padding import find_lengths, find_padding
-from flwr_nmi.backend.public_data.reading import PublicData, to_device
-from flwr_nmi.backend.running.passes import listening
+from flwr_nmi.backend.public_data.reading import PublicData
 from flwr_nmi.backend.running.plan import Call, main_tensor
 
 # Values in a batch's largest activation: on a CPU, few enough to stay in cache, and
@@ -26,9 +24,6 @@ _CPU_BATCH_VALUES = 1 << 21
 _ACCELERATOR_BATCH_VALUES = 1 << 25
 _BATCH_SIZES = (8, 2_048)
 _TRIAL_ROWS = (2, 5)  # two sizes, so that a wrong call cannot run by broadcasting
-# The two parts of what an `EmbedAndPredict` returns.
-EMBEDDED = (0,)
-PREDICTED = (1,)
 
 
 class Batching:
@@ -52,9 +47,7 @@ class Batching:
         self.device = device
         self.blocks = [batches.duplicate(block, cast) for block in data.blocks]
         block = self.blocks[0]
-        self.lengths = find_lengths(
-            block, next(calls.possible_calls(Signature(model), block)).arguments
-        )
+        self.lengths = find_lengths(block, next(possible_calls(Signature(model), block)).arguments)
         if self.are_loader_batches:
             self.trials = [block]
         else:
@@ -85,7 +78,7 @@ class Batching:
         return batches.take(self.trials[-1], [0, *[1] * (rows - 1)])
 
     def count_rows(self, batch: Batch, model: nn.Module, call: Call) -> int:
-        """A loader's own batch has as many samples as the user's function gives rows for it."""
+        """Count a batch's samples. A loader's own has as many as the user's function gives rows."""
         if not self.are_loader_batches:
             return batches.count_rows(batch)
         output = main_tensor(calls.try_call(call, model, batch, str(call)))
@@ -95,6 +88,7 @@ class Batching:
         return shape[1] if is_second else shape[0]
 
     def feeds(self, model: nn.Module, call: Call, masking: Masking, peak_values: int) -> list[Feed]:
+        """Cut the data into batches. `peak_values` is one sample's largest activation."""
         if self.are_loader_batches:
             return [masking.feed(b, self.count_rows(b, model, call)) for b in self.blocks]
         on_cpu = self.device.type == "cpu"
@@ -110,7 +104,7 @@ class Batching:
 
 
 def _varied_rows(block: Batch, count: int) -> list[int]:
-    """Rows from all over the block. The first is the most padded, so that a mask matters."""
+    """Pick rows from all over the block. The first is the most padded, so a mask matters."""
     rows = np.linspace(0, batches.count_rows(block) - 1, count).astype(int).tolist()
     if padding := find_padding(block, {}):
         rows[0] = int(padding.real(block).sum(dim=1).argmin())
@@ -122,63 +116,3 @@ def _runs(call: Call, model: nn.Module, batch: Batch) -> bool:
         calls.try_call(call, model, batch, "")
         return True
     return False
-
-
-@dataclass(frozen=True)
-class UserOutput:
-    """`output_fn`, which may return an array."""
-
-    function: Call
-
-    def __call__(self, model: nn.Module, batch: Batch) -> Any:
-        output = self.function(model, batch)
-        return torch.as_tensor(output) if hasattr(output, "__array__") else output
-
-    def __str__(self) -> str:
-        return "output_fn(model, batch)"
-
-
-@dataclass(frozen=True)
-class EmbedAndPredict:
-    """With `reuses_forward`, the predictions are those of the call that `embed_fn` itself makes."""
-
-    embed_fn: Call
-    predict: Call | None = None
-    reuses_forward: bool = False
-
-    def __call__(self, model: nn.Module, batch: Batch) -> tuple[Any, Any]:
-        if self.reuses_forward:
-            outputs: list[Any] = []
-            with listening(model, lambda _, output: outputs.append(output)):
-                embedding = self.embed_fn(model, batch)
-            return embedding, outputs[0] if len(outputs) == 1 else None
-        predictions = self.predict(model, batches.duplicate(batch)) if self.predict else None
-        return self.embed_fn(model, batch), predictions
-
-    def __str__(self) -> str:
-        return "embed_fn(model, batch)" + (f" and {self.predict}" if self.predict else "")
-
-
-def with_predictions(
-    embedded: ForwardTrace, embed_fn: Call, lengths: Path | None
-) -> EmbedAndPredict:
-    """`embed_fn`, and the model's predictions if they can be had without a guess."""
-    model = embedded.model
-    batch = embedded.batch
-    reusing = EmbedAndPredict(embed_fn, reuses_forward=True)
-    is_script = isinstance(model, torch.jit.ScriptModule)
-    if not is_script and reusing(model, batches.duplicate(batch))[1] is not None:
-        return reusing
-    with suppress(ValueError):
-        call = calls.choose_call(model, [batch], lengths)
-        if _gives_the_same_input(call, embedded):
-            return EmbedAndPredict(embed_fn, call)
-    return EmbedAndPredict(embed_fn)
-
-
-def _gives_the_same_input(call: BoundCall, embedded: ForwardTrace) -> bool:
-    """`embed_fn` may prepare the batch, and then a plain call would get the wrong input."""
-    plain = ForwardTrace(embedded.model, call, embedded.batch, embedded.rows, may_rearrange=False)
-    ours = plain.first_input
-    theirs = embedded.first_input
-    return ours is not None and theirs is not None and torch.equal(ours, theirs)

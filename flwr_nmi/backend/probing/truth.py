@@ -17,14 +17,14 @@ from flwr_nmi.runtime.guard import logger
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """`labels` has a row for each unit at which `is_labelled` is true."""
+    """The public labels, with a row for each unit at which `is_labelled` is true."""
 
     labels: Floats
     is_labelled: Mask
 
 
 def read_truth(readout: Readout | None, feeds: Sequence[Feed]) -> GroundTruth | None:
-    """Return `None` without labels, and for placeholders that are all the same."""
+    """Return the labels, or `None` if there are none or they are all the same."""
     if readout is None or readout.labels is None:
         return None
     picked = torch.cat([feed.pick(_by_unit(readout, feed)) for feed in feeds])
@@ -49,7 +49,10 @@ def _by_unit(readout: Readout, feed: Feed) -> Tensor:
 
 
 def _repeats_the_text(labels: Tensor, readout: Readout, feed: Feed) -> bool:
-    """A causal model is given its own input as labels, and each position predicts the next."""
+    """Return whether the labels are the input's own tokens.
+
+    A causal model is given its own input as labels, and each position predicts the next.
+    """
     others = (part for path, part in tensors_in(feed.batch).items() if path != readout.labels)
     texts = (other for other in others if other.shape == labels.shape)
     return any(bool(((text == labels) | (labels < 0)).all()) for text in texts)

@@ -32,7 +32,8 @@ def to_plain(batch: Any) -> Batch:
         return list(batch)
     if all(isinstance(item, Number) for item in batch):
         return torch.tensor(batch)
-    return _like(batch, [to_plain(item) for item in batch])
+    items = [to_plain(item) for item in batch]
+    return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items)
 
 
 def is_table(data: Any) -> bool:
@@ -53,7 +54,11 @@ def from_table(table: Any) -> Any:
 
 
 def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
-    """Return the tensors in any nest of dicts, lists, tuples and dataclasses."""
+    """Return the tensors in any nest of mappings, lists, tuples and dataclasses, by path.
+
+    torch's pytree does not look into a dataclass or a mapping of the user's own, which models
+    return.
+    """
     if isinstance(value, Tensor):
         return {path: value}
     parts: Any = ()
@@ -63,7 +68,10 @@ def tensors_in(value: Any, path: Path = ()) -> dict[Path, Tensor]:
         parts = ((name, getattr(value, name)) for name in value.__dataclass_fields__)
     elif isinstance(value, list | tuple):
         parts = enumerate(value)
-    return {p: t for key, part in parts for p, t in tensors_in(part, (*path, key)).items()}
+    found: dict[Path, Tensor] = {}
+    for key, part in parts:
+        found |= tensors_in(part, (*path, key))
+    return found
 
 
 def at(value: Any, path: Path) -> Any:
@@ -80,16 +88,15 @@ def show_path(root: str, path: Path) -> str:
 
 def duplicate(batch: Any, on_tensor: Callable[[Tensor], Tensor] = torch.clone) -> Any:
     """Return a copy of a batch of any kind, with its structure and types as they are."""
-    if isinstance(batch, Tensor):
-        return on_tensor(batch)
-    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biufc":
-        return on_tensor(to_plain(batch))
-    if type(batch) is dict:
-        return {key: duplicate(value, on_tensor) for key, value in batch.items()}
-    if type(batch) is list or isinstance(batch, tuple):
-        items = [duplicate(item, on_tensor) for item in batch]
-        return items if isinstance(batch, list) else _like(batch, items)
-    return copy.deepcopy(batch)
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return on_tensor(leaf)
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            return on_tensor(to_plain(leaf))
+        return copy.deepcopy(leaf)
+
+    return tree_map(copied, batch)
 
 
 def columns(batch: Batch) -> list[Any]:
@@ -152,8 +159,3 @@ def _concatenate(*parts: Any) -> Any:
     if isinstance(parts[0], Tensor):
         return torch.cat(parts)
     return [item for part in parts for item in part]
-
-
-def _like(original: Any, items: list[Any]) -> tuple[Any, ...]:
-    named = hasattr(original, "_fields")
-    return type(original)(*items) if named else tuple(items)

@@ -18,7 +18,7 @@ _MOST_SHOWN = 6
 
 @dataclass(frozen=True)
 class LabelCoding:
-    """`classes` has the label of each output, or is empty if the labels count from 0."""
+    """The label that each output stands for. `classes` is empty if labels count from 0."""
 
     classes: tuple[Any, ...] = ()
 
@@ -76,6 +76,7 @@ def find_coding(labels: Sequence[Any], outputs: int, known: Sequence[Any]) -> La
 
 
 def refusal(labels: Sequence[Any], outputs: int, known: Sequence[Any]) -> ValueError:
+    """Return the error for labels that cannot be matched to the outputs."""
     shown = ", ".join(f"{_plain(label)!r:.20}" for label in labels[:_MOST_SHOWN])
     if len(labels) > _MOST_SHOWN:
         shown += f", ..., {_plain(labels[-1])!r:.20}"

@@ -53,9 +53,10 @@ class Masking:
     decoder: Padding | None
 
     def feed(self, batch: Batch, rows: int, kept: int | None = None) -> Feed:
-        real = real_outputs = self.inputs.real(batch) if self.inputs else None
+        real = self.inputs.real(batch) if self.inputs else None
         if real is not None and len(real) != rows:  # the rows of a graph's tables are no samples
-            real = real_outputs = None
+            real = None
+        real_outputs = real
         if self.decoded:
             real_outputs = at(batch, self.decoded) != IGNORED_LABEL
             if self.decoder:
@@ -64,7 +65,7 @@ class Masking:
 
 
 def find_masking(blocks: Sequence[Batch], inputs: Mapping[Path, str]) -> Masking:
-    """Decide by the first block that shows any padding."""
+    """Find how the data shows its padding, by the first block that has any."""
     padding = next(filter(None, (find_padding(block, inputs) for block in blocks)), None)
     by_name = {name: path for path, name in inputs.items()}
     decoded = by_name.get("labels") or by_name.get("decoder_input_ids")
@@ -77,7 +78,7 @@ def find_masking(blocks: Sequence[Batch], inputs: Mapping[Path, str]) -> Masking
 
 
 def fill_up(batch: Batch, size: int) -> Batch:
-    """`size` rows, repeating the batch's own as often as it takes."""
+    """Return `size` rows, repeating the batch's own as often as it takes."""
     rows = batches.count_rows(batch)
     return batch if rows == size else batches.take(batch, [row % rows for row in range(size)])
 

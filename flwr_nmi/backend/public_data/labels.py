@@ -12,9 +12,7 @@ IGNORED_PIXEL = 255
 
 
 def fits_output(column: Tensor, output: Tensor) -> bool:
-    """Return whether `column` could be what `output` is trained toward: its values, or class
-    numbers.
-    """
+    """Return whether `column` could be the target of `output`, as values or class numbers."""
     if not column.numel() or not output.ndim:
         return False
     if column.numel() == output.numel():

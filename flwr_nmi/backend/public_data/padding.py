@@ -17,7 +17,7 @@ _LENGTHS = re.compile(r"(?i)((seq|sequence|input|src|source|text|token|valid|x)s
 
 @dataclass(frozen=True)
 class Padding:
-    """Where a batch shows it: in a mask, in lengths, or as `filler` in the sequence itself."""
+    """How a batch shows its padding: by a mask, by lengths, or by `filler` in the sequence."""
 
     kind: Literal["mask", "lengths", "filler"]
     path: Path
@@ -34,7 +34,10 @@ class Padding:
 
 
 def find_padding(batch: Batch, names: Mapping[Path, str]) -> Padding | None:
-    """`names` gives the parameter that takes each part of the batch, where that is known."""
+    """Find the padding of a batch's sequences, if they have any.
+
+    `names` gives the parameter that takes each part of the batch, where that is known.
+    """
     columns = tensors_in(batch)
     if (sequence := _find_sequence(columns, names)) is None:
         return None
@@ -46,9 +49,7 @@ def find_padding(batch: Batch, names: Mapping[Path, str]) -> Padding | None:
 
 
 def find_lengths(batch: Batch, names: Mapping[Path, str]) -> Path | None:
-    """Return a column that fits the sequences, and either is named as lengths are or marks their
-    ends.
-    """
+    """Find a column that fits the sequences, and is named as lengths are or marks their ends."""
     columns = tensors_in(batch)
     if (place := _find_sequence(columns, names)) is None:
         return None
@@ -123,7 +124,10 @@ def _is_one_run(real: Tensor) -> bool:
 def _masks(
     columns: Mapping[Path, Tensor], path: Path, sequence: Tensor, names: Mapping[Path, str]
 ) -> Iterator[Padding]:
-    """Hugging Face marks the real positions with 1, and torch's transformers the padding."""
+    """Yield each column that may be the sequence's mask, with the value that marks padding.
+
+    Hugging Face marks the real positions with 1, and torch's transformers the padding.
+    """
     flags = [p for p, c in columns.items() if _is_flags(c) and c.shape == sequence.shape[:2]]
     yield from (Padding("mask", p, path) for p in flags if p[-1] == "attention_mask")
     for flag in flags:
@@ -152,9 +156,7 @@ def _up_to(lengths: Tensor, sequences: Tensor) -> Tensor:
 
 
 def _marks_the_ends(lengths: Tensor, sequences: Tensor) -> bool:
-    """Return whether one value fills all beyond these lengths, and most sequences end in
-    another.
-    """
+    """Return whether one value fills all beyond these lengths, and few sequences end in it."""
     beyond = sequences[~_up_to(lengths, sequences)].flatten()
     if not len(beyond) or (beyond != beyond[0]).any():
         return False

@@ -1,11 +1,9 @@
 """Read the public data once, so that every model sees the same rows in the same order."""
 
-import copy
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -15,18 +13,18 @@ from torch.utils.data import IterableDataset, default_collate
 
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
+from flwr_nmi.backend.public_data.objects import contents
 from flwr_nmi.runtime.guard import require_memory
 from flwr_nmi.runtime.random_state import GlobalGenerators, PrivateGenerator
 from flwr_nmi.runtime.text import describe
 
 _READ_ROWS = 256
 _EMPTY = "data is empty; pass a few hundred public samples or more"
-_DEEPEST = 6  # objects may refer to each other in a circle
 
 
 @dataclass(frozen=True)
 class PublicData:
-    """`samples` rows, out of the `total` that were offered.
+    """The public data as it was read: so many `samples`, of the `total` that were offered.
 
     With `are_loader_batches`, the blocks are a loader's own, which only the user's function can
     read. Both counts are then estimates.
@@ -68,13 +66,14 @@ def _read_once(data: Any, max_samples: int | None, seed: int, keep_batches: bool
 def _read_loader_batches(loader: Any, limit: int | None, rng: np.random.Generator) -> PublicData:
     """Return a random choice of batches in their own order, with about `limit` rows."""
     kept: list[tuple[float, int, Batch]] = []
-    held = total = 0
+    held = 0
+    total = 0
     with _restoring_generators(loader):
         for batch in loader:
             rows = _estimate_rows(batch, loader)
             kept.append((rng.random(), rows, batches.duplicate(batch, batches.to_plain)))
-            held = held + rows
-            total = total + rows
+            held += rows
+            total += rows
             while limit is not None and held > limit and len(kept) > 1:
                 held -= kept.pop(max(range(len(kept)), key=lambda index: kept[index][0]))[1]
             size = sum(part.nbytes for part in contents(batch) if isinstance(part, Tensor))
@@ -130,11 +129,13 @@ def _sample_dataset(dataset: Any, limit: int | None, rng: np.random.Generator) -
 def _sample_stream(
     stream: Iterable[Any], limit: int | None, rng: np.random.Generator
 ) -> tuple[list[Batch], int]:
-    """Return a uniform sample in one pass and bounded memory: the rows with the lowest
-    random keys.
+    """Return a uniform sample of a stream, and how many rows it had.
+
+    The sample is the rows with the lowest random keys, which takes one pass and bounded memory.
     """
     kept: list[tuple[Batch, Any]] = []
-    total = held = 0
+    held = 0
+    total = 0
     for batch in stream:
         if isinstance(batch, Tensor | np.ndarray) and limit is not None and len(batch) > limit:
             keys = rng.random(len(batch))  # spares a copy of a huge or memory-mapped array
@@ -195,7 +196,10 @@ def _holds_numbers(value: Any) -> bool:
 
 @contextmanager
 def _restoring_generators(loader: Any) -> Iterator[None]:
-    """A DataLoader may shuffle with a generator that training draws from too."""
+    """Put a loader's own generators back afterwards.
+
+    A DataLoader may shuffle with a generator that training draws from too.
+    """
     owners = (loader, getattr(loader, "sampler", None))
     generators = [g for owner in owners if (g := getattr(owner, "generator", None)) is not None]
     states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
@@ -218,37 +222,15 @@ def _fingerprint(blocks: Iterable[Iterable[Any]]) -> str:
     return digest.hexdigest()[:16]
 
 
-def contents(batch: Batch) -> Iterator[Any]:
-    """Yield the tensors, numbers and text in an object of any kind, on the CPU."""
-    for leaf in _leaves(batch):
-        if isinstance(leaf, Tensor):
-            yield leaf.detach().cpu() if leaf.layout is torch.strided else str(leaf.shape)
-        else:
-            yield batches.to_plain(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-
-def to_device(batch: Batch, device: torch.device, staying: Tensor | None = None) -> Batch:
-    """Return a copy of an object of any kind, such as a BatchEncoding, with its tensors on
-    `device`.
-    """
-    tensors = (leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor))
-    return copy.deepcopy(batch, {id(t): t if t is staying else t.to(device) for t in tensors})
-
-
-def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
-    if isinstance(value, Tensor | np.ndarray | str | bytes | Number):
-        yield value
-    elif depth < _DEEPEST:
-        if not isinstance(value, Mapping | list | tuple):
-            value = getattr(value, "__dict__", {})
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(part, depth + 1)
-
-
 def _estimate_rows(batch: Batch, loader: Any) -> int:
-    """Only the user's function knows for sure: a batch of graphs has a row for each node."""
+    """Estimate how many samples a loader's own batch has.
+
+    Only the user's function knows for sure: a batch of graphs has a row for each node.
+    """
     lengths = [len(part) for part in contents(batch) if isinstance(part, Tensor) and part.ndim]
     stated = getattr(loader, "batch_size", None)
     if isinstance(stated, int):
         return min(stated, max(lengths, default=stated))
-    return min(lengths) if lengths else len(batch) if isinstance(batch, list) else 1
+    if lengths:
+        return min(lengths)
+    return len(batch) if isinstance(batch, list) else 1

@@ -25,7 +25,10 @@ _MOST_UNITS = 64
 
 @dataclass(frozen=True)
 class EntryLayer:
-    """`matrix` names its weights. Without a `module`, it is given the model's flattened inputs."""
+    """The entry layer, whose weights are named by `matrix`.
+
+    Without a `module`, it is given the model's flattened inputs.
+    """
 
     module: str | None
     matrix: str
@@ -39,7 +42,7 @@ class EntryLayer:
 
 
 def find_entry_layer(model: nn.Module, order: Sequence[str]) -> EntryLayer | None:
-    """`order` names the parameters as a pass uses them."""
+    """Return the first trained layer, if it is linear. `order` has the parameters as run."""
     parameters = dict(model.named_parameters())
     matrices = (name for name in order if name in parameters and parameters[name].ndim > 1)
     first = next((name for name in matrices if parameters[name].requires_grad), "")

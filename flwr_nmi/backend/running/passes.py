@@ -1,7 +1,7 @@
 """Run a model over the public data and collect the watched layers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -16,46 +16,13 @@ from flwr_nmi.backend.payloads.weights import ModelWeights, Tensors, assign, ten
 from flwr_nmi.backend.public_data.batches import duplicate, shallow_copy
 from flwr_nmi.backend.public_data.feeds import Feed
 from flwr_nmi.backend.running.entry_layer import InputRecorder
+from flwr_nmi.backend.running.hooks import intercepting, listening
 from flwr_nmi.backend.running.plan import OUTPUT, Plan, Tap, Tuning, UnknownPaddingError
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.runtime.random_state import PrivateGenerator
 
-Listener = Callable[[Any, Any], object]  # gets (args, kwargs) and the output
 _ROUNDING = 1e-4  # of the largest value
-
-
-@contextmanager
-def wrapping_method(owner: object, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Have `around(original, *args, **kwargs)` take the place of one object's method."""
-    original = getattr(owner, name)
-    own = vars(owner).get(name)
-    vars(owner)[name] = partial(around, original)
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        if own:
-            vars(owner)[name] = own
-
-
-@contextmanager
-def intercepting(module: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
-    """Have `around(forward, *args, **kwargs)` take the place of a module's `forward`."""
-    # With no hook, a transformer layer takes a fused path past its own modules.
-    with wrapping_method(module, "forward", around), module.register_forward_hook(lambda *_: None):
-        yield
-
-
-def listening(module: nn.Module, listener: Listener) -> AbstractContextManager[None]:
-    """Tell `listener` of every call of a module. A hook would miss one through `.forward()`."""
-
-    def around(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        listener((args, kwargs), output)
-        return output
-
-    return intercepting(module, around)
 
 
 @dataclass(frozen=True)
@@ -110,7 +77,10 @@ class Embedder:
     def embed(
         self, tensors: Tensors, around: AroundFeed | None = None, feeds: list[Feed] | None = None
     ) -> Embedding:
-        """Raises `UnscorableError` if the model's activations are not finite."""
+        """Run the model with these weights, or raise `UnscorableError` if it gives NaN.
+
+        `around` is entered around each batch, and `feeds` take the place of the public data.
+        """
         assign(self._tensors, tensors)
         plan = replace(self._plan, feeds=feeds, row_order=None) if feeds else self._plan
         columns = zip(*run_plan(self._model, plan, around), strict=True)
@@ -128,6 +98,7 @@ class Embedder:
         return Embedding(arrays, output)
 
     def embed_global_model(self, tensors: Tensors) -> Embedding:
+        """Run the model, and keep a sample of what its entry layer is given."""
         plan = self._plan
         if plan.entry_layer is None:
             return self.embed(tensors)
@@ -170,6 +141,8 @@ def run_plan(model: nn.Module, plan: Plan, around: AroundFeed | None = None) -> 
 
 
 class _Passes:
+    """Runs one model on feed after feed, and collects what its taps see."""
+
     def __init__(self, model: nn.Module, plan: Plan) -> None:
         self._model = model
         self._plan = plan

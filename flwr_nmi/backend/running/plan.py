@@ -14,7 +14,13 @@ from flwr_nmi.backend.running.entry_layer import EntryLayer
 from flwr_nmi.backend.tasks import Scale, Task
 from flwr_nmi.metrics.arrays import Labels
 
+if TYPE_CHECKING:
+    from flwr_nmi.backend.running.passes import CachingEmbedder
+
+Call = Callable[[nn.Module, Batch], Any]
 Tuning = Callable[[nn.Module], type[nn.Module] | None]  # a layer's quicker class, if it has one
+
+OUTPUT = "output"  # as a layer's name, it stands for the predictions
 _PREFERRED_KEYS = ("logits", "last_hidden_state", "out")
 
 
@@ -73,20 +79,12 @@ class Pooling:
         return tokens.masked_fill(~real, 0).sum(dim=1) / real.sum(dim=1).clamp(min=1)
 
 
-if TYPE_CHECKING:
-    from flwr_nmi.backend.running.passes import CachingEmbedder
-
-Call = Callable[[nn.Module, Batch], Any]
-
-OUTPUT = "output"  # as a layer's name, it stands for the predictions
-
-
 @dataclass(frozen=True)
 class Tap:
-    """A point at which activations are captured: a module's input or output or, with no
-    module, a part of the model's result.
+    """A point at which activations are captured.
 
-    With `is_before_decoder`, its positions are the input's and not the decoder's.
+    That is a module's input or output or, with no module, a part of the model's result. With
+    `is_before_decoder`, its positions are the input's and not the decoder's.
     """
 
     name: str
@@ -113,7 +111,7 @@ class OutputAxes:
     virtual_tokens: int = 0  # that prompt tuning puts before the text
 
     def __call__(self, tensor: Tensor, rows: int) -> Tensor:
-        """With shape (rows, units, outputs): a sample's units are its pixels or its tokens."""
+        """Reshape to (rows, units, outputs), where a sample's units are its pixels or tokens."""
         if self.output_axis is None:
             return tensor.movedim(self.batch_axis, 0).reshape(rows, -1, 1)
         moved = tensor.movedim((self.batch_axis, self.output_axis), (0, -1))

@@ -11,6 +11,7 @@ _COLUMNS = 4  # of its output, that a narrow convolution computes at once
 
 
 def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
+    """Return the class that a convolution runs quicker as, or `None` for any other layer."""
     if not isinstance(layer, nn.Conv2d):
         return None
     if type(layer) is not nn.Conv2d or not _is_plain(layer):
@@ -20,6 +21,7 @@ def quick_convolution(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def quick_pooling(layer: nn.Module) -> type[nn.Module] | None:
+    """Return the class that a 2 x 2 max pooling runs quicker as, or `None` for any other."""
     if type(layer) is not nn.MaxPool2d or layer.ceil_mode or layer.return_indices:
         return None
     options = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
@@ -32,7 +34,7 @@ def _is_plain(conv: nn.Conv2d) -> bool:
 
 
 class _HalvingMaxPool(nn.MaxPool2d):
-    """torch's own also notes where each maximum was, which takes several times as long."""
+    """Pools without noting where each maximum was, which torch's own spends most time on."""
 
     def forward(self, input: Tensor) -> Tensor:
         rows = torch.maximum(input[..., :-1:2, :], input[..., 1::2, :])
@@ -40,7 +42,9 @@ class _HalvingMaxPool(nn.MaxPool2d):
 
 
 class _SmallMapConv(nn.Conv2d):
-    """On small images, a deep network ends in maps so small that a kernel lies mostly on padding.
+    """A convolution that skips the padding of a very small map.
+
+    On small images, a deep network ends in maps so small that a kernel lies mostly on padding.
 
     There, one matrix product for each position, over its real inputs alone, is far quicker.
     """
@@ -67,9 +71,7 @@ class _SmallMapConv(nn.Conv2d):
         return torch.stack(positions, dim=1).view(shape).movedim(-1, 1)
 
     def _windows(self, axis: int, size: int) -> list[tuple[slice, slice]]:
-        """Return, for each output along an axis, the inputs under the kernel, and its part over
-        them.
-        """
+        """Return, for each output along an axis, the inputs that it reads and their weights."""
         kernel = self.kernel_size[axis]
         padding = int(self.padding[axis])
         starts = range(-padding, size + padding - kernel + 1, self.stride[axis])
@@ -77,7 +79,9 @@ class _SmallMapConv(nn.Conv2d):
 
 
 class _NarrowConv(_SmallMapConv):
-    """With few channels, as in LeNet, a convolution leaves the CPU's vector registers part empty.
+    """A convolution that computes several output columns at once.
+
+    With few channels, as in LeNet, a convolution leaves the CPU's vector registers part empty.
 
     To fill them, shifted copies of the kernel compute several output columns as extra channels.
     """

@@ -12,9 +12,11 @@ from flwr_nmi.backend.payloads.weights import Tensors
 from flwr_nmi.backend.public_data import batches
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import Feed, Masking
-from flwr_nmi.backend.running.passes import Embedder, agree, listening
+from flwr_nmi.backend.running.hooks import listening
+from flwr_nmi.backend.running.passes import Embedder, agree
 from flwr_nmi.backend.running.plan import Plan, Tuning
-from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache, trace_execution_order
+from flwr_nmi.backend.speedups.execution_order import trace_execution_order
+from flwr_nmi.backend.speedups.frozen_prefix import PrefixCache
 from flwr_nmi.backend.speedups.quick_layers import quick_convolution, quick_pooling
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.runtime.text import describe
@@ -43,6 +45,7 @@ class Trial:
         return plan.call(self.model, batches.duplicate(self.feed.batch))
 
     def checked(self, plain: Plan, quick: Plan) -> Plan:
+        """Return the `quick` plan, or raise `UnsuitableError` if it changes the result."""
         new = partial(Embedder, self.model, device=self.device)  # one copy of the model at a time
         weights = _noisy_parameters(self.model)
         results = (new(plan).embed(weights, feeds=[self.feed]) for plan in (quick, plain))
@@ -54,6 +57,7 @@ Speedup = Callable[[Plan, Trial], Plan]
 
 
 def add_speedups(speedups: Mapping[str, Speedup], plan: Plan, trial: Trial) -> Plan:
+    """Return the plan with each of these speed-ups that suits the model."""
     for name, add in speedups.items():
         try:
             plan = replace(add(plan, trial), speedups=(*plan.speedups, name))
@@ -118,8 +122,8 @@ def _swap_layers(tuning: Tuning, plan: Plan, trial: Trial) -> Plan:
 
 
 # The first kind changes the batches, so it comes before the compared positions are chosen.
-OF_BATCHES: Mapping[str, Speedup] = {"batching by length": _batch_by_length}
-OF_PASSES: Mapping[str, Speedup] = {
+OF_BATCHES: dict[str, Speedup] = {"batching by length": _batch_by_length}
+OF_PASSES: dict[str, Speedup] = {
     "frozen prefix": _reuse_frozen_prefix,
     "sampled head": _sample_the_head,
     "max pooling": partial(_swap_layers, quick_pooling),
