@@ -14,7 +14,7 @@ _GAPS_AVERAGED = 5  # the last gaps between a client's turns that give its usual
 
 @dataclass(frozen=True)
 class Attendance:
-    """`gap` is the usual rounds between two of a client's turns.
+    """When each client has taken part. `gap` is the usual rounds between two turns.
 
     The clients that `evaluated` the last round's model count as present in the next round.
     """
@@ -25,6 +25,7 @@ class Attendance:
     evaluated: tuple[str, ...] = ()
 
     def after(self, sampled: Iterable[str]) -> "Attendance":
+        """Return the attendance after a round in which these clients were `sampled`."""
         present = list(dict.fromkeys([*sampled, *self.evaluated]))
         rounds = self.rounds + 1
         returns = self.clients.turns_of(present)

@@ -22,6 +22,8 @@ _UNLIKE = "the clients are unlike every simulated one; does train_fn match their
 
 @dataclass(frozen=True)
 class CalibrationRound:
+    """The scores of one round's real clients, and of those simulated for each band."""
+
     clients: tuple[ClientScore, ...]
     simulated: Mapping[Band, tuple[ClientScore, ...]]
 
@@ -36,7 +38,10 @@ class CalibratedLevel:
 
 @dataclass(frozen=True)
 class CalibrationMemory:
-    """`generator` is the state, as JSON, of the private generator that draws the splits."""
+    """The last calibration rounds, and the level that they give.
+
+    `generator` is the state, as JSON, of the private generator that draws the splits.
+    """
 
     rounds: int = 0
     evidence: tuple[CalibrationRound, ...] = ()
@@ -46,14 +51,14 @@ class CalibrationMemory:
 
 @dataclass(frozen=True)
 class Calibrated:
-    """`seconds` is how long the simulated clients took, in a round that trained any."""
+    """The new memory, and how long the simulated clients took if any were trained."""
 
     memory: CalibrationMemory
     seconds: float | None = None
 
 
 def calibrate(memory: CalibrationMemory, now: Measurements) -> Calibrated:
-    """Keep the level for the band to be sharpened by. Between calibration rounds, it stands."""
+    """Update the level that sharpens the band, if this is a calibration round."""
     simulator = now.scorer.simulator
     is_sound = now.scores.status is Status.OK and now.reference and now.aggregate.weights
     if simulator is None or not is_sound:
@@ -110,7 +115,7 @@ _LEEWAY = 0.4  # of a level: how far the unrounded level may lie from the neares
 
 
 def judge(evidence: Sequence[CalibrationRound]) -> CalibratedLevel:
-    """Each level's offset from the federation is averaged over rounds; the smallest wins."""
+    """Return the level whose simulated clients drift most as the real ones do, over rounds."""
     offsets: dict[Band, list[float]] = {level: [] for level in Band}
     gap_variances = []
     for one in evidence:

@@ -16,7 +16,10 @@ _ROUNDS_ALWAYS_KEPT = 2  # the clients of this many rounds are kept even beyond 
 
 @dataclass(frozen=True)
 class RowLimits:
-    """Clients that came only once have a limit of their own, so they cannot crowd out the rest."""
+    """The most rows that a table keeps.
+
+    Clients that came only once have a limit of their own, so they cannot crowd out the rest.
+    """
 
     returning: int
     newcomers: int
@@ -28,7 +31,7 @@ _NO_COUNTS = np.zeros(0, np.int32)
 
 @dataclass(frozen=True, eq=False)
 class ClientTable:
-    """The rows run from the client that was seen longest ago to the latest."""
+    """Named columns with a row a client, from the one seen longest ago to the latest."""
 
     names: tuple[str, ...] = ()
     turns: Counts = field(default_factory=_NO_COUNTS.copy)  # how often each row was written

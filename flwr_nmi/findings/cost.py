@@ -23,6 +23,8 @@ _MOST_CLIENTS = 10  # a round: each takes a forward pass
 
 @dataclass(frozen=True)
 class Cost:
+    """A client's cost in accuracy, as a share and in words."""
+
     accuracy: float
     sentence: str
 
@@ -30,10 +32,13 @@ class Cost:
 def find_costs(
     now: Measurements, tracker: Tracker, alerts: Iterable[Alert], quality: Quality
 ) -> dict[str, Cost]:
-    """A model that was ruined before this round no longer shows what any client does to it."""
+    """Return the cost of each client that has just raised an alert, where that can be told.
+
+    A model that was ruined before this round no longer shows what any client does to it.
+    """
     number = now.scores.round
     of_drift = (alert for alert in alerts if alert.is_of_drift)
-    names = [a.client for a in of_drift if a.client and a.cause not in _NOT_WEIGHED]
+    names = [each.client for each in of_drift if each.client and each.cause not in _NOT_WEIGHED]
     grade = quality.usable_grade
     if not (names and grade and grade.accuracy is not None and now.settings.per_client):
         return {}
@@ -63,7 +68,10 @@ def _counted_replies(now: Measurements) -> set[str]:
 
 
 def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict[str, float]:
-    """The mean is FedAvg's, whatever the strategy itself does."""
+    """Run the clients' mean with and without each of them.
+
+    The mean is FedAvg's, whatever the strategy itself does.
+    """
     if not names:
         return {}
     backend = now.scorer.backend

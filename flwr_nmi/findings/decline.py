@@ -33,6 +33,8 @@ class Achievements:
 
 @dataclass(frozen=True)
 class Decline:
+    """The new memory, and what was observed of a fall."""
+
     memory: Achievements
     observations: Sequence[Observation] = ()
 
@@ -45,6 +47,7 @@ def find_decline(
     tracker: Tracker,
     number: int,
 ) -> Decline:
+    """Set the model against its best so far, as a whole and class by class."""
     memory = _with_round(past, grade, classes, number)
     found = _fall(memory, grade) or _lost_classes(memory, classes, class_names)
     if found is None:

@@ -54,9 +54,12 @@ def find_differences(now: Measurements, tracker: Tracker) -> dict[Difference, st
 
 
 def _variance_ratio(now: Measurements, left_out: Container[str]) -> float:
-    """Label skew moves the layer's means as much as a scanner does, but not its overall scale."""
+    """Return how far the clients' first BatchNorm variances lie apart, as a factor.
+
+    Label skew moves that layer's means as much as a scanner does, but not its overall scale.
+    """
     sound = (client for name, client in now.clients.items() if name not in left_out)
-    samples = [c.sample for c in sound if c.sample and len(c.sample.variances)]
-    scales = np.sort([np.log(s.variances).mean() for s in samples if s.variances.min() > 0])
+    variances = [client.sample.variances for client in sound if client.sample]
+    scales = np.sort([np.log(each).mean() for each in variances if len(each) and each.min() > 0])
     trimmed = len(scales) // 10
     return float(np.exp(scales[-1 - trimmed] - scales[trimmed])) if len(scales) else 1.0

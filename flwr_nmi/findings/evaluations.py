@@ -18,10 +18,16 @@ from flwr_nmi.tracker import CERTAIN, Observation, Tracker
 _MOST_METRICS = 6
 _MOST_CLIENTS = 1_000
 _MOST_NAMED = 10
-Collapse = tuple[str, Evidence, bool]  # in words, its figure, and whether it used to do well
+_EVALUATIONS_KEPT = 5  # of each client, to tell whether it has got worse
 
 
-_EVALUATIONS_KEPT = 5  # how far back that earlier figure lies
+@dataclass(frozen=True)
+class Collapse:
+    """A figure far below the other clients'. It `has_fallen` if it used to be as good as theirs."""
+
+    why: str
+    evidence: Evidence
+    has_fallen: bool
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,15 @@ class MetricHistory:
 
 @dataclass(frozen=True)
 class EvaluationMemory:
+    """Each client's figures by metric, and why some clients are served worst."""
+
     clients: Mapping[str, Mapping[str, MetricHistory]] = field(default_factory=dict)
     served_worst: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Evaluations:
-    """What the last evaluation showed stands until the next, so it is part of the `memory`."""
+    """What an evaluation showed. That stands until the next, so the `memory` holds it too."""
 
     memory: EvaluationMemory
     observations: list[Observation]
@@ -53,6 +61,7 @@ class Evaluations:
 def judge_evaluations(
     memory: EvaluationMemory, tracker: Tracker, report: RoundReport
 ) -> Evaluations:
+    """Set each client's figures against its own past and against the others'."""
     now: dict[str, dict[str, MetricHistory]] = {client: {} for client in report.evaluations}
     gaps: list[tuple[float, str, str]] = []
     collapses: dict[str, Collapse] = {}
@@ -73,10 +82,10 @@ def judge_evaluations(
             elif gap := peers.gap(now[client][metric]):
                 gaps.append((gap[0], client, gap[1]))
     observations = tracker.nothing_found(Check.EVALUATION, compared - collapses.keys())
-    observations += (_observe(tracker, report, name, *found) for name, found in collapses.items())
+    observations += (_observe(tracker, report, name, found) for name, found in collapses.items())
     unseen = tracker.of_check(Check.EVALUATION).keys() - compared
     served_worst = {client: why for client, why in memory.served_worst.items() if client in unseen}
-    served_worst |= {client: why for client, (why, *_) in collapses.items()}
+    served_worst |= {client: collapse.why for client, collapse in collapses.items()}
     for _, client, why in sorted(gaps):
         if len(served_worst) < _MOST_NAMED:
             served_worst.setdefault(client, why)
@@ -85,21 +94,20 @@ def judge_evaluations(
     return Evaluations(EvaluationMemory(clients, served_worst), observations)
 
 
-def _observe(
-    tracker: Tracker, report: RoundReport, name: str, why: str, evidence: Evidence, has_fallen: bool
-) -> Observation:
+def _observe(tracker: Tracker, report: RoundReport, name: str, collapse: Collapse) -> Observation:
     since = tracker.since(name, Check.EVALUATION, report.round)
-    message = f"The model has failed {show_name(name)} since round {since}: {why}."
+    message = f"The model has failed {show_name(name)} since round {since}: {collapse.why}."
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
     is_explained = name in tracker.drifting  # its data has changed, or it is left out
     is_spoiled = any(seen.is_harmful for seen in tracker.confirmed)
     fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
     # Under skew, a model forgets a client that sits a round out, and learns it again in its next.
-    sat_out = name not in report.clients and any(n in report.clients for n in report.evaluations)
-    confirmed = has_fallen and not (is_explained or fails_all or sat_out)
-    return replace(found, evidence=(evidence,), confirmed=confirmed, turns_to_close=1)
+    sat_out = name not in report.clients and bool(report.clients.keys() & report.evaluations)
+    confirmed = collapse.has_fallen and not (is_explained or fails_all or sat_out)
+    return replace(found, evidence=(collapse.evidence,), confirmed=confirmed, turns_to_close=1)
 
 
+# Two of these depend on a metric's direction: 1 if higher is better, and -1 if lower is.
 _FAR_BEHIND = {1: 0.75, -1: 0.5}  # the ratio to the median client: a client is served worst
 _DEVIATIONS = 4.5  # median absolute deviations that it must also lie from that median
 _WORSENED = {1: 0.9, -1: 0.8}  # the ratio to its own earlier figure, while the others improved
@@ -136,9 +144,11 @@ class _Peers:
             return None
         if self.include(client.best) and max(recent) < _COLLAPSED * client.best:
             why = f"{name} fell from {client.best:.3g} to {recent[-1]:.3g}, {self._others}"
-            return why, Evidence(name, recent[-1], client.best, whose="at best it was"), True
+            evidence = Evidence(name, recent[-1], client.best, whose="at best it was")
+            return Collapse(why, evidence, has_fallen=True)
         why = f"{name} is {recent[-1]:.3g}, {self._others}"
-        return why, Evidence(name, recent[-1], self._median, whose="the median client has"), False
+        evidence = Evidence(name, recent[-1], self._median, whose="the median client has")
+        return Collapse(why, evidence, has_fallen=False)
 
     def gap(self, client: MetricHistory) -> tuple[float, str] | None:
         """Return how the client compares, from 0 for worst to 1, and that in words."""
@@ -159,7 +169,7 @@ class _Peers:
         return f"where the median client has {self._median:.3g}"
 
     def _ratio(self, value: float, usual: float) -> float:
-        """Below 1 if `value` is the worse."""
+        """Return the ratio of two figures, which is below 1 if `value` is the worse."""
         worse, better = (value, usual) if self._direction > 0 else (usual, value)
         return worse / better if better > 0 else 1.0
 

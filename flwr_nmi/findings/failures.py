@@ -17,11 +17,12 @@ _DIVERGED = (Status.NON_FINITE, Status.COLLAPSED)
 
 
 def observe_failures(now: Measurements, tracker: Tracker) -> list[Observation]:
+    """Observe how the run has ended, whether the round broke, and which clients failed."""
     return [*observe_end(now.scores), *_of_the_round(now, tracker), *_of_clients(now, tracker)]
 
 
 def observe_end(report: RoundReport) -> list[Observation]:
-    """A run that goes on, or ends anew, has outlived any earlier death."""
+    """Observe a death of the run. One that goes on, or ends anew, has outlived any earlier."""
     alive = Observation(None, Check.END, ending="accepted")
     if not (report.end and report.has_died):
         return [alive]
@@ -40,20 +41,17 @@ def _shared_mismatch(now: Measurements) -> ClientScore | None:
 
 def _of_the_round(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
     report = now.scores
+    seen = Observation(None, Check.ROUND)
     if mismatch := _shared_mismatch(now):
         reason = mismatch.reason if now.settings.per_client else None
-        yield from _status(
-            tracker, report.round, Observation(None, Check.ROUND), mismatch.status, reason
-        )
+        yield from _status(tracker, report.round, seen, mismatch.status, reason)
     elif report.status.is_fault and not report.has_died:
         # Without a broken global model, the reason is a client's own words.
         is_ours = now.aggregate.problem or not now.replies.num_examples
         reason = report.reason if is_ours or now.settings.per_client else None
-        yield from _status(
-            tracker, report.round, Observation(None, Check.ROUND), report.status, reason
-        )
+        yield from _status(tracker, report.round, seen, report.status, reason)
     elif now.aggregate.snapshot:
-        yield Observation(None, Check.ROUND)
+        yield seen
 
 
 _MANY_SILENT = 1 / 3  # the share of the sampled clients whose silence is a problem at once
@@ -64,11 +62,11 @@ def _of_clients(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
     report = now.scores
     replied = now.replies.offered & report.clients.keys()
     faulty = {name: score for name, score in report.clients.items() if score.status.is_fault}
-    yield from tracker.nothing_found(
-        Check.REPLY, {n for n in replied if report.clients[n].status is not Status.FAILED}
-    )
+    failed = {name for name, score in faulty.items() if score.status is Status.FAILED}
+    yield from tracker.nothing_found(Check.REPLY, replied - failed)
     yield from tracker.nothing_found(Check.WEIGHTS, replied - faulty.keys())
-    are_few = sum(s.is_silent for s in faulty.values()) < _MANY_SILENT * len(report.clients)
+    silent = sum(score.is_silent for score in faulty.values())
+    are_few = silent < _MANY_SILENT * len(report.clients)
     # A client is not blamed for diverging if most did, or if the model it got may be spoiled.
     are_most = 2 * sum(score.status in _DIVERGED for score in faulty.values()) > len(replied)
     may_follow = are_most or start_may_be_spoiled(now, tracker)
@@ -91,7 +89,7 @@ def _of_clients(now: Measurements, tracker: Tracker) -> Iterator[Observation]:
 def _status(
     tracker: Tracker, number: int, seen: Observation, status: Status, reason: str | None
 ) -> Iterator[Observation]:
-    """Another status than the last is another problem, which takes that one's place."""
+    """Observe a status. If it is another than the last, its problem takes that one's place."""
     track = tracker.get(seen.client, seen.check)
     if track and track.last.status is not status:
         yield Observation(seen.client, seen.check)

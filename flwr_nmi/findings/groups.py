@@ -32,7 +32,7 @@ class GroupMemory:
 
 @dataclass(frozen=True)
 class Groups:
-    """`members` has the clients of each group, the largest group first."""
+    """The new memory, and the `members` of each group, the largest group first."""
 
     memory: GroupMemory
     members: tuple[tuple[str, ...], ...] = ()
@@ -45,6 +45,7 @@ _FEWEST_TO_GROUP = 4  # clients
 def find_groups(
     memory: GroupMemory, scores: RoundReport, profiles: Profiles, tracker: Tracker
 ) -> Groups:
+    """Add the round to each client's direction, and split the clients if those fall apart."""
     if tracker.run_faults:  # the clients' updates show the fault, and not their data
         return Groups(GroupMemory())
     if len(profiles.clients) > 2:  # two clients always lie on opposite sides of their mean
@@ -60,7 +61,9 @@ def find_groups(
     for name, label in sorted(zip(clients.names, labels.tolist(), strict=True)):
         members.setdefault(label, []).append(name)
     groups = [tuple(names) for names in members.values() if len(names) > 1]
-    named = {p.client for p in tracker.problems if p.is_of_drift} if tracker.harmful else set()
+    named = set()
+    if tracker.harmful:
+        named = {problem.client for problem in tracker.problems if problem.is_of_drift}
     if len(groups) == 2 and any(len(set(group) - named) < 2 for group in groups):
         return Groups(memory)  # they are just the alerted clients and their like, and the rest
     return Groups(memory, tuple(sorted(groups, key=lambda group: (-len(group), group))))
@@ -72,12 +75,12 @@ _GROUP_DECAY = 0.85  # the weight of a client's turn against its next
 def _add_round(memory: GroupMemory, report: RoundReport, profiles: Profiles) -> ClientTable:
     names = list(profiles.clients)
     found = profiles.clients.values()
-    sketches = np.array([p.sketch for p in found])
-    shares = np.array([p.share_change for p in found])
+    sketches = np.array([profile.sketch for profile in found])
+    shares = np.array([profile.share_change for profile in found])
     latest = {
         "direction": unit_rows(sketches - sketches.mean(axis=0)).astype(np.float16),
         "shares": (shares - shares.mean(axis=0)).astype(np.float32),
-        "unexplained": np.array([p.unexplained for p in found], np.float32),
+        "unexplained": np.array([profile.unexplained for profile in found], np.float32),
         "weight": np.ones(len(names), np.float32),
     }
     for column, new in latest.items():
@@ -110,9 +113,12 @@ def _label(clients: ClientTable, classes: float) -> Labels | None:
 
     directions = unit_rows(clients.columns["direction"][known].astype(np.float32))
     splits = partitions(directions, min(_MOST_GROUPS, len(known) // 2))
-    more = _SILHOUETTE_FOR_SIZES
-    clear = (s for s in splits if s[0] >= needed + more * _go_by_size(sizes, s[1]))
-    labels = _simplest([split for split in clear if _are_distinct(directions, split[1])])
+    clear = []
+    for silhouette, split in splits:
+        more = _SILHOUETTE_FOR_SIZES if _go_by_size(sizes, split) else 0
+        if silhouette >= needed + more and _are_distinct(directions, split):
+            clear.append((silhouette, split))
+    labels = _simplest(clear)
     if labels is None or (np.bincount(labels) > 1).sum() < 2:
         return None
     if _mix_distance(shares, labels) > _MOST_FROM_LABELS * unexplained:
@@ -137,7 +143,10 @@ _SIZE_SPREAD = 0.25  # the spread in log size that such groups also have
 
 
 def _go_by_size(log_sizes: Floats, labels: Labels) -> bool:
-    """Larger clients take more steps, so they move the model alike whatever their data."""
+    """Return whether the groups are just the larger clients and the smaller.
+
+    Larger clients take more steps, so they move the model alike whatever their data.
+    """
     between = _group_means(log_sizes, labels)[labels].var()
     return bool(between > max(_MOST_FROM_SIZES * log_sizes.var(), _SIZE_SPREAD**2))
 
@@ -146,7 +155,10 @@ _MOST_ALIKE = 0.5  # the cosine between two distinct groups
 
 
 def _are_distinct(directions: Floats, labels: Labels) -> bool:
-    """A silhouette has no scale, so it would also split clients that all but agree."""
+    """Return whether the groups pull in clearly different directions.
+
+    A silhouette has no scale, so it would also split clients that all but agree.
+    """
     centres = unit_rows(_group_means(directions, labels))
     return bool(np.triu(centres @ centres.T, 1).max() < _MOST_ALIKE)
 

@@ -86,7 +86,10 @@ class _Ledger:
 
 
 def judge_clients(past: Memories, tracker: Tracker, now: Measurements) -> ClientFindings:
-    """Each finding is guarded by itself. One that fails keeps its memory, and costs no other."""
+    """Make the findings that need no aggregate.
+
+    Each finding is guarded by itself. One that fails keeps its memory, and costs no other.
+    """
     guard = now.scorer.guard
     ledger = _Ledger(guard, now.scores.round, now.settings.per_client, tracker)
 

@@ -21,6 +21,8 @@ _MOST_WEAK_CLASSES = 3
 
 @dataclass(frozen=True)
 class Peak:
+    """The model's best grade, and its round."""
+
     round: int
     grade: Grade
 
@@ -35,7 +37,7 @@ class PredictedClasses:
 
 @dataclass(frozen=True)
 class QualityMemory:
-    """The model is compared with its `peak` grade or, without labels, its `surest` answers."""
+    """What the model is compared with: its `peak` grade, or else its `surest` answers."""
 
     peak: Peak | None = None
     surest: PredictedClasses | None = None
@@ -63,7 +65,10 @@ class Quality:
 def judge_model(
     memory: QualityMemory, now: Measurements, tracker: Tracker, is_early: bool
 ) -> Quality:
-    """While it `is_early`, a model may still be worse than a guess."""
+    """Grade the aggregate, and look for damage.
+
+    While it `is_early`, a model may still be worse than a guess.
+    """
     backend = now.scorer.backend
     output = now.aggregate.output
     number = now.scores.round
@@ -127,27 +132,29 @@ def judge_by_labels(
     start: Grade | None,
     is_early: bool,
 ) -> tuple[QualityMemory, list[Observation]]:
-    """`start` is the starting model's grade: a trained one can be ruined in the first round."""
+    """Look for damage, as a fall from the model's peak or to below a guess.
+
+    `start` is the starting model's grade: a trained one can be ruined in the first round.
+    """
     peak = memory.peak or Peak(number - 1, start or grade)
-    if grade.fair_skill + grade.skill > peak.grade.fair_skill + peak.grade.skill:
+    if sum(grade.skills) > sum(peak.grade.skills):
         peak = Peak(number, grade)
     best = peak.grade
-    was_damaged = tracker.get(None, Check.DAMAGE) is not None
-    has_learned = min(best.skill, best.fair_skill) >= LEARNED
-    needed = _REPAIRED if was_damaged else _RUINED
-    has_fallen = has_learned and grade.fair_skill < needed * best.fair_skill
+    needed = _REPAIRED if tracker.is_damaged else _RUINED
+    has_learned = min(best.skills) >= LEARNED
+    has_fallen = has_learned and grade.bias_corrected_skill < needed * best.bias_corrected_skill
 
     damage = None
     if has_fallen:
         damage = f"{_figure(grade)}, against {_figure(best, named=False)} {_when(peak.round)}"
         if (grade.accuracy or 0) > (best.accuracy or 1) - GUESSING:  # as with a rare class
-            now, then = (f"{min(each.skill, each.fair_skill):.2f}" for each in (grade, best))
-            damage = f"its skill (0 is a guess) is {now}, against {then} {_when(peak.round)}"
-    elif max(grade.fair_skill, grade.skill) < -GUESSING and (was_damaged or not is_early):
+            damage = (
+                f"its skill (0 is a guess) is {min(grade.skills):.2f}, "
+                f"against {min(best.skills):.2f} {_when(peak.round)}"
+            )
+    elif max(grade.skills) < -GUESSING and (tracker.is_damaged or not is_early):
         damage = f"{_figure(grade)}, which is worse than guessing"
-    evidence = Evidence(
-        "skill", min(grade.skill, grade.fair_skill), max(best.skill, 0), whose="at best it was"
-    )
+    evidence = Evidence("skill", min(grade.skills), max(best.skill, 0), whose="at best it was")
     memory = replace(memory, peak=peak)
     return memory, [_observe_damage(tracker, number, damage, evidence)]
 
@@ -159,7 +166,7 @@ _FEWEST_SURE = 0.1  # of the public data, for its sure answers to stand in for l
 def judge_by_answers(
     memory: QualityMemory, tracker: Tracker, number: int, outputs: Predictions
 ) -> tuple[QualityMemory, list[Observation]]:
-    """Without labels, the answers that the model was surest of stand in for them."""
+    """Look for damage without labels, for which the model's surest answers stand in."""
     now = _answers(outputs)
     surest = memory.surest
     found = []
@@ -169,7 +176,7 @@ def judge_by_answers(
         kept = now.classes[is_sure]
         changed = Evidence("share of its sure answers that changed", (kept != then).mean(), 0)
         damage = None
-        if kappa(kept, then) < (_REPAIRED if tracker.get(None, Check.DAMAGE) else _RUINED):
+        if kappa(kept, then) < (_REPAIRED if tracker.is_damaged else _RUINED):
             damage = f"it has changed {changed.value:.0%} of the answers that it was sure of"
         found.append(_observe_damage(tracker, number, damage, changed))
     if memory.latest and not any(seen.level for seen in found):
@@ -189,7 +196,7 @@ def _answers(outputs: Predictions) -> PredictedClasses:
 def _surest(
     surest: PredictedClasses | None, before: PredictedClasses, now: PredictedClasses
 ) -> PredictedClasses:
-    """An answer counts only once the model has given it in two rounds running."""
+    """Return each sample's surest answer so far, of those given in two rounds running."""
     held = np.minimum(before.sureness, now.sureness) * (before.classes == now.classes)
     if surest is None:
         return PredictedClasses(now.classes, held)

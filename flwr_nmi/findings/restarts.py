@@ -22,11 +22,14 @@ class ModelMarks:
 
 @dataclass(frozen=True)
 class Restart:
+    """The new marks, and whether a resumed run's model has begun anew."""
+
     marks: ModelMarks
     model_was_reset: bool = False
 
 
 def find_reset(marks: ModelMarks, now: Measurements) -> Restart:
+    """Set the round's starting model against the run's first, and the last aggregate."""
     start = _mark(now, now.start)
     if start is None:
         return Restart(marks)

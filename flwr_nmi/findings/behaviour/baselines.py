@@ -26,7 +26,11 @@ _PER_SIZE_GAP = 2.0  # the noise grows by this for each e-fold between its size 
 
 @dataclass(frozen=True)
 class Baselines:
-    """`common` holds each reading's level in the last rounds, and `noise` the clients' usual."""
+    """Each client's usual readings, and the federation's.
+
+    `common` holds each reading's level in the last rounds, and `noise` how much a client's usually
+    moves.
+    """
 
     clients: ClientTable = field(default_factory=ClientTable)
     common: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
@@ -100,7 +104,10 @@ class ZScores:
         return Baselines(clients, common, noise)
 
     def _common_level(self, usual: Floats, is_trusted: Mask) -> Floats:
-        """The round's level of each reading comes from the changes, so whoever was sampled."""
+        """Return the round's level of each reading.
+
+        It is read from the clients' changes, so it does not depend on who was sampled.
+        """
         values = self.readings.values
         votes = (values - usual)[is_trusted]
         counts = np.isfinite(votes).sum(axis=0)
@@ -122,6 +129,7 @@ class ZScores:
         return np.where(np.isfinite(peers).sum(axis=0) >= _FEWEST_PEERS, scores, np.nan)
 
     def _class_profiles(self, trusted: Mask, renewed: Mask) -> dict[str, Floats]:
+        """Return each client's usual class profile, with this turn averaged in."""
         readings = self.readings
         clients = self._past.clients
         turns = np.where(renewed, 0, clients.recall("profiles", readings.names))
@@ -147,9 +155,7 @@ def _gaps(values: Floats) -> Floats:
 
 
 def _medians(rows: Floats) -> Floats:
-    """Work as `np.nanmedian` along the first axis, but far quicker, and silent on an
-    empty column.
-    """
+    """Return each column's median without NaN, far quicker than `np.nanmedian` does."""
     if not len(rows):
         return np.full(rows.shape[1], np.nan)
     ordered = np.sort(rows, axis=0)
@@ -162,3 +168,16 @@ def _medians(rows: Floats) -> Floats:
 def _spreads(deviations: Floats) -> Floats:
     """Return each column's standard deviation around 0."""
     return MAD_TO_SD * _medians(np.abs(deviations))
+
+
+def medians_of_the_others(values: Floats) -> Floats:
+    """Return, for each value, the median of the others.
+
+    Of two middle values it takes the higher, so that one wrong peer of two does not set the
+    standard.
+    """
+    ordered = np.sort(values)
+    ranks = values.argsort().argsort()
+    middle = (len(values) - 1) // 2
+    medians: Floats = np.where(ranks <= middle, ordered[middle + 1], ordered[middle])
+    return medians

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from flwr_nmi.findings.behaviour.alarms import BY_ANSWERS, BY_LABELS, BY_LOSS, HarmTest
+from flwr_nmi.findings.behaviour.harm import BY_ANSWERS, BY_LABELS, BY_LOSS, HarmTest
 from flwr_nmi.findings.checks.replies import start_may_be_spoiled
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.tracker import Tracker
@@ -11,7 +11,9 @@ from flwr_nmi.tracker import Tracker
 
 @dataclass(frozen=True)
 class Circumstances:
-    """`sensitivity` divides every threshold. While the `run_is_suspect`, nothing is confirmed.
+    """The state of the run, as far as it bears on judging a client.
+
+    `sensitivity` divides every threshold. While the `run_is_suspect`, nothing is confirmed.
 
     `served` says of each client whether the model works there, by that client's own evaluation.
     """

@@ -6,11 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from flwr_nmi.findings.behaviour.alarms import (
-    NOTHING,
-    Alarm,
-    by_common_level,
-)
+from flwr_nmi.findings.behaviour.alarms import NOTHING, Alarm
 from flwr_nmi.findings.behaviour.baselines import Baselines, ZScores
 from flwr_nmi.findings.behaviour.circumstances import Circumstances
 from flwr_nmi.findings.behaviour.inputs import compare_inputs
@@ -18,6 +14,7 @@ from flwr_nmi.findings.behaviour.readings import read
 from flwr_nmi.findings.behaviour.shift import observe_shift
 from flwr_nmi.findings.behaviour.steps import confirm, explain, has_no_usable_past, suspect
 from flwr_nmi.findings.behaviour.turns import Turn, gather_turns
+from flwr_nmi.findings.behaviour.unusual import by_common_level
 from flwr_nmi.findings.checks.replies import CHECKS
 from flwr_nmi.findings.client_table import ClientTable
 from flwr_nmi.measuring.measurements import Profiles
@@ -31,7 +28,10 @@ from flwr_nmi.tracker import Observation, Track, Tracker, follow
 
 @dataclass(frozen=True)
 class BehaviourMemory:
-    """`accepted` clients stand apart, and do no harm. `prior` is the model's usual prediction."""
+    """What the detector carries from round to round.
+
+    `accepted` clients stand apart, and do no harm. `prior` is the model's usual prediction.
+    """
 
     baselines: Baselines = field(default_factory=Baselines)
     accepted: tuple[str, ...] = ()
@@ -43,7 +43,7 @@ class BehaviourMemory:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`unjudged` says why the clients could not be judged, where there were any to judge."""
+    """What was found of the clients. `unjudged` says why they could not be judged."""
 
     memory: BehaviourMemory
     observations: Sequence[Observation] = ()
@@ -58,6 +58,7 @@ def judge_behaviour(
     tracker: Tracker,
     circumstances: Circumstances,
 ) -> Behaviour:
+    """Judge each measured client, and the clients as a whole, and learn from the round."""
     clients = _comparable(scores, past.reference)
     if not clients:
         return Behaviour(past)
@@ -112,6 +113,7 @@ def judge_behaviour(
 def _observe(
     name: str, turn: Turn, tracker: Tracker, number: int, circumstances: Circumstances
 ) -> Observation | None:
+    """Take one client's turn through the three steps: suspect, confirm and explain."""
     track = tracker.get(name, Check.BEHAVIOUR)
     sign = suspect(turn, track, number)
     if not isinstance(sign, Alarm):
@@ -119,8 +121,8 @@ def _observe(
     is_explained = any(seen.client == name and seen.check in CHECKS for seen in tracker.confirmed)
     ruling = confirm(turn, track, may_confirm=not (circumstances.run_is_suspect or is_explained))
     said = explain(turn, track, sign, ruling, circumstances.class_names)
-    is_a_change = (turn.changed or NOTHING).level > 1
-    is_a_change |= turn.has_a_past and sign is not turn.outlier
+    is_unlike_its_past = (turn.changed or NOTHING).level > 1
+    is_a_change = is_unlike_its_past or (turn.has_a_past and sign is not turn.outlier)
     return replace(
         tracker.drift_observation(name, Check.BEHAVIOUR, number, is_a_change, said.text),
         level=sign.level,
@@ -145,14 +147,17 @@ def _learn(
     names = z_scores.readings.names
     before = tracker.of_check(Check.BEHAVIOUR)
     after: dict[str | None, Track | None] = dict(before.items())
-    after |= {s.client: follow(after.get(s.client), s, number) for s in observations}
+    for seen in observations:
+        after[seen.client] = follow(after.get(seen.client), seen, number)
     normal = [seen.client or "" for seen in observations if seen.ending == "accepted"]
     ended = (name for name, track in before.items() if track.is_open and not after[name])
     renewed = {*normal, *(name for name in ended if has_no_usable_past(before[name], number))}
     is_trusted = np.array([not after.get(name) for name in names])
-    baselines = z_scores.learned(past.rounds, is_trusted, np.array([n in renewed for n in names]))
-    accepted = (n for n in dict.fromkeys([*past.accepted, *normal]) if n in baselines.clients)
-    return replace(past, baselines=baselines, accepted=tuple(accepted), rounds=past.rounds + 1)
+    is_renewed = np.array([name in renewed for name in names])
+    baselines = z_scores.learned(past.rounds, is_trusted, is_renewed)
+    ever_accepted = dict.fromkeys([*past.accepted, *normal])
+    accepted = tuple(name for name in ever_accepted if name in baselines.clients)
+    return replace(past, baselines=baselines, accepted=accepted, rounds=past.rounds + 1)
 
 
 _PRIOR_ROUNDS = 3  # over which the model's usual predictions are averaged

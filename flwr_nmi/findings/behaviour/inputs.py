@@ -77,7 +77,8 @@ def compare_inputs(
     usual_own = np.where(is_known, past.recall("own", names), own)
     usual = np.where(is_known, past.recall("relative", names), latest)
     smoothed = usual + _NEW_TURN * (latest - usual)
-    rises = np.minimum(latest - np.maximum(usual, 0), own - usual_own) * (usual <= _OTHER)
+    rises = np.minimum(latest - np.maximum(usual, 0), own - usual_own)
+    rises[usual > _OTHER] = 0  # its inputs are known to differ already
     found = map(Novelty, latest.tolist(), smoothed.tolist(), rises.tolist())
     table = past.with_rows(
         number, names, ALL_CLIENTS, relative=smoothed, own=usual_own + _NEW_TURN * (own - usual_own)

@@ -49,7 +49,10 @@ _LEAST_CHANGE = 0.05  # below this, a change in a class's probability hardly cou
 
 @dataclass(frozen=True)
 class Readings:
-    """One round. `values` has shape (n_clients, len(NAMES)), with NaN where one is missing."""
+    """One round's readings.
+
+    `values` has shape (n_clients, len(NAMES)), with NaN where a reading is missing.
+    """
 
     names: Sequence[str]
     values: Floats
@@ -74,6 +77,7 @@ class Readings:
 def read(
     clients: Mapping[str, ClientScore], profiles: Mapping[str, Profile], past: ClientTable
 ) -> Readings:
+    """Return the clients' readings. `past` has their usual class profiles."""
     names = list(clients)
     values = np.full((len(names), len(NAMES)), np.nan)
     values[:, :-1] = [_on_scales(score) for score in clients.values()]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from statistics import median
 
-from flwr_nmi.findings.behaviour.alarms import Alarm, HarmTest, no_harm
+from flwr_nmi.findings.behaviour.alarms import Alarm
+from flwr_nmi.findings.behaviour.harm import HarmTest, no_harm
 from flwr_nmi.records.problems import AlertKind, Check
 from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.runtime.text import sentence
@@ -20,6 +21,7 @@ def observe_shift(
     number: int,
     run_is_suspect: bool,
 ) -> Observation:
+    """Observe a jump that all clients share. It is confirmed if the median client does harm."""
     track = tracker.get(None, Check.SHIFT)
     if alarm.level <= 1 or (track and track.is_open):  # the new level needs time to settle
         return Observation(None, Check.SHIFT)

@@ -6,18 +6,14 @@ Each takes the turn, and the `track` of what has been found of that client befor
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from flwr_nmi.findings.behaviour.alarms import (
-    AGAINST_ITS_PAST,
-    AGAINST_ITS_PEERS,
-    NOTHING,
-    Alarm,
-    no_harm,
-)
+from flwr_nmi.findings.behaviour.alarms import NOTHING, Alarm
+from flwr_nmi.findings.behaviour.harm import no_harm
 from flwr_nmi.findings.behaviour.turns import Turn
+from flwr_nmi.findings.behaviour.unusual import AGAINST_ITS_PAST, AGAINST_ITS_PEERS
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.problems import AlertKind, Evidence
 from flwr_nmi.runtime.text import show_class
-from flwr_nmi.tracker import CALM, Ending, Track
+from flwr_nmi.tracker import CLOSE_BELOW_FRACTION, Ending, Track
 
 _STALE_ROUNDS = 15  # after which a suspect's frozen baseline says nothing of today
 _TURNS_TO_ADAPT = 8  # that the model gets to learn a client's inputs, where those cannot be seen
@@ -39,7 +35,7 @@ def suspect(turn: Turn, track: Track | None, number: int) -> Alarm | Ending | No
         return None
     if _is_only_different(turn, track):
         return "accepted"
-    is_calm = sign.level <= (CALM if track and track.is_open else 1)
+    is_calm = sign.level <= (CLOSE_BELOW_FRACTION if track and track.is_open else 1)
     if not (track and track.is_confirmed):
         return "recovered" if is_calm else sign
     if not (is_calm or (turn.teaches_a_class and turn.harm_is_under(1))):
@@ -65,7 +61,10 @@ def _strongest_sign(turn: Turn, track: Track | None, number: int) -> Alarm | Non
 
 
 def _score_while_open(track: Track, turn: Turn, number: int) -> Alarm | None:
-    """Without a usable past, it must stand apart from its peers, by as much as a change needs."""
+    """Return the score that keeps a suspicion open.
+
+    Without a usable past, the client must stand apart from its peers, by as much as a change needs.
+    """
     if turn.outlier and has_no_usable_past(track, number):
         factor = AGAINST_ITS_PEERS[0] / AGAINST_ITS_PAST[0] if track.is_confirmed else 1
         return replace(turn.outlier, level=turn.outlier.level * factor)
@@ -73,7 +72,7 @@ def _score_while_open(track: Track, turn: Turn, number: int) -> Alarm | None:
 
 
 def has_no_usable_past(track: Track, number: int) -> bool:
-    """Ignore the baseline if it may include the fault, or has been frozen for too long."""
+    """Return whether a client's baseline may include its fault, or was frozen too long ago."""
     return track.last.kind is AlertKind.CLIENT_OUTLIER or number - track.since >= _STALE_ROUNDS
 
 
@@ -107,9 +106,10 @@ class Ruling:
 
 
 def confirm(turn: Turn, track: Track | None, may_confirm: bool) -> Ruling:
-    """Harm on the public data proves a fault only of a client whose inputs are like that data.
+    """Decide whether a suspicion is a fault, new inputs, or neither so far.
 
-    Unless it `may_confirm`, something else may explain the turn, and nothing new is confirmed.
+    Harm on the public data proves a fault only of a client whose inputs are like that data. Unless
+    it `may_confirm`, something else may explain the turn, and nothing new is confirmed.
     """
     proof = _proof(turn)
     is_proven = may_confirm and proof is not None
@@ -144,9 +144,10 @@ def confirm(turn: Turn, track: Track | None, may_confirm: bool) -> Ruling:
 
 
 def _proof(turn: Turn) -> Alarm | None:
-    """Strong grounds are evidence too, so they need less harm.
+    """Return the turn's evidence of harm, if it has any.
 
-    A model near chance proves little by itself, nor does harm to classes that the model lacks.
+    Strong grounds for suspicion are evidence too, so they need less harm. A model near chance
+    proves little by itself, nor does harm to classes that the model lacks.
     """
     harm = turn.harm or NOTHING
     if turn.model_is_near_chance and not turn.fails_the_labels and harm.level <= _GREAT_HARM:
@@ -174,7 +175,7 @@ class Explanation:
 def explain(
     turn: Turn, track: Track | None, sign: Alarm, ruling: Ruling, class_names: Sequence[str]
 ) -> Explanation:
-    """A cause is named only of a confirmed problem, and then stays."""
+    """Put a ruling into words. A cause is named only of a confirmed problem, and then stays."""
     main = ruling.proof or sign
     evidence = tuple(dict.fromkeys((*main.evidence, *sign.evidence)))
     of_inputs = (turn.novelty.evidence,) if turn.novelty else ()

@@ -6,23 +6,17 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from flwr_nmi.findings.behaviour.alarms import (
-    BY_ANSWERS,
-    BY_LOSS,
-    NOTHING,
-    Alarm,
-    by_labels,
-    by_score,
-    own_losses,
-    plain_faults,
-)
+from flwr_nmi.findings.behaviour.alarms import NOTHING, Alarm
 from flwr_nmi.findings.behaviour.baselines import ZScores
 from flwr_nmi.findings.behaviour.circumstances import Circumstances
+from flwr_nmi.findings.behaviour.harm import BY_ANSWERS, BY_LOSS, own_losses
 from flwr_nmi.findings.behaviour.inputs import Novelty
+from flwr_nmi.findings.behaviour.own_classes import by_labels
+from flwr_nmi.findings.behaviour.unusual import by_score, plain_faults
 from flwr_nmi.measuring.measurements import Profiles
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.records.reports import RoundReport
-from flwr_nmi.tracker import CALM, SOUND_TURNS
+from flwr_nmi.tracker import CLOSE_BELOW_FRACTION, SOUND_TURNS
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ class Turn:
 
     @property
     def fails_the_labels(self) -> bool:
-        return (self.labels or NOTHING).level > CALM
+        return (self.labels or NOTHING).level > CLOSE_BELOW_FRACTION
 
     @property
     def has_changed(self) -> bool:
@@ -57,9 +51,7 @@ class Turn:
         return self.novelty.alarm if self.novelty and self.has_a_past else None
 
     def harm_is_under(self, level: float) -> bool:
-        """Return whether harm was measured, and neither it nor any other evidence reaches
-        `level`.
-        """
+        """Return whether harm was measured to be under `level`, and nothing else shows any."""
         is_low = self.harm is not None and self.harm.level < level
         has_high_loss = (self.own_loss or NOTHING).level > 1
         return is_low and not (self.plain or self.fails_the_labels or has_high_loss)
@@ -83,7 +75,7 @@ def gather_turns(
     accepted: Container[str],
     usual_prior: Floats | None,
 ) -> dict[str, Turn]:
-    """`rounds` have been judged before this one."""
+    """Return each client's turn. So many `rounds` have been judged before this one."""
     test = circumstances.test
     readings = z_scores.readings
     names = readings.names
@@ -95,8 +87,8 @@ def gather_turns(
     labels = by_labels(pairs, sizes, strictness)
     if rounds < _EARLY_ROUNDS:
         strictness *= _EARLY_STRICTNESS
-    changed = by_score(z_scores, True, strictness, accepted)
-    outliers = by_score(z_scores, False, strictness, accepted)
+    changed = by_score(z_scores, strictness, accepted, by_past=True)
+    outliers = by_score(z_scores, strictness, accepted, by_past=False)
     if not rounds:  # the usual spread between clients is not yet known
         outliers = {name: replace(alarm, at_once=False) for name, alarm in outliers.items()}
     plain = plain_faults(z_scores)

@@ -11,7 +11,8 @@ from statistics import fmean
 
 import numpy as np
 
-from flwr_nmi.findings.checks.replies import Fault, ReplyChecks
+from flwr_nmi.findings.checks.faults import Fault
+from flwr_nmi.findings.checks.replies import ReplyChecks
 from flwr_nmi.findings.quality import LEARNED
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
@@ -33,7 +34,7 @@ class Standing:
     figure: Evidence
     has_learned: bool
     skill: float | None = None
-    fair_skill: float = 0.0
+    bias_corrected_skill: float = 0.0
     loss: float | None = None
 
     def __str__(self) -> str:
@@ -66,7 +67,9 @@ class Progress:
 
     @property
     def is_near_chance(self) -> bool:
-        return any(not s.has_learned and s.skill is not None for s in self.recent[-1:])
+        if not self.recent:
+            return False
+        return not self.recent[-1].has_learned and self.recent[-1].skill is not None
 
     @property
     def is_improving(self) -> bool:
@@ -77,18 +80,19 @@ class Progress:
 
     @property
     def has_stopped(self) -> bool:
-        """Near chance for several rounds, and no better in the later ones."""
+        """Whether the model has been near chance for several rounds, and is getting no better."""
         recent = self.recent
         half = ROUNDS_TO_STOP // 2
         if len(recent) < ROUNDS_TO_STOP or recent[-1].skill is None:
             return False  # without a skill, where chance lies is not known
-        if any(each.has_learned or each.fair_skill >= _RANKS_WELL for each in recent[half:]):
-            return False
+        for each in recent[half:]:
+            if each.has_learned or each.bias_corrected_skill >= _RANKS_WELL:
+                return False
 
         def gain(values: list[float]) -> float:
             return fmean(values[half:]) - fmean(values[:half])
 
-        skills = [((each.skill or 0.0) + each.fair_skill) / 2 for each in recent]
+        skills = [((each.skill or 0.0) + each.bias_corrected_skill) / 2 for each in recent]
         losses = [math.log(each.loss) if each.loss else 0.0 for each in recent]
         is_steady = all(later < earlier for earlier, later in pairwise(losses))
         needed = _STEADY_LOSS_GAIN if is_steady else _LOSS_GAIN
@@ -96,14 +100,14 @@ class Progress:
 
 
 def by_labels(grade: Grade, classes: int | None, is_multilabel: bool = False) -> Standing:
-    """`classes` is how many a sample, pixel or token is one of."""
+    """Judge by the public labels. `classes` is how many a sample, pixel or token is one of."""
     figure = Evidence("its public loss", grade.loss, grade.guess, whose="predicting the mean gives")
     if is_multilabel:
         figure = Evidence("its correlation with the public labels", grade.skill, 0, whose=_CHANCE)
     elif grade.accuracy is not None:
         figure = Evidence("its accuracy", grade.accuracy, grade.guess, whose=_CHANCE)
     has_learned = grade.skill >= (LEARNED if is_multilabel else _needed_skill(classes))
-    return Standing(figure, has_learned, grade.skill, grade.fair_skill, grade.loss)
+    return Standing(figure, has_learned, grade.skill, grade.bias_corrected_skill, grade.loss)
 
 
 _LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was reported
@@ -111,7 +115,8 @@ _LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was
 
 def by_clients(means: Figures, classes: int | None, first_loss: float | None) -> Standing | None:
     """Judge by the clients' mean accuracy, or else their mean loss."""
-    losses = [v for name, v in means.items() if direction(name) < 0 and "los" in words_in(name)]
+    to_lower = {name: value for name, value in means.items() if direction(name) < 0}
+    losses = [value for name, value in to_lower.items() if words_in("loss") <= words_in(name)]
     loss = next((value for value in losses if value > 0), None)
     if classes and (accuracy := accuracy_in(means)) is not None:
         skill = (accuracy - 1 / classes) / (1 - 1 / classes)
@@ -129,8 +134,8 @@ def by_clients(means: Figures, classes: int | None, first_loss: float | None) ->
 
 
 def accuracy_in(means: Figures) -> float | None:
-    """Return it as a share, also where it is reported in percent."""
-    found = (v for name, v in means.items() if words_in(name) & {"accuracy", "acc"})
+    """Return the accuracy among these figures as a share, even if it is given in percent."""
+    found = (value for name, value in means.items() if words_in(name) & {"accuracy", "acc"})
     return next((value / 100 if value > 1 else value for value in found if 0 <= value <= 100), None)
 
 
@@ -138,7 +143,10 @@ _LEARNED_OF_MANY = 0.04  # the least skill that counts as learned, with many cla
 
 
 def _needed_skill(classes: int | None) -> float:
-    """For regression it is a share of the variance: the square of the correlation needed."""
+    """Return the skill from which a model has learned.
+
+    For regression it is a share of the variance, which is the square of the correlation needed.
+    """
     if classes is None:
         return _LEARNED_OF_MANY
     return max(_LEARNED_OF_MANY, min(LEARNED, 4 / (classes - 1)))

@@ -3,8 +3,8 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
+from flwr_nmi.findings.checks.faults import Fault
 from flwr_nmi.findings.checks.progress import RunView, accuracy_in
-from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.outputs import Grade, class_numbers, kappa
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.problems import Evidence
@@ -20,13 +20,18 @@ def could_be_mended(grade: Grade) -> bool:
 
 
 def try_other_scales(run: RunView) -> Fault | None:
-    """It takes up to six passes. A larger scale also hides a bias, hence the fair skill."""
+    """Find out whether the model would be good on public inputs of another scale.
+
+    That takes up to six passes. A larger scale also hides a bias, so the gain is counted from the
+    bias-corrected skill.
+    """
     grade = run.grade
     weights = run.now.aggregate.weights
     if grade is None or weights is None:
         return None
     grades = run.now.scorer.backend.grade_rescaled(weights)
-    needed = max(max(run.progress.best_skill, grade.fair_skill) + _MENDED_GAIN, _MENDED_SKILL)
+    best_so_far = max(run.progress.best_skill, grade.bias_corrected_skill)
+    needed = max(best_so_far + _MENDED_GAIN, _MENDED_SKILL)
     scaling = max(grades, key=lambda name: grades[name].skill, default=None)
     if scaling is None or grades[scaling].skill < needed:
         return None
@@ -51,7 +56,10 @@ def try_other_scales(run: RunView) -> Fault | None:
 
 
 def labels_are_in_another_order(run: RunView) -> Fault | None:
-    """A model that once matched the public labels shows that they are in the right order."""
+    """Find out whether the model would be good if the public classes were numbered anew.
+
+    A model that once matched the public labels shows that they are in the right order.
+    """
     backend = run.now.scorer.backend
     output = run.now.aggregate.output
     needed = max(run.progress.best_skill + _MENDED_GAIN, _MENDED_SKILL)
@@ -93,7 +101,10 @@ _CLIENTS_ROSE = 0.15  # by which their accuracy has risen since their first eval
 
 
 def clients_do_far_better(run: RunView) -> Fault | None:
-    """Their figure must have risen: always saying "no" also scores well where "yes" is rare."""
+    """Find a model that is near chance on the public data, and good at the clients.
+
+    Their figure must have risen: always saying "no" also scores well where "yes" is rare.
+    """
     ours = run.grade.accuracy if run.grade else None
     if ours is None or not run.evaluations or not run.progress.is_near_chance:
         return None

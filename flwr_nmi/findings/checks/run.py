@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from flwr_nmi.findings.checks import progress, public_data, server, training
+from flwr_nmi.findings.checks.faults import Fault
 from flwr_nmi.findings.checks.progress import ROUNDS_TO_STOP, Progress, RunView, Standing
-from flwr_nmi.findings.checks.replies import CHECKS, Fault, ReplyChecks
+from flwr_nmi.findings.checks.replies import CHECKS, ReplyChecks
 from flwr_nmi.findings.quality import GUESSING
 from flwr_nmi.measuring.measurements import Measurements
 from flwr_nmi.metrics.outputs import Grade
@@ -52,7 +53,7 @@ _WEIGHT_CHECKS = "aggregation, wrong-start, identical-replies and growing weight
 
 @dataclass(frozen=True)
 class RunMemory:
-    """`evaluations` and `rescaling` are as in a `RunView`."""
+    """What the run's checks carry on. `evaluations` and `rescaling` are as in a `RunView`."""
 
     rounds: int = 0
     progress: Progress = field(default_factory=Progress)
@@ -68,7 +69,10 @@ class RunMemory:
 
 @dataclass(frozen=True)
 class RunChecks:
-    """`unchecked` says which checks cannot be made, and `unjudged` why it is too early to judge."""
+    """What the checks found of the run.
+
+    `unchecked` says which checks cannot be made, and `unjudged` why it is too early to judge.
+    """
 
     memory: RunMemory
     observations: Sequence[Observation] = ()
@@ -83,7 +87,10 @@ def check_run(
     replies: ReplyChecks,
     grade: Grade | None,
 ) -> RunChecks:
-    """`grade` is the aggregate's, if there are labels and we hold the whole model."""
+    """Run every check on the run as a whole.
+
+    `grade` is the aggregate's, if there are labels and we hold the whole model.
+    """
     if not now.settings.sensitivity:
         return RunChecks(RunMemory(), tracker.dismissed(tuple(Cause)))
     standing = _standing(memory, now, grade)
@@ -135,8 +142,11 @@ def _standing(memory: RunMemory, now: Measurements, grade: Grade | None) -> Stan
         return progress.by_labels(grade, backend.choices, is_multilabel)
     if now.aggregate.problem or not now.scores.is_measured:
         return None
-    trained = mean_figures(now.scores)
-    means = memory.evaluations[-1] if memory.evaluations else trained.means if trained else {}
+    means: Figures = {}
+    if memory.evaluations:
+        means = memory.evaluations[-1]
+    elif trained := mean_figures(now.scores):
+        means = trained.means
     return progress.by_clients(means, backend.choices, memory.progress.first_loss)
 
 
@@ -154,7 +164,11 @@ def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
 
 
 def _observe_faults(run: RunView) -> Iterator[Observation]:
-    """While the model does badly, the first cause may explain the others, which are suspected."""
+    """Yield each fault that is found, and clear each earlier one that could have shown.
+
+    While the model does badly, the first cause may explain the others, which are then only
+    suspected.
+    """
     faults = _faults(run)
     tracker = run.tracker
     roots = tracker.root_causes - {Cause.NOT_LEARNING}
@@ -170,33 +184,31 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
             roots.add(cause)
     for track in tracker.tracks:
         seen = track.last
-        if seen.client is None and seen.cause and seen.cause not in faults:
-            if not track.is_open and seen.confirmed and run.now.scores.status in _DEAD_ENDS:
-                yield replace(seen, turns_to_open=1)  # no further round could show it again
-            elif _could_show(seen.cause, run) and not (
-                track.is_confirmed and faults and run.is_going_badly
-            ):
-                yield Observation(None, seen.check)
+        if seen.client is not None or seen.cause is None or seen.cause in faults:
+            continue
+        may_be_hidden = track.is_confirmed and faults and run.is_going_badly
+        if not track.is_open and seen.confirmed and run.now.scores.status in _DEAD_ENDS:
+            yield replace(seen, turns_to_open=1)  # no further round could show it again
+        elif _could_show(seen.cause, run) and not may_be_hidden:
+            yield Observation(None, seen.check)
 
 
 _DOMINANT = 0.5  # of the weight in the mean: the model may be as one client's data makes it
 
 
 def _faults(run: RunView) -> dict[Cause, tuple[Fault, bool]]:
-    """Return the first fault of each cause, and whether a client in the aggregate may have caused
-    it.
-    """
+    """Return the first fault of each cause, and whether a client may have caused it."""
     now = run.now
-    aggregated = [t for t in run.tracker.tracks if t.is_open and t.last.client not in now.left_out]
+    open_tracks = (track for track in run.tracker.tracks if track.is_open)
+    aggregated = [track for track in open_tracks if track.last.client not in now.left_out]
     suspects = [track for track in aggregated if track.last.kind.is_of_drift]
     at_fault = [track.last for track in suspects if track.is_confirmed]
     is_spoiled = any(seen.is_harmful and seen.check in CHECKS for seen in at_fault)
     found = [(check(run), is_spoiled) for check in DIRECT_CHECKS]
     is_dominated = bool(now.updates and now.updates.shares.max() > _DOMINANT)
     found += [(check(run), bool(suspects) or is_dominated) for check in OUTCOME_CHECKS]
-    found.append(
-        (_not_learning(run), bool(at_fault or run.tracker.is_damaged or run.tracker.run_faults))
-    )
+    is_explained = bool(at_fault or run.tracker.is_damaged or run.tracker.run_faults)
+    found.append((_not_learning(run), is_explained))
     faults: dict[Cause, tuple[Fault, bool]] = {}
     for fault, is_of_a_client in found:
         if fault:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flwr_nmi.findings.checks.faults import Fault
 from flwr_nmi.findings.checks.progress import RunView
-from flwr_nmi.findings.checks.replies import Fault
-from flwr_nmi.measuring.measurements import NO_UPDATE
+from flwr_nmi.measuring.updates import NO_UPDATE
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.metrics.weight_samples import cosine, norm
 from flwr_nmi.records.causes import Cause
@@ -37,7 +37,7 @@ class ServerStep:
 
     @property
     def is_beyond_the_clients(self) -> bool:
-        """A median, or a choice among the replies, always lies within their reach."""
+        """Whether the step lies further out than a median of the replies, or any one, could."""
         return norm(self.step - self.mean) > self.largest_update
 
     def fault(self, what: str, turns: int) -> Fault:
@@ -52,11 +52,12 @@ class ServerStep:
 
 
 def variance_is_negative(run: RunView) -> Fault | None:
+    """Find a BatchNorm variance below 0, as a server optimizer or noise can make."""
     weights = run.now.aggregate.weights
     norms = run.now.scorer.backend.batch_norms
     if weights and (found := norms.find_negative_variance(weights)):
-        layer = show_name(found[0])
-        variance = found[1]
+        name, variance = found
+        layer = show_name(name)
         text = f'the server has made a running variance of "{layer}" negative ({variance:.3g})'
         return Fault(Cause.NORMALIZATION, text, (Evidence("lowest running variance", variance, 1),))
     return None
@@ -66,13 +67,17 @@ _STANDSTILL = 0.005  # of the clients' mean update: the server does not update t
 
 
 def model_is_not_updated(run: RunView) -> Fault | None:
+    """Find a server whose step is next to nothing."""
     if (server := step_of(run)) and server.ratio < _STANDSTILL:
         return server.fault("the server does not update the model", turns=3)
     return None
 
 
 def aggregate_is_not_sent(run: RunView) -> Fault | None:
-    """A round that merely repeats the last, start and result alike, shows nothing by itself."""
+    """Find a server that aggregates, and then sends the old model out again.
+
+    A round that merely repeats the last, start and result alike, shows nothing by itself.
+    """
     now = run.now
     server = step_of(run)
     last_start = now.recent.last_start
@@ -94,7 +99,7 @@ _LEFT_BY_SCALE = 0.2  # of the gap between the two, that may be left without tha
 
 
 def weights_are_scaled(run: RunView) -> Fault | None:
-    """This happens when the shares of a weighted mean do not sum to 1."""
+    """Find an aggregate that is a multiple of the mean, as when shares do not sum to 1."""
     if (server := step_of(run)) is None or not server.start.any():
         return None
     mean = server.start + server.mean
@@ -103,7 +108,8 @@ def weights_are_scaled(run: RunView) -> Fault | None:
     is_explained = norm(aggregate - factor * mean) < _LEFT_BY_SCALE * norm(aggregate - mean)
     if abs(factor - 1) > _OFF_SCALE and is_explained:
         text = f"the server's weights are {factor:.3g} times the clients' mean"
-        return Fault(Cause.AGGREGATION, text, (Evidence("global / mean weights", factor, 1),), 2)
+        evidence = Evidence("global / mean weights", factor, 1)
+        return Fault(Cause.AGGREGATION, text, (evidence,), turns=2)
     return None
 
 
@@ -111,6 +117,7 @@ _BACKWARDS = -0.9  # a cosine with the mean update: it moves the model the wrong
 
 
 def step_goes_backwards(run: RunView) -> Fault | None:
+    """Find a server that moves the model against the clients' updates."""
     if (server := step_of(run)) and server.cosine < _BACKWARDS and _suffers(run):
         return server.fault("the server moves the model the wrong way", turns=2)
     return None
@@ -121,6 +128,7 @@ _STATISTICS_OFF = 2.0  # the factor by which they may differ from the clients' m
 
 
 def statistics_do_not_follow(run: RunView) -> Fault | None:
+    """Find global BatchNorm statistics that lag behind the clients', or lie far from them."""
     updates = run.now.updates
     aggregate = run.now.aggregate_sample
     if not (updates and aggregate and len(aggregate.variances)):
@@ -134,10 +142,11 @@ def statistics_do_not_follow(run: RunView) -> Fault | None:
     if followed < _STATISTICS_LAG:
         text = f"the global BatchNorm statistics move {followed:.2g} times as far as the clients'"
         evidence = Evidence("change in the global statistics / in the clients'", followed, 1)
-        return Fault(Cause.NORMALIZATION, text, (evidence,), 2) if _suffers(run) else None
+        return Fault(Cause.NORMALIZATION, text, (evidence,), turns=2) if _suffers(run) else None
     if not 1 / _STATISTICS_OFF < ratio < _STATISTICS_OFF and _suffers(run):
         text = f"the global BatchNorm variances are {ratio:.3g} times the clients' mean"
-        return Fault(Cause.NORMALIZATION, text, (Evidence("global / mean variance", ratio, 1),), 2)
+        evidence = Evidence("global / mean variance", ratio, 1)
+        return Fault(Cause.NORMALIZATION, text, (evidence,), turns=2)
     return None
 
 
@@ -147,6 +156,7 @@ _ASTRAY = 0.3  # a cosine with the mean update: noise drowns the updates
 
 
 def step_drowns_the_updates(run: RunView) -> Fault | None:
+    """Find a server's step that is mostly noise, far too large or far too small."""
     if (server := step_of(run)) is None:
         return None
     what = None
@@ -165,7 +175,7 @@ def _suffers(run: RunView) -> bool:
 
 
 def step_of(run: RunView) -> ServerStep | None:
-    """It needs every reply, and the one weight for each that FedAvg would give it."""
+    """Return the server's step, if every reply was read and the clients moved the model."""
     now = run.now
     updates = run.now.updates
     aggregate = run.now.aggregate_sample

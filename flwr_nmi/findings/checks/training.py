@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from flwr_nmi.findings.checks.faults import Fault
 from flwr_nmi.findings.checks.progress import RunView
-from flwr_nmi.findings.checks.replies import Fault
 from flwr_nmi.metrics.weight_samples import norm
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.problems import Evidence
@@ -18,8 +18,10 @@ _ALL_BUT_UNCHANGED = 2e-4  # the same, while the model does badly
 
 
 def nobody_trains(run: RunView) -> Fault | None:
+    """Find a round in which no client changed the model."""
     now = run.now
-    norms = [s.update_norm for s in now.scores.clients.values() if s.update_norm is not None]
+    scores = now.scores.clients.values()
+    norms = [score.update_norm for score in scores if score.update_norm is not None]
     if not norms or now.start.weights is None or now.start.problem:
         return None
     if not (run.is_going_badly or max(norms) < _UNCHANGED):  # spares a sound run the norm below
@@ -28,15 +30,20 @@ def nobody_trains(run: RunView) -> Fault | None:
     if change > (_ALL_BUT_UNCHANGED if run.is_going_badly else _UNCHANGED):
         return None
     text = "no client changed the model"
-    text += f" by more than {change:.1g} of its size" if change else ""
-    return Fault(Cause.STALLED, text, (Evidence("largest update / weights", change, 0.01),), 3)
+    if change:
+        text += f" by more than {change:.1g} of its size"
+    evidence = Evidence("largest update / weights", change, 0.01)
+    return Fault(Cause.STALLED, text, (evidence,), turns=3)
 
 
 _MOSTLY_STILL = 0.6  # the share of the weights that move less than one step of that rounding
 
 
 def weights_are_rounded(run: RunView) -> Fault | None:
-    """Steps smaller than the grid's are lost. A model that learns on a coarse grid is no fault."""
+    """Find weights that are rounded so coarsely that training is lost.
+
+    Steps smaller than the grid's are lost. A model that learns on a coarse grid is no fault.
+    """
     updates = run.now.updates
     if not (updates and run.is_going_badly and updates.are_rounded):
         return None
@@ -57,7 +64,10 @@ _SAME_UPDATE = 1e-3  # the distance between two updates, over their length
 
 
 def replies_are_identical(run: RunView) -> Fault | None:
-    """Equal updates are equally long, so only neighbours in length need comparing."""
+    """Find clients that send the same update.
+
+    Equal updates are equally long, so only neighbours in length need comparing.
+    """
     if (updates := run.now.updates) is None or updates.are_rounded:
         return None
     order = [row for row in np.argsort(updates.norms) if updates.norms[row] > 0]
@@ -77,7 +87,7 @@ def replies_are_identical(run: RunView) -> Fault | None:
 
 
 def training_breaks_the_model(run: RunView) -> Fault | None:
-    """Most clients turn a sound model into NaN, or into one that gives the same for any input.
+    """Find a round in which most clients turn a sound model into NaN, or into a constant one.
 
     Once the weights have begun to blow up, one such client is enough.
     """
@@ -98,7 +108,10 @@ _GROWING = 1.03  # the factor by which the weights grow in a round, while the lo
 
 
 def loss_runs_away(run: RunView) -> Fault | None:
-    """Adam's steps are bounded, so under it the outputs explode long before the weights do."""
+    """Find a loss far above a guess's, while the weights keep growing.
+
+    Adam's steps are bounded, so under it the outputs explode long before the weights do.
+    """
     updates = run.now.updates
     if not (updates and run.grade and run.is_going_badly):
         return None
@@ -119,9 +132,5 @@ def loss_runs_away(run: RunView) -> Fault | None:
         f"and the public loss is {run.grade.loss:.3g}, where a guess has {guess:.2g}"
     )
     growth = Evidence("growth of the weights in one round", float(np.median(growths)), 1)
-    return Fault(
-        Cause.DIVERGED,
-        text,
-        (Evidence("public loss", run.grade.loss, guess, whose="a guess has"), growth),
-        4,
-    )
+    loss = Evidence("public loss", run.grade.loss, guess, whose="a guess has")
+    return Fault(Cause.DIVERGED, text, (loss, growth), turns=4)

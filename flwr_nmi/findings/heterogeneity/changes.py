@@ -11,7 +11,10 @@ _ROUNDS_TO_TELL = 3  # in the new band, before the change is told
 
 @dataclass(frozen=True)
 class Course:
-    """The band's latest stretch began with `first`. `settled` is what a change would be from."""
+    """How the band has gone so far.
+
+    The band's latest stretch began with `first`. `settled` is what a change would be from.
+    """
 
     first: Reading | None = None
     rounds: int = 0
@@ -19,7 +22,10 @@ class Course:
 
 
 def follow_band(course: Course, reading: Reading) -> tuple[Course, BandChange | None]:
-    """A change is told once. Another is told only after the band has settled anew."""
+    """Add a reading to the course, and return any change that has now lasted.
+
+    A change is told once. Another is told only after the band has settled anew.
+    """
     if course.first is None or course.first.band is not reading.band:
         return Course(reading, 1, course.settled), None
     first = course.first
@@ -34,7 +40,10 @@ def follow_band(course: Course, reading: Reading) -> tuple[Course, BandChange | 
 
 
 def _is_a_change(before: Reading, after: Reading) -> bool:
-    """An estimate that only strays over the bound between two bands is no change in the data."""
+    """Return whether two readings show different data.
+
+    An estimate that only strays over the bound between two bands is no change in the data.
+    """
     then = before.estimate
     now = after.estimate
     have_parted = now.low > then.high or now.high < then.low

@@ -37,7 +37,7 @@ class StartingModel:
 
     @property
     def figures(self) -> dict[str, float]:
-        """The better a model is, the less a client's mix of targets moves it."""
+        """Its features for the network. The better it is, the less a client's mix moves it."""
         tasks = ("classification", "multilabel", "regression")
         return {
             **{task: float(task == self.task) for task in tasks},
@@ -49,9 +49,10 @@ class StartingModel:
 
 @dataclass(frozen=True)
 class RoundEvidence:
-    """`deviations` has, for each measure, a row a client, and a mean square of 1 over them all.
+    """How one round's clients differ from each other.
 
-    How large they were is among the `figures`, which describe the round as a whole.
+    `deviations` has, for each measure, a row a client, and a mean square of 1 over them all. How
+    large they were is among the `figures`, which describe the round as a whole.
     """
 
     source: Source
@@ -66,7 +67,7 @@ def evidence_of_classes(
     scores: Mapping[str, ClientScore],
     stand_in: bool,
 ) -> RoundEvidence:
-    """`start` is what made the profiles."""
+    """Read the evidence from a classifier's profiles, which `start` has made."""
     prior = start.prior
     found = list(profiles.values())
     classes = len(prior)
@@ -99,6 +100,7 @@ def evidence_of_classes(
 def evidence_of_outputs(
     clients: Mapping[str, OutputChange], scores: Mapping[str, ClientScore], start: StartingModel
 ) -> RoundEvidence:
+    """Read the evidence from the changes in any other task's outputs."""
     found = list(clients.values())
     changes = {"lean": [each.lean for each in found], "sketch": [each.sketch for each in found]}
     figures = {
@@ -112,7 +114,9 @@ def evidence_of_outputs(
 def evidence_of_scores(
     scores: Mapping[str, ClientScore], aggregate: ClientScore, start: StartingModel
 ) -> RoundEvidence:
-    """Every score is against the starting model, and so is that of the `aggregate`.
+    """Read the evidence from the scores that the clients have sent.
+
+    Every score is against the starting model, and so is that of the `aggregate`.
 
     Like clients move the model about as far as their aggregate does. Unlike ones cancel out.
     """
@@ -140,7 +144,7 @@ def _with_deviations(
     changes: Mapping[str, Sequence[Floats]],
     figures: dict[str, float],
 ) -> RoundEvidence:
-    """What all clients share is learning, so each is set against the round's mean."""
+    """Set each client against the round's mean, as what all of them share is learning."""
     deviations = {}
     for measure, rows in changes.items():
         values = np.array(rows, np.float64)

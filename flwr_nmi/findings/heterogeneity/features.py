@@ -27,6 +27,7 @@ _TINY = 1e-9
 
 
 def features_of(evidence: PooledEvidence, pool: Pool, latest: RoundEvidence) -> dict[str, float]:
+    """Return every feature that the network for this source of evidence reads."""
     weights = pool.weights
     main = main_measure(pool)
     features = {
@@ -60,6 +61,7 @@ def main_measure(pool: Pool) -> PooledMeasure:
 
 
 def _of_shape(name: str, measure: PooledMeasure, weights: Floats) -> dict[str, float]:
+    """Return how lopsided and how peaked the clients' deviations are."""
     means = measure.means
     squares = np.square(means)
     variance = float(weights @ measure.sizes) + _TINY
@@ -75,7 +77,10 @@ def _of_shape(name: str, measure: PooledMeasure, weights: Floats) -> dict[str, f
 
 
 def _of_directions(sketches: PooledMeasure, leans: PooledMeasure) -> dict[str, float]:
-    """Clients with one scanner pull the same way, whichever classes they lean toward."""
+    """Return how alike the clients' directions are, pair by pair.
+
+    Clients with one scanner pull the same way, whichever classes they lean toward.
+    """
     of_sketches = _cosines(sketches.means)
     of_leans = _cosines(leans.means)
     spreads = float(of_sketches.std()), float(of_leans.std())

@@ -28,7 +28,10 @@ _UNLIKE = "the clients' models are unlike any that the estimate was fitted on"
 
 @dataclass(frozen=True)
 class HeterogeneityMemory:
-    """`estimate` blends every round's. `reading` is the last that was firm enough for a band."""
+    """The evidence so far, and what has been read from it.
+
+    `estimate` blends every round's. `reading` is the last that was firm enough for a band.
+    """
 
     evidence: PooledEvidence = field(default_factory=PooledEvidence)
     estimate: Estimate | None = None
@@ -47,6 +50,8 @@ class Clues:
 
 @dataclass(frozen=True)
 class Heterogeneity:
+    """The new memory, the federation's band, each client's own, and any lasting change."""
+
     memory: HeterogeneityMemory
     statement: BandStatement = field(default_factory=BandStatement)
     clients: Mapping[str, OwnBand] = field(default_factory=dict)
@@ -56,10 +61,11 @@ class Heterogeneity:
 def find_heterogeneity(
     memory: HeterogeneityMemory, now: Measurements, tracker: Tracker, clues: Clues
 ) -> Heterogeneity:
+    """Add the round's evidence, and read the band or say why there is none."""
     # Extreme skew can itself keep a model from learning, so that fault does not hide the band.
-    if cause := next((each for each in tracker.run_faults if each is not Cause.NOT_LEARNING), None):
+    if causes := [cause for cause in tracker.run_faults if cause is not Cause.NOT_LEARNING]:
         # What the earlier rounds showed is void too.
-        return _without_news(HeterogeneityMemory(), f"the run is at fault ({cause})", now)
+        return _without_news(HeterogeneityMemory(), f"the run is at fault ({causes[0]})", now)
     broken = broken_clients(tracker.problems)
     latest = gather_evidence(now, left_out=broken)
     if isinstance(latest, str):

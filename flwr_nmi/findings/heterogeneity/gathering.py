@@ -51,13 +51,13 @@ def gather_evidence(now: Measurements, left_out: Container[str]) -> RoundEvidenc
     if len(profiles) >= 2 and now.reference and (start := now.reference.profiler):
         return evidence.evidence_of_classes(profiles, start, report.clients, now.settings.stand_in)
     changes = sound({name: client.change for name, client in now.clients.items()})
-    sent = {name: report.clients[name] for name in report.self_scored}
-    scores = sound({name: s for name, s in sent.items() if s.prediction_nmi is not None})
+    sent = sound({name: report.clients[name] for name in report.self_scored})
+    scores = {name: score for name, score in sent.items() if score.prediction_nmi is not None}
     before = backend.read(now.start.output)
     if before is None or max(len(changes), len(scores)) < 2:
         return _TOO_FEW
     grade = backend.grade(now.start.output)
-    skill = grade.fair_skill if grade else None
+    skill = grade.bias_corrected_skill if grade else None
     model = evidence.StartingModel(backend.readout.task.name, len(before.values), skill)
     if len(changes) >= 2:
         return evidence.evidence_of_outputs(changes, report.clients, model)

@@ -52,7 +52,9 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Network:
-    """Each layer is a matrix, whose last row is the bias. Between layers there is a SiLU.
+    """A small perceptron over standardized features.
+
+    Each layer is a matrix, whose last row is the bias. Between layers there is a SiLU.
 
     `farthest` is how far the study's features lay from their means, in standard deviations.
     """
@@ -64,7 +66,7 @@ class Network:
     layers: Sequence[Floats]
 
     def __call__(self, features: Mapping[str, float]) -> Estimate | None:
-        """Return `None` for features that are unlike all that it was fitted on."""
+        """Return the estimate, or `None` for features unlike all that it was fitted on."""
         values = np.array([features[name] for name in self.features])
         values = np.clip((values - self.means) / self.deviations, -MOST_DEVIATIONS, MOST_DEVIATIONS)
         if not math.sqrt(np.square(values).mean()) <= self.farthest:

@@ -30,7 +30,7 @@ class OwnBand:
 def own_bands(
     reading: Reading, pool: Pool, prior: Floats | None, unlike: Container[str], label_mix: bool
 ) -> dict[str, OwnBand]:
-    """The federation's distance is shared out by how far each client deviates from the others.
+    """Share the federation's distance out, by how far each client deviates from the others.
 
     `prior` is the starting model's mean prediction, where classes are read. The clients that an
     alert has shown to be `unlike` the others are never IID.

@@ -72,6 +72,7 @@ class Pool:
 
 
 def pool_of(evidence: PooledEvidence, measures: list[str], left_out: Container[str] = ()) -> Pool:
+    """Average each client's evidence over its turns, for these measures."""
     table = evidence.clients
     rows = [row for row, name in enumerate(table.names) if name not in left_out]
     last_seen = table.last_seen[rows]

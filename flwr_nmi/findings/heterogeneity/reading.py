@@ -63,7 +63,7 @@ def sharpen(estimate: Estimate, calibrated_distance: float) -> Estimate:
 def read_band(
     number: int, source: Source, estimate: Estimate, scale: SkewScale, past: Reading | None
 ) -> Reading | None:
-    """Return `None` if the estimate is too unsure to name a band."""
+    """Read the band off an estimate, or return `None` if that is too unsure to name one."""
     needed = _OTHERS_STILL_DIFFER if past and past.others_differ else _OTHERS_DIFFER
     others_differ = estimate.other_odds > needed
     other_share = counted_other_share(estimate)
@@ -96,6 +96,7 @@ def counted_other_share(estimate: Estimate) -> float:
 
 
 def _steady_band(log_odds: float, scale: SkewScale, before: Band | None) -> Band:
+    """Return the estimate's band, or the one `before` if the estimate is barely past it."""
     lowest = scale.band(from_log_odds(log_odds - _MARGIN))
     highest = scale.band(from_log_odds(log_odds + _MARGIN))
     if before and lowest.level <= before.level <= highest.level:

@@ -32,7 +32,7 @@ class BandStatement:
 
 
 def state_reading(reading: Reading, remarks: Sequence[str], why_no_skew: str) -> BandStatement:
-    """`remarks` qualify the band and the skew alike."""
+    """Put a reading into a report's terms. `remarks` qualify the band and the skew alike."""
     reason = "; ".join([_what_it_rests_on(reading), *remarks])
     if reading.source is not Source.CLASSES:
         return BandStatement(reading.band, reason, skew_reason=why_no_skew)

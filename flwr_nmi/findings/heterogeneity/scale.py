@@ -25,6 +25,7 @@ class SkewScale:
     samples: float
 
     def typical(self, band: Band) -> float:
+        """Return the skew that a band's split gives on average."""
         by_chance = math.sqrt((self.classes - 1) / (2 * math.pi * self.samples))
         total = math.hypot(_dirichlet_distance(SKEWS[band], self.classes), by_chance)
         return total * math.sqrt(1 - 1 / self.clients)  # each client is part of the mean
