@@ -29,14 +29,9 @@ from flwr_nmi.records.statuses import Status, UnscorableError
 from flwr_nmi.rounds.ending import end_at_the_latest
 from flwr_nmi.rounds.names import Presence, name_nodes, pseudonym
 from flwr_nmi.rounds.quarantine import Quarantine
-from flwr_nmi.rounds.recording import (
-    Callback,
-    Recorder,
-    end_of_run,
-    find_other_experiment,
-    open_log_folder,
-)
+from flwr_nmi.rounds.recording import Callback, Recorder, end_of_run
 from flwr_nmi.rounds.renaming import with_new_name
+from flwr_nmi.rounds.resuming import find_other_experiment, open_log_folder
 from flwr_nmi.rounds.screening import FAILED, Screening, screen
 from flwr_nmi.rounds.state import MonitorState, load_state, save_state
 from flwr_nmi.rounds.steps import add_end, add_evaluations, commit, commit_unmeasured_round, replay
@@ -226,7 +221,8 @@ class DriftMonitor:
     def _open_log(self, folder: str | os.PathLike[str]) -> None:
         """Start a log or, with `resume`, take up this experiment's log and its state."""
         self._recorder.log, past = open_log_folder(folder, self.describe(), self._resumes)
-        self.history = self._recorder.history = Rounds(past.rounds if past else ())
+        self.history = Rounds(past.rounds if past else ())
+        self._recorder.history = self.history
         self._state = MonitorState()
         if past and past.rounds:
             state = past.state
@@ -273,7 +269,9 @@ class DriftMonitor:
         Parameters
         ----------
         name : str
+            The strategy's name, by which runs can be compared.
         options : dict of numbers, optional
+            Its settings, such as a server learning rate.
         """
         strategy = {"strategy": {"name": name, "options": as_tags(options)}}
         self._experiment = self._experiment | strategy
@@ -330,6 +328,7 @@ class DriftMonitor:
         Returns
         -------
         dict of node id to name
+            It lacks a node whose name another has taken over.
         """
         presence = presence or Presence()
         seen = self._state.memories.attendance.clients
@@ -386,6 +385,7 @@ class DriftMonitor:
         previous_weights : state dict or list of arrays, optional
             The model that the clients started from. Update norms and calibration need it.
         num_examples : mapping of name to count, optional
+            How many samples each client trained on.
         reported : mapping of name to ClientScore, optional
             Clients whose outcome is settled: by an error reply, or by `score` on the client.
         screening : optional
@@ -446,6 +446,7 @@ class DriftMonitor:
         server_round, client_weights, previous_weights, num_examples, reported, metrics
             As for `observe`.
         quarantine : Quarantine
+            Limits how many are left out.
         fewest : int
             How many replies the aggregation needs.
 
@@ -459,13 +460,12 @@ class DriftMonitor:
         started = time.perf_counter()
         number = self._number(server_round)
         replies = gather(number, client_weights, reported, num_examples, metrics, self._key)
-        scorer = self._scorer
         state = self._state
         screening = Screening(FAILED)
         with self._guard("choose whom to leave out"), limit_threads("blas", 1):
-            start = read_start(scorer.backend, previous_weights, state.last_global)
+            start = read_start(self._scorer.backend, previous_weights, state.last_global)
             is_due = self.is_due(server_round)
-            screening = screen(scorer, state, start, replies, quarantine, fewest, is_due)
+            screening = screen(self._scorer, state, start, replies, quarantine, fewest, is_due)
         everyone = (*client_weights, *(reported or ()))
         names = [name for name in everyone if self._key(name) in screening.left_out]
         return names, replace(screening, seconds=time.perf_counter() - started)
@@ -479,8 +479,7 @@ class DriftMonitor:
         ----------
         server_round : int
             Flower's round number.
-        status : Status
-        reason : str
+        status, reason : Status, str
             What became of the round, and why.
         sampled : list of str
             The clients that were sampled for it.
@@ -488,6 +487,7 @@ class DriftMonitor:
         Returns
         -------
         RoundReport
+            The round as it was recorded, with no scores.
         """
         clients = dict.fromkeys(sampled, ClientScore(Status.NOT_MEASURABLE, reason))
         problem = UnscorableError(status, reason)
@@ -507,6 +507,7 @@ class DriftMonitor:
         server_round : int
             The round whose model was evaluated. Any but the last is passed over.
         evaluations : mapping of name to a dict of numbers
+            What each client measured, such as `{"accuracy": 0.9}`.
         """
         number = int(server_round) + self._state.numbering.offset
         figures = {self._key(name): bounded(sent) for name, sent in evaluations.items()}
@@ -541,6 +542,7 @@ class DriftMonitor:
         Parameters
         ----------
         weights, previous_weights : state dict or list of arrays
+            The model after local training, and before it.
 
         Returns
         -------
@@ -605,7 +607,7 @@ class DriftMonitor:
         return int(server_round) + self._state.numbering.offset
 
     def _skip(self, number: int) -> RoundReport:
-        """The round is not logged, but a resumed run must count on from it."""
+        """Count a round that `every` leaves out, so that a resumed run numbers on from it."""
         self._state = replace(self._state, numbering=replace(self._state.numbering, last=number))
         self._recorder.save_state(self.state_dict)
         return RoundReport(number, Status.SKIPPED, f"every={self._settings.every}")
@@ -622,6 +624,7 @@ class Internals:
 
 
 def internals_of(monitor: DriftMonitor) -> Internals:
+    """Return the private parts of a monitor that the Flower wrappers share with it."""
     return Internals(
         monitor._guard,
         monitor._recorder.background,

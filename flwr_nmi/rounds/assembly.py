@@ -51,10 +51,9 @@ def assemble(scores: RoundReport, found: RoundFindings) -> RoundReport:
             auc=classes.auc,
             is_unbalanced=classes.is_unbalanced,
         )
-    alerts = (_with_cost(alert, found.costs.get(alert.client or "")) for alert in found.news.alerts)
-    run_first = sorted(
-        _said_once(list(alerts), found.tracker), key=lambda alert: alert.client is not None
-    )
+    alerts = [_with_cost(alert, found.costs.get(alert.client or "")) for alert in found.news.alerts]
+    alerts = _merge_new_inputs(alerts, found.tracker)
+    run_first = sorted(alerts, key=lambda alert: alert.client is not None)
     news = replace(found.news, alerts=tuple(run_first))
     return with_news(report, found.tracker, news, found.behaviour.has_judged)
 
@@ -87,8 +86,8 @@ def _with_cost(alert: Alert, cost: Cost | None) -> Alert:
     return replace(alert, cost=cost.accuracy, message=f"{alert.message} {cost.sentence}")
 
 
-def _said_once(alerts: list[Alert], tracker: Tracker) -> list[Alert]:
-    """Clients whose inputs change together, as after a new release, get one alert between them."""
+def _merge_new_inputs(alerts: list[Alert], tracker: Tracker) -> list[Alert]:
+    """Give one alert for all the clients whose inputs change together, as after a release."""
     together = [alert for alert in alerts if alert.cause is Cause.OTHER_INPUTS]
     if len(together) < 2:
         return alerts

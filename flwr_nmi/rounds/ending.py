@@ -11,6 +11,8 @@ _watched: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Run(Protocol):
+    """Anything that can record its own end, as a `DriftMonitor` can."""
+
     def record_end(self, error: BaseException | None = None) -> None: ...
 
 

@@ -1,5 +1,6 @@
 """Migrate a state of an older version to today's. Every such migration is here."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -38,18 +39,37 @@ _START_CHECKS = {1: Check.NEW_START, 2: Check.OLD_START, 3: Check.OWN_START}  # 
 
 
 def migrated(state: Data, version: int, per_client: bool) -> Data:
-    """Version 1 differs from 2 only in its checksum."""
+    """Return a state's data in today's format. Version 1 differs from 2 only in its checksum."""
     if version <= 2:
         state = _from_version_2(state)
     if version <= 3:
         state = _from_version_3(state, per_client)
     if version <= 4:
         state = _from_version_4(state)
+    if version <= 5:
+        state = _from_version_5(state)
     return state
 
 
+def _from_version_5(state: Data) -> Data:
+    """Rename `fair_skill` in every grade and standing that the memories hold."""
+    holders = ("quality", "achievements", "run_checks")
+    renamed = {name: _with_todays_skill(state[name]) for name in holders if name in state}
+    return state | renamed
+
+
+def _with_todays_skill(memory: Data) -> Data:
+    def rename(part: Data) -> Data:
+        if "fair_skill" in part:
+            part["bias_corrected_skill"] = part.pop("fair_skill")
+        return part
+
+    renamed: Data = json.loads(json.dumps(memory), object_hook=rename)
+    return renamed
+
+
 def _from_version_4(state: Data) -> Data:
-    """The baselines had more readings, and a track may have a cause that is no longer given."""
+    """Drop the readings that the baselines no longer have, and causes that are not given."""
     behaviour = state["behaviour"]
     baselines = _with_todays_readings(from_data(Baselines, behaviour["baselines"]))
     tracks = [_without_withdrawn_cause(track) for track in state["tracker"]["tracks"]]
@@ -60,14 +80,14 @@ def _from_version_4(state: Data) -> Data:
 
 
 def _without_withdrawn_cause(track: Data) -> Data:
-    """Its message still names the cause."""
+    """Drop a track's cause if it is withdrawn. Its message still names it."""
     if track["last"].get("cause") in WITHDRAWN_CAUSES:
         return track | {"last": track["last"] | {"cause": None}}
     return track
 
 
 def _from_version_3(state: Data, per_client: bool) -> Data:
-    """The skew's evidence becomes the band's. What the band needs besides is gathered anew."""
+    """Turn the skew's evidence into the band's. What else the band needs is gathered anew."""
     if not per_client:  # the roster had the nodes' raw ids
         state = state | {"roster": {pseudonym(n): entry for n, entry in state["roster"].items()}}
     totals = state["totals"] | {"has_nmi": state["totals"]["lowest"] is not None}
@@ -87,7 +107,7 @@ def _from_version_3(state: Data, per_client: bool) -> Data:
 
 
 def _from_version_2(state: Data) -> Data:
-    """Each finding then followed its own trouble."""
+    """Gather the troubles that each finding followed by itself into the one tracker."""
     alerts = state["alerts"]
     evaluations = state.get("sites", {})
     return state | {
@@ -100,7 +120,7 @@ def _from_version_2(state: Data) -> Data:
 
 
 def _with_todays_readings(baselines: Baselines) -> Baselines:
-    """Versions 1 and 2 also had a whole matrix where its diagonal is now kept."""
+    """Keep today's readings, and the diagonal where versions 1 and 2 had a whole matrix."""
     kept = _READINGS_KEPT[len(baselines.noise)]
     old = baselines.clients.columns
     columns = {
@@ -117,7 +137,7 @@ def _with_todays_readings(baselines: Baselines) -> Baselines:
 
 
 def _track(client: str | None, check: str, old: Data, text: str, **seen: Any) -> Data:
-    """`old` is what followed the trouble, with its `since` and any counts."""
+    """Make a track of `old`, which followed a trouble with its `since` and any counts."""
     who = "the run" if client is None else show_name(client)
     message = f"{who} is at fault since round {old['since']}: {text}."
     message = sentence(message) if client is None else message

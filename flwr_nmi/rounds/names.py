@@ -12,10 +12,12 @@ _ROUNDS_KEPT = 5  # the nodes of this many rounds are kept even beyond that limi
 
 @dataclass(frozen=True)
 class Node:
-    """`awaits` is the name that it asked for, while another node that may be gone still holds it.
+    """What is known of one of Flower's nodes.
 
-    A node `is_replaced` once another has taken over its name. If it `is_registered`, only
-    another registered node can.
+    `awaits` is the name that it asked for, while another node that may be gone still holds it.
+
+    A node `is_replaced` once another has taken over its name. If it `is_registered`, only another
+    registered node can.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Presence:
     registered: Mapping[str, str] = field(default_factory=dict)
 
     def is_gone(self, node: str, claims: Container[str]) -> bool:
+        """Return whether a node was asked and is silent, or else is known not to be connected."""
         if node in claims:
             return node in self.silent
         return self.connected is not None and node not in self.connected

@@ -10,17 +10,20 @@ from flwr_nmi.records.statuses import Status
 # These are about the whole round, and stay as they are. So their sentences must quote no figure
 # of a client's unless `per_client` is on, and that includes a median, a ratio and a mean.
 ALLOWED = (
-    *("round", "status", "reason", "reference", "counts", "restarted", "model_was_reset"),
-    *("time", "end", "seconds", "calibration_seconds"),
-    *("band", "band_reason", "band_change", "band_is_of_features", "prediction_nmi"),
-    *("nmi", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs"),
-    *("skew", "skew_interval", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound"),
-    *("accuracy", "loss", "damage", "damage_evidence", "accuracy_reason"),
-    *("balanced_accuracy", "recall", "auc", "is_unbalanced", "weak_classes", "class_samples"),
-    "figures",
-    *("health", "health_reason", "unjudged", "open_alerts", "run_faults", "unchecked"),
-    *("quarantine_is_on", "quarantine_reason"),
-)
+    # The round and the run.
+    "round", "status", "reason", "reference", "counts", "restarted", "model_was_reset",
+    "time", "end", "seconds", "calibration_seconds", "not_recorded",
+    # The heterogeneity.
+    "band", "band_reason", "band_change", "band_is_of_features",
+    "skew", "skew_interval", "skew_band", "skew_reason", "skew_bounds", "skew_is_lower_bound",
+    "prediction_nmi", "nmi", "nmi_std", "nmi_weighted", "global_nmi", "layers", "watches_outputs",
+    # The global model.
+    "accuracy", "balanced_accuracy", "auc", "loss", "figures", "accuracy_reason",
+    "recall", "class_samples", "weak_classes", "is_unbalanced", "damage", "damage_evidence",
+    # The verdict.
+    "health", "health_reason", "unjudged", "unchecked", "open_alerts", "run_faults",
+    "quarantine_is_on", "quarantine_reason",
+)  # fmt: skip
 # These list clients, and keep only their length.
 COUNTED = ("recovered", "departed", "quarantined", "returned")
 
@@ -64,7 +67,10 @@ def _earliest(rounds: Mapping[str, int]) -> dict[str, int]:
 
 
 def _without_details(alert: Alert, number: int) -> Alert:
-    """Even a median is one client's figure. A fault of the run that has no cause quotes none."""
+    """Return an alert without any figure, as even a median is one client's.
+
+    A fault of the run that has no cause quotes no client, and keeps its words.
+    """
     if alert.kind is AlertKind.RUN_FAULT and alert.cause is None:
         return replace(alert, client=None)
     cause = alert.cause if alert.kind is AlertKind.RUN_FAULT and alert.client is None else None
@@ -90,6 +96,7 @@ def _unnamed(problem: Problem) -> Problem:
 
 
 def _without_small_means(report: RoundReport, scored: int) -> RoundReport:
+    """Drop what is computed from so few clients that it would give one away."""
     if scored < _FEWEST_FOR_A_SPREAD:
         report = replace(report, nmi_std=None, nmi_weighted=None)
     has_a_reading = report.band is not None or report.skew_interval is not None

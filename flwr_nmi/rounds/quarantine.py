@@ -21,6 +21,11 @@ class Quarantine:
     ----------
     max_share : float above 0, up to 1
         The most that is left out of a round's replies. At least one reply is always kept.
+
+    Raises
+    ------
+    ValueError
+        If `max_share` is out of range.
     """
 
     max_share: float = 0.5
@@ -42,14 +47,13 @@ class QuarantineChoice:
 def find_broken(
     clients: Mapping[str, ClientScore], replies: Replies
 ) -> tuple[list[str], str | None]:
-    """Return the clients whose weights would spoil the aggregate, and why any others like them stay
-    in.
+    """Return the clients whose weights would spoil the aggregate, and why any such stay in.
 
-    What is wrong with most replies is the monitor's misreading of the app, and no client's fault.
-    A score that a client made with another set-up says nothing of its weights.
+    What is wrong with most replies is the monitor's misreading of the app, and no client's fault. A
+    score that a client made with another set-up says nothing of its weights.
     """
     count = len(replies.offered)
-    statuses = {name: s.status for name, s in clients.items()}
+    statuses = {name: score.status for name, score in clients.items()}
     non_finite = [name for name, status in statuses.items() if status is Status.NON_FINITE]
     unread = [name for name in replies.weights if statuses.get(name) is Status.INCOMPATIBLE]
     if count and len(non_finite) + len(unread) == count:
@@ -67,12 +71,13 @@ def select_left_out(
     fewest: int,
     without_examples: Collection[str] = (),
 ) -> QuarantineChoice:
-    """Return the worst of those who `replied`, as far as `max_share` and the `fewest` to keep
-    allow.
+    """Choose the worst of those who `replied`, as far as `max_share` and `fewest` allow.
 
-    Ties go by the order of `replied`, which does not depend on whether names are withheld.
+    `fewest` is how many replies must be kept. Ties go by the order of `replied`, which does not
+    depend on whether names are withheld.
     """
-    worst_first = sorted((n for n in replied if n in harmful), key=lambda n: -harmful[n])
+    worst_first = [name for name in replied if name in harmful]
+    worst_first.sort(key=lambda name: -harmful[name])
     by_share = math.floor(max_share * len(replied) + _ROUNDING)
     most = max(min(by_share, len(replied) - fewest), 0)
     left_out = worst_first[:most]
@@ -91,9 +96,7 @@ def select_left_out(
 def record_choice(
     held: Collection[str], choice: QuarantineChoice, replied: Collection[str], report: RoundReport
 ) -> tuple[tuple[str, ...], RoundReport]:
-    """Return who is in quarantine after this round, and the report with its exclusions
-    and returns.
-    """
+    """Return who is in quarantine after this round, and the report with who left and came."""
     left_out = set(choice.left_out)
     returned = tuple(name for name in held if name in replied and name not in left_out)
     report = replace(

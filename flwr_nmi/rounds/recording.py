@@ -1,7 +1,6 @@
-"""Where a finished round goes (the log, the state file and the callbacks), and resuming."""
+"""Where a finished round goes: the history, the log, the state file and the callbacks."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,14 +9,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from flwr_nmi.log.locks import sidecar
-from flwr_nmi.log.reader import LogError, latest_first, load_log, logs_in, read_header
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import RoundReport, RunEnd, utc_now
 from flwr_nmi.records.statuses import RunState
-from flwr_nmi.rounds.state import Header, MonitorState, find_mismatch, load_state
 from flwr_nmi.runtime.background import Background
-from flwr_nmi.runtime.guard import Guard, logger
-from flwr_nmi.runtime.text import describe, plural, printable
+from flwr_nmi.runtime.guard import Guard
+from flwr_nmi.runtime.text import describe
 from flwr_nmi.views.notebook import Rounds
 
 Callback = Callable[[RoundReport], object]
@@ -28,7 +25,10 @@ _last_writers: "WeakValueDictionary[Path, Recorder]" = WeakValueDictionary()  # 
 
 @dataclass(eq=False)
 class Recorder:
-    """With `keeps_state`, the state is saved beside the log."""
+    """Hands each round to the history, the log and the callbacks.
+
+    With `keeps_state`, the state is saved beside the log.
+    """
 
     guard: Guard
     callbacks: Sequence[Callback]
@@ -38,6 +38,7 @@ class Recorder:
     background: Background = field(default_factory=Background)
 
     def add(self, report: RoundReport, state: SaveState) -> RoundReport:
+        """Record a new round, and return it with its time."""
         report = replace(report, time=utc_now())
         self.history.append(report)
         self._write(lambda log: log.append(report), state)
@@ -92,114 +93,17 @@ class Recorder:
                 save_sidecar(self.log.path, state(), self.history[-1])
 
 
-@dataclass(frozen=True)
-class ResumedRun:
-    """A resumed log's rounds. `state` is as of the first `covered` of them.
-
-    It `lacks_evaluation` if it was saved before the last of those was evaluated.
-    """
-
-    rounds: list[RoundReport]
-    state: MonitorState = field(default_factory=MonitorState)
-    covered: int = 0
-    lacks_evaluation: bool = False
-
-
-def open_log_folder(
-    folder: str | os.PathLike[str], header: Header, resume: bool
-) -> tuple[LogWriter, ResumedRun | None]:
-    """Return a new log or, with `resume`, the newest one that matches `header`."""
-    if resume:
-        try:
-            path = _newest_match(Path(folder).expanduser().resolve(), header)
-            if earlier := _last_writers.get(path):
-                earlier.close("a newer monitor took its log over")
-            writer = LogWriter(folder, header, existing=path)  # first, so that nobody else writes
-            past = _read_past(path, header)
-        except (LogError, OSError, UnicodeError) as error:
-            logger.warning("NMI: starting a new log, as none can be resumed: %s.", error)
-        else:
-            logger.info("NMI: resuming %s after %s.", path, plural(len(past.rounds), "round"))
-            return writer, past
-    return LogWriter(folder, header), None
-
-
-def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
-    """Replace the state file in one step, so that a kill leaves the old one or the new one."""
-    unfinished = sidecar(log, "part")
-    unfinished.unlink(missing_ok=True)  # a leftover one would keep its permissions
-    unfinished.touch(mode=0o600, exist_ok=False)  # it tells more about the clients than the log
-    mark = {"after": _round_id(last), "evaluated": bool(last.evaluations)}
-    unfinished.write_text(json.dumps({**mark, **saved}, separators=(",", ":")))
-    unfinished.replace(sidecar(log, "state"))
-
-
-def find_other_experiment(theirs: Header, ours: Header) -> str | None:
-    """Return why two headers are of different experiments. What either lacks counts as equal."""
-    for part in ("tags", "strategy"):
-        if part in theirs and part in ours and theirs[part] != ours[part]:
-            then = _flat(theirs[part])
-            now = _flat(ours[part])
-            changed = (key for key in then | now if then.get(key) != now.get(key))
-            changes = ", ".join(f"{k} was {then.get(k)!r} and is {now.get(k)!r}" for k in changed)
-            return printable(f"it is of another experiment ({part}: {changes})")
-    return None
-
-
-def _flat(part: Any) -> dict[str, Any]:
-    """Return tags as they are, and a strategy's name beside its options."""
-    items = dict(part) if isinstance(part, dict) else {}
-    options = items.get("options")
-    return {"name": items.get("name"), **options} if isinstance(options, dict) else items
-
-
-def _newest_match(folder: Path, header: Header) -> Path:
-    causes = []
-    for path in latest_first(logs_in(folder, "*.jsonl")):
-        try:
-            theirs = read_header(path)
-            cause = find_mismatch(theirs, header) or find_other_experiment(theirs, header)
-        except LogError as error:
-            causes.append(str(error))
-            continue
-        if cause is None:
-            return path
-        causes.append(f"{path.name} does not match, as {cause}")
-    raise LogError(causes[0] if causes else f"{folder} holds no log yet")
-
-
-def _read_past(log: Path, header: Header) -> ResumedRun:
-    """Without a state file that fits the log, the state has to be rebuilt from the rounds."""
-    rounds = load_log(log).rounds
-    file = sidecar(log, "state")
-    if not rounds:
-        return ResumedRun(rounds)
-    try:
-        saved = json.loads(file.read_text())
-        state = load_state(saved, header)
-        marks = [_round_id(report) for report in rounds]
-        if saved.get("after") not in marks:
-            raise ValueError("it was saved after a round that the log does not hold")
-    except (OSError, RecursionError, ValueError) as error:
-        logger.warning(
-            "NMI: the state in %s cannot be used (%s). It is rebuilt from the log, and evidence "
-            "that the log does not hold is gathered anew.",
-            file,
-            describe(error),
-        )
-        return ResumedRun(rounds)
-    place = marks.index(saved["after"])
-    lacks_evaluation = bool(rounds[place].evaluations) and not saved.get("evaluated", True)
-    return ResumedRun(rounds, state, place + 1, lacks_evaluation)
-
-
-def _round_id(report: RoundReport) -> list[float]:
-    """The duration tells a round from a second try at it."""
-    return [report.round, report.seconds]
+def close_last_writer(log: Path) -> None:
+    """End the run of any earlier monitor in this process, as a new one takes its log over."""
+    if earlier := _last_writers.get(log):
+        earlier.close("a newer monitor took its log over")
 
 
 def end_of_run(error: BaseException | None, per_client: bool) -> RunEnd:
-    """An error's message may hold anything that a client sent, so it can be withheld."""
+    """Describe how a run has ended.
+
+    An error's message may hold anything that a client sent, so without `per_client` it is withheld.
+    """
     if error is None:
         return RunEnd(RunState.FINISHED, utc_now())
     if isinstance(error, KeyboardInterrupt | SystemExit):
@@ -207,3 +111,18 @@ def end_of_run(error: BaseException | None, per_client: bool) -> RunEnd:
     if type(error).__name__ == "PrivacyBudgetExhausted":  # how Flower's accountant ends a run
         return RunEnd(RunState.FINISHED, utc_now(), "its privacy budget is spent")
     return RunEnd(RunState.DIED, utc_now(), describe(error) if per_client else type(error).__name__)
+
+
+def save_sidecar(log: Path, saved: Mapping[str, Any], last: RoundReport) -> None:
+    """Replace the state file in one step, so that a kill leaves the old one or the new one."""
+    unfinished = sidecar(log, "part")
+    unfinished.unlink(missing_ok=True)  # a leftover one would keep its permissions
+    unfinished.touch(mode=0o600, exist_ok=False)  # it tells more about the clients than the log
+    mark = {"after": round_id(last), "evaluated": bool(last.evaluations)}
+    unfinished.write_text(json.dumps({**mark, **saved}, separators=(",", ":")))
+    unfinished.replace(sidecar(log, "state"))
+
+
+def round_id(report: RoundReport) -> list[float]:
+    """Identify a round. Its duration tells it from a second try at the same number."""
+    return [report.round, report.seconds]

@@ -14,6 +14,8 @@ Value = TypeVar("Value")
 
 
 def with_new_name(state: MonitorState, old: str, new: str) -> MonitorState:
+    """Return the state with all that is known of the client `old` under the name `new`."""
+
     def listed(names: Iterable[str]) -> tuple[str, ...]:
         return tuple(new if name == old else name for name in names)
 
@@ -25,9 +27,8 @@ def with_new_name(state: MonitorState, old: str, new: str) -> MonitorState:
             return replace(memory, names=listed(memory.names))
         if not is_dataclass(memory) or isinstance(memory, type):
             return memory
-        return replace(
-            memory, **{f.name: in_tables(getattr(memory, f.name)) for f in fields(memory)}
-        )
+        parts = {part.name: in_tables(getattr(memory, part.name)) for part in fields(memory)}
+        return replace(memory, **parts)
 
     memories: Memories = in_tables(state.memories)
     attendance = memories.attendance

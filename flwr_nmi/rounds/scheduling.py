@@ -28,7 +28,9 @@ def pick_clients(turns: Turns, names: Iterable[str], limit: int | None) -> tuple
 
 @dataclass(frozen=True)
 class Numbering:
-    """`last` counts rounds that were not scored too. `offset` is added to Flower's round.
+    """How Flower's round numbers become the log's.
+
+    `last` counts rounds that were not scored too. `offset` is added to Flower's round.
 
     `is_restart` marks the next round that is logged.
     """

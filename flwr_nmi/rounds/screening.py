@@ -59,16 +59,21 @@ def screen(
     fewest: int,
     is_due: bool,
 ) -> Screening:
-    """Every payload is read. A round with a broken one is scored even if `every` would skip it."""
+    """Choose whom to leave out.
+
+    Every payload is read, and a round with a broken one is scored even if `every` would skip it.
+    """
     failures = scorer.guard.failures
-    settings = scorer.settings
-    picked = pick_clients(state.turns, replies.weights, settings.max_clients)[1] if is_due else []
+    picked: list[str] = []
+    if is_due:
+        _, picked = pick_clients(state.turns, replies.weights, scorer.settings.max_clients)
     unreadable = _find_unreadable(scorer, start, replies, replies.weights.keys() - picked)
     assessment = None
     harmful = state.tracker.harmful
     doubt = None
     if is_due or unreadable:
-        watched = (t.last.client for t in state.tracker.tracks if t.last.kind.is_of_drift)
+        tracks = state.tracker.tracks
+        watched = (track.last.client for track in tracks if track.last.kind.is_of_drift)
         assessment = assess(scorer, state, start, replies, also={*unreadable, *watched})
         broken, doubt = find_broken(assessment.measurements.scores.clients, replies)
         harmful = assessment.findings.tracker.harmful | dict.fromkeys(broken, math.inf)

@@ -10,7 +10,7 @@ import msgspec
 
 from flwr_nmi.findings.memories import Memories
 from flwr_nmi.measuring.global_models import LastGlobalModel, SavedGlobalModel
-from flwr_nmi.measuring.measurements import RecentWeights
+from flwr_nmi.measuring.updates import RecentWeights
 from flwr_nmi.records.serialization import from_data, to_data
 from flwr_nmi.records.verdict import RunTotals
 from flwr_nmi.rounds.migration import migrated
@@ -20,7 +20,7 @@ from flwr_nmi.runtime.text import describe, printable
 from flwr_nmi.tracker import Tracker
 
 _FORMAT = "flwr-nmi-state"
-_VERSION = 5
+_VERSION = 6
 _UNCHECKED_VERSION = 1  # the same as version 2, without a checksum
 
 # Options that change when and where models are scored, or how many alerts there are,
@@ -36,7 +36,7 @@ Header = Mapping[str, Any]  # as `DriftMonitor.describe` gives
 
 @dataclass(frozen=True)
 class MonitorState:
-    """Never changed in place: `commit` makes the next one."""
+    """All that one round hands to the next. It never changes: `commit` makes the next one."""
 
     roster: Roster = field(default_factory=dict)
     turns: Turns = field(default_factory=dict)
@@ -50,8 +50,13 @@ class MonitorState:
 
     @property
     def watches_outputs(self) -> bool | None:
-        """`None` until there is an NMI. Then it is settled, so that no series mixes two layers."""
-        return self.last_global.watches_outputs or (False if self.totals.has_nmi else None)
+        """Whether the outputs stand in for the features, or `None` while that is open.
+
+        The first NMI settles it, so that no series mixes two layers.
+        """
+        if self.last_global.watches_outputs:
+            return True
+        return False if self.totals.has_nmi else None
 
 
 # The saved type of each part. The memories stand beside them. Weights are not saved.
@@ -60,6 +65,7 @@ del _PARTS["memories"], _PARTS["recent"]
 
 
 def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
+    """Return the state as JSON-ready data, with the set-up that it belongs to."""
     saved = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -70,7 +76,10 @@ def save_state(state: MonitorState, header: Header) -> dict[str, Any]:
 
 
 def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
-    """Raises `ValueError` unless it is intact, and from a monitor like the one with `header`."""
+    """Read a saved state of any version.
+
+    Raise `ValueError` unless it is intact, and from a monitor like the one with `header`.
+    """
     if not isinstance(saved, Mapping) or saved.get("format") != _FORMAT:
         raise ValueError("this is not a monitor's state; pass what state_dict() returned")
     if saved.get("version") not in range(1, _VERSION + 1):
@@ -99,7 +108,7 @@ def load_state(saved: Mapping[str, Any], header: Header) -> MonitorState:
 
 
 def state_to_data(state: MonitorState) -> Any:
-    """The findings' memories stand beside the other parts."""
+    """Return the state's parts as JSON-ready data, with the findings' memories among them."""
     parts = {name: getattr(state, name) for name in _PARTS}
     last = state.last_global
     parts["last_global"] = SavedGlobalModel(last.clustering, last.inherited, last.watches_outputs)
@@ -115,22 +124,23 @@ def _state_from_data(data: Any) -> MonitorState:
 
 
 def _checksum(saved: Mapping[str, Any]) -> str:
-    """Return the same after a JSON writer has sorted the keys, or written 1.0 as 1. Refuses NaN."""
+    """Return a digest of a saved state, or raise `ValueError` if it holds NaN.
+
+    The digest stays the same if a JSON writer sorts the keys, or writes 1.0 as 1.
+    """
     parts = [saved[key] for key in ("version", *_OF_THE_HEADER, "state")]
     as_floats = json.loads(json.dumps(parts, allow_nan=False), parse_int=float)
     return hashlib.sha256(json.dumps(as_floats, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def scoring_fingerprint(header: Header) -> str:
-    """Equal for a client and a server whose scores mean the same."""
+    """Return a digest that is equal for a client and a server whose scores mean the same."""
     shared = [header["data"]["fingerprint"], *(header["settings"][name] for name in _SCORING)]
     return hashlib.sha256(ascii(shared).encode()).hexdigest()[:16]
 
 
 def find_mismatch(theirs: Header, ours: Header) -> str | None:
-    """Return why scores made under one header cannot be continued under the other, if
-    they cannot.
-    """
+    """Return why scores made under one header cannot be continued under the other, or `None`."""
     then = theirs["settings"]
     now = ours["settings"]
     if then.get("model") != now["model"]:

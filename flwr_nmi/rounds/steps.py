@@ -12,9 +12,10 @@ from flwr_nmi.findings.behaviour.detector import judge_behaviour
 from flwr_nmi.findings.failures import observe_end
 from flwr_nmi.findings.judging import ClientFindings, judge_clients, judge_evaluation, judge_round
 from flwr_nmi.measuring.global_models import GlobalModel, remember
-from flwr_nmi.measuring.measurements import Measurements, Profiles, SampledUpdates
+from flwr_nmi.measuring.measurements import Measurements, Profiles
 from flwr_nmi.measuring.replies import Replies
 from flwr_nmi.measuring.scorer import Scorer
+from flwr_nmi.measuring.updates import SampledUpdates
 from flwr_nmi.records.figures import Figures
 from flwr_nmi.records.reports import WITHHELD, RoundReport, RunEnd
 from flwr_nmi.records.statuses import Status
@@ -141,6 +142,7 @@ def add_evaluations(
 def add_end(
     settings: Settings, state: MonitorState, report: RoundReport, end: RunEnd
 ) -> tuple[MonitorState, RoundReport]:
+    """Add the run's end to its last round, and judge that again."""
     report = replace(report, end=end)
     return _revise(settings, state, report, observe_end(report))
 
@@ -157,8 +159,11 @@ def replay(scorer: Scorer, state: MonitorState, rounds: Sequence[RoundReport]) -
             state, _ = add_evaluations(scorer, state, report, report.evaluations)
         held = tuple(name for name in report.held_after(state.quarantined) if name != WITHHELD)
         named = (problem for problem in report.problems if problem.client != WITHHELD)
-        tracker = Tracker(tuple(Track.of(p, p.is_of_drift and p.client in held) for p in named))
-        state = _count_round(replace(state, tracker=tracker, quarantined=held), report)
+        tracks = tuple(
+            Track.of(problem, is_harmful=problem.is_of_drift and problem.client in held)
+            for problem in named
+        )
+        state = _count_round(replace(state, tracker=Tracker(tracks), quarantined=held), report)
         # A log does not show how many unscored rounds followed, so it is taken that all did.
         numbering = replace(state.numbering, last=report.round + settings.every - 1)
         state = replace(state, numbering=numbering)
@@ -181,6 +186,7 @@ def _finish(
     replied: Collection[str],
     global_is_broken: bool,
 ) -> tuple[MonitorState, RoundReport]:
+    """Make the findings that need the aggregate, and return the next state and the report."""
     now = replace(now, scores=replace(now.scores, restarted=state.numbering.is_restart))
     found = judge_round(clients, now)
     report = assemble(now.scores, found)

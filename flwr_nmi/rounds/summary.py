@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from statistics import fmean
 
@@ -15,10 +15,13 @@ def summarize(
     problem: UnscorableError | None,
     apart: Container[str] = (),
 ) -> RoundReport:
-    """`problem` is what was wrong with the global model, if anything. Means leave out `apart`."""
+    """Return the report with its status, and the means of its clients but those in `apart`.
+
+    `problem` is what was wrong with the global model, if anything.
+    """
     clients = report.clients
-    comparable = {name: score for name, score in clients.items() if name not in apart}
-    scored = [(c.nmi, c.num_examples) for c in comparable.values() if c.nmi is not None]
+    comparable = [score for name, score in clients.items() if name not in apart]
+    scored = [(score.nmi, score.num_examples) for score in comparable if score.nmi is not None]
     counts = Counter(sorted(client.status for client in clients.values()))
     status = Status.OK
     reason = None
@@ -33,7 +36,7 @@ def summarize(
         reason = next(client.reason for client in clients.values() if client.status is status)
     by_name = {str(each): count for each, count in counts.items()}
     report = replace(report, status=status, reason=reason, counts=by_name)
-    predictions = [c.prediction_nmi for c in comparable.values() if c.prediction_nmi is not None]
+    predictions = [score.prediction_nmi for score in comparable if score.prediction_nmi is not None]
     if predictions:
         report = replace(report, prediction_nmi=fmean(predictions))
     if not scored:
@@ -53,9 +56,11 @@ def summarize(
     )
 
 
-def _layer_means(clients: Mapping[str, ClientScore]) -> dict[str, float | None] | None:
+def _layer_means(scores: Iterable[ClientScore]) -> dict[str, float | None] | None:
     by_layer: dict[str, list[float]] = {}
-    for client in clients.values():
-        for layer, value in (client.layers or {}).items():
-            by_layer.setdefault(layer, []).extend([] if value is None else [value])
+    for score in scores:
+        for layer, value in (score.layers or {}).items():
+            values = by_layer.setdefault(layer, [])
+            if value is not None:
+                values.append(value)
     return {layer: fmean(values) if values else None for layer, values in by_layer.items()} or None

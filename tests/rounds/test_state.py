@@ -156,7 +156,14 @@ def test_records_pickle_and_pass_through_asdict_to_json():
 
 @pytest.mark.parametrize(
     ("version", "problems"),
-    [(1, {"c1"}), (2, {"c1", "c2", "c3"}), (3, {"c1", "c2", "c3"}), (4, {"c1"}), (5, {"c1"})],
+    [
+        (1, {"c1"}),
+        (2, {"c1", "c2", "c3"}),
+        (3, {"c1", "c2", "c3"}),
+        (4, {"c1"}),
+        (5, {"c1"}),
+        (6, {"c1"}),
+    ],
 )
 def test_a_state_of_every_format_opens_whole(version, problems):
     federation = Federation(digits(clients=4))
@@ -166,6 +173,9 @@ def test_a_state_of_every_format_opens_whole(version, problems):
     monitor.load_state_dict(saved)
     then, now = saved["state"], monitor.state_dict()["state"]
     assert is_within({part: then[part] for part in ("roster", "quarantined", "groups")}, now)
+    old_peak = then["quality"]["peak"]["grade"]
+    skill = old_peak["fair_skill" if version < 6 else "bias_corrected_skill"]
+    assert now["quality"]["peak"]["grade"]["bias_corrected_skill"] == skill
     pooled = now["heterogeneity"]["evidence"]
     kept = then["skew"] if version < 4 else then["heterogeneity"]["evidence"]
     assert is_within(
