@@ -21,7 +21,8 @@ from flwr_nmi.monitor import DriftMonitor
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.rounds.quarantine import Quarantine
 
-CLIENTS = CLASSES = 10
+CLIENTS = 10
+CLASSES = 10
 PUBLIC_SAMPLES = 400
 _CLASS_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -44,8 +45,8 @@ class Scenario:
 def federate(
     scenario: Scenario, folder: Path, on_round: Callable[[RoundReport], object]
 ) -> DriftMonitor:
-    """The demo is an app of its own, so it seeds its generators as any app may."""
-    random.seed(0)
+    """Run a scenario, with its log under `folder`, and return its monitor."""
+    random.seed(0)  # the demo is an app of its own, and any app may seed its generators
     torch.manual_seed(0)
     images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
     images = images.float() / 16

@@ -16,7 +16,7 @@ _RUN_ID = 1
 
 
 class LocalGrid(Grid):
-    """`nodes` maps each node's id to its node config."""
+    """Runs one `ClientApp` as every node. `nodes` maps each node's id to its node config."""
 
     def __init__(
         self,

@@ -47,16 +47,22 @@ def is_training(message: Message) -> bool:
 
 def scalars_of(content: RecordDict) -> dict[str, Any]:
     """Return every entry of a message's `ConfigRecord`s."""
-    return {key: value for r in content.config_records.values() for key, value in r.items()}
+    records = content.config_records.values()
+    return {key: value for record in records for key, value in record.items()}
 
 
 def add_scalars(content: RecordDict, scalars: Mapping[str, Any]) -> None:
+    """Add entries to a reply, in a record that reaches the strategy in either API."""
     # Of a legacy reply's records, only the fit metrics reach the strategy.
     key = _LEGACY_RECORD if _LEGACY_RECORD in content.config_records else _RECORD
     content[key] = ConfigRecord({**content.config_records.get(key, {}), **scalars})
 
 
 def without_added_scalars(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Legacy fit metrics as they were before the mods added to them."""
+    """Return legacy fit metrics as they were before the mods added to them."""
     added_name = NAME_KEY if _NAMED_BY_MOD in metrics else None
-    return {k: v for k, v in metrics.items() if not k.startswith(PREFIX) and k != added_name}
+    return {
+        key: value
+        for key, value in metrics.items()
+        if not key.startswith(PREFIX) and key != added_name
+    }

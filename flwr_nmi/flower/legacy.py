@@ -9,7 +9,8 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import Strategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
-from flwr_nmi.flower.replies import TIMED_OUT, Payload, failure, from_exception, from_parameters
+from flwr_nmi.flower.errors import TIMED_OUT, failure, from_exception
+from flwr_nmi.flower.replies import Payload, from_parameters
 from flwr_nmi.flower.round_replies import Reply
 from flwr_nmi.flower.wrapper import Wrapper
 from flwr_nmi.records.reports import ClientScore
@@ -147,8 +148,10 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
         ]
 
     def _is_secure_aggregation(self, sent: list[Parameters]) -> bool:
-        """Secure aggregation hands every client the aggregate, which would score a perfect 1."""
-        if len(sent) < 2 or not sent[0].tensors or any(p.tensors != sent[0].tensors for p in sent):
+        """Return whether every result holds the aggregate, which would score a perfect 1."""
+        if len(sent) < 2 or not sent[0].tensors:
+            return False
+        if any(each.tensors != sent[0].tensors for each in sent):
             return False
         start = self._session.sent
         nobody_trained = start is not None and [*start.raw.values()] == sent[0].tensors
@@ -179,7 +182,7 @@ class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
 
 
 def _outcome_of_missing(missing: int, errors: list[BaseException], is_secure: bool) -> ClientScore:
-    """An exception does not say whose it is, so all missing clients get what is true of each."""
+    """Return what is true of every missing client, as an exception does not say whose it is."""
     causes = {from_exception(error).score for error in errors}
     if all(cause.is_silent for cause in causes):
         return causes.pop() if len(causes) == 1 and len(errors) >= missing else _LATE_OR_OFFLINE
@@ -201,6 +204,6 @@ def _as_reply(proxy: ClientProxy, result: EvaluateRes) -> Reply:
 
 
 def _as_without_mods(result: FitRes) -> FitRes:
-    """Many apps average every fit metric, and would fail on a name."""
+    """Drop what the mods added. Many apps average every fit metric, and would fail on a name."""
     metrics = without_added_scalars(result.metrics)
     return result if len(metrics) == len(result.metrics) else replace(result, metrics=metrics)

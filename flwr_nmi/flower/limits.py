@@ -11,20 +11,19 @@ _MOST_OPTIONS = 32
 
 
 def layers_of(strategy: Any) -> list[Any]:
-    """Return the strategy, and each one that it wraps.
-
-    An app may use that attribute for other things.
-    """
+    """Return the strategy, and each one that it wraps."""
     layers = [strategy]
-    while _aggregates(strategy := getattr(strategy, "strategy", None)) and strategy not in layers:
-        layers.append(strategy)
-    return layers
+    while True:
+        inner = getattr(layers[-1], "strategy", None)
+        if not _aggregates(inner) or inner in layers:  # an app may use the name for other things
+            return layers
+        layers.append(inner)
 
 
 def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
-    """Return its class, with those that it wraps, and their numeric options.
+    """Return the names of a strategy and those that it wraps, and their numeric options.
 
-    Text could be a secret.
+    Options that are text are left out, as they could be secrets.
     """
     layers = layers_of(strategy)
     options = (
@@ -38,9 +37,7 @@ def describe_strategy(strategy: Any) -> tuple[str, dict[str, float]]:
 
 
 def privacy_wrapper(strategy: Any) -> str | None:
-    """Return the name of Flower's differential-privacy wrapper among its layers, if there
-    is one.
-    """
+    """Return the name of a differential-privacy wrapper among the strategy's layers, if any."""
     for layer in layers_of(strategy):
         if any(kind.__name__.startswith(_PRIVATE) for kind in type(layer).__mro__):
             return type(layer).__name__

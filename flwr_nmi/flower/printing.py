@@ -20,6 +20,7 @@ def print_settings(monitor: DriftMonitor) -> None:
 
 
 def print_round(report: RoundReport, before: RoundReport | None) -> None:
+    """Print a round, with what is new since the round `before`."""
     is_fine = report.is_measured and not report.status.is_fault
     for line in console.round_lines(report, before):
         logger.log(logging.INFO if is_fine else logging.WARNING, "%s", line)

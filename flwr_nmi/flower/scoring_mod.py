@@ -26,6 +26,10 @@ _OTHER_SETUP = ClientScore(
     "build the monitor for nmi_mod as the server's is built",
 )
 
+_NOTHING_TO_SCORE = ClientScore(
+    Status.NOT_MEASURABLE, "nmi_mod saw no weights in the reply; list it after secaggplus_mod"
+)
+
 
 def nmi_mod(monitor: DriftMonitor) -> Mod:
     """Make a client mod that scores the local model against the incoming one.
@@ -73,23 +77,18 @@ def nmi_mod(monitor: DriftMonitor) -> Mod:
     return score_locally
 
 
-_NOTHING_TO_SCORE = ClientScore(
-    Status.NOT_MEASURABLE, "nmi_mod saw no weights in the reply; list it after secaggplus_mod"
-)
-
-
 def _is_due(monitor: DriftMonitor, message: Message) -> bool:
     number = str(scalars_of(message.content).get("server-round", message.metadata.group_id))
     return not number.isdecimal() or monitor.is_due(int(number))
 
 
 def add_score(content: RecordDict, score: ClientScore, header: Header) -> None:
-    """`header` describes the monitor that made the score."""
+    """Add a score to a reply. `header` describes the monitor that made it."""
     values = {name: getattr(score, name) for name in _SELF_REPORTED}
     fields = {name: value for name, value in values.items() if value is not None}
     fields["status"] = str(score.status)
     fields["setup"] = scoring_fingerprint(header)
-    layers = {_LAYER + name: v for name, v in (score.layers or {}).items() if v is not None}
+    layers = {_LAYER + name: nmi for name, nmi in (score.layers or {}).items() if nmi is not None}
     add_scalars(content, {PREFIX + key: value for key, value in fields.items()} | layers)
 
 
@@ -97,8 +96,8 @@ def read_score(scalars: Mapping[str, Any], header: Header) -> ClientScore | None
     """Return the score that a client sent, if any. It is checked like any other remote input."""
     if f"{PREFIX}status" not in scalars:
         return None
-    fields = {key.removeprefix(PREFIX): v for key, v in scalars.items() if key.startswith(PREFIX)}
-    layers = {k.removeprefix(_LAYER): v for k, v in scalars.items() if k.startswith(_LAYER)}
+    fields = _under(PREFIX, scalars)
+    layers = _under(_LAYER, scalars)
     if not _matches(header, fields.get("setup"), layers):
         return _OTHER_SETUP
     try:
@@ -112,6 +111,13 @@ def read_score(scalars: Mapping[str, Any], header: Header) -> ClientScore | None
         return replace(score, reason=None)
     reason = printable(score.reason or "the client gave no reason")
     return replace(score, reason=reason, nmi=None, ami=None, cka=None, layers=None)
+
+
+def _under(prefix: str, scalars: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries whose keys have this prefix, without it."""
+    return {
+        key.removeprefix(prefix): value for key, value in scalars.items() if key.startswith(prefix)
+    }
 
 
 def _matches(header: Header, setup: object, layers: Mapping[str, Any]) -> bool:

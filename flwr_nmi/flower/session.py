@@ -55,8 +55,9 @@ _HALTED = "the round never reached aggregation, as when SecAgg+ halts for lack o
 
 
 class Session:
-    """A wrapper translates Flower's calls into these, in the order in which they stand here.
+    """The state of one monitored run, which both wrappers share.
 
+    A wrapper translates Flower's calls into these methods, in the order in which they stand here.
     `sent` is the model from which the clients start the current round.
     """
 
@@ -94,6 +95,7 @@ class Session:
         self._has_seen_a_round = False
 
     def announce(self) -> None:
+        """Print the monitor's settings."""
         self._has_announced = True
         with self.guard("log its settings"):
             printing.print_settings(self._monitor)
@@ -120,6 +122,7 @@ class Session:
         self.wait()
 
     def begin_round(self, number: int, read_model: Callable[[], Payload]) -> None:
+        """Keep the round's starting model, after recording any round that is still open."""
         sent = None
         with self.guard("keep the starting model"):
             sent = read_model()
@@ -154,10 +157,15 @@ class Session:
         presence = replace(opened.presence if opened else Presence(), silent=silent)
         names = self._monitor.name_nodes(claimed_names(replies), presence)
         named = {names[reply.node]: reply for reply in replies if reply.node in names}
-        self.show_errors((show_name(n), r.error_words) for n, r in named.items() if r.error_words)
+        self.show_errors(
+            (show_name(name), reply.error_words)
+            for name, reply in named.items()
+            if reply.error_words
+        )
         return named
 
     def show_errors(self, errors: Iterable[tuple[str, str]]) -> None:
+        """Print who raised what, unless the clients' names and values are withheld."""
         if self._per_client:
             printing.print_errors(errors)
 
@@ -220,11 +228,13 @@ class Session:
         return {}
 
     def close_missed_round(self, read_model: Callable[[], Payload]) -> None:
+        """Record a round that has gone on to evaluation without being aggregated by us."""
         if self._open:
             with self.guard("close a round"):
                 self._record_missed_round(read_model())
 
     def record_evaluations(self, number: int, replies: Sequence[Reply]) -> None:
+        """Add the clients' evaluations to a round, once that has been scored."""
         self._background.catch_up()
         self._in_order("record the evaluations", partial(self._add_evaluations, number, replies))
 
@@ -235,6 +245,7 @@ class Session:
         return late
 
     def end_run(self) -> None:
+        """Record that the run has finished, or warn if no round of it was seen."""
         self._record_missed_round(None)
         if self._has_seen_a_round:
             self._monitor.record_end()

@@ -1,9 +1,7 @@
 """The wrapper for Flower's Message API."""
 
 import copy
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
@@ -11,7 +9,9 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.replies import failure, from_content, from_record, unreachable
+from flwr_nmi.flower.errors import failure, unreachable
+from flwr_nmi.flower.replies import from_content, from_record
+from flwr_nmi.flower.rerouting import own_method, rerouted
 from flwr_nmi.flower.round_replies import Reply
 from flwr_nmi.flower.wrapper import Wrapper
 
@@ -77,7 +77,8 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         configure = own_method(self.strategy, "configure_train")
         messages = list(configure(server_round, arrays, *args, **kwargs))
         with session.guard("note the sampled clients"):
-            grid = next((a for a in (*args, *kwargs.values()) if hasattr(a, "get_node_ids")), None)
+            arguments = (*args, *kwargs.values())
+            grid = next((each for each in arguments if hasattr(each, "get_node_ids")), None)
             headers = [message.metadata for message in messages]
             sampled = (header.dst_node_id for header in headers)
             session.open_round(server_round, sampled, _connected(grid) if grid else None, headers)
@@ -93,14 +94,14 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         kept = None
         with session.guard("read the replies"):  # before the strategy empties or clips them
             headers = opened.headers if opened else ()
-            addressees = {m.message_id: m.dst_node_id for m in headers if m.message_id}
+            addressees = {each.message_id: each.dst_node_id for each in headers if each.message_id}
             found = (self._keep(message, addressees) for message in messages)
             kept = session.name_replies([reply for reply in found if reply], opened)
 
         def without(nodes: Container[str]) -> Aggregate:
-            rest = messages
-            if nodes:  # copies, as the strategy may empty them and then be asked again
-                rest = [_copy(m) for m in messages if str(m.metadata.src_node_id) not in nodes]
+            rest = [each for each in messages if str(each.metadata.src_node_id) not in nodes]
+            if nodes:  # the strategy may empty them, and then be asked again
+                rest = [_copy(message) for message in rest]
             aggregate: Callable[..., Aggregate] = own_method(self.strategy, "aggregate_train")
             return aggregate(server_round, rest, *args, **kwargs)
 
@@ -134,6 +135,7 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
         return cast(MetricRecord | None, aggregate(server_round, messages, *args, **kwargs))
 
     def _keep(self, message: Message, addressees: Mapping[str, int]) -> Reply | None:
+        """Read a message. `addressees` has the node that each message of ours was sent to."""
         node = str(message.metadata.src_node_id)
         if message.has_error():
             reason = message.error.reason or ""
@@ -146,7 +148,8 @@ class NMIStrategy(Wrapper[Strategy], Strategy):
             return None if addressee is None else Reply(str(addressee), outcome, is_silence=True)
         content = message.content
         key = self._inner_option("weighted_by_key", "num-examples")
-        metrics = {k: v for record in content.metric_records.values() for k, v in record.items()}
+        records = content.metric_records.values()
+        metrics = {name: value for record in records for name, value in record.items()}
         payload = from_content(content, self._inner_option("arrayrecord_key", "arrays"))
         return Reply(node, payload, metrics.get(key), scalars_of(content), metrics=metrics)
 
@@ -162,44 +165,7 @@ def _copy(message: Message) -> Message:
     """Return new records around the same bytes."""
     twin = copy.copy(message)
     if message.has_content():
-        arrays = {key: ArrayRecord(dict(r)) for key, r in message.content.array_records.items()}
+        records = message.content.array_records
+        arrays = {key: ArrayRecord(dict(record)) for key, record in records.items()}
         twin.content = RecordDict({**message.content, **arrays})
     return twin
-
-
-@dataclass(frozen=True)
-class _Redirect:
-    original: Callable[..., Any]
-    target: Callable[..., Any]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.target(*args, **kwargs)
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        """A strategy that checkpoints itself saves its own method, and not the monitor."""
-        return self.original.__reduce__()
-
-
-@contextmanager
-def rerouted(strategy: object, wrapper: object, names: Iterable[str]) -> Iterator[None]:
-    """Let a strategy run its own `start()` while its calls to itself pass through `wrapper`.
-
-    Apps override `start()` for logging and checkpoints, which Flower's own loop would skip. The
-    named methods are shadowed on this one instance, and every trace is removed afterwards.
-    """
-    attributes = vars(strategy)
-    redirects = {name: _Redirect(getattr(strategy, name), getattr(wrapper, name)) for name in names}
-    shadowed = {name: attributes[name] for name in redirects if name in attributes}
-    attributes.update(redirects)
-    try:
-        yield
-    finally:
-        for name in redirects:
-            attributes.pop(name, None)
-        attributes.update(shadowed)
-
-
-def own_method(strategy: object, name: str) -> Callable[..., Any]:
-    """Return the strategy's method itself, rerouted or not."""
-    method: Callable[..., Any] = getattr(strategy, name)
-    return method.original if isinstance(method, _Redirect) else method

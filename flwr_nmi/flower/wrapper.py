@@ -19,7 +19,7 @@ _APIS = {
 
 
 class Wrapper(Generic[Inner]):
-    """Attributes that the wrapper lacks are read from, and set on, the inner strategy."""
+    """Stands in for a strategy. Attributes that it lacks are read from, and set on, that."""
 
     _wraps: type
 
