@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flwr_nmi.flower.legacy import LegacyNMIStrategy
     from flwr_nmi.flower.scoring_mod import nmi_mod
     from flwr_nmi.flower.strategy import NMIStrategy
-    from flwr_nmi.log.reader import LogError
+    from flwr_nmi.log.format import LogError
     from flwr_nmi.metrics.alignment import cka
     from flwr_nmi.metrics.information import ami, entropy, mutual_information, nmi
     from flwr_nmi.metrics.representations import NMIRepresentations
@@ -35,7 +35,7 @@ else:
         "LegacyNMIStrategy": "flower.legacy",
         "nmi_mod": "flower.scoring_mod",
         "NMIStrategy": "flower.strategy",
-        "LogError": "log.reader",
+        "LogError": "log.format",
         "cka": "metrics.alignment",
         "ami": "metrics.information",
         "entropy": "metrics.information",

@@ -14,17 +14,20 @@ from pathlib import Path
 
 from rich.console import Console, RenderableType
 
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.folders import find_log, logs_in
 from flwr_nmi.log.following import find_runs, follow
-from flwr_nmi.log.reader import Log, LogError, LogNotFoundError, find_log, load_log, logs_in
+from flwr_nmi.log.format import LogError, LogNotFoundError
+from flwr_nmi.log.reader import load_log
 from flwr_nmi.runtime.text import metric_key, printable
 from flwr_nmi.runtime.version import __version__
 from flwr_nmi.views import experiments, summaries
+from flwr_nmi.views.answers import lines_about_the_data
 from flwr_nmi.views.check import check_run
 from flwr_nmi.views.conclusions import conclusions
 from flwr_nmi.views.export import log_rows, write_csv
 from flwr_nmi.views.grouping import group_runs
 from flwr_nmi.views.terminal import draw, render, render_news
-from flwr_nmi.views.verdict import lines_about_the_data
 
 _EXIT_CODES = {"good": 0, "bad": 3, "unknown": 4}
 _NO_PLOTLY = 'the HTML report needs the extra "report"; run: pip install plotly'
@@ -35,6 +38,7 @@ class CommandError(Exception):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     arguments = _parser().parse_args(argv)
     gc.set_threshold(100_000)  # a large log makes many objects and no garbage, so collect seldom
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may be in any script
@@ -135,6 +139,7 @@ def _show(arguments: argparse.Namespace) -> None:
 def _follow(
     path: Path, client: str | None, everything: bool, explains: bool
 ) -> Iterator[RenderableType]:
+    """Yield a live log as it stands, and then each new round."""
     try:
         find_log(path)
     except LogNotFoundError:
@@ -174,11 +179,10 @@ def _report(arguments: argparse.Namespace) -> None:
     client = arguments.client
     if client is not None and (by or len(paths) > 1):
         raise CommandError("--client makes a page of one run; pass one log, and no --by")
-    logs = (
-        []
-        if arguments.watch
-        else [_load(path) for path in (find_runs(paths) if client is None else paths)]
-    )
+    logs = []
+    if not arguments.watch:
+        files = find_runs(paths) if client is None else paths
+        logs = [_load(file) for file in files]
     if not find_spec("plotly"):
         raise CommandError(_NO_PLOTLY)
     output = arguments.output or _default_output(client)
@@ -190,7 +194,10 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _default_output(client: str | None) -> Path:
-    """A client's page is passed on, so no report with other clients' data may take its place."""
+    """Name the report's file.
+
+    A client's page is passed on, so it has a name that no report with other clients' data takes.
+    """
     return Path("nmi-report.html" if client is None else f"nmi-client-{metric_key(client)}.html")
 
 
@@ -208,10 +215,12 @@ def _watch(paths: Sequence[str], output: Path, by: Sequence[str], client: str | 
     with closing(WatchedReport(output, by, client)) as report:
         for files in changes(find):
             report.show_life()
+            if files is None:
+                continue
             with suppress(LogNotFoundError):  # it was moved just now, and the next change will tell
-                logs = [load_log(file) for file in files or ()]
+                logs = [load_log(file) for file in files]
                 rounds = [each for log in logs for each in log.rounds]
-                if logs and (client is None or any(client in each.clients for each in rounds)):
+                if client is None or any(client in each.clients for each in rounds):
                     report.write(logs)
                 elif rounds:
                     _say("note", f'"{client}" has not taken part up to round {rounds[-1].round}')
@@ -248,6 +257,7 @@ def _write_report(
 
 
 def _load(path: str | Path) -> Log:
+    """Read a log, and tell the user of anything odd about the choice of file or its end."""
     log = load_log(path)
     if Path(path).is_dir():
         newest = max(logs_in(Path(path), "**/nmi-*.jsonl"), key=_modified, default=log.path)

@@ -19,9 +19,10 @@ from torch.utils.data import TensorDataset
 from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
 from flwr_nmi import DriftMonitor
-from flwr_nmi.log.upgrade import with_listed_problems
+from flwr_nmi.log.upgrade import with_listed_problems, with_missing_verdict
 from flwr_nmi.records.reports import RunEnd, utc_now
 from flwr_nmi.records.statuses import RunState
+from flwr_nmi.records.verdict import RunTotals
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = ROOT / "tests" / "samples"
@@ -155,11 +156,13 @@ def digits(alpha=None, trained=True, clients=8, sampled=None, **options):
     return Setup("digits", "mlp", alpha, trained, clients, sampled or clients, seed=0, **options)
 
 
-def as_from_an_old_log(reports):
-    """With the problems that their other fields list."""
-    rounds = []
+def as_from_an_old_log(reports, alerts_on=True):
+    """With the problems that their other fields list, and the verdict that follows from those."""
+    rounds, totals = [], RunTotals()
     for report in reports:
-        rounds.append(with_listed_problems(report, rounds))
+        report = with_listed_problems(report, rounds)
+        rounds.append(report if report.health else with_missing_verdict(report, totals, alerts_on))
+        totals = totals.after(report)
     return rounds
 
 

@@ -36,12 +36,12 @@ class LogClaim:
 
     @property
     def is_visible(self) -> bool:
-        """False once the lock's file has been deleted, so that other processes cannot see it."""
+        """Whether other processes can see the claim, which ends if the lock's file is deleted."""
         return self._lock is None or Path(self._lock.lock_file).exists()
 
 
 def _lock(log: Path) -> BaseFileLock | None:
-    """`None` on a file system without locks, as some network and cluster ones are."""
+    """Take a log's lock, or return `None` on a file system without locks."""
     sidecar(log, "lock").touch()  # if the folder is not writable, that is the error to give
     lock = _lock_of(log)
     try:
@@ -65,7 +65,7 @@ def sidecar(log: Path, kind: str) -> Path:
 
 
 def has_a_writer(log: Path) -> bool | None:
-    """Return `None` where the lock cannot tell, as for a copy of the log."""
+    """Return whether a process holds a log's lock, or `None` if that cannot be told."""
     if not sidecar(log, "lock").exists():
         return None
     try:

@@ -11,16 +11,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from flwr_nmi.log.format import FORMAT, MAX_LINE, UPDATE, VERSION, LogError, decode_round
 from flwr_nmi.log.locks import InUseError, LogClaim
-from flwr_nmi.log.reader import (
-    FORMAT,
-    MAX_LINE,
-    UPDATE,
-    VERSION,
-    LogError,
-    decode_round,
-    read_header,
-)
+from flwr_nmi.log.reader import read_header
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.serialization import to_line
 from flwr_nmi.records.statuses import Status
@@ -58,11 +51,14 @@ class LogWriter:
             ) from error
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy claims the log when it first writes, which a client's never does."""
+        """Leave the claim behind. A copy makes its own when it first writes, if ever."""
         return vars(self) | {"_claim": None, "_size": -1, "_waiting": deque(self._waiting)}
 
     def add_to_header(self, fields: Mapping[str, Any]) -> None:
-        """Only while the log holds nothing else. In place: Windows cannot replace an open file."""
+        """Rewrite the header with more fields, while the log holds nothing else.
+
+        It is rewritten in place, as Windows cannot replace an open file.
+        """
         self._header |= fields
         if self.is_as_left():
             with self.path.open("r+b") as file:
@@ -81,7 +77,7 @@ class LogWriter:
         self._append(_within_limit(to_line({UPDATE: after.round} | changes)))
 
     def _append(self, line: bytes) -> None:
-        """After a failure such as a full disk, the latest lines wait for the next call."""
+        """Write a line. After a failure such as a full disk, it waits for the next call."""
         self._waiting.append(line)
         while len(self._waiting) > 1 and sum(map(len, self._waiting)) > MAX_WAITING_BYTES:
             self._waiting.popleft()
@@ -171,11 +167,12 @@ def _mend_end(file: BinaryIO) -> None:
             raise UnicodeError("its header is torn") from None
         file.truncate(size - len(tail) + len(whole) + 1)
     else:
-        file.write(b"" if tail.endswith(b"\n") else b"\n")
+        if not tail.endswith(b"\n"):
+            file.write(b"\n")
 
 
 def _readable_line(report: RoundReport) -> bytes:
-    """The report or, if the reader would refuse that, as much of it as it accepts."""
+    """Return the report's line or, if the reader would refuse that, as much as it accepts."""
     try:
         return _checked_line(report)
     except ValueError as error:
@@ -189,7 +186,8 @@ def _readable_line(report: RoundReport) -> bytes:
 
 
 def _checked_line(report: RoundReport) -> bytes:
-    decode_round(json.loads(line := _within_limit(to_line(report))))
+    line = _within_limit(to_line(report))
+    decode_round(json.loads(line))
     return line
 
 

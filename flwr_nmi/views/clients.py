@@ -1,33 +1,20 @@
-"""What happened in a run: its events, and each client's history and own figures."""
+"""Each client's history over a run."""
 
 import difflib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from flwr_nmi.log.reader import LogError
+from flwr_nmi.log.format import LogError
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.bands import Band
-from flwr_nmi.records.figures import by_metric, direction, mean_figures, training_figures
-from flwr_nmi.records.problems import Alert, AlertKind, Problem
-from flwr_nmi.records.reports import WITHHELD, ClientScore, RoundReport
+from flwr_nmi.records.figures import by_metric, direction
+from flwr_nmi.records.problems import Problem
+from flwr_nmi.records.reports import ClientScore, RoundReport
 from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import trouble_in_words
-from flwr_nmi.runtime.text import plural, printable, sentence, show_name
-from flwr_nmi.views.phrases import MODEL_WAS_RESET
-
-Kind = Literal[
-    "alert",
-    "recovery",
-    "quarantine",
-    "return",
-    "departure",
-    "damage",
-    "restart",
-    "band change",
-    "suspicion",
-]
+from flwr_nmi.runtime.text import show_name
+from flwr_nmi.views.events import Event, events_of
 
 _IN_A_STORY = (
     "prediction_nmi",
@@ -38,79 +25,14 @@ _IN_A_STORY = (
     "unexplained_shift",
 )
 STORY_SIGNALS = [signal for signal in SIGNALS if signal.name in _IN_A_STORY]
-_MOST_QUOTED = 3
 _FAR_WORSE = 0.75  # of the best that a client's own evaluation has been
-
-
-@dataclass(frozen=True)
-class Event:
-    round: int
-    kind: Kind
-    client: str | None
-    text: str
-    alert: Alert | None = None
-
-    @property
-    def term(self) -> str:
-        """An alert goes by its own kind."""
-        return self.alert.kind if self.alert else self.kind
-
-
-def events_of(rounds: Sequence[RoundReport]) -> list[Event]:
-    events: list[Event] = []
-    held: tuple[str, ...] = ()
-    for before, report in zip([None, *rounds], rounds, strict=False):
-        newly_held = [name for name in report.quarantined if name not in held]
-        if WITHHELD in report.quarantined:  # without names, only their number shows a newcomer
-            newly_held = [*report.quarantined[len(before.quarantined) if before else 0 :]]
-        events += _of_round(report, before, newly_held)
-        held = report.held_after(held)
-    return events
-
-
-def _of_round(
-    report: RoundReport, before: RoundReport | None, newly_held: Sequence[str]
-) -> Iterator[Event]:
-    number = report.round
-    if report.restarted:
-        resumed = "The server restarted, and the run was resumed."
-        yield Event(number, "restart", None, MODEL_WAS_RESET if report.model_was_reset else resumed)
-    if report.band_change:
-        yield Event(number, "band change", None, str(report.band_change))
-    has_run_alert = any(alert.kind is AlertKind.RUN_FAULT for alert in report.alerts)
-    if report.damage and not (before and before.damage) and not has_run_alert:  # an old log
-        yield Event(number, "damage", None, sentence(printable(report.damage)))
-    if before and before.damage and not report.damage:
-        yield Event(number, "recovery", None, "The model is repaired.")
-    for alert in report.alerts:
-        yield Event(number, "alert", alert.client, printable(alert.message), alert)
-    if before:
-        yield from _lapsed_suspicions(before, report)
-    changes: list[tuple[Kind, Sequence[str], str]] = [
-        ("quarantine", newly_held, "is left out of the aggregate"),
-        ("recovery", report.recovered, "has recovered"),
-        ("return", report.returned, "is back in the aggregate"),
-        ("departure", report.departed, "has left, so it needs no more attention"),
-    ]
-    for kind, names, what in changes:
-        for name in names:
-            who = "A client" if name == WITHHELD else show_name(name)
-            yield Event(number, kind, name, f"{who} {what}.")
-
-
-def _lapsed_suspicions(before: RoundReport, report: RoundReport) -> Iterator[Event]:
-    """A suspicion raises no alert, so without this it would leave no trace once it has ended."""
-    still_open = {(problem.client, problem.check) for problem in report.problems}
-    for problem in before.problems:
-        is_named = problem.client not in (None, WITHHELD)
-        if is_named and not problem.confirmed and (problem.client, problem.check) not in still_open:
-            text = f"A suspicion has ended, unproven. It was: {printable(problem.message)}"
-            yield Event(report.round, "suspicion", problem.client, text)
 
 
 @dataclass
 class ClientHistory:
-    """`problems` are those that are open now, the most pressing first.
+    """All that a run has shown of one client.
+
+    `problems` are those that are open now, the most pressing first.
 
     `judged_in` is the last round in which a fault of its would have shown. `now` is the run's last.
     """
@@ -136,30 +58,53 @@ class ClientHistory:
     @property
     def state(self) -> str:
         """How it stands now, in a few words."""
-        moves = [e.kind for e in self.events if e.kind in ("quarantine", "return", "departure")]
-        held = ", quarantined" if moves and moves[-1] == "quarantine" else ""
-        for problem in self.problems[:1]:
+        return f"{self._standing}, quarantined" if self._is_quarantined else self._standing
+
+    @property
+    def _is_quarantined(self) -> bool:
+        kinds = (event.kind for event in reversed(self.events))
+        moves = (kind for kind in kinds if kind in ("quarantine", "return", "departure"))
+        return next(moves, None) == "quarantine"
+
+    @property
+    def _standing(self) -> str:
+        if self.problems:
+            problem = self.problems[0]
             what = f"has {trouble_in_words(problem)}" if problem.confirmed else "suspected"
-            return f"{what} since round {problem.since}{held}"
+            return f"{what} since round {problem.since}"
         if not self.last.is_measured:
-            return f"{self.last.status}{self.dated(self.turns[-1][0])}{held}"
+            return f"{self.last.status}{self.dated(self.turns[-1][0])}"
         if self.judged_in is None:
-            return f"too early to tell{held}"
-        back = [f", recovered in round {e.round}" for e in self.events if e.kind == "recovery"]
-        if not back:
-            ended = (e.round for e in self.events if e.kind == "suspicion")
-            back = [f", suspected until round {number - 1}" for number in ended]
-        served = ", but served badly" if self.is_served_badly else ""
-        return "".join([f"no fault found{self.dated(self.judged_in)}", *back[-1:], served, held])
+            return "too early to tell"
+        text = f"no fault found{self.dated(self.judged_in)}"
+        last_round_of = {event.kind: event.round for event in self.events}
+        if "recovery" in last_round_of:
+            text += f", recovered in round {last_round_of['recovery']}"
+        elif "suspicion" in last_round_of:
+            text += f", suspected until round {last_round_of['suspicion'] - 1}"
+        if self.is_served_badly:
+            text += ", but served badly"
+        return text
 
     @property
     def is_served_badly(self) -> bool:
         """Whether the model works far worse there than at the others, or than it once did."""
-        found = evaluation_series(self)
-        if self.is_served_worst or found is None or direction(found[0]) < 0:
-            return self.is_served_worst
-        values = [value for _, value in found[1]]
-        return values[-1] < _FAR_WORSE * max(values)
+        if self.is_served_worst:
+            return True
+        if self.evaluation_series is None:
+            return False
+        metric, series = self.evaluation_series
+        values = [value for _, value in series]
+        return direction(metric) > 0 and values[-1] < _FAR_WORSE * max(values)
+
+    @property
+    def evaluation_series(self) -> tuple[str, list[tuple[int, float]]] | None:
+        """The main figure by which it evaluates the global model, and that figure by round."""
+        latest = self.evaluations[-1][1] if self.evaluations else {}
+        metric = next(iter(by_metric({self.name: latest})), None)
+        if metric is None:
+            return None
+        return metric, [(number, own[metric]) for number, own in self.evaluations if metric in own]
 
     def dated(self, number: int) -> str:
         """Return what follows a finding of that round, unless it is the latest."""
@@ -173,7 +118,8 @@ class ClientHistory:
     @property
     def band(self) -> tuple[int, Band] | None:
         """The last round in which it had a band, and that band."""
-        return next(((n, s.band) for n, s in reversed(self.turns) if s.band), None)
+        bands = ((number, score.band) for number, score in reversed(self.turns) if score.band)
+        return next(bands, None)
 
     @property
     def band_text(self) -> str:
@@ -182,7 +128,10 @@ class ClientHistory:
     @property
     def skew(self) -> tuple[int, float] | None:
         """The round of its last estimate, and that estimate."""
-        return next(((n, s.skew) for n, s in reversed(self.turns) if s.skew is not None), None)
+        for number, score in reversed(self.turns):
+            if score.skew is not None:
+                return number, score.skew
+        return None
 
     @property
     def skew_text(self) -> str:
@@ -194,25 +143,29 @@ class ClientHistory:
 
 
 def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
-    """Clients in trouble first, as the verdict names them, then those that differ most."""
+    """Return each client's history: first those in trouble, then those that differ most."""
+    if not rounds:
+        return []
+    last = rounds[-1]
     histories: dict[str, ClientHistory] = {}
     for report in rounds:
-        is_judged = _judges_clients(report)
+        is_judged = report.open_alerts is not None and not (report.unjudged or report.run_faults)
         for name, score in report.clients.items():
-            if (history := histories.get(name)) is None:
-                history = histories[name] = ClientHistory(name, now=rounds[-1].round)
+            if name not in histories:
+                histories[name] = ClientHistory(name, now=last.round)
+            history = histories[name]
             history.turns.append((report.round, score))
             if is_judged and score.is_measured:
                 history.judged_in = report.round
         for name in report.evaluations.keys() & histories.keys():
             histories[name].evaluations.append((report.round, report.evaluations[name]))
-    for name in histories.keys() & (rounds[-1].served_worst if rounds else ()):
+    for name in histories.keys() & last.served_worst:
         histories[name].is_served_worst = True
     troubled = {}
-    for problem in rounds[-1].problems if rounds else ():
-        if history := histories.get(problem.client or ""):
-            history.problems.append(problem)
-            troubled[history.name] = history
+    for problem in last.problems:
+        if problem.client in histories:
+            histories[problem.client].problems.append(problem)
+            troubled[problem.client] = histories[problem.client]
     for event in events_of(rounds):
         if event.client in histories:
             histories[event.client].events.append(event)
@@ -220,15 +173,10 @@ def client_histories(rounds: Sequence[RoundReport]) -> list[ClientHistory]:
     return [*troubled.values(), *sorted(others, key=_most_urgent_first)]
 
 
-def _judges_clients(report: RoundReport) -> bool:
-    """A log of the first release does not say, but its alerts took two earlier rounds."""
-    if report.health is None:
-        return report.round > 2
-    return report.open_alerts is not None and not (report.unjudged or report.run_faults)
-
-
 def find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
-    known = {show_name(h.name): h for h in histories} | {h.name: h for h in histories}
+    """Find a client by its name as logged or as shown, or raise `LogError`."""
+    known = {show_name(history.name): history for history in histories}
+    known |= {history.name: history for history in histories}
     if name in known:
         return known[name]
     closest = ", ".join(map(show_name, difflib.get_close_matches(name, known, cutoff=0)))
@@ -237,6 +185,7 @@ def find_client(histories: Sequence[ClientHistory], name: str) -> ClientHistory:
 
 
 def lowest_first(report: RoundReport) -> list[tuple[str, ClientScore]]:
+    """Return a round's clients, from the one that differs most."""
     return sorted(report.clients.items(), key=lambda item: (_low_first(item[1]), item[0]))
 
 
@@ -251,71 +200,3 @@ def _low_first(score: ClientScore) -> tuple[float, float]:
         return -math.inf if score.status.is_fault else math.inf, 0.0
     nmi = score.nmi if score.prediction_nmi is None else score.prediction_nmi
     return -score.band.level if score.band else 0, nmi
-
-
-def figures_text(rounds: Sequence[RoundReport]) -> str | None:
-    report = latest_figures(rounds)
-    if report is None or (found := mean_figures(report)) is None:
-        return None
-    quoted = list(found.means.items())[:_MOST_QUOTED]
-    figures = ", ".join(f"{show_name(name)} {show_figure(value)}" for name, value in quoted)
-    when = "in local training" if found.are_from_training else "by their own evaluation"
-    clients = plural(found.clients, "client")
-    return f"{figures} {when} (the mean of {clients} in round {found.round})"
-
-
-def own_figures(history: ClientHistory) -> list[str]:
-    """Return how the model serves the client, and then its latest figures."""
-    served = serving_text(history)
-    return ([sentence(served)] if served else []) + latest_figure_lines(history)
-
-
-def latest_figure_lines(history: ClientHistory) -> list[str]:
-    """Return a line for the client's latest evaluation, and one for its latest training."""
-    trained = [(number, score.metrics) for number, score in history.turns if score.metrics]
-    lines = []
-    for when, turns in (("Evaluation", history.evaluations), ("Training", trained)):
-        for number, figures in turns[-1:]:
-            listed = ", ".join(f"{show_name(n)} {show_figure(v)}" for n, v in figures.items())
-            lines.append(f"{when} in round {number}: {listed}")
-    return lines
-
-
-def evaluation_series(history: ClientHistory) -> tuple[str, list[tuple[int, float]]] | None:
-    """Return the main figure by which a client evaluates the global model, and its value
-    by round.
-    """
-    latest = history.evaluations[-1][1] if history.evaluations else {}
-    for metric in by_metric({history.name: latest}):
-        return metric, [(n, own[metric]) for n, own in history.evaluations if metric in own]
-    return None
-
-
-def serving_text(history: ClientHistory, whose: str = "its") -> str | None:
-    """Return how the global model does at a client, and did at its best.
-
-    It quotes no other client.
-    """
-    if (found := evaluation_series(history)) is None:
-        return None
-    metric, series = found
-    (number, now) = series[-1]
-    best = max(series, key=lambda item: direction(metric) * item[1])
-    text = f"on {whose} own data, the model's {show_name(metric)} is {show_figure(now)}"
-    text += f" in round {number}"
-    if show_figure(best[1]) == show_figure(now):
-        return f"{text}, its best so far"
-    way = "down" if now < best[1] else "up"
-    return f"{text}, {way} from {show_figure(best[1])} in round {best[0]}"
-
-
-def show_figure(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return format(value, "z.2f" if abs(value) < 100 else ",.0f" if abs(value) < 1e9 else ".2g")
-
-
-def latest_figures(rounds: Sequence[RoundReport]) -> RoundReport | None:
-    evaluated = (report for report in reversed(rounds) if report.evaluations)
-    trained = (report for report in reversed(rounds[-2:]) if training_figures(report))
-    return next(evaluated, None) or next(trained, None)

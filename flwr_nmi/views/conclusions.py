@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, variance
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.runtime.text import sentence, show_name
 from flwr_nmi.views.grouping import SEED, Experiment, Key
 from flwr_nmi.views.phrases import Measure, quality_measure
@@ -60,7 +60,7 @@ def _of_a_tag(experiment: Experiment, tag: str, measure: Measure) -> Iterator[st
 
 
 def _results(logs: Sequence[Log], measure: Measure, rest: Key) -> Results:
-    """Runs are paired by their seed, and a group's only run needs none."""
+    """Return each run's figure under its seed or, if seeds repeat, under a key of its own."""
     figures = [(log, measure.of(log.rounds[-1])) for log in logs if log.rounds]
     seeds = [log.tags.get(SEED) for log, _ in figures]
     are_distinct = len(set(seeds)) == len(seeds)
@@ -72,6 +72,7 @@ def _results(logs: Sequence[Log], measure: Measure, rest: Key) -> Results:
 
 
 def _leader(tag: str, values: Mapping[str, Results], measure: Measure) -> str:
+    """Say which of a tag's values gives the best model, and by how much."""
     sign = -1 if measure.should_fall else 1
     first, second, *_ = sorted(values, key=lambda name: -sign * fmean(values[name].values()))
     gap = _gap(values[first], values[second])
@@ -84,10 +85,12 @@ def _leader(tag: str, values: Mapping[str, Results], measure: Measure) -> str:
     text = f"{show_name(tag)} {first} leads {second} in {measure.term} by {size:{style}}"
     if gap.margin is None:
         return f"{text}; it takes several runs of each to tell that from chance"
-    text += (
-        f" ({_CONFIDENCE:.0%} interval {size - gap.margin:z{style}} to {size + gap.margin:{style}}"
-    )
-    text += f", from {gap.pairs} pairs of runs)" if gap.pairs else ")"
+    low = size - gap.margin
+    high = size + gap.margin
+    interval = f"{_CONFIDENCE:.0%} interval {low:z{style}} to {high:{style}}"
+    if gap.pairs:
+        interval += f", from {gap.pairs} pairs of runs"
+    text += f" ({interval})"
     return text if gap.margin < size else f"{text}, which may be chance"
 
 

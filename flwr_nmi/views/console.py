@@ -11,13 +11,14 @@ from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import in_short
 from flwr_nmi.runtime.text import plural, printable, sentence, show_name
 from flwr_nmi.views import phrases
-from flwr_nmi.views.clients import figures_text
+from flwr_nmi.views.client_figures import figures_text
 
 _MOST = 3
 _NOT_STUDIED = "how often alerts are right has not been studied for this task"
 
 
 def settings_lines(header: Mapping[str, Any], log_path: Path | None) -> list[str]:
+    """Return the lines that say, at start-up, what the monitor has chosen."""
     settings = header["settings"]
     data = header["data"]
     samples = f"{data['samples']:,} public samples"
@@ -54,11 +55,14 @@ def round_lines(report: RoundReport, before: RoundReport | None = None) -> list[
     if report.watches_outputs and not (before and before.watches_outputs):
         lines.append(f"  {phrases.WATCHES_OUTPUTS}")
     lines += _news_of_data(report, before)
-    lines += [f"  recovered: {phrases.names_text(report.recovered)}"] if report.recovered else []
+    if report.recovered:
+        lines.append(f"  recovered: {phrases.names_text(report.recovered)}")
     if seconds := report.calibration_seconds:
         lines.append(f"  calibration took {seconds:.2f} s")
-    unscored = ((status, n) for status, n in report.counts.items() if status != Status.OK)
-    return lines + [_unscored_line(report, status, count) for status, count in unscored]
+    for status, count in report.counts.items():
+        if status != Status.OK:
+            lines.append(_unscored_line(report, status, count))
+    return lines
 
 
 def _headline(report: RoundReport) -> str:
@@ -95,7 +99,9 @@ def alert_lines(report: RoundReport) -> list[str]:
     `round_lines` has those that failed.
     """
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
-    lines = [f"  {phrases.MODEL_WAS_RESET}"] if report.model_was_reset else []
+    lines = []
+    if report.model_was_reset:
+        lines.append(f"  {phrases.MODEL_WAS_RESET}")
     for alert in alerts[:_MOST]:
         lines.append(f"  Needs attention: {printable(alert.message)}")
         if alert.cause in report.run_faults:
@@ -103,15 +109,17 @@ def alert_lines(report: RoundReport) -> list[str]:
     if len(alerts) > _MOST:
         lines.append(f"  and {len(alerts) - _MOST:,} more alerts; see flwr-nmi show")
     told = {(alert.client, alert.kind, alert.cause) for alert in alerts}
-    untold = (p for p in report.problems if (p.client, p.kind, p.cause) not in told)
+    untold = (each for each in report.problems if (each.client, each.kind, each.cause) not in told)
     if lasting := [problem for problem in untold if problem.confirmed and not problem.status]:
         lines.append(f"  Still needs attention: {printable('; '.join(in_short(lasting)))}.")
     return lines
 
 
 def watching_lines(report: RoundReport) -> list[str]:
-    """Beside a fault of the run, the suspicions that follow from it would only distract."""
-    suspected = [] if report.run_faults else [p for p in report.problems if not p.confirmed]
+    """Return the suspicions, unless the run has a fault from which they may follow."""
+    if report.run_faults:
+        return []
+    suspected = [problem for problem in report.problems if not problem.confirmed]
     lines = [f"  Watching: {printable(problem.message)}" for problem in suspected[:_MOST]]
     if len(suspected) > _MOST:
         lines.append(f"  and {len(suspected) - _MOST:,} more")
@@ -119,6 +127,7 @@ def watching_lines(report: RoundReport) -> list[str]:
 
 
 def quarantine_lines(report: RoundReport) -> list[str]:
+    """Return who was left out of the aggregate, and who is back in it."""
     lines = []
     if report.quarantined:
         names = phrases.names_text(report.quarantined)
@@ -131,7 +140,7 @@ def quarantine_lines(report: RoundReport) -> list[str]:
 
 
 def _news_of_data(report: RoundReport, before: RoundReport | None) -> list[str]:
-    """Other differences and the groups, when they have changed."""
+    """Return the clients' other differences and their groups, if those have changed."""
     lines = []
     if report.differences and report.data_difference != (before and before.data_difference):
         lines.append(f"  the clients seem to differ in: {phrases.differences_text(report)}")

@@ -3,16 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.runtime.text import printable
 
 _COSMETIC = ("class_names", "label_mix", "speedups")
 
 
 def run_names(logs: Sequence[Log]) -> list[str]:
-    """Return the tags that tell the runs apart, else their folders' names, or else the files'
-    names.
-    """
+    """Name each run by the tags that tell it apart, or else by its folder or its file."""
     paths = [log.path.resolve() for log in logs]
     keys = that_differ([log.tags for log in logs])
     tags = [", ".join(f"{key} {log.tags[key]}" for key in keys if key in log.tags) for log in logs]
@@ -42,26 +40,29 @@ def contrast(logs: Sequence[Log]) -> str | None:
 def differences(logs: Sequence[Log]) -> list[str]:
     """Return a sentence for each way in which the runs' scores are not comparable."""
     sentences = []
-    if _distinct([log.header["data"].get("fingerprint") for log in logs])[1:]:
+    if len(_distinct([log.header["data"].get("fingerprint") for log in logs])) > 1:
         sentences.append("the runs used different public data, so their scores do not compare.")
-    settings = [{k: v for k, v in scoring_of(log).items() if k not in _COSMETIC} for log in logs]
-    for log, each in zip(logs, settings, strict=True):
-        if experiment_of(log)["quarantine"] == "on":  # that is no setting, and `contrast` names it
-            each.pop("reference")
+    settings = []
+    for log in logs:
+        own = {name: value for name, value in scoring_of(log).items() if name not in _COSMETIC}
+        if experiment_of(log)["quarantine"] == "on":  # it sets the reference; `contrast` names it
+            del own["reference"]
+        settings.append(own)
     if listed := _in_words(settings):
         sentences.append(printable(f"the runs' settings differ: {listed}."))
     return sentences
 
 
 def _in_words(runs: Sequence[Mapping[str, Any]]) -> str:
-    """A run that lacks a key, as a log that is older than a setting does, says nothing of it."""
+    """List the keys in which runs differ, with the values. A run may lack a key."""
     keys = dict.fromkeys(key for run in runs for key in run)
     values = {key: _distinct([run[key] for run in runs if key in run]) for key in keys}
-    return ", ".join(f"{key} ({' / '.join(found)})" for key, found in values.items() if found[1:])
+    differing = {key: found for key, found in values.items() if len(found) > 1}
+    return ", ".join(f"{key} ({' / '.join(found)})" for key, found in differing.items())
 
 
 def show_setting(value: object) -> str:
-    """Equal numbers read the same, so that 1 and 1.0 are one setting."""
+    """Return a value as text, in which 1 and 1.0 read the same."""
     if isinstance(value, list):
         return ", ".join(map(show_setting, value))
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
@@ -74,4 +75,4 @@ def _distinct(values: Sequence[object]) -> list[str]:
 def that_differ(runs: Sequence[Mapping[str, Any]]) -> list[str]:
     """Return the keys that some runs lack, or have another value for."""
     names = dict.fromkeys(name for run in runs for name in run)
-    return [name for name in names if _distinct([run.get(name) for run in runs])[1:]]
+    return [name for name in names if len(_distinct([run.get(name) for run in runs])) > 1]

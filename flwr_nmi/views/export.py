@@ -9,7 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from flwr_nmi.log.reader import Log, load_and_warn
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.reader import load_and_warn
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.statuses import Status
@@ -22,15 +23,13 @@ if TYPE_CHECKING:
 
 LogPath = str | os.PathLike[str]
 
-_CLIENT_FIELDS = (
-    *("status", "reason", "band", "skew", "num_examples"),
-    *dict.fromkeys(("prediction_nmi", "nmi", *(signal.name for signal in SIGNALS))),
-)
+_SIGNAL_FIELDS = [signal.name for signal in SIGNALS]
+_CLIENT_FIELDS = ("status", "reason", "band", "skew", "num_examples", *_SIGNAL_FIELDS)
 _ROUND_FIELDS = (
-    *("status", "time", "health", "health_reason"),
-    *("band", "band_reason", "skew", "skew_band", "skew_reason", "prediction_nmi", "nmi"),
-    *("accuracy", "balanced_accuracy", "auc", "loss", "accuracy_reason"),
-)
+    "status", "time", "health", "health_reason",
+    "band", "band_reason", "skew", "skew_band", "skew_reason", "prediction_nmi", "nmi",
+    "accuracy", "balanced_accuracy", "auc", "loss", "accuracy_reason",
+)  # fmt: skip
 _MOST_OWN_COLUMNS = 64
 
 # Where a cell could start a formula, in spreadsheets that split on semicolons too.
@@ -75,7 +74,7 @@ def to_dataframe(
 
 
 def write_csv(rows: Iterable[Sequence[Any]], file: TextIO) -> None:
-    """Text that a spreadsheet would run as a formula gains a leading apostrophe."""
+    """Write rows as CSV. Text that a spreadsheet would run gains a leading apostrophe."""
     cells = ((_as_text(cell) if isinstance(cell, str) else cell for cell in row) for row in rows)
     csv.writer(file, lineterminator="\n").writerows(cells)
 
@@ -84,13 +83,14 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
     """Yield the header, then the rows. The tags come last, and with several logs the run's name."""
     rounds = [report for log in logs for report in log.rounds]
     layers = list(dict.fromkeys(layer for report in rounds for layer in report.layers or ()))
-    own = {
-        "train[{}]": _most_sent(s.metrics or {} for r in rounds for s in r.clients.values()),
-        "evaluate[{}]": _most_sent(each for r in rounds for each in r.evaluations.values()),
-        "round_{}": _most_sent(report.figures for report in rounds),
-    }
+    scores = (score for report in rounds for score in report.clients.values())
+    of_training = _most_sent(score.metrics or {} for score in scores)
+    of_evaluation = _most_sent(each for report in rounds for each in report.evaluations.values())
+    of_the_model = _most_sent(report.figures for report in rounds)
     header = [*next(_rows(RoundReport(0, Status.OK), layers))]
-    header += [pattern.format(name) for pattern, names in own.items() for name in names]
+    header += [f"train[{name}]" for name in of_training]
+    header += [f"evaluate[{name}]" for name in of_evaluation]
+    header += [f"round_{name}" for name in of_the_model]
     if len(logs) > 1:
         header.append("run")
     tags = list(dict.fromkeys(name for log in logs for name in log.tags))
@@ -102,13 +102,16 @@ def log_rows(logs: Sequence[Log], shows_names: bool = False) -> Iterator[list[An
         for report in log.rounds:
             for cells in _rows(report, layers):
                 name = cells["client"]
-                cells["client"] = show_name(name) if name and shows_names else name
+                if name and shows_names:
+                    cells["client"] = show_name(name)
                 trained = getattr(report.clients.get(name), "metrics", None) or {}
-                sent = trained, report.evaluations.get(name, {}), report.figures
-                figures = (
-                    s.get(k) for s, keys in zip(sent, own.values(), strict=True) for k in keys
-                )
-                yield [*cells.values(), *figures, *of_the_run]
+                yield [
+                    *cells.values(),
+                    *map(trained.get, of_training),
+                    *map(report.evaluations.get(name, {}).get, of_evaluation),
+                    *map(report.figures.get, of_the_model),
+                    *of_the_run,
+                ]
 
 
 def _rows(report: RoundReport, layers: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -136,6 +139,8 @@ def _alert_cells(report: RoundReport, name: str) -> dict[str, Any]:
     raised = [alert for alert in report.alerts if alert.client in (name, None)]
     own = next((alert for alert in raised if took_part and alert.client == name), None)
     is_screened = took_part and report.quarantine_is_on
+    has_recovered = name in report.recovered
+    knows_of_recovery = took_part and (has_recovered or not report.not_recorded)
     return {
         "alerts": " ".join(alert.kind for alert in raised) or None,
         "evidence": "; ".join(filter(None, map(evidence_text, raised))) or None,
@@ -143,7 +148,7 @@ def _alert_cells(report: RoundReport, name: str) -> dict[str, Any]:
         "classes": own and (" ".join(f"{old}>{new}" for old, new in own.classes) or None),
         "cost": own and own.cost,
         "alert_since": report.ongoing.get(name) if took_part else None,
-        "recovered": name in report.recovered if took_part and report.health else None,
+        "recovered": has_recovered if knows_of_recovery else None,
         "quarantined": name in report.quarantined if is_screened else None,
     }
 
@@ -166,7 +171,10 @@ def _listed(shares: Sequence[float | None] | None) -> str | None:
 
 
 def _most_sent(replies: Iterable[Mapping[str, float]]) -> list[str]:
-    """The clients choose these names, so they must not be able to make the table any width."""
+    """Return the commonest names of figures.
+
+    The clients choose these names, so they must not be able to make the table any width.
+    """
     counts = Counter(name for figures in replies for name in figures)
     return [name for name, _ in counts.most_common(_MOST_OWN_COLUMNS)]
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flwr_nmi.log.reader import Log, LogError
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.format import LogError
 from flwr_nmi.runtime.text import show_name
 from flwr_nmi.views.experiments import experiment_of, show_setting, that_differ
 
@@ -17,7 +18,10 @@ Key = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Experiment:
-    """A group's key has its values of the `factors`, of which the tags in `by` come first."""
+    """Runs in groups of repeats.
+
+    A group's key has its values of the `factors`, of which the tags in `by` come first.
+    """
 
     by: Sequence[str]
     factors: Sequence[str]
@@ -88,6 +92,9 @@ def _keys(runs: Sequence[Mapping[str, Any]], names: Sequence[str]) -> set[Key]:
 
 
 def _order(run: Mapping[str, Any], names: Sequence[str]) -> list[tuple[bool, float, str]]:
-    """Numbers come first, in rising order."""
+    """Return a run's sort key, in which numbers come first and rise."""
     values = (run.get(name) for name in names)
-    return [(False, v, "") if isinstance(v, int | float) else (True, 0, str(v)) for v in values]
+    return [
+        (False, value, "") if isinstance(value, int | float) else (True, 0, str(value))
+        for value in values
+    ]

@@ -3,13 +3,15 @@
 import os
 from pathlib import Path
 
-from flwr_nmi.log.reader import Log, load_and_warn
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.reader import load_and_warn
 from flwr_nmi.records.reports import RoundReport
+from flwr_nmi.views.answers import lines_about_the_data
 from flwr_nmi.views.clients import client_histories
-from flwr_nmi.views.phrases import explain
+from flwr_nmi.views.glossary import explain
 from flwr_nmi.views.tables import clients_table, figures_table, rounds_table
 from flwr_nmi.views.templating import new_environment
-from flwr_nmi.views.verdict import give_verdict, lines_about_the_data
+from flwr_nmi.views.verdict import give_verdict
 
 _MOST_ROWS = 10
 # It stands here because an app bundle keeps no .html files.
@@ -63,7 +65,7 @@ def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     Returns
     -------
     list of RoundReport
-
+        Each round, with all that was added to it later.
     Raises
     ------
     LogError

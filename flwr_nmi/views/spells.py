@@ -11,6 +11,8 @@ Standing = Literal["suspected", "needed attention", "in quarantine"]
 
 @dataclass(frozen=True)
 class Spell:
+    """The rounds from `first` to `last`, in all of which a client had one standing."""
+
     standing: Standing
     first: int
     last: int

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 from statistics import fmean, stdev
 from typing import Any
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.statuses import Health
 from flwr_nmi.runtime.text import printable, show_name
@@ -19,15 +19,18 @@ Groups = Mapping[Key, Sequence[Log]]
 
 # Each column's figure in a round, and its format.
 _FIGURES: dict[str, tuple[Callable[[RoundReport], float | None], str]] = {
-    "label skew": (lambda r: r.skew, ".2f"),
-    "NMI on predictions": (lambda r: r.prediction_nmi, ".2f"),
-    "NMI on features": (lambda r: r.nmi, ".2f"),
-    "accuracy": (lambda r: r.accuracy, ".3f"),
-    "balanced accuracy": (lambda r: r.balanced_accuracy if r.is_unbalanced else None, ".3f"),
-    "loss": (lambda r: r.loss if r.accuracy is None else None, ".3g"),
-    "R²": (lambda r: r.figures.get("r2"), ".3f"),
-    "Dice": (lambda r: r.figures.get("dice"), ".3f"),
-    "perplexity": (lambda r: r.figures.get("perplexity"), ".3g"),
+    "label skew": (lambda last: last.skew, ".2f"),
+    "NMI on predictions": (lambda last: last.prediction_nmi, ".2f"),
+    "NMI on features": (lambda last: last.nmi, ".2f"),
+    "accuracy": (lambda last: last.accuracy, ".3f"),
+    "balanced accuracy": (
+        lambda last: last.balanced_accuracy if last.is_unbalanced else None,
+        ".3f",
+    ),
+    "loss": (lambda last: last.loss if last.accuracy is None else None, ".3g"),
+    "R²": (lambda last: last.figures.get("r2"), ".3f"),
+    "Dice": (lambda last: last.figures.get("dice"), ".3f"),
+    "perplexity": (lambda last: last.figures.get("perplexity"), ".3g"),
 }
 _OF_THE_DATA = ("heterogeneity", "label skew", "NMI on predictions", "NMI on features")
 _CSV_KEYS = {"NMI on predictions": "prediction_nmi", "NMI on features": "nmi", "R²": "r2"}
@@ -36,7 +39,7 @@ _MARKDOWN = re.compile(r"[\\`*_\[\]<>|&~!$]")
 
 @dataclass(frozen=True)
 class Spread:
-    """The sample standard deviation, which one run does not have."""
+    """A figure's mean over runs, and its sample standard deviation if there are several."""
 
     mean: float
     deviation: float | None
@@ -51,11 +54,14 @@ class Spread:
 
 
 def text_table(experiment: Experiment) -> Table:
+    """Return a row of text for each group of runs."""
     groups = experiment.groups
     spreads = _spreads(groups)
     rows = []
     for key, logs in groups.items():
-        cells = (_shown(column[key], _FIGURES[n][1], len(logs)) for n, column in spreads.items())
+        cells = (
+            _shown(column[key], _FIGURES[name][1], len(logs)) for name, column in spreads.items()
+        )
         rows.append([*key, str(len(logs)), _bands(logs) or "-", *cells, *map(str, _verdicts(logs))])
     columns = [*map(show_name, experiment.factors), "runs", "heterogeneity", *spreads]
     columns += ["need attention", "cannot tell"]
@@ -79,7 +85,7 @@ def in_two(table: Table, factors: int) -> tuple[Table, Table]:
 
 
 def number_table(experiment: Experiment) -> list[list[Any]]:
-    """Return the same for a spreadsheet, with a column for each number."""
+    """Return a header and a row for each group of runs, with a column for each number."""
     groups = experiment.groups
     spreads = _spreads(groups)
     keys = (_CSV_KEYS.get(name, name.lower().replace(" ", "_")) for name in spreads)
@@ -88,8 +94,10 @@ def number_table(experiment: Experiment) -> list[list[Any]]:
         [*experiment.factors, "runs", "band", *names, "need_attention", "cannot_tell"]
     ]
     for key, logs in groups.items():
-        found = (column[key] for column in spreads.values())
-        cells = (cell for s in found for cell in (astuple(s) if s else (None, None, 0)))
+        cells: list[float | None] = []
+        for column in spreads.values():
+            spread = column[key]
+            cells += astuple(spread) if spread else (None, None, 0)
         rows.append([*key, len(logs), _bands(logs), *cells, *_verdicts(logs)])
     return rows
 
@@ -153,5 +161,5 @@ def _shown(spread: Spread | None, style: str, runs: int) -> str:
 
 def _verdicts(logs: Sequence[Log]) -> tuple[int, int]:
     """Return how many runs need attention, and of how many it cannot be told."""
-    found = [log.judged.health if log.rounds else Health.CANNOT_TELL for log in logs]
+    found = [health for health, _ in map(Log.health, logs)]
     return found.count(Health.NEEDS_ATTENTION), found.count(Health.CANNOT_TELL)

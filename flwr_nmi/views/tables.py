@@ -8,7 +8,9 @@ from flwr_nmi.records.figures import by_metric, direction, training_figures
 from flwr_nmi.records.reports import ENOUGH_SAMPLES, ClientScore, RoundReport
 from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural, printable, show_class, show_name, show_nmi
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, latest_figures, show_figure
+from flwr_nmi.views.client_figures import latest_figures, show_figure
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
+from flwr_nmi.views.events import Event
 from flwr_nmi.views.phrases import band_cell, quality_measure
 
 _FIRST_ROUNDS = 1
@@ -20,7 +22,7 @@ _SCORE_COLUMNS = ("band", *_NMI_COLUMNS, "AMI", "CKA", "update", "examples")
 
 @dataclass(frozen=True)
 class Table:
-    """Every cell is text. `notes` follow it, and `terms` are its words from the glossary."""
+    """A table whose cells are text. `notes` follow it, and `terms` are its glossary words."""
 
     title: str
     columns: Sequence[str]
@@ -34,6 +36,7 @@ def figure(value: float | None, style: str = ".2f") -> str:
 
 
 def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Table:
+    """Return a row a round: all with `everything`, or else the first and the last few."""
     measure = quality_measure(rounds)
     optional: dict[str, Callable[[RoundReport], str | None]] = {
         "label skew": lambda r: None if r.skew is None else figure(r.skew),
@@ -72,10 +75,11 @@ def rounds_table(rounds: Sequence[RoundReport], everything: bool = False) -> Tab
 
 
 def _band_or_status(band: str | None, status: Status) -> str:
-    return status if status is not Status.OK and not band else band or "-"
+    return band or ("-" if status is Status.OK else status)
 
 
 def clients_table(histories: Sequence[ClientHistory], most: int | None) -> Table:
+    """Return a row for each of the first few clients, as of its latest round."""
     shown = histories[:most]
     has_skew = any(history.skew for history in histories)
     rows = [
@@ -122,13 +126,15 @@ def _reasons(scores: Iterable[tuple[str, ClientScore]]) -> list[str]:
     for label, score in scores:
         if score.reason:
             labels.setdefault(f"{score.status}: {printable(score.reason)}", []).append(label)
-    return [
-        f"{first}{f' and {len(rest):,} more' if rest else ''}: {reason}"
-        for reason, (first, *rest) in labels.items()
-    ]
+    lines = []
+    for reason, (first, *rest) in labels.items():
+        who = f"{first} and {len(rest):,} more" if rest else first
+        lines.append(f"{who}: {reason}")
+    return lines
 
 
 def peers_table(report: RoundReport, name: str) -> Table:
+    """Return a client's signals in one round, beside those of its median peer."""
     peers = [score for other, score in report.clients.items() if other != name]
     rows = []
     for signal in STORY_SIGNALS:
@@ -141,7 +147,7 @@ def peers_table(report: RoundReport, name: str) -> Table:
 
 
 def classes_table(report: RoundReport, class_names: Sequence[str]) -> Table:
-    """Return every class, the weakest first. An old log has no counts."""
+    """Return every class, the weakest first, with its public samples where those are known."""
     counts = report.class_samples or [None] * len(report.recall or ())
     rows = []
     for label, recall in sorted(enumerate(report.recall or ()), key=lambda item: item[1] or 0):
@@ -158,6 +164,7 @@ def latest_with_layers(rounds: Sequence[RoundReport]) -> RoundReport | None:
 
 
 def layers_table(rounds: Sequence[RoundReport]) -> Table | None:
+    """Return the NMI at each layer, if several are watched."""
     if (report := latest_with_layers(rounds)) is None:
         return None
     rows = []
@@ -171,10 +178,7 @@ def layers_table(rounds: Sequence[RoundReport]) -> Table | None:
 
 
 def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None) -> Table | None:
-    """Return the clients' own figures.
-
-    The one that fares worst by the first of them comes first.
-    """
+    """Return the clients' own figures, from the client that fares worst by the first."""
     if (report := latest_figures(rounds)) is None:
         return None
     sent = report.evaluations or training_figures(report)
@@ -198,6 +202,7 @@ def figures_table(rounds: Sequence[RoundReport], columns: int, most: int | None)
 
 
 def events_table(events: Sequence[Event], most: int | None) -> Table:
+    """Return the last few events, or all of them if `most` is `None`."""
     shown = events[-most:] if most else events
     title = "Alerts and other events"
     if len(shown) < len(events):

@@ -13,10 +13,12 @@ _LONGEST_TEXT = 1_000
 
 
 def short_ids(text: str) -> str:
+    """Shorten each node id in a text to its first and last four digits."""
     return NODE_ID.sub(r"\1…\2", text)
 
 
 def new_environment(**options: Any) -> Environment:
+    """Return a Jinja environment that escapes every value, and makes it printable."""
     return Environment(
         autoescape=True,
         finalize=_readable,

@@ -9,13 +9,18 @@ from rich.console import JustifyMethod, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
-from flwr_nmi.log.reader import Log, LogError
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.format import LogError
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import printable, show_name, show_nmi
 from flwr_nmi.views import clients, tables, verdict
+from flwr_nmi.views.answers import about_a_client, confusions, label_mix, lines_about_the_data
+from flwr_nmi.views.client_figures import figures_text, own_figures
 from flwr_nmi.views.clients import ClientHistory
 from flwr_nmi.views.console import alert_lines, quarantine_lines, round_lines, watching_lines
-from flwr_nmi.views.phrases import explain, nmi_text, state_text
+from flwr_nmi.views.events import events_of
+from flwr_nmi.views.glossary import explain
+from flwr_nmi.views.phrases import nmi_text, state_text
 from flwr_nmi.views.verdict import Tone
 
 _CLIENTS = 3
@@ -44,7 +49,7 @@ def render(
     newest = next(reversed(log.rounds), None)
     log = replace(log, rounds=rounds)
     histories = clients.client_histories(rounds)
-    events = [event for event in clients.events_of(rounds) if number in (None, event.round)]
+    events = [event for event in events_of(rounds) if number in (None, event.round)]
     if client is not None:
         history = clients.find_client(histories, client)
         events = [event for event in events if event.client == history.name]
@@ -54,12 +59,15 @@ def render(
         parts = [_verdict(top.tone, top.headline, top.details)]
         if rounds:
             parts.insert(0, _heterogeneity(rounds))
-        parts += filter(None, _tables(log, histories, number, everything) if rounds else ())
+            parts += filter(None, _tables(log, histories, number, everything))
     parts.append(tables.events_table(events, None if everything else _EVENTS))
     terms: list[str] = []
     for part in parts:
-        yield from draw(part) if isinstance(part, tables.Table) else [part]
-        terms += part.terms if isinstance(part, tables.Table) and part.rows else ()
+        if not isinstance(part, tables.Table):
+            yield part
+        elif part.rows:
+            yield from draw(part)
+            terms += part.terms
     glossary = map(explain, dict.fromkeys(terms)) if explains else [_MORE]
     yield Text("\n".join(["", *glossary, f"Log: {printable(str(log.path))}"]), "dim")
 
@@ -81,13 +89,14 @@ def _tables(
 
 
 def draw(table: tables.Table) -> Iterator[RenderableType]:
-    """Every cell is `Text`, so that nothing is read as markup."""
+    """Yield a table's title, grid and notes. Every cell is `Text`, so none is read as markup."""
     if not table.rows:
         return
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
         is_numeric = all(map(_NUMBER.fullmatch, cells)) and name != "client"
-        may_wrap = name in ("client", "layer", "") or len(name) > _LONGEST_HEADING
+        is_long = len(name) > _LONGEST_HEADING and name != "heterogeneity"
+        may_wrap = is_long or name in ("client", "layer", "")
         justify: JustifyMethod = "right" if is_numeric else "left"
         grid.add_column(Text(name), justify=justify, no_wrap=not may_wrap, overflow="fold")
     for row in table.rows:
@@ -112,16 +121,18 @@ def render_news(
         scored = f"heterogeneity {score.band or 'unknown'}. NMI {nmi_text(score)}."
         outcome = why_not if score.nmi is None else scored
         yield Text(f"NMI round {report.round}: {show_name(client)} {outcome}")
-    report = report if client is None else _only_client(report, client)
-    alerts = alert_lines(report)
-    alerts += quarantine_lines(report) if client is None else []
+    if client is None:
+        alerts = alert_lines(report) + quarantine_lines(report)
+    else:
+        report = _only_client(report, client)
+        alerts = alert_lines(report)
     yield from (Text(line, _STYLES["bad"]) for line in alerts)
     yield from map(Text, watching_lines(report))
 
 
 def _additions(report: RoundReport, before: RoundReport, client: str | None) -> Iterator[Text]:
     is_evaluated = client is None and report.evaluations != before.evaluations
-    if is_evaluated and (text := clients.figures_text([report])):
+    if is_evaluated and (text := figures_text([report])):
         yield Text(f"  clients: {text}")
     for alert in report.alerts:
         if client is None or alert.client in (client, None):
@@ -150,29 +161,27 @@ def _verdict(tone: Tone, headline: str, details: Sequence[str] = ()) -> Text:
 
 def _heterogeneity(rounds: Sequence[RoundReport]) -> Text:
     """Return the band in bold, and under it the evidence."""
-    band, *evidence = verdict.lines_about_the_data(rounds)
+    band, *evidence = lines_about_the_data(rounds)
     return Text("\n").join([Text(band, "bold"), *map(Text, evidence), Text()])
 
 
 def _story(log: Log, history: ClientHistory, number: int | None) -> Iterator[Text | tables.Table]:
-    """Yield the client's latest turn beside its peers', what is known of its classes, and its
-    rounds.
-    """
-    concern = verdict.about_a_client(history)
+    """Yield a client's latest turn beside its peers', its classes, and its rounds."""
+    concern = about_a_client(history)
     yield _verdict(*verdict.client_verdict(history), concern.details if concern else ())
     latest, score = history.turns[-1]
     report = next(report for report in reversed(log.rounds) if report.round == latest)
     yield tables.peers_table(report, history.name)
-    note, mix = verdict.label_mix(log, history)
+    note, mix = label_mix(log, history)
     peers = sorted((score.peer_nmi or {}).items(), key=lambda item: -item[1])
     facts = {
         "Its heterogeneity": [history.band_text] if history.band else [],
-        "It seems to label": verdict.confusions(history, log.class_names),
+        "It seems to label": confusions(history, log.class_names),
         f"Its label mix ({note})": [f"{name} {share:.0%}" for name, share in mix[:_CLASSES]],
         "NMI with its peers": [f"{show_name(name)} {show_nmi(value)}" for name, value in peers],
     }
     yield from (Text(f"\n{title}: {', '.join(items)}.") for title, items in facts.items() if items)
-    if lines := clients.own_figures(history):
+    if lines := own_figures(history):
         yield Text("\nIts own figures", "bold")
         yield from map(Text, lines)
     turns = [(str(n), score) for n, score in history.turns if number in (None, n)]

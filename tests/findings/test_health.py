@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.validation.faults import REPORTED
-from flwr_nmi import ClientScore, DriftMonitor, Health, Status, read_log
+from flwr_nmi import ClientScore, DriftMonitor, Health, Status
 from flwr_nmi.cli import main
-from flwr_nmi.flower.replies import TIMED_OUT
+from flwr_nmi.flower.errors import TIMED_OUT
 from tests.support import PUBLIC, digits, federate, net, observe, one_round
 
 DOWN = {"down": ClientScore(Status.FAILED, "connection lost")}
@@ -29,8 +29,9 @@ def test_a_log_without_the_verdict_is_shown_with_the_same_one(capsys):
     for number in range(1, 5):
         observe(monitor, *played, number, reported=DOWN if number == 3 else {})
     text = monitor.log_path.read_text()
-    Path("bare.jsonl").write_text(re.sub(r',"health(_reason)?":"[^"]*"', "", text))
-    assert read_log("bare.jsonl")[-1].health is None
+    bare = re.sub(r',"health(_reason)?":"[^"]*"', "", text).replace('"version":3', '"version":1')
+    Path("bare.jsonl").write_text(bare)
+    assert '"health' not in bare
 
     def headline(log, number):
         main(["show", str(log), "--round", str(number)])

@@ -6,7 +6,7 @@ import pytest
 
 from flwr_nmi import LogError
 from flwr_nmi.log import following
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from tests.support import SAMPLE_LOG
 
 HEADER, *ROUNDS = SAMPLE_LOG.read_text().splitlines(keepends=True)

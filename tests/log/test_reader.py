@@ -6,7 +6,8 @@ import pytest
 
 import flwr_nmi
 from flwr_nmi import DriftMonitor, LogError, Status, read_log
-from flwr_nmi.log.reader import MAX_LINE, open_log
+from flwr_nmi.log.format import MAX_LINE
+from flwr_nmi.log.reader import open_log
 from flwr_nmi.records.serialization import to_data
 from tests.support import PUBLIC, SAMPLE_LOG, SAMPLES, is_within, net, observe, one_round
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from flwr_nmi import Alert, AlertKind, Cause, ClientScore, Health, RoundReport, Status
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
+from flwr_nmi.views.answers import about_a_client, about_the_run, confusions, label_mix
 from flwr_nmi.views.clients import client_histories
 from flwr_nmi.views.phrases import show_time
-from flwr_nmi.views.verdict import about_a_client, about_the_run, confusions, label_mix
 from tests.support import as_from_an_old_log
 
 SWAP = Alert(AlertKind.CLIENT_CHANGED, "a", "a swaps.", Cause.RELABELLED, ((1, 2),))

@@ -2,7 +2,7 @@ import pytest
 
 from flwr_nmi import RoundReport, Status
 from flwr_nmi.records.reports import WITHHELD
-from flwr_nmi.views.clients import events_of
+from flwr_nmi.views.events import events_of
 
 
 @pytest.mark.parametrize(("a", "b"), [("a", "b"), (WITHHELD, WITHHELD)])

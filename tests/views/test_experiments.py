@@ -13,6 +13,7 @@ from flwr_nmi import DriftMonitor, NMIStrategy, RoundReport, Status, to_datafram
 from flwr_nmi.cli import main
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.records.verdict import RunTotals, with_verdict
 from flwr_nmi.views.experiments import run_names
 from flwr_nmi.views.html.page import render_content
 from tests.flower.apps import message_app, start
@@ -29,7 +30,8 @@ def logs():
             tags = {"alpha": alpha, "seed": seed, "nmi": "=x"}
             log = LogWriter(f"runs/{seed}", {"settings": {}, "data": {}, "tags": tags})
             for number, value in enumerate((0.1, accuracy), start=1):
-                log.append(RoundReport(number, Status.OK, accuracy=value, loss=1.0, end=FINISHED))
+                report = RoundReport(number, Status.OK, accuracy=value, loss=1.0, end=FINISHED)
+                log.append(with_verdict(report, RunTotals(number), alerts_on=True))
             paths.append(log.path)
     Path("runs/other.jsonl").write_text('{"a": 1}\n{"a": 2}\n')
     LogWriter("runs", {"settings": {}, "data": {}})

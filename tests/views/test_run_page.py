@@ -7,6 +7,7 @@ from dataclasses import replace
 from flwr_nmi import AlertKind, Band, Cause, ClientScore, Evidence, Problem, RoundReport, Status
 from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.writer import LogWriter
+from flwr_nmi.records.verdict import RunTotals, with_verdict
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.views.html.page import render_content
 
@@ -25,7 +26,7 @@ def page_of(*rounds, client=None):
     log = LogWriter("run", {"settings": {}, "data": {}})
     for number, fields in enumerate(rounds, start=1):
         report = summarize(RoundReport(number, Status.OK, clients=CLIENTS, open_alerts=0), None)
-        log.append(replace(report, **fields))
+        log.append(with_verdict(replace(report, **fields), RunTotals(number), alerts_on=True))
     return render_content([load_log(log.path)], client=client).main
 
 

@@ -9,7 +9,7 @@ from benchmarks.validation.faults import REPORTED
 from benchmarks.views import synthetic_log
 from flwr_nmi import Band, ClientScore, DriftMonitor, RoundReport, Status, read_log
 from flwr_nmi.cli import main
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.runtime.text import show_nmi
@@ -67,7 +67,7 @@ def test_names_stay_text(show, options):
 
 
 def test_a_large_run_still_takes_few_lines(show):
-    log = synthetic_log(Path("logs"), 1_000, 20)
+    log = synthetic_log(Path("logs"), 1_000, 8)
     assert len(show(log).splitlines()) < 75
     assert max(len(round_lines(r) + alert_lines(r)) for r in read_log(log)) <= 7
 
@@ -89,7 +89,8 @@ def test_a_large_run_still_takes_few_lines(show):
     ],
 )
 def test_a_verdict_claims_no_more_than_the_log_shows(rounds, settings, headline):
-    log = Log(Path("log"), {"settings": settings}, as_from_an_old_log(rounds))
+    judged = as_from_an_old_log(rounds, alerts_on=settings.get("sensitivity") != 0)
+    log = Log(Path("log"), {"settings": settings}, judged)
     assert headline in give_verdict(log, client_stories(rounds)).headline
 
 

@@ -1,5 +1,8 @@
-"""A run's figures by round, for Plotly. The colours are safe for the colour-blind, in light and
-dark, and every one comes with a shape or a dash of its own."""
+"""Charts of a run's figures by round, for Plotly.
+
+The colours are safe for the colour-blind, in light and dark, and each comes with a shape or a dash
+of its own.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
@@ -13,7 +16,8 @@ import plotly.graph_objects as go
 from flwr_nmi.records.bands import Band
 from flwr_nmi.records.reports import WITHHELD, RoundReport
 from flwr_nmi.runtime.text import show_name
-from flwr_nmi.views.clients import ClientHistory, Event, lowest_first
+from flwr_nmi.views.clients import ClientHistory, lowest_first
+from flwr_nmi.views.events import Event
 from flwr_nmi.views.summaries import Spread
 from flwr_nmi.views.templating import short_ids
 
@@ -26,7 +30,8 @@ _GREY = "#8A8F98"
 _CLEAR = "rgba(0, 0, 0, 0)"
 _OTHERS = (VERMILION, GREEN, PINK, ORANGE, _GREY)
 _DASHES = ("solid", "dash", "dot", "dashdot", "longdash")
-_MOST_TRACED = _MOST_NAMED = 3
+_MOST_TRACED = 3
+_MOST_NAMED = 3
 _MOST_PROFILES = 30
 _MARKS = {
     "alert": ("triangle-down", VERMILION),
@@ -42,17 +47,17 @@ Series = tuple[Sequence[int], Sequence[float | None]]
 
 
 def label(name: str) -> str:
-    """Plotly reads a subset of HTML in its labels."""
+    """Make a name safe as a label, in which Plotly reads a subset of HTML."""
     return escape(short_ids(show_name(name)), quote=False)
 
 
 def opener(name: str | None) -> str | None:
-    """As a point's `customdata` or a trace's `meta`, it makes a click open that client's story."""
+    """Return the `customdata` or `meta` with which a click opens a client's story."""
     return None if name is None or name == WITHHELD else short_ids(show_name(name))
 
 
 def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
-    """`what` labels the upright axis."""
+    """Return an empty chart over these rounds. `what` labels the upright axis."""
     numbers = list(rounds)
     step = 1 if max(numbers) - min(numbers) < 12 else None
     ends = [min(numbers) - 0.5, max(numbers) + 0.5]
@@ -76,7 +81,8 @@ def new_figure(rounds: Iterable[int], height: int, what: str = "") -> go.Figure:
 
 def series_chart(lines: Mapping[str, Series], style: str, what: str) -> go.Figure:
     """Return one line a run."""
-    figure = new_figure((n for numbers, _ in lines.values() for n in numbers), 250, label(what))
+    rounds = (number for numbers, _ in lines.values() for number in numbers)
+    figure = new_figure(rounds, 250, label(what))
     figure.update_layout(hovermode="x unified", showlegend=True)
     figure.update_yaxes(tickformat=style, hoverformat=style)
     for (name, series), (colour, dash) in zip(lines.items(), _styles(), strict=False):
@@ -88,12 +94,19 @@ def spread_chart(
     lines: Mapping[str, Mapping[int, Spread | None]], style: str, what: str
 ) -> go.Figure:
     """Return one line for each group of runs: its mean, in a band of one standard deviation."""
-    means = {n: ([*s], [e.mean if e else None for e in s.values()]) for n, s in lines.items()}
+    means = {
+        name: (list(spreads), [spread.mean if spread else None for spread in spreads.values()])
+        for name, spreads in lines.items()
+    }
     figure = series_chart(means, style, what)
     figure.layout.height += 60
     for (name, spreads), (colour, _) in zip(lines.items(), _styles(), strict=False):
-        known = [(n, s.mean, s.deviation) for n, s in spreads.items() if s and s.deviation]
-        _add_ribbon(figure, name, [(n, mean - gap, mean + gap) for n, mean, gap in known], colour)
+        ranges = [
+            (number, spread.mean - spread.deviation, spread.mean + spread.deviation)
+            for number, spread in spreads.items()
+            if spread and spread.deviation
+        ]
+        _add_ribbon(figure, name, ranges, colour)
     return figure
 
 
@@ -147,21 +160,26 @@ def skew_chart(rounds: Sequence[RoundReport]) -> go.Figure:
 
 
 def with_skew_bands(figure: go.Figure, bounds: Sequence[float]) -> go.Figure:
-    """The axis runs from 0 to 1, so that noise looks small. An old log has no `bounds`."""
+    """Shade the bands, where their `bounds` are known.
+
+    The axis runs from 0 to 1, so that noise looks small.
+    """
     figure.update_yaxes(range=[0, 1], showgrid=not bounds)
     figure.layout.height += 50
-    return _shaded(figure, zip(Band, pairwise([0, *bounds, 1]), strict=False)) if bounds else figure
+    if not bounds:
+        return figure
+    return _shaded(figure, zip(Band, pairwise([0, *bounds, 1]), strict=False))
 
 
 def with_nmi_axis(figure: go.Figure, thresholds: Sequence[float]) -> go.Figure:
-    """The grid has a line at each bound of the published table."""
+    """Give a chart an axis of NMI, with a line at each bound of the published table."""
     ticks = [0, *thresholds, 1]
     figure.update_layout(height=320, hovermode="x unified", showlegend=True)
     return figure.update_yaxes(title_text="NMI", range=[0, 1.02], tickvals=ticks, hoverformat=".2f")
 
 
 def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]]) -> go.Figure:
-    """Each band has its name, and is darker than the one before."""
+    """Draw each band with its name, and darker than the one before."""
     for level, (name, edges) in enumerate(bands):
         shade = f"rgba(138, 143, 152, {0.03 + 0.05 * level:.3f})"
         across: dict[str, Any] = {"xref": "paper", "x0": 0, "x1": 1, "y0": edges[0], "y1": edges[1]}
@@ -174,10 +192,11 @@ def _shaded(figure: go.Figure, bands: Iterable[tuple[str, tuple[float, float]]])
 
 
 def mark_events(figure: go.Figure, events: Sequence[Event]) -> go.Figure:
-    """Mark them in a strip above the plot, with a row for each kind, so that none hides another."""
+    """Mark events in a strip above the plot, with a row for each kind so that none is hidden."""
     present: dict[str, dict[int, list[str | None]]] = {}
-    for event in (event for event in events if event.kind in _MARKS):
-        present.setdefault(event.kind, {}).setdefault(event.round, []).append(event.client)
+    for event in events:
+        if event.kind in _MARKS:
+            present.setdefault(event.kind, {}).setdefault(event.round, []).append(event.client)
     if not present:
         return figure
     strip = 13 * len(present)
@@ -277,7 +296,10 @@ def _add_range(
     trimmed: float,
     opacity: float,
 ) -> None:
-    """Floating bars: unlike a filled area, they leave a gap where a round was not scored."""
+    """Draw the clients' range in each round, without the `trimmed` share at either end.
+
+    Floating bars, unlike a filled area, leave a gap where a round was not scored.
+    """
     scores = ((n, [value for value in own if value is not None]) for n, own in by_round.items())
     ends = trimmed, 1 - trimmed
     if drawn := [(number, *np.quantile(own, ends).tolist()) for number, own in scores if own]:

@@ -8,19 +8,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.records.causes import Cause
 from flwr_nmi.records.problems import AlertKind, Evidence, Problem
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.statuses import Status
 from flwr_nmi.records.verdict import trouble_in_words
 from flwr_nmi.runtime.text import printable, sentence, show_name
-from flwr_nmi.views import clients, verdict
-from flwr_nmi.views.clients import ClientHistory, Event
+from flwr_nmi.views.answers import Answer, about_the_model, confusions, label_mix
+from flwr_nmi.views.client_figures import latest_figure_lines, serving_text
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
+from flwr_nmi.views.events import Event
 from flwr_nmi.views.html.charts import Series, mark_events, series_chart
 from flwr_nmi.views.html.sections import Section
 from flwr_nmi.views.phrases import RETURNS_WHEN, show_time
-from flwr_nmi.views.verdict import Answer, Tone
+from flwr_nmi.views.verdict import Tone
 
 FEWEST_PEERS = 5  # their middle half is then three clients
 
@@ -68,6 +70,7 @@ class ClientPage:
 
 
 def client_page(log: Log, history: ClientHistory) -> ClientPage:
+    """Gather what the page for one client shows."""
     last = log.rounds[-1]
     as_of = f"As of round {last.round}"
     if last.time:
@@ -83,7 +86,8 @@ def client_page(log: Log, history: ClientHistory) -> ClientPage:
 
 
 def _verdict(history: ClientHistory) -> tuple[Tone, str]:
-    for problem in history.problems[:1]:
+    if history.problems:
+        problem = history.problems[0]
         trouble = f"you have {trouble_in_words(problem)} since round {problem.since}"
         if problem.confirmed:
             return "bad", f"Needs attention: {trouble}."
@@ -108,7 +112,7 @@ def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
         yield Answer(topic, sentence(_own_figures(problem.evidence)))
     if history.name in last.quarantined:
         yield Answer("Quarantine", f"Your weights are left out; {RETURNS_WHEN}.", "quarantine")
-    if served := clients.serving_text(history, whose="your"):
+    if served := serving_text(history, whose="your"):
         if history.name in last.served_worst:
             served += ". That is far worse than at most clients"
         yield Answer("How well the model serves you", sentence(served))
@@ -116,7 +120,7 @@ def _answers(log: Log, history: ClientHistory) -> Iterator[Answer]:
         yield Answer("How far your data lies from the rest", history.band_text, "heterogeneity")
     for cause, since in last.run_faults.items():
         yield Answer("The whole run is at fault", f"{cause}, since round {since}")
-    model = verdict.about_the_model(log.rounds)
+    model = about_the_model(log.rounds)
     yield Answer("The global model", sentence(model.text), model.term)
 
 
@@ -129,18 +133,18 @@ def _next_step(history: ClientHistory, problem: Problem | None) -> str:
 
 
 def _own_figures(evidence: Sequence[Evidence]) -> str:
-    """What they are compared with may be another client's figure, so it is left out."""
-    names = (each.name.replace("its ", "your ") for each in evidence)
-    return "; ".join(f"{name}: {e.value:z.3g}" for name, e in zip(names, evidence, strict=True))
+    """Quote evidence without what it is compared with, which may be another client's figure."""
+    figures = (f"{each.name.replace('its ', 'your ')}: {each.value:z.3g}" for each in evidence)
+    return "; ".join(figures)
 
 
 def _lists(log: Log, history: ClientHistory) -> Iterator[Section]:
-    mix_note, mix = verdict.label_mix(log, history)
+    mix_note, mix = label_mix(log, history)
     if len(log.rounds[-1].clients) <= FEWEST_PEERS:  # a mix is estimated against the peers'
         mix = []
     lists = {
-        "You seem to label": verdict.confusions(history, log.class_names),
-        "Your own figures": clients.latest_figure_lines(history),
+        "You seem to label": confusions(history, log.class_names),
+        "Your own figures": latest_figure_lines(history),
         "Alerts and other events": [_event(event) for event in history.events],
         "Missed rounds": [
             f"Round {number}, {score.status}: {printable(score.reason or '')}"
@@ -156,14 +160,14 @@ def _lists(log: Log, history: ClientHistory) -> Iterator[Section]:
 def _event(event: Event) -> str:
     if event.alert is None:
         return f"Round {event.round}: {_EVENTS[event.kind]}."
-    evidence = _own_figures(event.alert.evidence)
-    return f"Round {event.round}: An alert was raised." + (
-        f" Evidence: {evidence}." if evidence else ""
-    )
+    text = f"Round {event.round}: An alert was raised."
+    if evidence := _own_figures(event.alert.evidence):
+        text += f" Evidence: {evidence}."
+    return text
 
 
 def _evaluation(history: ClientHistory) -> Iterator[Section]:
-    if found := clients.evaluation_series(history):
+    if found := history.evaluation_series:
         metric, values = found
         line = [number for number, _ in values], [value for _, value in values]
         figure = mark_events(series_chart({"you": line}, ".2f", metric), history.events)
@@ -174,8 +178,11 @@ def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> tuple[lis
     """Return a chart of each signal, and whether any shows the peers."""
     sections = []
     has_peers = False
-    others = [[s for name, s in r.clients.items() if name != history.name] for r in rounds]
-    for signal in clients.STORY_SIGNALS:
+    others = [
+        [score for name, score in report.clients.items() if name != history.name]
+        for report in rounds
+    ]
+    for signal in STORY_SIGNALS:
         own = [getattr(score, signal.name) for _, score in history.turns]
         if all(value is None for value in own):
             continue
@@ -191,6 +198,7 @@ def _signals(rounds: Sequence[RoundReport], history: ClientHistory) -> tuple[lis
 
 
 def _middle(values: Sequence[float | None]) -> float | None:
+    """Return the mean of the middle half, if there are enough values to hide each one."""
     known = sorted(value for value in values if value is not None)
     quarter = len(known) // 4
     return fmean(known[quarter:-quarter]) if len(known) >= FEWEST_PEERS else None

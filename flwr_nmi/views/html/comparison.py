@@ -6,20 +6,21 @@ from operator import attrgetter
 
 import plotly.graph_objects as go
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.statuses import Health
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.views import experiments, summaries
+from flwr_nmi.views.answers import about_the_clients, about_the_model
 from flwr_nmi.views.conclusions import conclusions
 from flwr_nmi.views.grouping import Experiment, Key
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.run_page import RunPage, run_page
 from flwr_nmi.views.html.sections import Section
-from flwr_nmi.views.phrases import Measure, band_cell, quality_measure, skew_text, what_it_lacks
+from flwr_nmi.views.phrases import Measure, band_cell, quality_measure, skew_text
 from flwr_nmi.views.summaries import Spread
 from flwr_nmi.views.tables import Table
-from flwr_nmi.views.verdict import Verdict, about_the_clients, about_the_model
+from flwr_nmi.views.verdict import Verdict
 
 _NOT_A_RANKING = (
     "A higher NMI is not better: clients that barely learn score highest. Judge the runs by their "
@@ -35,7 +36,10 @@ Groups = Mapping[Key, Sequence[Log]]
 
 @dataclass(frozen=True)
 class ComparisonPage:
-    """With `has_means`, the table and each line stand for a group of runs."""
+    """What the page for several runs shows.
+
+    With `has_means`, the table's rows and the charts' lines each stand for a group of runs.
+    """
 
     verdict: Verdict
     contrast: str | None
@@ -68,7 +72,7 @@ def comparison_page(logs: Sequence[Log], experiment: Experiment | None) -> Compa
 
 
 def _verdict(pages: Sequence[RunPage]) -> Verdict:
-    """The runs are as healthy as the worst of them."""
+    """Judge the runs together, which are as healthy as the worst of them."""
     found = [page.verdict.health for page in pages]
     worst = max(found, key=lambda health: health.level)
     if worst is Health.HEALTHY:
@@ -83,7 +87,7 @@ def _side_by_side(pages: Sequence[RunPage], logs: Sequence[Log]) -> Table:
         if not (rounds := log.rounds):
             rows.append((page.name, "-", "-", "-", page.verdict.headline))
             continue
-        name = f"{page.name} (an old log)" if what_it_lacks(rounds[-1]) else page.name
+        name = f"{page.name} (an old log)" if rounds[-1].not_recorded else page.name
         band = band_cell(rounds[-1]) or "cannot tell"
         answers = about_the_model(rounds), *about_the_clients(rounds)
         model = "; clients: ".join(answer.text for answer in answers)
@@ -101,7 +105,7 @@ def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[Section]:
         figure = charts.with_band_axis(figure)
         yield Section("heterogeneity", "Heterogeneity", "heterogeneity", figure=figure)
     if figure := _lines(groups, attrgetter("skew"), ".2f", "label skew"):
-        bounds = {r.skew_bounds for log in logs for r in log.rounds[-1:] if r.skew_bounds}
+        bounds = {log.rounds[-1].skew_bounds for log in logs if log.rounds} - {()}
         figure = charts.with_skew_bands(figure, bounds.pop() if len(bounds) == 1 else ())
         yield Section("label skew", "Label skew", "label skew", figure=figure)
     is_mixed = len({experiments.experiment_of(log)["quarantine"] for log in logs}) > 1
@@ -113,7 +117,7 @@ def _charts(logs: Sequence[Log], groups: Groups) -> Iterator[Section]:
 
 
 def _band_level(report: RoundReport) -> float | None:
-    """Bands of the old kind are left out, as they do not compare with today's."""
+    """Return the band's level, unless it is of the old kind, which does not compare."""
     return report.band.level if report.band and not report.band_is_of_features else None
 
 

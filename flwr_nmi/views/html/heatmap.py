@@ -120,7 +120,7 @@ def heat_map(
 
 
 def peer_matrix(report: RoundReport, floor: float) -> go.Figure:
-    """NMI between the clients of one round, with like ones side by side."""
+    """Draw the NMI between the clients of one round, with like ones side by side."""
     peers = {name: score.peer_nmi for name, score in report.clients.items() if score.peer_nmi}
     values = np.array([[own.get(other, np.nan) for other in peers] for own in peers.values()])
     order = _like_ones_together(values)
@@ -151,7 +151,7 @@ def _rows(names: Sequence[str]) -> dict[str, Any]:
 
 
 def _shortened(name: str) -> str:
-    """So that a phone has room left for the cells. Hovering gives the whole name."""
+    """Shorten a name, so that a phone has room for the cells. Hovering gives all of it."""
     name = short_ids(show_name(name))
     half = _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 1]}…{name[-half:]}"

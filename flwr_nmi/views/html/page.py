@@ -13,17 +13,19 @@ from jinja2 import Environment, FunctionLoader
 from jinja2.utils import htmlsafe_json_dumps
 from plotly.offline import get_plotlyjs
 
-from flwr_nmi.log.reader import Log, LogError
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.format import LogError
 from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.runtime.text import plural, sentence, show_name
 from flwr_nmi.views.clients import client_histories, find_client
 from flwr_nmi.views.experiments import run_names
+from flwr_nmi.views.glossary import TERMS, explain
 from flwr_nmi.views.grouping import find_repeats, group_runs
 from flwr_nmi.views.html.client_page import client_page
 from flwr_nmi.views.html.comparison import comparison_page
 from flwr_nmi.views.html.heatmap import BAND_COLOURS, NMI_COLOURS
 from flwr_nmi.views.html.run_page import run_page
-from flwr_nmi.views.phrases import TERMS, evidence_text, explain
+from flwr_nmi.views.phrases import evidence_text
 from flwr_nmi.views.templating import new_environment
 
 _LONGEST_TERM = max(map(len, TERMS))
@@ -31,7 +33,7 @@ _LONGEST_TERM = max(map(len, TERMS))
 
 @dataclass(frozen=True)
 class Content:
-    """`main` is the HTML that changes from round to round."""
+    """A page's title, and the `main` HTML that changes from round to round."""
 
     title: str
     main: str
@@ -40,7 +42,10 @@ class Content:
 def render_content(
     logs: Sequence[Log], by: Sequence[str] = (), client: str | None = None
 ) -> Content:
-    """Raise `LogError` for a tag or a client that the logs do not have."""
+    """Render the report on one run, on one of its clients, or on several runs.
+
+    Raise `LogError` for a tag or a client that the logs do not have.
+    """
     experiment = group_runs(logs, by) if by else find_repeats(logs)
     if len(logs) > 1:
         title = f"Comparison of {len(logs):,} runs"

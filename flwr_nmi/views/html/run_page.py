@@ -1,14 +1,22 @@
 """The parts of the page for one run, in the order of an operator's questions."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.runtime.text import sentence
 from flwr_nmi.views import verdict
-from flwr_nmi.views.clients import ClientHistory, Event, client_histories, events_of
+from flwr_nmi.views.answers import (
+    Answer,
+    about_a_client,
+    about_run_faults,
+    about_the_data,
+    about_the_run,
+)
+from flwr_nmi.views.clients import ClientHistory, client_histories
+from flwr_nmi.views.events import Event, events_of
 from flwr_nmi.views.experiments import experiment_of, scoring_of, show_setting
 from flwr_nmi.views.html import charts
 from flwr_nmi.views.html.heatmap import NAMED_ROWS, heat_map, peer_matrix
@@ -19,7 +27,7 @@ from flwr_nmi.views.phrases import quality_measure, state_text
 from flwr_nmi.views.spells import Spell, spells_of
 from flwr_nmi.views.tables import classes_table, figures_table, latest_with_layers
 from flwr_nmi.views.templating import NODE_ID
-from flwr_nmi.views.verdict import Answer, Verdict
+from flwr_nmi.views.verdict import Verdict
 
 _MOST_LISTED = 1_000
 _MOST_ROWS = 2_000
@@ -30,7 +38,7 @@ _IN_TILES = ("Heterogeneity", "Label skew", "NMI", "Model")
 
 @dataclass(frozen=True)
 class RunPage:
-    """The fields from `state` on are empty before the first round."""
+    """What the page for one run shows. The fields from `state` on need a round."""
 
     key: str
     name: str
@@ -56,17 +64,17 @@ def run_page(name: str, log: Log) -> RunPage:
     rounds = log.rounds
     histories = client_histories(rounds)
     key = f"{log.path.resolve().parent.name}/{log.path.name}"
-    top = key, name, verdict.give_verdict(log, histories), log.warning, _settings(log)
+    page = RunPage(key, name, verdict.give_verdict(log, histories), log.warning, _settings(log))
     if not rounds:
-        return RunPage(*top)
+        return page
     last = rounds[-1]
     events = events_of(rounds)
     spells = spells_of(rounds)
-    of_clients = filter(None, map(verdict.about_a_client, histories[:_MOST_LISTED]))
-    troubles = [*verdict.about_run_faults(last), *of_clients]
-    answers = [*verdict.about_the_data(rounds), *verdict.about_the_run(rounds)]
-    return RunPage(
-        *top,
+    of_clients = filter(None, map(about_a_client, histories[:_MOST_LISTED]))
+    troubles = [*about_run_faults(last), *of_clients]
+    answers = [*about_the_data(rounds), *about_the_run(rounds)]
+    return replace(
+        page,
         state=state_text(last, log.has_a_writer),
         tiles=tiles_of(rounds),
         concerns=[answer for answer in troubles if answer.term != "suspected"],
@@ -89,7 +97,7 @@ def _gravest_first(item: tuple[str, Sequence[Spell]]) -> tuple[bool, int]:
 
 
 def _beside_the_tiles(answers: Sequence[Answer]) -> Iterator[Answer]:
-    """Of what a tile or the groups' own section shows, only the advice is left."""
+    """Yield the answers, with only the advice left of those that a tile or the groups show."""
     for answer in answers:
         if answer.topic not in _IN_TILES and answer.term != "groups":
             yield answer

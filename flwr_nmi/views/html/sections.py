@@ -9,7 +9,9 @@ from flwr_nmi.views.tables import Table
 
 @dataclass(frozen=True)
 class Section:
-    """`key` stays the same from round to round, so that a watched page can keep its state.
+    """One titled part of a page.
+
+    `key` stays the same from round to round, so that a watched page can keep its state.
 
     `term` is the glossary's word for what it shows, and `legend` names a template's macro.
     """

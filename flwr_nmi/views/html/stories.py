@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from flwr_nmi.log.reader import Log
+from flwr_nmi.log.contents import Log
 from flwr_nmi.metrics.arrays import Floats
 from flwr_nmi.runtime.text import printable, sentence, show_name, show_nmi
-from flwr_nmi.views import verdict
-from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory, Event, own_figures
-from flwr_nmi.views.phrases import evidence_text, explain
+from flwr_nmi.views.answers import about_a_client, confusions, label_mix
+from flwr_nmi.views.client_figures import own_figures
+from flwr_nmi.views.clients import STORY_SIGNALS, ClientHistory
+from flwr_nmi.views.events import Event
+from flwr_nmi.views.glossary import explain
+from flwr_nmi.views.phrases import evidence_text
 from flwr_nmi.views.spells import Spell
 from flwr_nmi.views.templating import short_ids
 
@@ -26,8 +29,11 @@ def stories(
     run_name: str,
     spells: Mapping[str, Sequence[Spell]],
 ) -> dict[str, Any]:
-    """A client's `turns` is a float32 table in Base64, with a row of round and signals each."""
-    rows = [(number, *_values_of(score)) for h in histories for number, score in h.turns]
+    """Return the clients' stories, and each signal's quartiles over the clients.
+
+    A client's `turns` is a float32 table in Base64. Each row has a round's number and its signals.
+    """
+    rows = [(number, *_values_of(score)) for each in histories for number, score in each.turns]
     turns = np.array(rows, float).clip(-1e38, 1e38)
     groups = log.rounds[-1].group_numbers()
     by_client = np.split(turns, np.cumsum([len(history.turns) for history in histories])[:-1])
@@ -46,16 +52,17 @@ def stories(
 
 
 def _story(log: Log, history: ClientHistory, spells: Sequence[Spell]) -> dict[str, Any]:
-    concern = verdict.about_a_client(history)
+    concern = about_a_client(history)
     last = history.last
     missed = history.missed[-_MOST_LINES:]
-    note, mix = verdict.label_mix(log, history)
+    note, mix = label_mix(log, history)
     events = history.events[-_MOST_LINES:]
+    tone = "suspected" if history.problems else ""
     return {
         "name": short_ids(show_name(history.name)),
         "fullName": show_name(history.name),
         "state": history.state,
-        "tone": "alerted" if history.trouble else "suspected" if history.problems else "",
+        "tone": "alerted" if history.trouble else tone,
         "words": _words_to_find(history, spells),
         "spells": [sentence(str(spell)) for spell in spells[-_MOST_LINES:]],
         "concern": concern and [*map(short_ids, (concern.text, *concern.notes))],
@@ -70,10 +77,13 @@ def _story(log: Log, history: ClientHistory, spells: Sequence[Spell]) -> dict[st
         "count": len(history.turns),
         "last": history.turns[-1][0],
         "alerts": [event.round for event in history.events if event.alert],
-        "events": [short_ids(f"Round {e.round}: {e.text}{_evidence(e)}") for e in events],
-        "missed": [f"Round {n}, {s.status}: {printable(s.reason or '')}" for n, s in missed],
+        "events": [short_ids(_event_line(event)) for event in events],
+        "missed": [
+            f"Round {number}, {score.status}: {printable(score.reason or '')}"
+            for number, score in missed
+        ],
         "figures": own_figures(history),
-        "confuses": verdict.confusions(history, log.class_names),
+        "confuses": confusions(history, log.class_names),
         "mixNote": sentence(note),
         "mix": [(name, round(share, 3)) for name, share in mix],
     }
@@ -92,9 +102,11 @@ def _words_to_find(history: ClientHistory, spells: Sequence[Spell]) -> str:
     return " ".join(words)
 
 
-def _evidence(event: Event) -> str:
-    text = event.alert and evidence_text(event.alert)
-    return f" Evidence: {text}." if text else ""
+def _event_line(event: Event) -> str:
+    line = f"Round {event.round}: {event.text}"
+    if event.alert and (evidence := evidence_text(event.alert)):
+        line += f" Evidence: {evidence}."
+    return line
 
 
 def _packed(turns: Floats) -> str:

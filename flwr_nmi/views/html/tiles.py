@@ -9,7 +9,8 @@ from flwr_nmi.records.bands import Band
 from flwr_nmi.records.reports import RoundReport
 from flwr_nmi.records.statuses import Status
 from flwr_nmi.runtime.text import plural, printable, sentence, show_nmi
-from flwr_nmi.views import phrases, verdict
+from flwr_nmi.views import phrases
+from flwr_nmi.views.answers import about_the_model, course_of_the_model
 
 _WIDTH = 100
 _HEIGHT = 24
@@ -20,7 +21,10 @@ Figure = Callable[[RoundReport], float | None]
 
 @dataclass(frozen=True)
 class Tile:
-    """`trend` sets the `value` against the run's past. `points` are those of its small chart."""
+    """One large figure.
+
+    `trend` sets the `value` against the run's past. `points` are those of its small chart.
+    """
 
     title: str
     value: str
@@ -45,9 +49,9 @@ def _band(rounds: Sequence[RoundReport]) -> Tile:
 
 
 def model_tile(rounds: Sequence[RoundReport]) -> Tile:
-    course = verdict.course_of_the_model(rounds)
+    course = course_of_the_model(rounds)
     if course is None:
-        return Tile("The model", "unknown", "", sentence(verdict.about_the_model(rounds).text))
+        return Tile("The model", "unknown", "", sentence(about_the_model(rounds).text))
     measure = course.measure
     values = [value for report in rounds if (value := measure.of(report)) is not None]
     top = max(values) if measure.should_fall else 1
@@ -65,8 +69,9 @@ def _skew(rounds: Sequence[RoundReport]) -> Tile:
     points = _points(rounds, attrgetter("skew"), 0, 1)
     if last.skew is None or last.skew_band is None:
         return Tile("Label skew", "unknown", "", sentence(phrases.skew_text(last)), points)
-    interval = phrases.interval_text(last)
-    trend = f"likely from {interval}" if interval else "or more" if last.skew_is_lower_bound else ""
+    trend = "or more" if last.skew_is_lower_bound else ""
+    if interval := phrases.interval_text(last):
+        trend = f"likely from {interval}"
     text = "; ".join(filter(None, [f"like a {last.skew_band.split_name} split", last.skew_reason]))
     return Tile("Label skew", f"{last.skew:.2f}", trend, sentence(text), points)
 
@@ -94,7 +99,7 @@ def _nmi(rounds: Sequence[RoundReport]) -> list[Tile]:
 def _points(
     rounds: Sequence[RoundReport], figure: Figure, low: float, high: float
 ) -> list[tuple[float, float]]:
-    """The upright scale is the figure's whole range, so that noise looks small."""
+    """Return a small chart's points. It spans the figure's whole range, so noise looks small."""
     known = [(r.round, value) for r in rounds if (value := figure(r)) is not None]
     if len(known) < 2:
         return []

@@ -13,14 +13,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from flwr_nmi.log.contents import Log
+from flwr_nmi.log.format import LogNotFoundError
 from flwr_nmi.log.locks import has_a_writer
-from flwr_nmi.log.reader import Log, LogNotFoundError
 from flwr_nmi.views.html import page
 
 POLL_SECONDS = 0.5
 
 
 class WatchedReport:
+    """A report's file, with the two scripts beside it that keep an open page up to date."""
+
     def __init__(self, output: Path, by: Sequence[str] = (), client: str | None = None) -> None:
         self._output = output
         self._by = by
@@ -47,7 +50,7 @@ class WatchedReport:
         self.show_life()
 
     def show_life(self) -> None:
-        """Without this sign, an open page says that its updates have ended."""
+        """Give the sign of life without which an open page says that its updates have ended."""
         self._write_status(beat=time.time())
 
     def close(self) -> None:
@@ -86,9 +89,7 @@ def changes(find: Callable[[], list[Path]]) -> Iterator[list[Path] | None]:
     while True:
         try:
             logs = find()
-            marks = [
-                (log.stat().st_size, log.stat().st_mtime_ns, has_a_writer(log), log) for log in logs
-            ]
+            marks = [_mark(log) for log in logs]
         except (LogNotFoundError, FileNotFoundError):
             marks = []
         if marks and marks != seen and all(size for size, *_ in marks):
@@ -97,3 +98,9 @@ def changes(find: Callable[[], list[Path]]) -> Iterator[list[Path] | None]:
         else:
             yield None
         time.sleep(POLL_SECONDS)
+
+
+def _mark(log: Path) -> tuple[int, int, bool | None, Path]:
+    """Return what changes when a log grows, is replaced or loses its writer."""
+    status = log.stat()
+    return status.st_size, status.st_mtime_ns, has_a_writer(log), log
