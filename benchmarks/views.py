@@ -8,25 +8,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
+from benchmarks import models
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
-from benchmarks.validation.watcher import Watcher
-from flwr_nmi import ClientScore, RoundReport, Status, band, read_log
-from flwr_nmi.log.writer import LogWriter
-from flwr_nmi.records.reports import RunEnd, utc_now
-from flwr_nmi.records.statuses import RunState
-from flwr_nmi.rounds.summary import summarize
+from flwr_nmi import ClientScore, DriftMonitor, Status, band, read_log
 
 
 def synthetic_log(folder: Path, clients: int, rounds: int, participation: float = 1.0) -> Path:
-    """Invented scores, with a few errors and one client in 100 that goes bad half-way."""
+    """Log invented scores, with a few errors and one client in 100 that goes bad half-way."""
     rng = random.Random(0)
-    detector = Watcher()
-    log = LogWriter(folder, {"settings": {"model": "synthetic"}, "data": {}})
+    torch.manual_seed(0)
+    model = models.mlp(inputs=8)
+    weights = model.state_dict()
+    monitor = DriftMonitor(model, torch.randn(100, 8), log_dir=folder, strict=True)
     offsets = [rng.lognormvariate(0, 0.25) for _ in range(clients)]
 
     def score(client: int, number: int) -> ClientScore:
@@ -58,10 +57,10 @@ def synthetic_log(folder: Path, clients: int, rounds: int, participation: float 
     for number in range(1, rounds + 1):
         sampled = (client for client in range(clients) if rng.random() < participation)
         scores = {f"partition-{client}": score(client, number) for client in sampled}
-        report = summarize(RoundReport(number, Status.OK, clients=scores, time=utc_now()), None)
-        end = RunEnd(RunState.FINISHED, utc_now()) if number == rounds else None
-        log.append(replace(detector.review(report), end=end))
-    return log.path
+        monitor.observe(number, weights, {}, previous_weights=weights, reported=scores)
+    monitor.record_end()
+    assert monitor.log_path
+    return monitor.log_path
 
 
 def in_a_browser(path: Path) -> list[str]:

@@ -20,6 +20,8 @@ _PUBLIC_ROWS = 500
 _FEWEST_SAMPLES = 10
 _ATTEMPTS = 200
 
+FIRST_TUNING_SEED = 1_000
+
 
 @dataclass(frozen=True)
 class Setup:

@@ -7,11 +7,10 @@ from statistics import fmean
 from sklearn.metrics import adjusted_rand_score
 
 from benchmarks.tables import share, table
-from benchmarks.validation.federation import Setup
-from benchmarks.validation.replay import Run, without_labels
-from benchmarks.validation.runner import Study
-from benchmarks.validation.watcher import Watcher
-from flwr_nmi.findings.groups import GroupMemory, find_groups
+from benchmarks.validation.federation import Federation, Setup
+from benchmarks.validation.runner import Study, kept_in, run_all
+from benchmarks.validation.studies import Job
+from flwr_nmi import DriftMonitor
 
 _ROUNDS = 10
 
@@ -26,7 +25,10 @@ class Outcome:
 
 
 def group_tables(study: Study) -> Iterator[str]:
-    runs = study.map(_replay, "groups")
+    def outcomes(part: str) -> list[Outcome]:
+        return run_all(part, kept_in(study.cache / "reports" / "groups", _run), study.jobs(part))
+
+    runs = outcomes("groups")
     splits = dict.fromkeys(run.setup.split for run in runs)
     rows = []
     for grouping in [*dict.fromkeys(run.setup.grouping for run in runs), "all"]:
@@ -38,7 +40,7 @@ def group_tables(study: Study) -> Iterator[str]:
 
     rows = []
     for part in ("skew", "other data", "barely", "label sets"):
-        runs = study.map(_replay, part)
+        runs = outcomes(part)
         last = fmean(r.claims[-1] for r in runs)
         ever = fmean(any(r.claims) for r in runs)
         rows.append([part, len(runs), share(last), share(ever)])
@@ -46,17 +48,17 @@ def group_tables(study: Study) -> Iterator[str]:
     yield table(f"Groups claimed where there are none, in up to {_ROUNDS} rounds", columns, rows)
 
 
-def _replay(run: Run) -> Outcome:
-    """Without labels. With them, a group of another labelling rule gets alerts in its place."""
-    memory = GroupMemory()
-    detector = Watcher()
-    claims = []
-    for measured in without_labels(run.healthy[:_ROUNDS]):
-        detector.review(measured.report, measured.profiles)
-        groups = find_groups(memory, measured.report, measured.profiles, detector.tracker)
-        memory = groups.memory
-        claims.append(bool(groups.members))
-    found = {name: number for number, group in enumerate(groups.members) for name in group}
-    truth = run.trial.groups
+def _run(job: Job) -> Outcome:
+    """Run without labels. With them, a group of another labelling rule gets alerts instead."""
+    federation = Federation(job.setup)
+    monitor = DriftMonitor(federation.model, federation.public, strict=True)
+    state = federation.initial
+    for number in range(1, job.rounds + 1):
+        step = federation.play(number, state, {})
+        sizes = {name: federation.sizes[name] for name in step.updates}
+        monitor.observe(number, step.end, step.updates, previous_weights=state, num_examples=sizes)
+        state = step.end
+    found = monitor.history[-1].group_numbers()
+    truth = federation.groups
     agreement = adjusted_rand_score(list(truth.values()), [found.get(name, -1) for name in truth])
-    return Outcome(run.trial.setup, claims, agreement)
+    return Outcome(job.setup, [bool(report.groups) for report in monitor.history], agreement)

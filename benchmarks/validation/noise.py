@@ -19,7 +19,7 @@ Noise = tuple[Setup, dict[ClusteringMethod, list[list[float | None]]]]
 
 def noise_tables(study: Study) -> Iterator[str]:
     setups = [job.setup for job in study.jobs("skew") if job.setup.sampled == job.setup.clients]
-    trial = kept_in(study.cache / "noise", _trial)
+    trial = kept_in(study.cache / "reports" / "noise", _trial)
     yield _table(run_all("noise", trial, setups[:_RUNS]))
 
 

@@ -15,9 +15,7 @@ from typing import Any, TypeVar
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.validation.replay import Run, measure_run
 from benchmarks.validation.studies import Job, studies
-from benchmarks.validation.trials import Trial, run_trial
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -33,25 +31,13 @@ class Study:
     def jobs(self, part: str) -> list[Job]:
         return studies(self.tuning)[part]
 
-    def map(self, function: Callable[[Run], Result], part: str) -> list[Result]:
-        return run_all(part, partial(self._apply, function), self.jobs(part))
-
-    def load(self, job: Job) -> Run:
-        return kept_in(self.cache / "measurements", self._measure)(job)
-
-    def _apply(self, function: Callable[[Run], Result], job: Job) -> Result:
-        return function(self.load(job))
-
-    def _measure(self, job: Job) -> Run:
-        return measure_run(kept_in(self.cache / "recordings", _train)(job))
-
 
 def add_cache_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cache",
         type=Path,
         default="runs/validation",
-        help="finished trials; after changing a signal, delete its folder `measurements`",
+        help="finished trials; after changing a rule, delete its folder `reports`",
     )
 
 
@@ -72,10 +58,6 @@ def kept_in(folder: Path, function: Callable[[Item], Result]) -> Callable[[Item]
 
 def path_for(folder: Path, item: object) -> Path:
     return folder / f"{hashlib.sha256(repr(item).encode()).hexdigest()[:16]}.pickle"
-
-
-def _train(job: Job) -> Trial:
-    return run_trial(job.setup, job.rounds)
 
 
 def _prepare_worker() -> None:

@@ -11,9 +11,8 @@ from itertools import cycle, product
 import numpy as np
 
 from benchmarks.validation.corpora import CORPORA, FEW_CLASSES, NEVER_TUNED_ON
-from benchmarks.validation.federation import Setup
+from benchmarks.validation.federation import FIRST_TUNING_SEED, Setup
 from benchmarks.validation.training import BARELY, ORDINARY
-from benchmarks.validation.trials import FIRST_TUNING_SEED
 
 ALPHAS = (None, 5.0, 1.0, 0.3, 0.1)
 _SIZES = ((10, 10), (20, 6))  # clients, and how many are sampled
@@ -62,7 +61,7 @@ def studies(tuning: bool) -> dict[str, list[Job]]:
     )
     sets = zip(draw("sets", [*main, table], (None,), 6), cycle((2, 3, 5, 3, 5, 2, 5)), strict=False)
     return {
-        "skew": [Job(setup, 20) for setup in draw("skew", main, ALPHAS, 12)],
+        "skew": [Job(setup, 10) for setup in draw("skew", main, ALPHAS, 12)],
         "other data": [Job(setup, 5) for setup in draw("other data", others, ALPHAS, 6)],
         "barely": [Job(s, 10) for s in draw("barely", [*main, table], ALPHAS, 5, list(BARELY))],
         "groups": [

@@ -3,9 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.validation.watcher import Watcher
-from flwr_nmi import ClientScore, RoundReport, Status
+from flwr_nmi import ClientScore, DriftMonitor, Status
 from flwr_nmi.rounds.privacy import withhold_clients
+from tests.support import PUBLIC, net
+
+pytestmark = pytest.mark.one_thread
 
 
 def score(rng, drift, size=100, is_harmless=False):
@@ -23,18 +25,31 @@ def score(rng, drift, size=100, is_harmless=False):
     return ClientScore(Status.OK, num_examples=size, **figures)
 
 
+def reviewer(**options):
+    """A function that takes one round of self-scored clients through a monitor."""
+    model = net()
+    monitor, state = DriftMonitor(model, PUBLIC[:40], strict=True, **options), model.state_dict()
+    return lambda number, scores: monitor.observe(
+        number, state, {}, previous_weights=state, reported=scores
+    )
+
+
 def run(drift, clients=8, rounds=30, size=lambda client: 100, is_harmless=False, **options):
     """`drift(client, round)` is `None` for a client that is absent."""
-    rng, detector, reports = random.Random(0), Watcher(**options), []
+    rng, review, reports = random.Random(0), reviewer(**options), []
     for number in range(1, rounds + 1):
         present = {c: d for c in range(clients) if (d := drift(c, number)) is not None}
         scores = {f"c{c}": score(rng, d, size(c), is_harmless) for c, d in present.items()}
-        reports.append(detector.review(RoundReport(number, Status.OK, clients=scores)))
+        reports.append(review(number, scores))
     return reports
 
 
+def alerts_in(reports):
+    return [(r.round, a.kind, a.client) for r in reports for a in r.alerts]
+
+
 def alerts(*args, **options):
-    return [(r.round, a.kind, a.client) for r in run(*args, **options) for a in r.alerts]
+    return alerts_in(run(*args, **options))
 
 
 def goes_bad(client, number):
@@ -47,8 +62,9 @@ def test_convergence_and_ordinary_differences_raise_nothing():
 
 @pytest.mark.parametrize("clients", [2, 3, 8, 300])
 def test_a_lasting_change_alerts_once_and_stays_open(clients):
-    assert alerts(goes_bad, clients) == [(10, "client-changed", "c1")]
-    assert run(goes_bad, clients)[-1].ongoing == {"c1": 10}
+    reports = run(goes_bad, clients)
+    assert alerts_in(reports) == [(10, "client-changed", "c1")]
+    assert reports[-1].ongoing == {"c1": 10}
 
 
 def test_a_change_that_does_no_harm_is_suspected_for_as_long_as_it_stands_out():
@@ -61,10 +77,10 @@ def test_a_change_that_does_no_harm_is_suspected_for_as_long_as_it_stands_out():
 
 
 def test_a_suspicion_stays_where_harm_cannot_be_measured():
-    rng, detector = random.Random(0), Watcher()
+    rng, review = random.Random(0), reviewer()
     for number in range(1, 25):
         scores = {f"c{c}": replace(score(rng, goes_bad(c, number)), harm=None) for c in range(8)}
-        report = detector.review(RoundReport(number, Status.OK, clients=scores))
+        report = review(number, scores)
     (problem,) = report.problems
     assert not problem.confirmed
     assert "Harm cannot be measured here." in problem.message
@@ -79,13 +95,13 @@ def test_recovery_closes_the_alert_and_a_relapse_is_news():
 
 
 def test_a_client_that_stops_reinforcing_the_model_is_found_at_its_usual_norm():
-    rng, detector, found = random.Random(0), Watcher(), []
+    rng, review, found = random.Random(0), reviewer(), []
     for number in range(1, 12):
         reversals = {f"c{c}": -0.2 if c == 1 and number >= 10 else -0.9 for c in range(8)}
         scores = {
             name: replace(score(rng, 1), reversal=r, harm=r + 0.7) for name, r in reversals.items()
         }
-        found += detector.review(RoundReport(number, Status.OK, clients=scores)).alerts
+        found += review(number, scores).alerts
     assert [(alert.kind, alert.client) for alert in found] == [("client-changed", "c1")]
 
 

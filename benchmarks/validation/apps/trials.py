@@ -30,8 +30,8 @@ from benchmarks.validation.apps.site_faults import (
 from benchmarks.validation.apps.sites import Consortium
 from benchmarks.validation.apps.splits import SPLITS, TINY
 from benchmarks.validation.corpora import CORPORA
+from benchmarks.validation.federation import FIRST_TUNING_SEED
 from benchmarks.validation.runner import Study, kept_in, run_all
-from benchmarks.validation.trials import FIRST_TUNING_SEED
 from flwr_nmi import DriftMonitor, Quarantine
 
 _APPS = FAULTS | SOUND | APPS | OTHER_APPS | TEXTBOOK_APPS | TASK_APPS | SPLITS | TINY

@@ -66,7 +66,7 @@ def _evidence_of(
                 entropy_change=profile.entropy_change,
             )
         found.append(evidence.evidence_of_classes(profiles, profiler, scores, design.stand_in))
-    skill = None if targets is None else start.grade(targets).fair_skill
+    skill = None if targets is None else start.grade(targets).bias_corrected_skill
     model = evidence.StartingModel(task.name, len(start.values), skill)
     if not is_classifier or design.seed % _READ_WITHOUT_CLASSES == 0:
         reader = ChangeReader(start)
