@@ -37,7 +37,7 @@ def churn_table(trained: TrainedRound, folder: str) -> str:
             one_round()
         return monitor, one_round
 
-    runs = {f"{past:,}": after(past) for past in (1_000, 100_000)}
+    runs = {f"{past:,}": after(past) for past in (2_000, 40_000)}
     seconds = race({name: one_round for name, (_, one_round) in runs.items()}, repeats=21)
     rows = [
         [

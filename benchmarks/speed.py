@@ -67,20 +67,29 @@ def baseline(trained: TrainedRound, public: Tensor, batch: int) -> list[float]:
     return [normalized_mutual_info_score(reference, labels) for labels in clients]
 
 
-def measure(name: str) -> list[object]:
+def prepare(name: str) -> tuple[TrainedRound, TensorDataset]:
+    """Train a case's round, and return it with its labelled public data."""
     case = CASES[name]
     torch.manual_seed(0)
     trained = train_round(case.build(), case.clients, case.samples, case.last_layers, case.side)
-    public, labels = (part[: case.images] for part in fashion_mnist("t10k"))
-    public = resized(public, case.side)
+    images, labels = (part[: case.images] for part in fashion_mnist("t10k"))
+    return trained, TensorDataset(resized(images, case.side), labels)
+
+
+def measure(name: str) -> list[object]:
+    case = CASES[name]
+    trained, labelled = prepare(name)
+    public, _ = labelled.tensors
     one = replace(trained, clients=dict(list(trained.clients.items())[: case.repeats // 2]))
     sizes = _BATCH_SIZES[:2] if case.side > 28 else _BATCH_SIZES[1:]
     floors = race({str(b): partial(floor, one, public, b) for b in sizes}, repeats=3)
     batch = int(min(floors, key=floors.__getitem__))  # the floor gets its best batch size
     calls: dict[str, Callable[[], object]] = {
         "floor": partial(floor, trained, public, batch),
-        "monitor": observer(trained, TensorDataset(public, labels)),
+        "monitor": observer(trained, labelled),
     }
+    if name == "mlp":
+        calls["no labels"] = observer(trained, public)
     if not case.last_layers:
         calls["baseline"] = partial(baseline, trained, public, batch)
     seconds = race(calls, case.repeats)
@@ -124,6 +133,7 @@ def _figures(seconds: Mapping[str, float]) -> list[str]:
         f"{least:.3f} s",
         f"{ours:.3f} s",
         f"{ours / least:.2f}x",
+        f"{seconds['no labels'] / least:.2f}x" if "no labels" in seconds else "",
         f"{usual / ours:.1f}x" if usual else "",
     ]
 
@@ -134,7 +144,8 @@ def main() -> None:
     rows = [
         measure(name) if name in CASES else measure_language() for name in parser.parse_args().only
     ]
-    columns = ["floor", "monitor", "of the floor", "faster than baseline", "gap to untuned NMI"]
+    columns = ["floor", "monitor", "of the floor", "without labels", "faster than baseline"]
+    columns.append("gap to untuned NMI")
     print(machine(), table("One round", ["model", *columns], rows), sep="\n")
 
 
