@@ -1,4 +1,9 @@
+import gc
+import json
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +24,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _quick_garbage_collection():
+    """Flower collects garbage for each array that it decodes, which would scan every library."""
+    gc.set_threshold(50_000)
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _own_folder_and_seed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -29,7 +42,22 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
 def _one_thread_for_whole_federations(request):
     """Their tiny models train almost twice as fast so. Other tests keep several workers."""
     threads, names = torch.get_num_threads(), vars(getattr(request, "module", None) or request)
-    if {"Federation", "federate", "run_app"} & names.keys():
+    is_federation = {"Federation", "federate", "run_app"} & names.keys()
+    if is_federation or request.node.get_closest_marker("one_thread"):
         torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="session")
+def run_script():
+    """Run a script in a process of its own, in the test's folder, and give its exit code."""
+    command, pipe = [sys.executable, "-m", "tests.forking"], subprocess.PIPE
+    root = Path(__file__).parents[1]
+    with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True) as server:
+
+        def run(script):
+            print(json.dumps([str(Path.cwd()), script]), file=server.stdin, flush=True)
+            return int(server.stdout.readline())
+
+        yield run

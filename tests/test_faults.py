@@ -2,8 +2,6 @@
 
 import resource
 import signal
-import subprocess
-import sys
 from contextlib import contextmanager
 
 import numpy as np
@@ -11,7 +9,7 @@ import pytest
 import torch
 
 from flwr_nmi import DriftMonitor, Status, read_log
-from tests.support import PUBLIC, ROOT, net, observe, one_round
+from tests.support import PUBLIC, net, observe, one_round
 
 FAULTS = {
     "NaN weights": (
@@ -140,10 +138,9 @@ def test_an_end_that_met_a_full_disk_is_written_when_it_is_recorded_again(model)
     assert read_log("logs")[-1].end.state == "finished"
 
 
-def test_every_finished_round_survives_kill_9():
-    script = f"""
-import os, sys
-sys.path.insert(0, {str(ROOT)!r})
+def test_every_finished_round_survives_kill_9(run_script):
+    script = """
+import os
 from flwr_nmi import DriftMonitor
 from tests.support import PUBLIC, net, observe, one_round
 monitor = DriftMonitor(net(), PUBLIC, log_dir="logs")
@@ -151,5 +148,5 @@ for number in (1, 2, 3):
     observe(monitor, *one_round(net()), number)
 os.kill(os.getpid(), 9)
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert run_script(script) == -signal.SIGKILL
     assert [report.round for report in read_log("logs")] == [1, 2, 3]

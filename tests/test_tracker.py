@@ -1,6 +1,7 @@
 """How problems open and close, and that none can hide another."""
 
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
@@ -88,6 +89,7 @@ SECOND_TROUBLES = {
 }
 
 
+@cache
 def history_with(trouble, restart_at=None):
     """Client c1's labels flip in round 5, and quarantine is on."""
     federation = Federation(digits(clients=6))

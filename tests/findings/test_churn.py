@@ -1,8 +1,12 @@
 import json
 import random
 
+import pytest
+
 from flwr_nmi import ClientScore, DriftMonitor, Status
 from tests.support import PUBLIC, net, weights
+
+pytestmark = pytest.mark.one_thread
 
 
 def test_the_state_stops_growing_however_many_clients_pass_through():

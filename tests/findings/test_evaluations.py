@@ -26,6 +26,8 @@ from flwr_nmi.records.figures import direction
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import PUBLIC, net, observe, one_round, untimed_log
 
+pytestmark = pytest.mark.one_thread
+
 
 def evaluated(figures, rounds=8, names="abcd", **options):
     """`figures(client, round)` gives a client's evaluation."""

@@ -11,8 +11,8 @@ from benchmarks.validation.bands.design import FIRST_REPORTED_SEED, Design, Trai
 from flwr_nmi import Band, BandChange, DriftMonitor, read_log
 from flwr_nmi.findings.heterogeneity.scale import SkewScale
 from flwr_nmi.records.bands import SKEWS
-from flwr_nmi.views.clients import events_of
 from flwr_nmi.views.console import round_lines
+from flwr_nmi.views.events import events_of
 from tests.support import PUBLIC, Federation, digits, federate, net, observe, one_round
 
 SPLITS = dict(zip(Band, (splits.RANDOM, *splits.ALPHAS), strict=True))

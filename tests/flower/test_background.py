@@ -1,10 +1,7 @@
 """Rounds that are scored while the clients work on the next."""
 
-import os
 import pickle
 import signal
-import subprocess
-import sys
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
@@ -21,7 +18,7 @@ from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, Quarantine, r
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.flower.replies import from_record
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow, seed_all, start
-from tests.support import LABELS, PUBLIC, ROOT, net, random_fingerprint, untimed
+from tests.support import LABELS, PUBLIC, net, random_fingerprint, untimed
 
 
 def run(api, background):
@@ -107,12 +104,9 @@ def run_until_killed():
     strategy.start(grid, arrays, 5, evaluate_fn=evaluate)
 
 
-def test_a_kill_loses_at_most_the_round_in_hand():
+def test_a_kill_loses_at_most_the_round_in_hand(run_script):
     script = "from tests.flower.test_background import run_until_killed; run_until_killed()"
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)}
-    )
-    assert done.returncode == -signal.SIGKILL
+    assert run_script(script) == -signal.SIGKILL
     assert [report.round for report in read_log("logs")] in ([1, 2], [1, 2, 3])
 
 

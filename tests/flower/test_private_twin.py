@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import pytest
 import torch
 from flwr.app import ArrayRecord
 from flwr.serverapp.strategy import FedAvg
@@ -13,6 +14,8 @@ from flwr_nmi import DriftMonitor, NMIStrategy, Quarantine, client_name_mod
 from flwr_nmi.demo.grid import LocalGrid
 from tests.flower.apps import message_app, seed_all
 from tests.support import PUBLIC, net
+
+pytestmark = pytest.mark.one_thread
 
 NODES = [7_000_000_001 + index for index in range(6)]
 NAMES = st.sampled_from(["", "", " ", "st-anne", "st-mary", "st-paul"])

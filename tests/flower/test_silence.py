@@ -27,11 +27,13 @@ from flwr_nmi import (
 )
 from flwr_nmi.demo.grid import LocalGrid
 from flwr_nmi.flower.client_name import scalars_of
-from flwr_nmi.flower.replies import failure, from_exception
+from flwr_nmi.flower.errors import failure, from_exception
 from flwr_nmi.rounds.names import Presence, name_nodes
 from flwr_nmi.rounds.state import scoring_fingerprint
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net, untimed_log
+
+pytestmark = pytest.mark.one_thread
 
 
 class Unreliable(LocalGrid):

@@ -2,11 +2,8 @@
 
 import gc
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 from flwr.clientapp import ClientApp
@@ -15,7 +12,7 @@ from flwr.server.strategy import FedAvg
 from flwr_nmi import DriftMonitor, LegacyNMIStrategy, read_log
 from flwr_nmi.cli import main
 from tests.flower.apps import legacy_client_fn, run_workflow
-from tests.support import PUBLIC, ROOT, net
+from tests.support import PUBLIC, net
 
 
 def legacy_run():
@@ -39,9 +36,9 @@ def checked(capsys, log="logs"):
     ],
     ids=["exits", "raises", "is killed"],
 )
-def test_how_a_process_ends_decides_the_verdict(last_line, code, state, reason, capsys):
+def test_how_a_process_ends_decides_the_verdict(last_line, code, state, reason, capsys, run_script):
     script = f"from tests.rounds.test_ending import legacy_run; kept = legacy_run(); {last_line}"
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": str(ROOT)})
+    run_script(script)
     found = checked(capsys)
     assert found[:2] == (code, state)
     assert reason in found[2]

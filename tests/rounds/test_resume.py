@@ -44,10 +44,15 @@ def follow(run, steps, first=1, **options):
     return monitor
 
 
+@pytest.fixture(scope="module", params=[True, False])
+def unbroken(run, request):
+    return request.param, follow(run, slice(10), per_client=request.param).history
+
+
 @pytest.mark.parametrize("first", [1, 8], ids=["Flower counts anew", "the app's true round"])
-@pytest.mark.parametrize("per_client", [True, False])
-def test_a_resumed_run_is_the_unbroken_one(run, first, per_client):
-    expected = [untimed(r) for r in follow(run, slice(10), per_client=per_client).history]
+def test_a_resumed_run_is_the_unbroken_one(run, first, unbroken):
+    per_client, history = unbroken
+    expected = [untimed(report) for report in history]
     expected[7] = replace(expected[7], restarted=True)
     earlier = follow(run, slice(7), log_dir="logs", resume=True, per_client=per_client)
     later = follow(run, slice(7, 10), first, log_dir="logs", resume=True, per_client=per_client)
