@@ -47,7 +47,7 @@ def test_regression_counts_in_each_outputs_own_spread():
     model[2].weight.data[1] *= 1_000
     client = copy.deepcopy(model)
     client[2].bias.data += 3 * model(X).std(dim=0, correction=0)
-    monitor = recipe("Regression", model=model, public_data=X)["monitor"]
+    monitor = recipe("Other tasks", model=model, public_data=X, task="regression")["monitor"]
     assert monitor.score(weights(client), weights(model)).output_shift == pytest.approx(3 / (1 + 3))
 
 
@@ -64,7 +64,8 @@ def test_segmentation_compares_a_fixed_sample_of_pixels(rows, tolerance):
     model, images = segmenter(), PICTURES[:rows]
     model[2].weight.data *= 20
     client = nudged(model)
-    monitor = recipe("Segmentation", model=model, public_data=images)["monitor"]
+    given = {"model": model, "public_data": images, "task": "segmentation"}
+    monitor = recipe("Other tasks", **given)["monitor"]
     first, again = (monitor.score(weights(client), weights(model)) for _ in range(2))
     expected = variation(lambda m: m(images).movedim(1, -1).softmax(-1), model, client, tolerance)
     assert first.output_shift == again.output_shift == expected
@@ -172,7 +173,7 @@ FEDERATIONS = {  # the model, its samples, its loss, the fault, and the monitor'
         lambda y: y.roll(2, dims=-1),
         {},
     ),
-    "language": (lora_gpt, counting, next_token, lambda y: 50 - y, "Language models"),
+    "language": (lora_gpt, counting, next_token, lambda y: 50 - y, {}),
 }
 
 
