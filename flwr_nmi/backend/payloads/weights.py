@@ -108,7 +108,9 @@ class WeightedMean:
         """Add a model, and return its change, with which it can be left out again."""
         base = self._base.tensors
         change = {}
-        for name in (name for name in weights.sent if base[name].is_floating_point()):
+        for name in weights.sent:
+            if weights.tensors[name] is base[name] or not base[name].is_floating_point():
+                continue
             step = weights.tensors[name].float() - base[name].float()
             change[name] = step.nan_to_num()  # masks hold inf
             self._total[name] = self._total.get(name, 0) + size * change[name]

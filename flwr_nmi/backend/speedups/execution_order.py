@@ -42,9 +42,9 @@ class ExecutionOrder:
     spans: tuple[ModuleCall, ...] = ()
 
     def count_unchanged(self, tensors: Tensors, base: Tensors) -> int:
-        """Return how many of the leading tensors are equal."""
+        """Count the leading tensors that are `base`'s own, as the reader makes unchanged ones."""
         for count, name in enumerate(self.order):
-            if tensors[name] is not base[name] and not torch.equal(tensors[name], base[name]):
+            if tensors[name] is not base[name]:
                 return count
         return len(self.order)
 
