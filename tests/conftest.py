@@ -1,6 +1,9 @@
+import copy
 import gc
+import hashlib
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from flwr_nmi.metrics import information, representations
 from tests.loopback import QUIET
 
 os.environ.update(QUIET)  # before Flower is imported, which reads some of them once
@@ -38,13 +42,39 @@ def _own_folder_and_seed(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+def recorded(function):
+    """`function`, run once for the same arguments and replayed from then on."""
+    results = {}
+
+    def replay(*arguments):
+        key = hashlib.sha256(pickle.dumps(arguments)).digest()
+        if key not in results:
+            results[key] = function(*arguments)
+        return copy.copy(results[key])
+
+    return replay
+
+
+# Many federations share their first rounds, and so these pure measurements of them.
+RECORDED = {
+    (module, name): recorded(getattr(module, name))
+    for module, name in (
+        (representations, "best_partition"),
+        (representations, "follow_anchor"),
+        (information, "_expected_information"),
+    )
+}
+
+
 @pytest.fixture(autouse=True)
-def _one_thread_for_whole_federations(request):
-    """Their tiny models train almost twice as fast so. Other tests keep several workers."""
+def _quick_federations(request, monkeypatch):
+    """Their tiny models train almost twice as fast on one thread. Other tests keep several."""
     threads, names = torch.get_num_threads(), vars(getattr(request, "module", None) or request)
     is_federation = {"Federation", "federate", "run_app"} & names.keys()
-    if is_federation or request.node.get_closest_marker("one_thread"):
+    if is_federation or request.node.get_closest_marker("many_rounds"):
         torch.set_num_threads(1)
+        for (module, name), replay in RECORDED.items():
+            monkeypatch.setattr(module, name, replay)
     yield
     torch.set_num_threads(threads)
 

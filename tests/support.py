@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from benchmarks.validation import federation as study
 from benchmarks.validation.federation import Setup
@@ -137,7 +136,7 @@ def federate(setup, rounds, faults=lambda number: {}, labelled=False, name=None,
     """Monitor one of the validation study's federations. `name(client, round)` renames."""
     federation = Federation(setup)
     public = federation.public
-    data = TensorDataset(public, federation.public_labels) if labelled else public
+    data = (public, federation.public_labels) if labelled else public
     monitor, state = (
         DriftMonitor(federation.model, data, strict=True, **options),
         federation.initial,

@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import TensorDataset
 
 from benchmarks.validation.faults import REPORTED
 from flwr_nmi import AlertKind, Cause, DriftMonitor, Quarantine, RoundReport, Status
@@ -93,7 +92,7 @@ SECOND_TROUBLES = {
 def history_with(trouble, restart_at=None):
     """Client c1's labels flip in round 5, and quarantine is on."""
     federation = Federation(digits(clients=6))
-    public, state = TensorDataset(federation.public, federation.public_labels), federation.initial
+    public, state = (federation.public, federation.public_labels), federation.initial
     monitor, history = DriftMonitor(federation.model, public, strict=True), []
     for number in range(1, 13):
         if number == restart_at:

@@ -12,7 +12,7 @@ from flwr_nmi import DriftMonitor, Health
 from tests.backend.cases import by_hand, chosen, gpt, nudged, scored, sharp, variation
 from tests.support import IMAGES, LABELS, PUBLIC, mean, net, recipe, weights
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 X = torch.randn(200, 8, generator=torch.Generator().manual_seed(0))
 PICTURES = IMAGES.reshape(-1, 1, 8, 8)

@@ -7,7 +7,7 @@ from flwr_nmi import ClientScore, DriftMonitor, Status
 from flwr_nmi.rounds.privacy import withhold_clients
 from tests.support import PUBLIC, net
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 
 def score(rng, drift, size=100, is_harmless=False):

@@ -6,7 +6,7 @@ import pytest
 from flwr_nmi import ClientScore, DriftMonitor, Status
 from tests.support import PUBLIC, net, weights
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 
 def test_the_state_stops_growing_however_many_clients_pass_through():

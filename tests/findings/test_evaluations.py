@@ -26,7 +26,7 @@ from flwr_nmi.records.figures import direction
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import PUBLIC, net, observe, one_round, untimed_log
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 
 def evaluated(figures, rounds=8, names="abcd", **options):

@@ -10,7 +10,7 @@ from flwr_nmi.cli import main
 from flwr_nmi.views.console import round_lines
 from tests.support import LABELS, PUBLIC, fit, net, observe, one_round, recipe, weights
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 Y = LABELS[: len(PUBLIC)]
 

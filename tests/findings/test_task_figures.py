@@ -10,7 +10,7 @@ from flwr_nmi.cli import main
 from flwr_nmi.views.console import round_lines, settings_lines
 from tests.support import PUBLIC, net
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 IMAGES = PUBLIC.reshape(-1, 1, 8, 8)
 

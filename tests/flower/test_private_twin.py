@@ -15,7 +15,7 @@ from flwr_nmi.demo.grid import LocalGrid
 from tests.flower.apps import message_app, seed_all
 from tests.support import PUBLIC, net
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 NODES = [7_000_000_001 + index for index in range(6)]
 NAMES = st.sampled_from(["", "", " ", "st-anne", "st-mary", "st-paul"])

@@ -33,7 +33,7 @@ from flwr_nmi.rounds.state import scoring_fingerprint
 from tests.flower.apps import legacy_client_fn, message_app, run_workflow, start
 from tests.support import IMAGES, PUBLIC, net, untimed_log
 
-pytestmark = pytest.mark.one_thread
+pytestmark = pytest.mark.many_rounds
 
 
 class Unreliable(LocalGrid):

@@ -60,6 +60,15 @@ def test_an_old_log_gets_its_problems():
     assert ROUNDS[-1].ongoing == {"clinic-b": 5}
 
 
+def test_an_old_log_gets_its_verdict_and_says_what_it_lacks():
+    assert (ROUNDS[2].health, ROUNDS[2].health_reason) == ("healthy", "no alerts in 3 rounds")
+    assert ROUNDS[-1].health == "needs-attention"
+    assert [report.open_alerts for report in ROUNDS] == [None, None, 0, 0, 1, 1]
+    assert "it holds no accuracy, label skew" in ROUNDS[-1].not_recorded
+    for name in ("format-2", "format-3"):
+        assert read_log(SAMPLES / f"{name}.jsonl")[-1].not_recorded is None
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
