@@ -28,7 +28,7 @@ _EVENTS = 3
 _CLASSES = 10
 _FIGURE_ROWS = 4
 _FIGURE_COLUMNS = 5
-_LONGEST_HEADING = 10  # a longer one is a name that a client chose, and may wrap
+_LONGEST_WORD = len("heterogeneity")  # a longer heading is a name that a client chose
 _MORE = "--explain says what the terms mean. --all lists every round, client and class."
 _STYLES = {"good": "bold green", "bad": "bold red", "unknown": "bold yellow"}
 _NUMBER = re.compile(r"[-+\d.,/e%± ]*")
@@ -95,8 +95,7 @@ def draw(table: tables.Table) -> Iterator[RenderableType]:
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for name, cells in zip(table.columns, zip(*table.rows, strict=True), strict=True):
         is_numeric = all(map(_NUMBER.fullmatch, cells)) and name != "client"
-        is_long = len(name) > _LONGEST_HEADING and name != "heterogeneity"
-        may_wrap = is_long or name in ("client", "layer", "")
+        may_wrap = name in ("client", "layer", "") or " " in name or len(name) > _LONGEST_WORD
         justify: JustifyMethod = "right" if is_numeric else "left"
         grid.add_column(Text(name), justify=justify, no_wrap=not may_wrap, overflow="fold")
     for row in table.rows:
