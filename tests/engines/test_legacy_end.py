@@ -38,5 +38,6 @@ def test_every_round_and_the_end_are_logged(tmp_path, engine):
         output = run_example(tmp_path / "user", port, config, *options, app=APP)
         log = once_its_writer_is_gone(tmp_path / "logs")
     assert [report.counts for report in log.rounds] == [{"ok": 2}] * 2, output
-    assert (log.has_a_writer, log.was_killed) == (False, False)
+    assert log.has_a_writer is False
+    assert "process is gone" not in log.health()[1]
     assert log.rounds[-1].end.state == "finished"

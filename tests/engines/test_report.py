@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import reduce
 from itertools import product
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from flwr_nmi.log.reader import load_log
 from flwr_nmi.log.upgrade import with_listed_problems
 from flwr_nmi.log.writer import LogWriter
 from flwr_nmi.records.reports import utc_now
+from flwr_nmi.records.verdict import RunTotals, with_verdict
 from flwr_nmi.rounds.summary import summarize
 from flwr_nmi.views.html.watching import WatchedReport
 from tests.flower.apps import message_app, start
@@ -321,7 +323,8 @@ def troubled_log(name, count, **of_round_4):
         report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())
         report = replace(summarize(report, None), **of_round_4 if number == 4 else {})
         rounds.append(with_listed_problems(report, rounds))
-        log.append(replace(rounds[-1], end=FINISHED if number == 4 else None))
+        judged = with_verdict(rounds[-1], reduce(RunTotals.after, rounds, RunTotals()), True)
+        log.append(replace(judged, end=FINISHED if number == 4 else None))
     return log.path
 
 
