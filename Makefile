@@ -12,11 +12,8 @@ BIN := .venv/bin
 # Packages are installed uncompiled, so without a cache every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 # Idle OpenMP and OpenBLAS threads spin by default, and would starve the other test worker.
-# glibc would hand freed memory back after every small batch, and then fault it in again.
 # Each worker takes a run of neighbouring tests, which share their training, then helps the other.
-PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 \
-	MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_MMAP_THRESHOLD_=33554432 \
-	$(<D)/bin/pytest --numprocesses 2 --dist worksteal
+PYTEST = OMP_WAIT_POLICY=PASSIVE OPENBLAS_THREAD_TIMEOUT=4 $(<D)/bin/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-engines setup test-oldest test-newest test-frameworks benchmarks validation
 
