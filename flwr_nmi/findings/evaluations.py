@@ -107,7 +107,7 @@ def _observe(tracker: Tracker, report: RoundReport, name: str, collapse: Collaps
     return replace(found, evidence=(collapse.evidence,), confirmed=confirmed, turns_to_close=1)
 
 
-# Two of these depend on a metric's direction: 1 if higher is better, and -1 if lower is.
+# `_FAR_BEHIND` and `_WORSENED` go by a metric's direction: 1 if higher is better, -1 if lower is.
 _FAR_BEHIND = {1: 0.75, -1: 0.5}  # the ratio to the median client: a client is served worst
 _DEVIATIONS = 4.5  # median absolute deviations that it must also lie from that median
 _WORSENED = {1: 0.9, -1: 0.8}  # the ratio to its own earlier figure, while the others improved
