@@ -66,7 +66,7 @@ def test_an_app_bundle_keeps_all_but_the_reports_templates():
     """Flower 1.22 bundles nothing but .py, .toml and .md files."""
     files = (path for path in PACKAGE.rglob("*.*") if "__pycache__" not in path.parts)
     dropped = {path for path in files if path.suffix not in (".py", ".toml")}
-    assert dropped == {*PACKAGE.glob("views/html/templates/*"), PACKAGE / "py.typed"}
+    assert dropped == {*PACKAGE.glob("views/html/templates/**/*.*"), PACKAGE / "py.typed"}
 
 
 def test_the_name_mod_loads_no_library_that_flower_has_not():

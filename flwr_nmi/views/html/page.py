@@ -29,6 +29,18 @@ from flwr_nmi.views.phrases import evidence_text
 from flwr_nmi.views.templating import new_environment
 
 _LONGEST_TERM = max(map(len, TERMS))
+# They run as one script, in this order.
+_SCRIPTS = (
+    "elements",
+    "charts",
+    "search",
+    "client_table",
+    "signals",
+    "story",
+    "updating",
+    "watching",
+    "start",
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,8 @@ def render_page(content: Content, watch: dict[str, str] | None = None) -> str:
         content=content,
         watch=watch,
         style=_read_template("page.css"),
-        scripts=[get_plotlyjs(), _read_template("page.js")],
+        plotly=get_plotlyjs(),
+        scripts=[_read_template(f"scripts/{name}.js") for name in _SCRIPTS],
     )
 
 
