@@ -4,16 +4,15 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from flwr_nmi.backend.frameworks.adapting import as_module
 from flwr_nmi.backend.frameworks.function_model import FunctionModel, facts_of
 from flwr_nmi.backend.frameworks.known_model import KnownModel
+from flwr_nmi.backend.output_reader import OutputReader
 from flwr_nmi.backend.payloads.copies import architecture_of, private_copy
 from flwr_nmi.backend.payloads.reader import LoadFn, WeightReader, Weights
 from flwr_nmi.backend.payloads.sampling import WeightSampler
@@ -24,14 +23,11 @@ from flwr_nmi.backend.probing.truth import read_truth
 from flwr_nmi.backend.public_data.batches import Batch
 from flwr_nmi.backend.public_data.feeds import rescaled_feeds
 from flwr_nmi.backend.public_data.reading import PublicData, read_public_data
-from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder, Embedding
+from flwr_nmi.backend.running.passes import CachingEmbedder, Embedder
 from flwr_nmi.backend.running.plan import OUTPUT
-from flwr_nmi.backend.tasks import CLASSIFICATION, EMBEDDING
 from flwr_nmi.backend.workers import Embed, count_head_start, count_workers, worker_pool
-from flwr_nmi.metrics.arrays import Floats, Labels
-from flwr_nmi.metrics.classes import ClassFigures
-from flwr_nmi.metrics.outputs import MOST_CLASSES, Grade, Outputs, Predictions
-from flwr_nmi.records.statuses import Status, UnscorableError
+from flwr_nmi.metrics.outputs import Grade
+from flwr_nmi.records.statuses import UnscorableError
 from flwr_nmi.runtime.eager import running_eagerly
 from flwr_nmi.runtime.guard import logger
 from flwr_nmi.settings import Settings, as_class_names
@@ -45,7 +41,7 @@ class Backend:
     """Owns the working copies of the model and the frozen public data, and checks both at once.
 
     `load` turns a payload into weights, which know their distance from others. `workers` runs
-    them, and gives arrays.
+    them, and gives arrays. `outputs` reads the predictions among those.
     """
 
     _embedders: Workers | None
@@ -60,9 +56,8 @@ class Backend:
     ) -> None:
         self.settings = settings
         seed = settings.clustering.random_state
-        has_function = bool(options.embed_fn or options.output_fn)
         with torch.inference_mode(False):
-            public = read_public_data(data, settings.max_samples, seed, keep_batches=has_function)
+            public = read_public_data(data, settings.max_samples, seed, options.has_function)
             model = as_module(model, public.blocks[0])
             self._model = private_copy(model)  # `nmi_mod` sends it to clients without a GPU
             self._device = _find_device(settings.device)
@@ -96,87 +91,16 @@ class Backend:
 
     def describe(self) -> dict[str, Any]:
         """Return what was chosen, for the log's header and the start-up lines."""
-        readout = self.readout
+        readout = self._plan.readout
         return {
             "model": facts_of(self._model).name,
             "layers": list(self.layers),
             "call": str(self._model if isinstance(self._model, FunctionModel) else self._plan.call),
             "output": readout and describe_readout(readout, self._plan.call),
-            "task": readout.task.name if readout else EMBEDDING,
+            "task": self.outputs.task,
             "speedups": list(self._plan.speedups),
             "task_is_assumed": bool(readout and readout.is_assumed),
         }
-
-    @property
-    def classes(self) -> int | None:
-        """How many a classifier has. One logit stands for two."""
-        readout = self.readout
-        return max(readout.width, 2) if readout and readout.task == CLASSIFICATION else None
-
-    @cached_property
-    def choices(self) -> int | None:
-        """How many classes a sample, a pixel or a token is one of, where it is one of any."""
-        outputs = self.read(np.zeros((1, self.readout.width), np.float32)) if self.readout else None
-        return len(outputs.values) if isinstance(outputs, Predictions) else None
-
-    @property
-    def why_no_profile(self) -> str | None:
-        """Why the outputs cannot be read class by class, if they cannot."""
-        if self.classes is None:
-            task = self.describe()["task"]
-            return f"it is read from a classifier's outputs, and the task is {task}"
-        if self.classes > MOST_CLASSES:
-            return f"it is read for up to {MOST_CLASSES} classes, and there are {self.classes:,}"
-        return None
-
-    def outputs_as_layer(self, embedding: Embedding) -> Floats:
-        """Return the predictions with one row a sample, in the public data's order."""
-        if embedding.output is None:
-            raise UnscorableError(Status.NOT_MEASURABLE, "its outputs hold minus infinity")
-        order = self._plan.row_order
-        return embedding.output if order is None else embedding.output[order]
-
-    def read(self, output: Floats | None) -> Outputs | None:
-        """Return an embedding's predictions, as its task compares them."""
-        if output is None or self.readout is None:
-            return None
-        return self.readout.task.read(output, self.readout.scale)
-
-    def grade(self, output: Floats | None) -> Grade | None:
-        """Return an embedding's predictions against the public labels, if there are any."""
-        outputs = self.labelled(output)
-        return outputs.grade(self.truth.labels) if outputs and self.truth else None
-
-    def by_class(self, output: Floats | None) -> ClassFigures | None:
-        """Return the figures by class, if there are labels and classes."""
-        outputs = self.labelled(output)
-        return outputs.by_class(self.truth.labels) if outputs and self.truth else None
-
-    def figures(self, output: Floats | None) -> dict[str, float]:
-        """Return the task's own figures, such as R² or Dice, if there are labels."""
-        if not (self.readout and self.readout.task.figures and self.truth):
-            return {}
-        outputs = self.labelled(output)
-        return self.readout.task.figures(outputs, self.truth.labels) if outputs else {}
-
-    def labelled(self, output: Floats | None) -> Outputs | None:
-        """Return the predictions for the units that have a label."""
-        if output is None or self.truth is None:
-            return None
-        return self.read(output[self.truth.is_labelled])
-
-    @cached_property
-    def sample_of_each_unit(self) -> Labels:
-        """For each row of the predictions, the row of the embedding that it belongs to."""
-        feeds = self._plan.feeds
-        order = self._plan.row_order
-        starts = np.cumsum([0, *(feed.kept for feed in feeds)])
-        rows = (
-            np.arange(feed.kept) if feed.chosen is None else feed.chosen[:, 0].numpy()
-            for feed in feeds
-        )
-        samples = np.concatenate([start + own for start, own in zip(starts, rows, strict=False)])
-        return samples if order is None else np.argsort(order)[samples]
 
     def find_local_layer(self, sent: Collection[str], received: Collection[str] = ()) -> str | None:
         """Return a trainable layer that is never exchanged, as under FedBN and FedPer."""
@@ -218,7 +142,7 @@ class Backend:
             for name, feeds in rescaled_feeds(self._plan.feeds):
                 with suppress(UnscorableError):
                     output = pool.submit(embed, weights, None, feeds).result().embedding.output
-                    grades[name] = self.grade(output)
+                    grades[name] = self.outputs.grade(output)
         return {name: grade for name, grade in grades.items() if grade}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -234,9 +158,14 @@ class Backend:
             self._model.hand_back(weights.tensors, data)
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether the model is a bare function, which does not say what its arrays are."""
+        return isinstance(self._model, FunctionModel) and not self._known_order
+
+    @property
     def unchecked(self) -> str | None:
         """Which checks need to know more of the model than is known."""
-        if self._known_order or not isinstance(self._model, FunctionModel):
+        if not self.is_opaque:
             return None
         blank = "" if self.entry_layer else "blank inputs and "
         return (
@@ -263,47 +192,62 @@ class Backend:
     def _prepare(self, public: PublicData, options: ProbeOptions) -> None:
         """Probe the model, and keep what that settles."""
         model = self._model
-        device = self._device
-        settings = self.settings
-        seed = settings.clustering.random_state
         if isinstance(model, FunctionModel):
             options = _options_for_a_function(model, options)
             model.check(public.blocks[0])
-        has_function = bool(options.embed_fn or options.output_fn)
-        is_sample = public.samples < public.total
-        if not public.are_loader_batches:
-            _check_enough(public.samples, is_sample, settings)
-        plan = plan_embedding(model, public, options, device, seed)
+        if not public.are_loader_batches:  # a loader's rows are known only once the model has run
+            _check_enough(public.samples, public, self.settings)
+        seed = self.settings.clustering.random_state
+        plan = plan_embedding(model, public, options, self._device, seed)
         self._plan = plan
-        samples = sum(feed.kept for feed in plan.feeds)
-        _check_enough(samples, is_sample, settings)
-        total = max(public.total, samples) if is_sample else samples
-        if is_sample:
-            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
-            logger.info(message, samples, total)
-        self.layers = [tap.name for tap in plan.taps]
-        if isinstance(model, KnownModel) and options.embed_fn:
-            self.layers = ["input of the last layer"]
-        self.readout = plan.readout
         self.parameter_order = plan.parameter_order
         self.entry_layer = plan.entry_layer
-        has_own_features = options.embed_fn and not isinstance(model, KnownModel)
-        is_default = not (options.layers or has_own_features)
-        self.may_watch_outputs = bool(is_default and plan.readout and plan.readout.units == 1)
-        _check_class_names(settings.class_names, self.classes)
-        if plan.readout and plan.readout.coding.classes and not settings.class_names:
-            names = as_class_names(plan.readout.coding.classes)
-            self.settings = replace(settings, class_names=names)
-        self.truth = None if settings.stand_in else read_truth(plan.readout, plan.feeds)
+        self._count_samples(public)
+        self._name_layers(options)
+        self._read_labels()
+        self._size_workers(options)
+
+    def _count_samples(self, public: PublicData) -> None:
+        samples = self._plan.samples
+        _check_enough(samples, public, self.settings)
+        total = samples
+        if public.is_a_sample:
+            total = max(public.total, samples)
+            message = "NMI: using a seeded random sample of %d of the %d public rows (max_samples)"
+            logger.info(message, samples, total)
         self.data = {"samples": samples, "total": total, "fingerprint": public.fingerprint}
 
-        model_bytes = sum({id(t): t.nbytes for t in tensors_of(model).values()}.values())
-        embedding_bytes = 4 * samples * sum(tap.width for tap in plan.taps)
+    def _name_layers(self, options: ProbeOptions) -> None:
+        """Name the watched layers, and settle whether the outputs may take their place."""
+        self.layers = [tap.name for tap in self._plan.taps]
+        is_users_choice = bool(options.layers or options.embed_fn)
+        if isinstance(self._model, KnownModel) and options.embed_fn:  # that `embed_fn` is ours
+            self.layers = ["input of the last layer"]
+            is_users_choice = False
+        readout = self._plan.readout
+        self.may_watch_outputs = not is_users_choice and readout is not None and readout.units == 1
+
+    def _read_labels(self) -> None:
+        """Read the public labels, which name the classes unless the user has."""
+        settings = self.settings
+        readout = self._plan.readout
+        truth = None if settings.stand_in else read_truth(readout, self._plan.feeds)
+        self.outputs = OutputReader(self._plan, truth)
+        _check_class_names(settings.class_names, self.outputs.classes)
+        if readout and readout.coding.classes and not settings.class_names:
+            self.settings = replace(settings, class_names=as_class_names(readout.coding.classes))
+
+    def _size_workers(self, options: ProbeOptions) -> None:
+        """Settle how many models run at once, and how many may wait for the reference."""
+        plan = self._plan
+        model_bytes = sum({id(t): t.nbytes for t in tensors_of(self._model).values()}.values())
         # The user's functions may share a tokenizer or a hook's output between models.
-        is_thread_safe = not (plan.is_random or has_function)
-        self._workers = count_workers(model_bytes) if device.type == "cpu" and is_thread_safe else 1
+        is_thread_safe = not (plan.is_random or options.has_function)
+        self._workers = 1
+        if self._device.type == "cpu" and is_thread_safe:
+            self._workers = count_workers(model_bytes)
         self._embedders = self._build_workers()
-        self.head_start = count_head_start(model_bytes + embedding_bytes, self._workers)
+        self.head_start = count_head_start(model_bytes + plan.embedding_bytes, self._workers)
 
     def _build_workers(self) -> Workers:
         plan = self._plan
@@ -313,7 +257,7 @@ class Backend:
 
 
 def _options_for_a_function(model: FunctionModel, options: ProbeOptions) -> ProbeOptions:
-    if options.embed_fn or options.output_fn or set(options.layers) - {OUTPUT}:
+    if options.has_function or set(options.layers) - {OUTPUT}:
         raise ValueError(
             f"layer, embed_fn and output_fn are for PyTorch models, not a {model.facts.name}; "
             "to watch another layer, pass FunctionModel(predict, weights, embed)"
@@ -339,10 +283,10 @@ def _check_class_names(names: Sequence[str], classes: int | None) -> None:
         )
 
 
-def _check_enough(samples: int, is_sample: bool, settings: Settings) -> None:
+def _check_enough(samples: int, public: PublicData, settings: Settings) -> None:
     clusters = settings.clustering.n_clusters
     if samples < _SAMPLES_A_CLUSTER * clusters:
-        more = "raise max_samples" if is_sample else "pass more data"
+        more = "raise max_samples" if public.is_a_sample else "pass more data"
         raise ValueError(
             f"{samples} samples are too few for n_clusters={clusters}, which needs "
             f"{_SAMPLES_A_CLUSTER * clusters}; {more} or lower n_clusters"

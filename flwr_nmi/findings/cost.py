@@ -75,6 +75,7 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
     if not names:
         return {}
     backend = now.scorer.backend
+    reader = now.output_reader
     base = now.scorer.base_of(now.start, now.aggregate)
     mean = WeightedMean(base)
     sizes = now.replies.averaging_sizes
@@ -100,8 +101,8 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
 
     def accuracy(output: Floats | None) -> float | None:
         if is_balanced:
-            return figures.balanced_accuracy if (figures := backend.by_class(output)) else None
-        return grade.accuracy if (grade := backend.grade(output)) else None
+            return figures.balanced_accuracy if (figures := reader.by_class(output)) else None
+        return grade.accuracy if (grade := reader.grade(output)) else None
 
     left_out = {name: (changes[name], sizes[name]) for name in changes if sizes[name] < mean.size}
     with backend.workers() as (pool, embed):
@@ -111,7 +112,7 @@ def _measure(now: Measurements, names: Sequence[str], is_balanced: bool) -> dict
     costs = {}
     usual = accuracy(with_all)
     for name, output in zip(left_out, without, strict=True):
-        grade = backend.grade(output)
+        grade = reader.grade(output)
         value = accuracy(output)
         if grade and grade.skill >= LEARNED and value is not None and usual is not None:
             costs[name] = value - usual

@@ -69,15 +69,15 @@ def judge_model(
 
     While it `is_early`, a model may still be worse than a guess.
     """
-    backend = now.scorer.backend
+    reader = now.output_reader
     output = now.aggregate.output
     number = now.scores.round
-    grade = backend.grade(output)
-    classes = backend.by_class(output)
+    grade = reader.grade(output)
+    classes = reader.by_class(output)
     quality = Quality(
         memory,
         grade=grade,
-        figures=bounded(backend.figures(output)),
+        figures=bounded(reader.figures(output)),
         classes=classes,
         weak_classes=_weakest(classes, now.settings.class_names) if classes else (),
     )
@@ -89,9 +89,9 @@ def judge_model(
         return replace(quality, memory=QualityMemory(), why_not_their_model=reason)
     found: list[Observation] = []
     if grade:
-        start = None if memory.peak else backend.grade(now.start.output)
+        start = None if memory.peak else reader.grade(now.start.output)
         memory, found = judge_by_labels(memory, tracker, number, grade, start, is_early)
-    elif isinstance(outputs := backend.read(output), Predictions) and not now.settings.stand_in:
+    elif isinstance(outputs := reader.read(output), Predictions) and not now.settings.stand_in:
         memory, found = judge_by_answers(memory, tracker, number, outputs)
     return replace(quality, memory=memory, observations=found)
 

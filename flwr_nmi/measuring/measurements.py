@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from flwr_nmi.backend.output_reader import OutputReader
 from flwr_nmi.measuring.comparison import ClientMeasurement
 from flwr_nmi.measuring.global_models import GlobalModel
 from flwr_nmi.measuring.reference import Reference
@@ -55,6 +56,10 @@ class Measurements:
     def settings(self) -> Settings:
         return self.scorer.settings
 
+    @property
+    def output_reader(self) -> OutputReader:
+        return self.scorer.backend.outputs
+
     @cached_property
     def aggregate_sample(self) -> WeightSample | None:
         weights = self.aggregate.weights
@@ -89,7 +94,7 @@ class Measurements:
         if found and reference and reference.profiler:
             pairs = {name: client.pairs for name, client in self.clients.items() if client.pairs}
             return Profiles(found, reference.profiler.prior, pairs=pairs)
-        if reason := self.scorer.backend.why_no_profile:
+        if reason := self.output_reader.why_no_profile:
             return Profiles(why_none=reason)
         if self.replies.self_scored:
             return Profiles(why_none="clients that score themselves send nothing of their labels")

@@ -46,6 +46,7 @@ class Reference:
         self._start = start
         self.watches_outputs = watches_outputs
         self._backend = backend
+        self._reader = backend.outputs
         self._layers = backend.layers
         self._received = received
         self._settings = backend.settings
@@ -53,7 +54,7 @@ class Reference:
         self._gram = Gram(first.points, debiased=True)
         self._clusterings = self._cluster_layers(first)
         self.one_at_a_time = threading.Lock() if self._threads_take_turns else nullcontext()
-        self._reference_outputs = backend.read(model.embedding.output)
+        self._reference_outputs = self._reader.read(model.embedding.output)
         if self._reference_outputs:
             self._reference_answers = self._reference_outputs.answers(self._reference_outputs)
 
@@ -90,24 +91,24 @@ class Reference:
 
     def _prepare_for_updates(self, start: Snapshot) -> None:
         """Set up what compares a client with the starting model, as far as the task allows."""
-        backend = self._backend
+        reader = self._reader
         self._start_norm = start.weights.norm()
-        self._start_outputs = backend.read(start.embedding.output)
+        self._start_outputs = reader.read(start.embedding.output)
         if start.embedding.entry_inputs is not None and not self._settings.stand_in:
             self._novelty_meter = NoveltyMeter(start.embedding.entry_inputs)
-        if isinstance(self._start_outputs, Predictions) and backend.why_no_profile is None:
+        if isinstance(self._start_outputs, Predictions) and reader.why_no_profile is None:
             self._prepare_for_classes(self._start_outputs)
             return
         if self._start_outputs:
             self._change_reader = ChangeReader(self._start_outputs)
-        truth = backend.truth
-        if truth and (labelled := backend.labelled(start.embedding.output)):
-            parts = self._clusterings[0].labels[backend.sample_of_each_unit][truth.is_labelled]
+        truth = reader.truth
+        if truth and (labelled := reader.labelled(start.embedding.output)):
+            parts = self._clusterings[0].labels[reader.sample_of_each_unit][truth.is_labelled]
             self._part_harm = PartHarm(labelled, truth.labels, parts)
 
     def _prepare_for_classes(self, start: Predictions) -> None:
         answers = start.shares.argmax(axis=0)
-        truth = self._backend.truth
+        truth = self._reader.truth
         if truth is None:  # the model's own answers stand in for labels
             self.profiler = Profiler(start)
             self._class_harm = ClassHarm(start, np.arange(len(answers)), answers)
@@ -136,7 +137,7 @@ class Reference:
             reason = str(error)
         layers = self._backend.layer_order
         update = client.weights.update_from(self._start.weights, layers) if self._start else None
-        own_outputs = self._backend.read(client.embedding.output)
+        own_outputs = self._reader.read(client.embedding.output)
         outputs = None
         profile = None
         pairs = None
@@ -209,7 +210,7 @@ class Reference:
     def _harm(self, client: Snapshot, outputs: OutputPair | None) -> float | None:
         if self._class_harm and outputs and isinstance(outputs.client, Predictions):
             return self._class_harm(outputs.client)
-        if self._part_harm and (labelled := self._backend.labelled(client.embedding.output)):
+        if self._part_harm and (labelled := self._reader.labelled(client.embedding.output)):
             return self._part_harm(labelled)
         return None
 
@@ -252,7 +253,7 @@ class Reference:
 
     def _layer(self, model: Snapshot, index: int) -> Floats:
         if self.watches_outputs:
-            return self._backend.outputs_as_layer(model.embedding)
+            return self._reader.as_layer(model.embedding)
         return model.embedding.layers[index]
 
     def _layer_cannot_show_change(self, client: Snapshot, index: int) -> bool:

@@ -110,7 +110,7 @@ class Scorer:
         weights = self.backend.load(payload, last.weights or self.backend.template)
         with self.backend.workers() as (pool, embed):
             found = pool.submit(embed, weights).result().embedding
-        layer = self.backend.outputs_as_layer(found) if last.watches_outputs else found.layers[0]
+        layer = self.backend.outputs.as_layer(found) if last.watches_outputs else found.layers[0]
         return layer.copy()  # the speed-ups may keep the array for later passes
 
     def global_nmi(

@@ -71,6 +71,11 @@ class ProbeOptions:
         if self.embed_fn and self.layers:
             raise ValueError("pass layer or embed_fn, not both: each says what to embed")
 
+    @property
+    def has_function(self) -> bool:
+        """Whether `embed_fn` or `output_fn` makes the call, in place of a plain one."""
+        return bool(self.embed_fn or self.output_fn)
+
 
 def plan_embedding(
     model: nn.Module, data: PublicData, options: ProbeOptions, device: torch.device, seed: int = 0
@@ -83,10 +88,9 @@ def plan_embedding(
             call = planner.find_call()
         with PrivateGenerator(seed, noiseless=True):
             plan = planner.plan(call, is_random=private.was_used)
-    samples = sum(feed.kept for feed in plan.feeds)
     require_memory(
-        _LIVE_EMBEDDINGS * 4 * samples * sum(tap.width for tap in plan.taps),
-        f"embedding {samples:,} samples",
+        _LIVE_EMBEDDINGS * plan.embedding_bytes,
+        f"embedding {plan.samples:,} samples",
         "lower max_samples or watch a narrower layer",
     )
     return plan
@@ -152,7 +156,7 @@ class _Planner:
         options = self._options
         readout = plan.readout
         modules_run = [step.name for step in trace.steps]
-        has_function = bool(options.embed_fn or options.output_fn)
+        has_function = options.has_function
         trial = Trial(
             self._probe, batching.device, feed, batching.blocks, masking, modules_run, has_function
         )

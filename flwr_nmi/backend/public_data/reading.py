@@ -36,6 +36,10 @@ class PublicData:
     fingerprint: str
     are_loader_batches: bool = False
 
+    @property
+    def is_a_sample(self) -> bool:
+        return self.samples < self.total
+
 
 def read_public_data(
     data: Any, max_samples: int | None, seed: int, keep_batches: bool = False

@@ -162,3 +162,12 @@ class Plan:
     head: str | None = None  # a last layer that is applied to the compared positions alone
     row_order: Labels | None = None  # puts samples that were batched by length back in place
     new_prefix_cache: Callable[[], "CachingEmbedder"] | None = None
+
+    @property
+    def samples(self) -> int:
+        return sum(feed.kept for feed in self.feeds)
+
+    @property
+    def embedding_bytes(self) -> int:
+        """The size of one model's watched layers, as float32."""
+        return 4 * self.samples * sum(tap.width for tap in self.taps)

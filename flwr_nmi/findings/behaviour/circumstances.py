@@ -34,9 +34,9 @@ def circumstances_of(
     is_near_chance: bool,
     served: Mapping[str, bool],
 ) -> Circumstances:
-    backend = now.scorer.backend
-    test = BY_LABELS if backend.truth else BY_ANSWERS
-    if backend.why_no_profile:
+    reader = now.output_reader
+    test = BY_LABELS if reader.truth else BY_ANSWERS
+    if reader.why_no_profile:
         test = BY_LOSS
     has_run_fault = most_replies_fail or bool(tracker.root_causes)
     return Circumstances(

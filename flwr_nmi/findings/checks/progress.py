@@ -180,11 +180,10 @@ class RunView:
         That mean stands in for their averaged weights, and takes no further pass.
         """
         now = self.now
-        whole = self.now.aggregate.output
-        if now.updates is None or whole is None or self.grade is None:
+        if now.updates is None or now.aggregate.output is None or self.grade is None:
             return False
         outputs = [now.clients[name].outputs for name in now.updates.names]
         if any(each is None for each in outputs):
             return False
-        together = now.scorer.backend.grade(np.tensordot(now.updates.shares, np.array(outputs), 1))
+        together = now.output_reader.grade(np.tensordot(now.updates.shares, np.array(outputs), 1))
         return together is not None and together.skill > self.grade.skill + _TRAILING

@@ -60,14 +60,14 @@ def labels_are_in_another_order(run: RunView) -> Fault | None:
 
     A model that once matched the public labels shows that they are in the right order.
     """
-    backend = run.now.scorer.backend
+    reader = run.now.output_reader
     output = run.now.aggregate.output
     needed = max(run.progress.best_skill + _MENDED_GAIN, _MENDED_SKILL)
-    if run.grade is None or backend.truth is None or backend.why_no_profile or needed > 1:
+    if run.grade is None or reader.truth is None or reader.why_no_profile or needed > 1:
         return None
-    if (outputs := backend.labelled(output)) is None:
+    if (outputs := reader.labelled(output)) is None:
         return None
-    truth = class_numbers(backend.truth.labels)
+    truth = class_numbers(reader.truth.labels)
     answers = outputs.values.argmax(axis=0)
     confusion = np.zeros((len(outputs.values),) * 2)
     np.add.at(confusion, (answers, truth), 1)

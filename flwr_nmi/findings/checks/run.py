@@ -136,10 +136,10 @@ def _why_unjudged(run: RunView, standing: Standing | None) -> str | None:
 
 
 def _standing(memory: RunMemory, now: Measurements, grade: Grade | None) -> Standing | None:
-    backend = now.scorer.backend
+    reader = now.output_reader
     if grade:
-        is_multilabel = grade.accuracy is not None and backend.choices is None
-        return progress.by_labels(grade, backend.choices, is_multilabel)
+        is_multilabel = grade.accuracy is not None and reader.choices is None
+        return progress.by_labels(grade, reader.choices, is_multilabel)
     if now.aggregate.problem or not now.scores.is_measured:
         return None
     means: Figures = {}
@@ -147,7 +147,7 @@ def _standing(memory: RunMemory, now: Measurements, grade: Grade | None) -> Stan
         means = memory.evaluations[-1]
     elif trained := mean_figures(now.scores):
         means = trained.means
-    return progress.by_clients(means, backend.choices, memory.progress.first_loss)
+    return progress.by_clients(means, reader.choices, memory.progress.first_loss)
 
 
 _FIRST_RESCALING = 4  # other scales are tried in this scored round, in twice this, and so on
@@ -156,7 +156,7 @@ _FIRST_RESCALING = 4  # other scales are tried in this scored round, in twice th
 def _is_time_to_rescale(memory: RunMemory, run: RunView) -> bool:
     if run.grade is None or memory.rounds < _FIRST_RESCALING or memory.rounds.bit_count() > 1:
         return False
-    classes = run.now.scorer.backend.choices
+    classes = run.now.output_reader.choices
     is_worse_than_a_guess = classes is not None and run.grade.loss > math.log(classes)
     is_explained = bool(run.tracker.root_causes - {Cause.PUBLIC_DATA})
     is_bad = public_data.could_be_mended(run.grade) or is_worse_than_a_guess

@@ -115,7 +115,7 @@ def loss_runs_away(run: RunView) -> Fault | None:
     updates = run.now.updates
     if not (updates and run.grade and run.is_going_badly):
         return None
-    if classes := run.now.scorer.backend.choices:
+    if classes := run.now.output_reader.choices:
         guess = math.log(classes)
     elif run.grade.accuracy is None:
         guess = run.grade.guess

@@ -72,11 +72,7 @@ def only_statistics_move(now: Measurements) -> Found:
     A function's update norm counts any statistics among its arrays, which move untrained.
     """
     updates = now.updates
-    if (
-        updates is None
-        or len(updates.start) < ENOUGH_TO_COMPARE
-        or not now.scorer.backend.unchecked
-    ):
+    if not (updates and now.scorer.backend.is_opaque) or len(updates.start) < ENOUGH_TO_COMPARE:
         return
     most_train = 2 * np.count_nonzero(updates.norms) > len(updates.names)
     for name, moved in zip(updates.names, updates.norms, strict=True):

@@ -113,7 +113,7 @@ def _without_news(
     if last := memory.reading:
         remark = f"last read in round {last.round}, as {why}"
         return Heterogeneity(memory, state_reading(last, [remark], now.profiles.why_none))
-    why_no_skew = now.scorer.backend.why_no_profile or why
+    why_no_skew = now.output_reader.why_no_profile or why
     statement = BandStatement(band_reason=why, skew_interval=interval, skew_reason=why_no_skew)
     return Heterogeneity(memory, statement)
 

@@ -31,9 +31,9 @@ def broken_clients(problems: Iterable[Problem]) -> set[str]:
 
 def gather_evidence(now: Measurements, left_out: Container[str]) -> RoundEvidence | str:
     """Return the round's evidence, or else why it has none."""
-    backend = now.scorer.backend
+    reader = now.output_reader
     report = now.scores
-    if backend.readout is None:
+    if reader.readout is None:
         return _NO_PREDICTIONS
     if now.local_layer:
         return now.profiles.why_none
@@ -53,14 +53,14 @@ def gather_evidence(now: Measurements, left_out: Container[str]) -> RoundEvidenc
     changes = sound({name: client.change for name, client in now.clients.items()})
     sent = sound({name: report.clients[name] for name in report.self_scored})
     scores = {name: score for name, score in sent.items() if score.prediction_nmi is not None}
-    before = backend.read(now.start.output)
+    before = reader.read(now.start.output)
     if before is None or max(len(changes), len(scores)) < 2:
         return _TOO_FEW
-    grade = backend.grade(now.start.output)
+    grade = reader.grade(now.start.output)
     skill = grade.bias_corrected_skill if grade else None
-    model = evidence.StartingModel(backend.readout.task.name, len(before.values), skill)
+    model = evidence.StartingModel(reader.task, len(before.values), skill)
     if len(changes) >= 2:
         return evidence.evidence_of_outputs(changes, report.clients, model)
-    if (after := backend.read(now.aggregate.output)) is None:
+    if (after := reader.read(now.aggregate.output)) is None:
         return "the round has no sound aggregate to set the clients' own scores against"
     return evidence.evidence_of_scores(scores, score_outputs(after, before), model)
