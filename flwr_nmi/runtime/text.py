@@ -91,7 +91,11 @@ def plural(count: int, noun: str) -> str:
 def words_in(name: object) -> set[str]:
     """Return an identifier's words in the singular: "AuxLogits_2" has "aux" and "logit"."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))
-    return {word.lower().removesuffix("s") for word in words}
+    return {_singular(word.lower()) for word in words}
+
+
+def _singular(word: str) -> str:
+    return word if word.endswith("ss") else word.removesuffix("s")
 
 
 def sentence(text: str) -> str:
