@@ -132,22 +132,15 @@ class Federation(study.Federation):
         return {name: tensor.clone() for name, tensor in self._trained[key].items()}
 
 
-def federate(setup, rounds, faults=lambda number: {}, labelled=False, name=None, **options):
-    """Monitor one of the validation study's federations. `name(client, round)` renames."""
+def federate(
+    setup, rounds, faults=lambda _: {}, labelled=False, name=lambda client, _: client, **options
+):
+    """Monitor one of the validation study's federations, as `Federation.run` does."""
     federation = Federation(setup)
     public = federation.public
     data = (public, federation.public_labels) if labelled else public
-    monitor, state = (
-        DriftMonitor(federation.model, data, strict=True, **options),
-        federation.initial,
-    )
-    for number in range(1, rounds + 1):
-        step = federation.play(number, state, faults(number))
-        names = {client: name(client, number) if name else client for client in step.updates}
-        updates = {names[client]: update for client, update in step.updates.items()}
-        sizes = {names[client]: federation.sizes[client] for client in step.updates}
-        monitor.observe(number, step.end, updates, previous_weights=state, num_examples=sizes)
-        state = step.end
+    monitor = DriftMonitor(federation.model, data, strict=True, **options)
+    federation.run(monitor, rounds, faults, name)
     return monitor
 
 

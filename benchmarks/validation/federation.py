@@ -1,6 +1,6 @@
 """A FedAvg federation whose every round can be replayed, with or without a fault."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from benchmarks.models import State
 from benchmarks.validation.corpora import CORPORA
 from benchmarks.validation.faults import GROUPINGS, Fault
 from benchmarks.validation.training import TRAININGS
+from flwr_nmi import DriftMonitor
 
 _PUBLIC_ROWS = 500
 _FEWEST_SAMPLES = 10
@@ -107,6 +108,25 @@ class Federation:
         }
         end = models.average(list(updates.values()), [self.sizes[name] for name in updates])
         return Step(number, start, end, updates)
+
+    def run(
+        self,
+        monitor: DriftMonitor,
+        rounds: int,
+        faults: Callable[[int], Mapping[str, Fault]] = lambda number: {},
+        name: Callable[[str, int], str] = lambda client, number: client,
+    ) -> None:
+        """Have the monitor observe so many rounds of FedAvg.
+
+        `faults` gives each round's faulty clients, and `name` what a client is called in a round.
+        """
+        start = self.initial
+        for number in range(1, rounds + 1):
+            step = self.play(number, start, faults(number))
+            updates = {name(client, number): state for client, state in step.updates.items()}
+            sizes = {name(client, number): self.sizes[client] for client in step.updates}
+            monitor.observe(number, step.end, updates, previous_weights=start, num_examples=sizes)
+            start = step.end
 
     def train(self, name: str, number: int, start: State, fault: Fault | None) -> State:
         x, y = self.samples(name, fault)

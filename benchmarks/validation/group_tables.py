@@ -52,12 +52,7 @@ def _run(job: Job) -> Outcome:
     """Run without labels. With them, a group of another labelling rule gets alerts instead."""
     federation = Federation(job.setup)
     monitor = DriftMonitor(federation.model, federation.public, strict=True)
-    state = federation.initial
-    for number in range(1, job.rounds + 1):
-        step = federation.play(number, state, {})
-        sizes = {name: federation.sizes[name] for name in step.updates}
-        monitor.observe(number, step.end, step.updates, previous_weights=state, num_examples=sizes)
-        state = step.end
+    federation.run(monitor, job.rounds)
     found = monitor.history[-1].group_numbers()
     truth = federation.groups
     agreement = adjusted_rand_score(list(truth.values()), [found.get(name, -1) for name in truth])
