@@ -19,7 +19,7 @@ from benchmarks.rounds import TrainedRound, observer, rounds_of, train_round
 from benchmarks.tables import machine, table
 from benchmarks.timing import race
 from flwr_nmi import DriftMonitor
-from flwr_nmi.flower.replies import from_record
+from flwr_nmi.flower.payload import from_record
 
 
 def first_clients(trained: TrainedRound, count: int) -> TrainedRound:

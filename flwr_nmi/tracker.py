@@ -24,7 +24,6 @@ TURNS_TO_CLOSE = 2  # in a row with nothing found; one is enough for what showed
 # A problem closes only below this fraction of its threshold, so a borderline case cannot flicker.
 CLOSE_BELOW_FRACTION = 0.8
 
-
 Ending = Literal["recovered", "departed", "accepted"]
 
 

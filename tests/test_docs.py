@@ -71,6 +71,23 @@ def test_help_explains_every_field(name):
     assert ", ".join(headings).split(", ") == list(record.__dataclass_fields__)
 
 
+def public_callables():
+    for name in flwr_nmi.__all__:
+        value = getattr(flwr_nmi, name)
+        if callable(value):
+            yield name, value
+        if inspect.isclass(value):
+            for method, function in vars(value).items():
+                if inspect.isfunction(function) and not method.startswith("_"):
+                    yield f"{name}.{method}", function
+
+
+def test_help_has_a_text_for_every_public_name_with_its_sections_set_apart():
+    texts = {name: inspect.getdoc(value) for name, value in public_callables()}
+    heading_without_a_gap = re.compile(r"\S\n\w+\n-{4,}\n")
+    assert [n for n, text in texts.items() if not text or heading_without_a_gap.search(text)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

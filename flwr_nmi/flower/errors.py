@@ -9,7 +9,6 @@ from flwr_nmi.runtime.text import cap_name, describe, printable
 
 TIMED_OUT = ClientScore(Status.FAILED, "no reply came before the round's timeout", is_silent=True)
 
-
 _WRAPPED = re.compile(r"<class '(?:[\w.<>]*\.)?(\w+)'>:<'(.*)'>", re.DOTALL)
 _RELAYED = re.compile(r"Message contains an Error \(reason: (.*)\)\. It originated", re.DOTALL)
 _RAISED = re.compile(r"^[\w.]{0,200}(?:Error|Exception):", re.MULTILINE)

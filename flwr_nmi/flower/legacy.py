@@ -10,7 +10,7 @@ from flwr.server.strategy import Strategy
 
 from flwr_nmi.flower.client_name import without_added_scalars
 from flwr_nmi.flower.errors import TIMED_OUT, failure, from_exception
-from flwr_nmi.flower.replies import Payload, from_parameters
+from flwr_nmi.flower.payload import Payload, from_parameters
 from flwr_nmi.flower.round_replies import Reply
 from flwr_nmi.flower.wrapper import Wrapper
 from flwr_nmi.records.reports import ClientScore
@@ -35,7 +35,8 @@ _RAISED = ClientScore(Status.FAILED, "an error reply")
 class LegacyNMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.server.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too.
+    Put it outermost, around a differential-privacy wrapper too. Its methods take, return and raise
+    what the wrapped strategy's do.
 
     Parameters
     ----------

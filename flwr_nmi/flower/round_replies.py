@@ -9,7 +9,7 @@ from flwr.app import Metadata
 
 from flwr_nmi.flower.client_name import NAME_KEY
 from flwr_nmi.flower.errors import TIMED_OUT
-from flwr_nmi.flower.replies import Payload
+from flwr_nmi.flower.payload import Payload
 from flwr_nmi.records.reports import ClientScore
 from flwr_nmi.records.statuses import Status
 from flwr_nmi.rounds.names import Presence

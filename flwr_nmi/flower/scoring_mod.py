@@ -7,7 +7,7 @@ from typing import Any
 from flwr.app import Context, Message, RecordDict
 
 from flwr_nmi.flower.client_name import PREFIX, CallNext, add_scalars, is_training, scalars_of
-from flwr_nmi.flower.replies import from_content
+from flwr_nmi.flower.payload import from_content
 from flwr_nmi.measuring.signals import SIGNALS
 from flwr_nmi.monitor import DriftMonitor, internals_of
 from flwr_nmi.records.reports import ClientScore

@@ -10,7 +10,7 @@ from flwr.app import Metadata
 from flwr.app.exception import AppExitException
 
 from flwr_nmi.flower import limits, printing
-from flwr_nmi.flower.replies import Payload
+from flwr_nmi.flower.payload import Payload
 from flwr_nmi.flower.round_replies import (
     OpenRound,
     Reply,

@@ -10,7 +10,7 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from flwr_nmi.flower.client_name import scalars_of
 from flwr_nmi.flower.errors import failure, unreachable
-from flwr_nmi.flower.replies import from_content, from_record
+from flwr_nmi.flower.payload import from_content, from_record
 from flwr_nmi.flower.rerouting import own_method, rerouted
 from flwr_nmi.flower.round_replies import Reply
 from flwr_nmi.flower.wrapper import Wrapper
@@ -23,7 +23,8 @@ _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate
 class NMIStrategy(Wrapper[Strategy], Strategy):
     """Monitors any `flwr.serverapp.strategy.Strategy`, and leaves its training as it is.
 
-    Put it outermost, around a differential-privacy wrapper too.
+    Put it outermost, around a differential-privacy wrapper too. Its methods take, return and raise
+    what the wrapped strategy's do.
 
     Parameters
     ----------

@@ -13,9 +13,7 @@ from flwr_nmi.metrics.weight_samples import WeightSample
 _STARTS_KEPT = 5
 _REPLIES_KEPT = 300
 
-
 _THINNED = 10  # one weight in so many is enough for a quartile
-
 
 ENOUGH_TO_COMPARE = 300  # sampled weights that are not 0, for a cosine or a vote
 AT_A_MODEL = 0.01  # of the gap between two starting models: a weight lies at the nearer one

@@ -36,6 +36,7 @@ def cka(x: ArrayLike, y: ArrayLike, *, kernel: Kernel = "linear", debiased: bool
     ------
     ValueError
         If an embedding is empty, constant or not finite, or the two differ in length.
+
     Examples
     --------
     >>> x = np.array([[0.0, 1.0], [1.0, 0.0], [2.0, 2.0], [3.0, 1.0]])

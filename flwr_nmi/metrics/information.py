@@ -104,6 +104,7 @@ def nmi(
     ------
     ValueError
         If the labels are empty, hold NaN or differ in length.
+
     Examples
     --------
     >>> nmi([0, 0, 1, 1], ["b", "b", "a", "a"])
@@ -140,6 +141,7 @@ def ami(u: Iterable[Hashable], v: Iterable[Hashable], *, average: Average = "max
     ------
     ValueError
         If the labels are empty, hold NaN or differ in length.
+
     Examples
     --------
     >>> round(ami([0, 0, 1, 1], [0, 1, 0, 1]), 4)

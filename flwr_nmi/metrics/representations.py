@@ -35,8 +35,8 @@ class Representation:
     """A finite embedding, as given and standardized."""
 
     def __init__(self, raw: Floats, name: str = "the embedding") -> None:
-        # Laid out feature by feature, in which k-means multiplies twice as fast.
         self.raw = raw
+        # Laid out feature by feature, in which k-means multiplies twice as fast.
         self.points = standardize(raw, name, order="F")
 
 
@@ -60,6 +60,7 @@ class NMIRepresentations:
     ------
     ValueError
         If an option is out of range.
+
     Examples
     --------
     >>> points = [[0.0], [0.1], [5.0], [5.1]]

@@ -34,7 +34,6 @@ _FOR_DAMAGE = (
     "Then go back to a checkpoint from before that round."
 )
 
-
 MOST_EXPLAINED = 3
 
 

@@ -96,7 +96,7 @@ def _news_of_the_band(report: RoundReport, before: RoundReport | None) -> list[s
 def alert_lines(report: RoundReport) -> list[str]:
     """Return new alerts in full, and then what is still open.
 
-    `round_lines` has those that failed.
+    Clients that failed are left out, as `round_lines` tells of them.
     """
     alerts = [alert for alert in report.alerts if alert.kind is not AlertKind.CLIENT_FAILED]
     lines = []

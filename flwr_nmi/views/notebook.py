@@ -66,6 +66,7 @@ def read_log(path: str | os.PathLike[str]) -> list[RoundReport]:
     -------
     list of RoundReport
         Each round, with all that was added to it later.
+
     Raises
     ------
     LogError

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_info
 
 from flwr_nmi import DriftMonitor, LegacyNMIStrategy, NMIStrategy, Quarantine, read_log
 from flwr_nmi.backend.running.passes import Embedder
-from flwr_nmi.flower.replies import from_record
+from flwr_nmi.flower.payload import from_record
 from tests.flower.apps import grid_for, legacy_client_fn, message_app, run_workflow, seed_all, start
 from tests.support import LABELS, PUBLIC, net, random_fingerprint, untimed
 

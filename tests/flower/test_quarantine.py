@@ -28,7 +28,7 @@ from flwr_nmi import (
 from flwr_nmi.backend.running.passes import Embedder
 from flwr_nmi.findings import judging
 from flwr_nmi.flower.limits import fewest_replies
-from flwr_nmi.flower.replies import Payload
+from flwr_nmi.flower.payload import Payload
 from flwr_nmi.records.reports import WITHHELD
 from flwr_nmi.rounds.quarantine import select_left_out
 from tests.flower.apps import grid_for, legacy_client_fn, run_workflow, seed_all

@@ -37,7 +37,8 @@ class ModelFacts:
 class FunctionModel(nn.Module):
     """Stands in for a model of JAX, NumPy or any other framework.
 
-    A Keras model or a scikit-learn estimator needs none: give it to `DriftMonitor` as it is.
+    A Keras model or a scikit-learn estimator needs none: give it to `DriftMonitor` as it is. An
+    app only builds this, and its methods are the monitor's to call.
 
     Parameters
     ----------
@@ -56,7 +57,8 @@ class FunctionModel(nn.Module):
     Raises
     ------
     TypeError
-        If `weights` is not a flat list or dict of numeric arrays, or a function is none.
+        If `weights` is not a flat list or dict of numeric arrays, or `predict` or `embed` cannot be
+        called.
 
     Examples
     --------

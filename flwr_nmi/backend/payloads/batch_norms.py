@@ -14,7 +14,6 @@ NEVER_SENT = (
     f"for GroupNorm, as Opacus does, {SWAP_REMEDY}"
 )
 
-
 _OPACUS_PREFIX = "_module."
 
 
@@ -37,7 +36,6 @@ class BatchNorms:
         """Refuse a payload from a model that has a GroupNorm in place of a BatchNorm.
 
         A GroupNorm's weights fit a BatchNorm, so only a payload's origin can tell them apart.
-
         Opacus marks its keys and cannot train BatchNorm. A `state_dict()` that is still whole notes
         each module's version, which is 1 for a GroupNorm and 2 for a BatchNorm.
         """

@@ -26,10 +26,8 @@ _IDLE_DRAWS = (
 )
 _IGNORES_WEIGHTS = "does not change with the model's weights, so every client would score 1"
 
-
 _NOISY = "is mostly random in eval mode, and two models would share its noise"
 _MIXES = "depends on the other samples in its batch"
-
 
 _REPEATS = 2
 _NOTABLE_CHANGE = 0.1  # of the spread between samples; rounding and quantization stay below it

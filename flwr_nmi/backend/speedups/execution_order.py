@@ -29,6 +29,9 @@ class ModuleCall:
     changes_input: bool = False
 
 
+Prefix = tuple[ModuleCall, ...]  # the leading calls of a pass, that use only frozen tensors
+
+
 @dataclass(frozen=True)
 class ExecutionOrder:
     """The order in which a model uses its tensors.
@@ -48,7 +51,7 @@ class ExecutionOrder:
                 return count
         return len(self.order)
 
-    def calls_within(self, count: int) -> tuple[ModuleCall, ...]:
+    def calls_within(self, count: int) -> Prefix:
         """Return the outermost calls that end before any but the first `count` tensors are used."""
         calls: list[ModuleCall] = []
         for span in self.spans:
@@ -153,6 +156,3 @@ class _UseTracer(TorchFunctionMode):
 
 def _tensors(values: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
-
-
-Prefix = tuple[ModuleCall, ...]

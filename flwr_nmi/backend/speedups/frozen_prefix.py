@@ -19,8 +19,8 @@ _MOST_PROOFS = 16
 class PrefixCache:
     """Runs the first client with a frozen prefix in full, and replays that for the rest."""
 
-    def __init__(self, schedule: ExecutionOrder, trial: Feed, other: Feed) -> None:
-        self._schedule = schedule
+    def __init__(self, execution: ExecutionOrder, trial: Feed, other: Feed) -> None:
+        self._execution = execution
         self._trial = trial
         self._other = other
         self._proofs: dict[Prefix, list[bool] | None] = {}
@@ -29,9 +29,9 @@ class PrefixCache:
 
     def embed(self, embedder: Embedder, tensors: Tensors, base: Tensors) -> Embedding:
         """Run `tensors`, which were trained from `base`. That is kept, so it must not change."""
-        order = self._schedule.order
-        count = self._schedule.count_unchanged(tensors, base)
-        prefix = self._schedule.calls_within(count) if count < len(order) else ()
+        order = self._execution.order
+        count = self._execution.count_unchanged(tensors, base)
+        prefix = self._execution.calls_within(count) if count < len(order) else ()
         if not prefix:
             return embedder.embed(tensors)
         frozen = {name: base[name] for name in order[: prefix[-1].used]}

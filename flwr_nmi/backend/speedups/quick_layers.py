@@ -45,7 +45,6 @@ class _SmallMapConv(nn.Conv2d):
     """A convolution that skips the padding of a very small map.
 
     On small images, a deep network ends in maps so small that a kernel lies mostly on padding.
-
     There, one matrix product for each position, over its real inputs alone, is far quicker.
     """
 
@@ -82,7 +81,6 @@ class _NarrowConv(_SmallMapConv):
     """A convolution that computes several output columns at once.
 
     With few channels, as in LeNet, a convolution leaves the CPU's vector registers part empty.
-
     To fill them, shifted copies of the kernel compute several output columns as extra channels.
     """
 

@@ -89,9 +89,9 @@ def _reuse_frozen_prefix(plan: Plan, trial: Trial) -> Plan:
     """Run leading layers that the clients leave unchanged once a round."""
     _require_plain_passes(plan, trial)
     watched = {tap.module for tap in plan.taps if tap.module}
-    schedule = trace_execution_order(trial.model, partial(trial.run, plan), watched)
-    _require(bool(schedule.spans), "no module's call can be skipped")
-    return replace(plan, new_prefix_cache=partial(PrefixCache, schedule, trial.feed, plan.feeds[0]))
+    order = trace_execution_order(trial.model, partial(trial.run, plan), watched)
+    _require(bool(order.spans), "no module's call can be skipped")
+    return replace(plan, new_prefix_cache=partial(PrefixCache, order, trial.feed, plan.feeds[0]))
 
 
 def _sample_the_head(plan: Plan, trial: Trial) -> Plan:

@@ -68,7 +68,6 @@ BY_LOSS = HarmTest(
     stands_alone=True,
 )
 
-
 _OWN_LOSS = 10.0  # times the highest training loss that any other client reports
 
 

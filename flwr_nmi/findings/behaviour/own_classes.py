@@ -16,7 +16,6 @@ from flwr_nmi.records.problems import Evidence
 
 _MEDIAN_PEER = "the median client has"
 
-
 _MIXED_UP = (0.45, 0.6)  # standard deviations by which a pair of classes is the wrong way round
 _LAG = (0.08, 0.16)  # by which its AUC falls short of its peers'
 _LAG_OF_ONE_PAIR = (0.2, 0.75)  # the same with two classes, where no other pair evens out the noise

@@ -23,19 +23,19 @@ from flwr_nmi.tracker import CLOSE_BELOW_FRACTION, SOUND_TURNS
 class Turn:
     """All that one round shows of a client. A part is `None` if it could not be measured."""
 
-    plain: Alarm | None
-    labels: Alarm | None
-    changed: Alarm | None
-    outlier: Alarm | None
-    harm: Alarm | None
-    own_loss: Alarm | None
-    novelty: Novelty | None
-    is_served: bool | None
-    has_a_past: bool
-    teaches_a_class: bool
-    harm_stands_alone: bool
+    plain: Alarm | None  # a fact that needs no further proof, such as a stall
+    labels: Alarm | None  # how its model fares on the public labels of its own classes
+    changed: Alarm | None  # its score against its own past
+    outlier: Alarm | None  # its score against its peers
+    harm: Alarm | None  # how much worse its training makes the model
+    own_loss: Alarm | None  # the training loss that it reports, against the others'
+    novelty: Novelty | None  # how unlike its peers' its inputs are
+    is_served: bool | None  # the model works there, by its own evaluation
+    has_a_past: bool  # it has had enough turns for a fault to be called a change
+    teaches_a_class: bool  # it mostly teaches classes that the model lacks
+    harm_stands_alone: bool  # for this task, harm is a sign by itself
     model_is_near_chance: bool
-    model_may_share_its_fault: bool
+    model_may_share_its_fault: bool  # the global model may have learned its mistake
 
     @property
     def fails_the_labels(self) -> bool:

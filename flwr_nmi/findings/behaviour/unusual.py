@@ -15,7 +15,6 @@ _WEIGHTS = np.array([kind.weight for kind in KINDS.values()])
 _NORM = NAMES.index("update_norm")
 _FIRST_LAYER = NAMES.index("first_layer_share")
 
-
 AGAINST_ITS_PAST = (3.3, 6.6)  # the score: a weighted sum of z-scores
 AGAINST_ITS_PEERS = (5.5, 7.0)  # the same score, against the other clients alone
 _LINEAR_UP_TO = 6.0  # standard deviations beyond which a z-score counts ever less

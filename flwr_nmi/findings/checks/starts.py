@@ -35,7 +35,6 @@ def started_from_a_new_model(now: Measurements) -> Found:
 
 _SERVER_MOVED = 0.5  # of the clients' mean update, for this round's start to be a new one
 
-
 _IGNORES_THE_GLOBAL_MODEL = Fault(
     Cause.WRONG_START,
     "training throws the global weights away, as the very same weights came back from another "
@@ -87,9 +86,8 @@ _LEAD_OF_ANOTHER_START = 0.05  # the share of the weights at it, less that at th
 def _started_from(what: str, other: Floats, start: Floats, change: Floats) -> Fault | None:
     """Return a fault if training began at `other`, and not at `start`.
 
-    Training leaves some weights all but exactly where they began, which shows where that was.
-
-    A fit that converges ends near its last result from any start, with all its weights. So a weight
+    Training leaves some weights all but exactly where they began, which shows where that was. But
+    a fit that converges ends near its last result from any start, with all its weights. So a weight
     counts as being at a model only if it lies far nearer to it than most weights do.
     """
     gaps = other - start

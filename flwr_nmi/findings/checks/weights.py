@@ -15,7 +15,6 @@ from flwr_nmi.records.problems import Evidence
 
 _TINY = 1e-30
 
-
 _FAR_LARGER = 20.0  # times its peers' BatchNorm variance; a sound client stays under 5
 
 

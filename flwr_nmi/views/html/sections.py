@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from flwr_nmi.views.tables import Table
 
@@ -11,9 +11,8 @@ from flwr_nmi.views.tables import Table
 class Section:
     """One titled part of a page.
 
-    `key` stays the same from round to round, so that a watched page can keep its state.
-
-    `term` is the glossary's word for what it shows, and `legend` names a template's macro.
+    `key` stays the same from round to round, so that a watched page can keep its state. `term` is
+    the glossary's word for what it shows.
     """
 
     key: str
@@ -23,6 +22,6 @@ class Section:
     figure: Any = None
     table: Table | None = None
     lines: Sequence[str] = ()
-    legend: str | None = None
+    legend: Literal["bands", "scale"] | None = None
     floor: float | None = None  # the lowest value on its colour scale
     is_folded: bool = False
