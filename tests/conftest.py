@@ -69,7 +69,8 @@ RECORDED = {
 @pytest.fixture(autouse=True)
 def _quick_federations(request, monkeypatch):
     """Their tiny models train almost twice as fast on one thread. Other tests keep several."""
-    threads, names = torch.get_num_threads(), vars(getattr(request, "module", None) or request)
+    threads = torch.get_num_threads()
+    names = vars(getattr(request, "module", None) or request)
     is_federation = {"Federation", "federate", "run_app"} & names.keys()
     if is_federation or request.node.get_closest_marker("many_rounds"):
         torch.set_num_threads(1)
@@ -82,7 +83,8 @@ def _quick_federations(request, monkeypatch):
 @pytest.fixture(scope="session")
 def run_script():
     """Run a script in a process of its own, in the test's folder, and give its exit code."""
-    command, pipe = [sys.executable, "-m", "tests.forking"], subprocess.PIPE
+    command = [sys.executable, "-m", "tests.forking"]
+    pipe = subprocess.PIPE
     root = Path(__file__).parents[1]
     with subprocess.Popen(command, cwd=root, stdin=pipe, stdout=pipe, text=True) as server:
 

@@ -63,7 +63,8 @@ def free_port():
 @contextmanager
 def server(home, program, *options, gently=True, variables=None):
     """Yields the port of a Flower server that listens on loopback."""
-    port, environment = free_port(), private_environment(home) | (variables or {})
+    port = free_port()
+    environment = private_environment(home) | (variables or {})
     command = [program, "--insecure", "--host", "127.0.0.1", "--port", str(port), *options]
     with (home / "output.txt").open("w") as output:
         process = subprocess.Popen(

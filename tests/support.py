@@ -150,7 +150,8 @@ def digits(alpha=None, trained=True, clients=8, sampled=None, **options):
 
 def as_from_an_old_log(reports, alerts_on=True):
     """With the problems that their other fields list, and the verdict that follows from those."""
-    rounds, totals = [], RunTotals()
+    rounds = []
+    totals = RunTotals()
     for report in reports:
         report = with_listed_problems(report, rounds)
         rounds.append(report if report.health else with_missing_verdict(report, totals, alerts_on))

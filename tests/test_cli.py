@@ -132,7 +132,8 @@ def test_a_clients_page_has_a_default_name_of_its_own():
 
 
 def test_on_windows_a_watched_report_waits_for_a_reader_that_holds_it_open(monkeypatch):
-    refusals, replace = [PermissionError(13, "Access is denied")], Path.replace
+    refusals = [PermissionError(13, "Access is denied")]
+    replace = Path.replace
 
     def replace_once_closed(file, target):
         if refusals:

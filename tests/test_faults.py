@@ -54,7 +54,8 @@ def test_a_broken_client_gets_a_reason_and_the_others_their_scores(model, spoil,
 @pytest.mark.parametrize(("spoil", "status", "reason"), FAULTS.values(), ids=FAULTS)
 def test_a_broken_global_model_marks_the_round_and_not_the_next(model, spoil, status, reason):
     start, end, clients = one_round(model)
-    monitor, poison = DriftMonitor(model, PUBLIC, strict=True), FAULTS["NaN weights"][0](end)
+    monitor = DriftMonitor(model, PUBLIC, strict=True)
+    poison = FAULTS["NaN weights"][0](end)
     report = observe(monitor, start, spoil(end), clients | {"culprit": poison})
     assert (report.status, report.nmi, report.band) == (status or "failed", None, None)
     assert report.reason.startswith("global model")
@@ -76,7 +77,8 @@ def test_weights_that_differ_only_after_the_layer_are_not_a_perfect_score(start_
 
 
 def test_a_raising_callback_is_logged_once_and_the_next_still_runs(model, caplog):
-    played, seen = one_round(model), []
+    played = one_round(model)
+    seen = []
     monitor = DriftMonitor(model, PUBLIC, callbacks=[lambda _: 1 / 0, seen.append])
     assert [observe(monitor, *played, number) for number in (1, 2)] == seen
     assert caplog.text.count("ZeroDivisionError") == 1
@@ -86,16 +88,15 @@ def test_a_raising_callback_is_logged_once_and_the_next_still_runs(model, caplog
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_running_out_of_memory(model, caplog, strict):
-    played, size = one_round(model), [1]
+    played = one_round(model)
+    size = [1]
 
     def embed_fn(model, batch):
         np.empty(size[0])
         return model(batch)
 
-    monitor, threads = (
-        DriftMonitor(model, PUBLIC, embed_fn=embed_fn, strict=strict),
-        torch.get_num_threads(),
-    )
+    monitor = DriftMonitor(model, PUBLIC, embed_fn=embed_fn, strict=strict)
+    threads = torch.get_num_threads()
     size[0] = 2**55
     if strict:
         with pytest.raises(MemoryError):
@@ -120,7 +121,8 @@ def a_full_disk(log):
 
 
 def test_a_full_disk_loses_no_round_once_there_is_room_again(model, caplog):
-    played, monitor = one_round(model), DriftMonitor(model, PUBLIC, log_dir="logs")
+    played = one_round(model)
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs")
     with a_full_disk(monitor.log_path):
         assert all(observe(monitor, *played, number).nmi for number in (1, 2))
     observe(monitor, *played, number=3)

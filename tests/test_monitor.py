@@ -106,7 +106,8 @@ def test_every_and_max_clients_rotate_fairly(model, played):
 
 def test_only_a_few_payloads_are_alive_at_once_and_none_afterwards(model, played):
     start, end, clients = played
-    alive, most = weakref.WeakSet(), []
+    alive = weakref.WeakSet()
+    most = []
 
     class Lazy(Mapping):
         def __getitem__(self, name):

@@ -37,7 +37,8 @@ from tests.support import PUBLIC, SAMPLES, net, observe, one_round, untimed
 labelings = st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=2, max_size=60).map(
     lambda pairs: tuple(zip(*pairs, strict=True))
 )
-seeds, shares = st.integers(0, 2**32 - 1), st.none() | st.floats(0, 1)
+seeds = st.integers(0, 2**32 - 1)
+shares = st.none() | st.floats(0, 1)
 names = st.text(max_size=8) | st.sampled_from(["\ud800", "\u2028", '"[{'])
 scores = st.builds(
     ClientScore,
@@ -96,7 +97,8 @@ def test_information_is_at_most_either_entropy_and_chance_only_lowers_it(pair):
 @given(seeds, st.integers(1, 30), st.floats(1e-6, 1e6), st.sampled_from(["linear", "rbf"]))
 def test_cka_is_bounded_symmetric_and_blind_to_rotation_and_scale(seed, width, scale, kernel):
     rng = np.random.default_rng(seed)
-    x, y = rng.normal(size=(20, width)), rng.normal(size=(20, 3))
+    x = rng.normal(size=(20, width))
+    y = rng.normal(size=(20, 3))
     moved = scale * (x @ np.linalg.qr(rng.normal(size=(width, width)))[0] + 1)
     value = cka(x, y, kernel=kernel)
     assert 0 <= value <= 1
@@ -130,7 +132,8 @@ def monitors():
 
 @given(st.lists(st.lists(names, max_size=3, unique=True), min_size=1, max_size=2))
 def test_a_restored_state_gives_the_same_next_round(attendance):
-    (saved, monitor), (_, (start, end, clients)) = monitors(), played()
+    (saved, monitor) = monitors()
+    (_, (start, end, clients)) = played()
     monitor.load_state_dict(json.loads(saved))
     for number, present in enumerate(attendance, start=5):
         before = json.dumps(monitor.state_dict())

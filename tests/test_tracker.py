@@ -19,7 +19,8 @@ CLEAR = Observation("a", "check")
 
 
 def follow(*rounds):
-    tracker, reports = Tracker(), []
+    tracker = Tracker()
+    reports = []
     for number, observations in enumerate(rounds, start=1):
         tracker, news = tracker.update(number, observations)
         reports.append(with_news(RoundReport(number, Status.OK), tracker, news, True))
@@ -92,14 +93,14 @@ SECOND_TROUBLES = {
 def history_with(trouble, restart_at=None):
     """Client c1's labels flip in round 5, and quarantine is on."""
     federation = Federation(digits(clients=6))
-    public, state = (federation.public, federation.public_labels), federation.initial
-    monitor, history = DriftMonitor(federation.model, public, strict=True), []
+    public = (federation.public, federation.public_labels)
+    state = federation.initial
+    monitor = DriftMonitor(federation.model, public, strict=True)
+    history = []
     for number in range(1, 13):
         if number == restart_at:
-            saved, monitor = (
-                monitor.state_dict(),
-                DriftMonitor(federation.model, public, strict=True),
-            )
+            saved = monitor.state_dict()
+            monitor = DriftMonitor(federation.model, public, strict=True)
             monitor.load_state_dict(saved)
         faults = {"c1": REPORTED["label flip"]} if number >= 5 else {}
         sent = federation.play(number, state, faults).updates

@@ -51,7 +51,8 @@ def test_the_accuracy_is_the_estimators_own(model, codes):
 
 
 def test_its_classes_count_where_the_public_data_lacks_one():
-    x, y = WINE[0], np.array(["a", "b", "c"])[WINE[1]]
+    x = WINE[0]
+    y = np.array(["a", "b", "c"])[WINE[1]]
     model = linear_model.LogisticRegression(C=0.001).fit(x, y)
     data = x[y != "a"], y[y != "a"]
     report = scored(model, data)
@@ -65,7 +66,8 @@ def test_its_classes_count_where_the_public_data_lacks_one():
 @pytest.mark.parametrize("columns", [0, slice(None)])
 def test_r2_and_rmse_are_scikit_learns(model, columns):
     x, y = load_linnerud(return_X_y=True)
-    x, y = scale(x), y[:, columns]
+    x = scale(x)
+    y = y[:, columns]
     figures = scored(model.fit(x, y), (x, y)).figures
     rmse = root_mean_squared_error(y, model.predict(x))
     assert figures == pytest.approx({"r2": model.score(x, y), "rmse": rmse}, rel=1e-4)

@@ -50,10 +50,8 @@ def test_scikit_learn_from_weights_of_zero(how):
     model = SGDClassifier()
     model.coef_, model.intercept_ = ZEROS
     monitor = recipe("scikit-learn", model=model, x=X, y=Y)["monitor"]
-    mods, quarantine = (
-        [nmi_mod(monitor)] * (how == "nmi_mod"),
-        Quarantine() if how == "quarantine" else None,
-    )
+    mods = [nmi_mod(monitor)] * (how == "nmi_mod")
+    quarantine = Quarantine() if how == "quarantine" else None
     history = with_one_faulty_client(monitor, ZEROS, fit, mods, quarantine)
     assert history[0].health == "cannot-tell"
     assert history[-1].ongoing == {"partition-1": 5}
@@ -76,7 +74,8 @@ def test_a_function_cannot_change_our_arrays_or_the_apps():
         x[:] = weights[0][:] = 7
         return logits
 
-    start, x = [np.full((10, 64), 0.1), np.zeros(10)], X.copy()
+    start = [np.full((10, 64), 0.1), np.zeros(10)]
+    x = X.copy()
     start[0][:, :10] = np.eye(10)
     sent = fit([array.copy() for array in start], X, Y)
     scores = [

@@ -61,7 +61,8 @@ def test_multilabel_sees_what_a_softmax_would_not():
 
 @pytest.mark.parametrize(("rows", "tolerance"), [(100, 1e-5), (1_000, 0.005)])
 def test_segmentation_compares_a_fixed_sample_of_pixels(rows, tolerance):
-    model, images = segmenter(), PICTURES[:rows]
+    model = segmenter()
+    images = PICTURES[:rows]
     model[2].weight.data *= 20
     client = nudged(model)
     given = {"model": model, "public_data": images, "task": "segmentation"}
@@ -73,7 +74,8 @@ def test_segmentation_compares_a_fixed_sample_of_pixels(rows, tolerance):
 
 class Graphs:
     def __init__(self, graphs):
-        self.x, self.sizes = torch.cat(graphs), [len(graph) for graph in graphs]
+        self.x = torch.cat(graphs)
+        self.sizes = [len(graph) for graph in graphs]
 
 
 class GraphNet(nn.Sequential):
@@ -85,8 +87,10 @@ class GraphNet(nn.Sequential):
 
 
 def test_the_recipe_for_graphs():
-    model, graphs = GraphNet(*sharp()), [torch.randn(2 + i % 5, 8) for i in range(90)]
-    client, whole = nudged(model), Graphs(graphs)
+    model = GraphNet(*sharp())
+    graphs = [torch.randn(2 + i % 5, 8) for i in range(90)]
+    client = nudged(model)
+    whole = Graphs(graphs)
     loader = DataLoader(graphs, 16, collate_fn=Graphs)
     monitor = recipe("Graphs", model=model, public_loader=loader)["monitor"]
     score = monitor.score(weights(client), weights(model))
@@ -124,7 +128,8 @@ def counting():
 def lora_gpt():
     import peft
 
-    model, (ids, _) = gpt(), counting()
+    model = gpt()
+    (ids, _) = counting()
     train(model, ids, ids, next_token, steps=40)
     options = {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, **options))
@@ -186,13 +191,15 @@ CONFIRMED_BY_LABELS = ["classification", "multilabel", "regression", "segmentati
 )
 def test_a_faulty_client_is_suspected_and_labels_confirm_it(name, labelled):
     build, samples, loss, spoil, options = FEDERATIONS[name]
-    model, (x, y) = build(), samples()
+    model = build()
+    (x, y) = samples()
     if isinstance(options, str):
         monitor = recipe(options, model=model, public_data=x[:200], shape=(64,))["monitor"]
     else:
         monitor = DriftMonitor(model, (x[:200], y[:200]) if labelled else x[:200], **options)
     for number in range(1, 10):
-        start, sent = weights(model), {}
+        start = weights(model)
+        sent = {}
         for client in range(5):
             rows = slice(200 + client, None, 5)
             labels = spoil(y[rows]) if client == 2 and number >= 8 else y[rows]

@@ -28,10 +28,12 @@ def test_every_round_and_the_end_are_logged(tmp_path, engine):
     with ExitStack() as servers:
         if engine == "simulation":
             link = server(tmp_path / "link", "flower-superlink", "--simulation")
-            port, options = servers.enter_context(link), ("--federation-config", NODES)
+            port = servers.enter_context(link)
+            options = ("--federation-config", NODES)
         else:
             link = server(tmp_path / "link", "flower-superlink", gently=False)
-            port, options = servers.enter_context(link), ()
+            port = servers.enter_context(link)
+            options = ()
             command = "flower-supernode", "--superlink", f"127.0.0.1:{port}"
             for home in "ab":
                 servers.enter_context(server(tmp_path / home, *command, gently=False))

@@ -63,7 +63,9 @@ def is_an_error(message):
 
 @pytest.fixture
 def open_report(browser):
-    page, requests, errors = browser.new_page(), [], []
+    page = browser.new_page()
+    requests = []
+    errors = []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: is_an_error(message) and errors.append(message.text))
     page.on("pageerror", lambda error: errors.append(error))
@@ -317,7 +319,8 @@ def sound(**changes):
 
 def troubled_log(name, count, **of_round_4):
     """Three sound rounds, and a fourth with these changes."""
-    log, rounds = LogWriter(name, {"settings": {}, "data": {}}), []
+    log = LogWriter(name, {"settings": {}, "data": {}})
+    rounds = []
     clients = {str(10**19 + number): sound() for number in range(count)}
     for number in range(1, 5):
         report = RoundReport(number, Status.OK, clients=clients, open_alerts=0, time=utc_now())

@@ -50,7 +50,8 @@ def test_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     names, expected = track("MLflow")
     mlflow.end_run()
-    client, run = mlflow.MlflowClient(), names["run"].info.run_id
+    client = mlflow.MlflowClient()
+    run = names["run"].info.run_id
     assert {
         k: {m.step: m.value for m in client.get_metric_history(run, k)} for k in KEYS
     } == expected
@@ -75,6 +76,7 @@ def wandb_history(path):
     data = path.read_bytes()[7:]
     while data:
         end = 7 + int.from_bytes(data[4:6], "little")
-        record, data = Record.FromString(data[7:end]), data[end:]
+        record = Record.FromString(data[7:end])
+        data = data[end:]
         if items := record.history.item:
             yield {i.key or "/".join(i.nested_key): json.loads(i.value_json) for i in items}

@@ -14,7 +14,8 @@ def score(rng, drift, size=100, is_harmless=False):
     """A plausible client whose update is `drift` times the usual size. A large one does harm."""
     harm = 0.5 if drift > 1.8 and not is_harmless else -0.01
     drift *= rng.lognormvariate(0, 0.05)
-    nmi, cka = 1 / (1 + 0.1 * drift), 1 / (1 + 0.02 * drift**2)
+    nmi = 1 / (1 + 0.1 * drift)
+    cka = 1 / (1 + 0.02 * drift**2)
     figures = {
         "nmi": nmi,
         "cka": cka,
@@ -28,7 +29,8 @@ def score(rng, drift, size=100, is_harmless=False):
 def reviewer(**options):
     """A function that takes one round of self-scored clients through a monitor."""
     model = net()
-    monitor, state = DriftMonitor(model, PUBLIC[:40], strict=True, **options), model.state_dict()
+    monitor = DriftMonitor(model, PUBLIC[:40], strict=True, **options)
+    state = model.state_dict()
     return lambda number, scores: monitor.observe(
         number, state, {}, previous_weights=state, reported=scores
     )
@@ -36,7 +38,9 @@ def reviewer(**options):
 
 def run(drift, clients=8, rounds=30, size=lambda client: 100, is_harmless=False, **options):
     """`drift(client, round)` is `None` for a client that is absent."""
-    rng, review, reports = random.Random(0), reviewer(**options), []
+    rng = random.Random(0)
+    review = reviewer(**options)
+    reports = []
     for number in range(1, rounds + 1):
         present = {c: d for c in range(clients) if (d := drift(c, number)) is not None}
         scores = {f"c{c}": score(rng, d, size(c), is_harmless) for c, d in present.items()}
@@ -77,7 +81,8 @@ def test_a_change_that_does_no_harm_is_suspected_for_as_long_as_it_stands_out():
 
 
 def test_a_suspicion_stays_where_harm_cannot_be_measured():
-    rng, review = random.Random(0), reviewer()
+    rng = random.Random(0)
+    review = reviewer()
     for number in range(1, 25):
         scores = {f"c{c}": replace(score(rng, goes_bad(c, number)), harm=None) for c in range(8)}
         report = review(number, scores)
@@ -95,7 +100,9 @@ def test_recovery_closes_the_alert_and_a_relapse_is_news():
 
 
 def test_a_client_that_stops_reinforcing_the_model_is_found_at_its_usual_norm():
-    rng, review, found = random.Random(0), reviewer(), []
+    rng = random.Random(0)
+    review = reviewer()
+    found = []
     for number in range(1, 12):
         reversals = {f"c{c}": -0.2 if c == 1 and number >= 10 else -0.9 for c in range(8)}
         scores = {

@@ -43,13 +43,16 @@ def test_an_estimate_that_strays_over_a_bound_keeps_its_band():
 
 
 def test_a_vague_estimate_moves_a_sharp_one_little_unless_it_rules_that_out():
-    sharp, vague, other = estimate(0.5, 0.55, 0.6), estimate(0.05, 0.2, 0.7), estimate(0, 0.1, 0.3)
+    sharp = estimate(0.5, 0.55, 0.6)
+    vague = estimate(0.05, 0.2, 0.7)
+    other = estimate(0, 0.1, 0.3)
     assert blend(sharp, vague).middle == pytest.approx(sharp.middle, abs=0.02)
     assert (blend(vague, sharp), blend(sharp, other)) == (sharp, other)
 
 
 def test_calibration_counts_most_where_the_estimate_is_vague():
-    sharp, vague = estimate(0.18, 0.2, 0.22), estimate(0.02, 0.2, 0.8)
+    sharp = estimate(0.18, 0.2, 0.22)
+    vague = estimate(0.02, 0.2, 0.8)
     assert sharpen(sharp, 0.6).middle == pytest.approx(sharp.middle, abs=0.05)
     assert sharpen(vague, 0.6).middle == pytest.approx(to_log_odds(0.6), abs=0.25)
     assert sharpen(vague, 0.6).width < vague.width / 2
@@ -65,7 +68,8 @@ def test_calibration_counts_most_where_the_estimate_is_vague():
     ids=["lasting", "passing", "within the interval"],
 )
 def test_only_a_change_that_lasts_and_is_beyond_doubt_is_told(later, told):
-    course, changes = Course(), []
+    course = Course()
+    changes = []
     for number, found in enumerate([estimate(0.3, 0.35, 0.4)] * 4 + later, start=1):
         course, change = follow_band(course, read(found, number=number))
         changes += [(change.before, change.after, change.since)] if change else []

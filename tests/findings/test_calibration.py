@@ -22,7 +22,8 @@ def test_five_rounds_find_the_split_within_a_level_and_narrow_the_interval(alpha
     federation = Federation(Setup("digits", "mlp", alpha, True, 10, 10, seed=0))
     names = {"train_fn": federation.train_fn, "labelled_data": federation.calibration_data}
     names |= {"model": federation.model, "public_data": federation.public}
-    monitor, state = recipe("Calibration", **names)["monitor"], federation.initial
+    monitor = recipe("Calibration", **names)["monitor"]
+    state = federation.initial
     monitors = monitor, DriftMonitor(federation.model, federation.public)
     for number in range(1, 6):
         step = federation.play(number, state, {})
@@ -37,14 +38,16 @@ def test_five_rounds_find_the_split_within_a_level_and_narrow_the_interval(alpha
 
 
 def test_the_schedule_bounds_the_cost_and_the_level_stands_in_between():
-    model, calls = net(), []
+    model = net()
+    calls = []
 
     def counted(model, dataset):
         calls.append(len(dataset))
         train_fn(model, dataset)
 
     calibration = Calibration(counted, LABELLED, references=2, first_rounds=2, every=4)
-    monitor, played = DriftMonitor(model, PUBLIC, calibration=calibration), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC, calibration=calibration)
+    played = one_round(model)
     calls.clear()
     reports = [observe(monitor, *played, n, num_examples=SIZES) for n in range(1, 7)]
     assert [r.round for r in reports if r.calibration_seconds] == [1, 2, 4]
@@ -54,9 +57,11 @@ def test_the_schedule_bounds_the_cost_and_the_level_stands_in_between():
 
 
 def test_without_sizes_or_with_a_failing_train_fn_there_is_a_reason_and_still_a_score(caplog):
-    model, functions = net(), [train_fn]
+    model = net()
+    functions = [train_fn]
     calibration = Calibration(lambda *args: functions[0](*args), LABELLED)
-    monitor, played = DriftMonitor(model, PUBLIC, calibration=calibration), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC, calibration=calibration)
+    played = one_round(model)
     functions.clear()
     assert "num_examples" in observe(monitor, *played).band_reason
     for number in (2, 3):

@@ -58,7 +58,8 @@ def test_a_swap_is_told_with_its_classes_and_its_cost():
 
 
 def test_the_cost_is_the_accuracy_without_the_client_minus_that_with_it():
-    setup, faults = digits(1.0, clients=4), spoiled(REPORTED["label flip"])
+    setup = digits(1.0, clients=4)
+    faults = spoiled(REPORTED["label flip"])
     federation = Federation(setup)
     state = federation.initial
     for number in range(1, 8):
@@ -110,7 +111,8 @@ def test_a_client_is_judged_on_its_first_turn():
 
 def test_a_client_that_sent_nan_once_and_left_is_forgotten():
     federation = Federation(digits())
-    monitor, state = DriftMonitor(federation.model, federation.public), federation.initial
+    monitor = DriftMonitor(federation.model, federation.public)
+    state = federation.initial
     broken = {key: value * torch.nan for key, value in copy.deepcopy(state).items()}
     for number in range(1, 11):
         step = federation.play(number, state, {})

@@ -10,8 +10,11 @@ pytestmark = pytest.mark.many_rounds
 
 
 def test_the_state_stops_growing_however_many_clients_pass_through():
-    model, rng, sizes = net(), random.Random(0), []
-    monitor, state = DriftMonitor(model, PUBLIC, strict=True), weights(model)
+    model = net()
+    rng = random.Random(0)
+    sizes = []
+    monitor = DriftMonitor(model, PUBLIC, strict=True)
+    state = weights(model)
     for number in range(100, 125):
         claims = {f"node-{number}-{i}": f"site-{number}-{i}" for i in range(100, 300)}
         names = monitor.name_nodes(claims).values()

@@ -112,7 +112,9 @@ def one_is_wrong():
 @pytest.mark.parametrize("was_ruined", [False, True])
 def test_a_ruined_model_gives_no_cost(one_is_wrong, was_ruined):
     model, y, clients = one_is_wrong
-    monitor, start, ruined = DriftMonitor(model, (PUBLIC, y)), weights(model), clients["wrong"]
+    monitor = DriftMonitor(model, (PUBLIC, y))
+    start = weights(model)
+    ruined = clients["wrong"]
     observe(monitor, start, ruined if was_ruined else start, {})
     sizes = dict.fromkeys(clients, 1) | {"wrong": 1_000}
     report = observe(monitor, start, ruined, clients, 2, num_examples=sizes)
@@ -135,7 +137,8 @@ def test_a_reply_that_the_strategy_dropped_has_no_cost(one_is_wrong):
 
 def test_the_state_does_not_grow_with_the_square_of_the_classes():
     model = nn.Sequential(nn.Linear(64, 16), nn.Tanh(), nn.Linear(16, 256))
-    start, monitor = weights(model), DriftMonitor(model, PUBLIC, strict=True)
+    start = weights(model)
+    monitor = DriftMonitor(model, PUBLIC, strict=True)
 
     def size(count):
         clients = {

@@ -46,11 +46,13 @@ def test_the_figures_reach_the_history_the_log_the_csv_and_the_terminal(api, cap
     if api == "legacy":
         app = ClientApp(legacy_client_fn(model), [client_name_mod])
         run_workflow(LegacyNMIStrategy(LegacyFedAvg(), monitor), app)
-        sent, evaluation = {"loss": 1}, {"loss": 0.5, "num-examples": 1}
+        sent = {"loss": 1}
+        evaluation = {"loss": 0.5, "num-examples": 1}
     else:
         app = message_app(model, [client_name_mod])
         start(NMIStrategy(FedAvg(), monitor), app, model.state_dict())
-        sent, evaluation = {"num-examples": 100, "train_loss": 1}, {"num-examples": 1, "x": 2}
+        sent = {"num-examples": 100, "train_loss": 1}
+        evaluation = {"num-examples": 1, "x": 2}
     assert read_log("logs") == monitor.history
     for report in monitor.history:
         assert report.clients["partition-1"].metrics == sent
@@ -129,7 +131,8 @@ def test_a_recall_that_collapses_needs_attention_and_pages_once(per_client, clie
     ids=range(5),
 )
 def test_a_bad_number_costs_only_itself(bad):
-    monitor, sent = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True), {"loss": bad, "f1": 1}
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    sent = {"loss": bad, "f1": 1}
     observe(
         monitor,
         *one_round(net()),

@@ -14,7 +14,8 @@ DOWN = {"down": ClientScore(Status.FAILED, "connection lost")}
 
 def test_the_report_holds_the_verdict_and_an_old_error_reply_is_no_news():
     model = net()
-    monitor, played = DriftMonitor(model, PUBLIC), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC)
+    played = one_round(model)
     for number in range(1, 9):
         observe(monitor, *played, number, reported=DOWN if number in (2, 3) else {})
     attention = [r.round for r in monitor.history if r.health is Health.NEEDS_ATTENTION]
@@ -25,7 +26,8 @@ def test_the_report_holds_the_verdict_and_an_old_error_reply_is_no_news():
 
 def test_a_log_without_the_verdict_is_shown_with_the_same_one(capsys):
     model = net()
-    monitor, played = DriftMonitor(model, PUBLIC, log_dir="logs"), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC, log_dir="logs")
+    played = one_round(model)
     for number in range(1, 5):
         observe(monitor, *played, number, reported=DOWN if number == 3 else {})
     text = monitor.log_path.read_text()
@@ -58,7 +60,8 @@ def test_strong_skew_alone_is_no_fault():
 )
 def test_silence_matters_when_it_is_widespread_or_lasts(silent, rounds, first):
     model = net()
-    monitor, played = DriftMonitor(model, PUBLIC), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC)
+    played = one_round(model)
     absent = dict.fromkeys(map(str, range(silent)), TIMED_OUT)
     for number in range(1, 8):
         observe(monitor, *played, number, reported=absent if number in rounds else {})

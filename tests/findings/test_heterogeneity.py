@@ -154,7 +154,8 @@ def test_a_round_without_evidence_has_the_last_band_with_its_date():
 
 @pytest.mark.parametrize("classes", [2, 10, 100])
 def test_a_bands_typical_skew_is_that_of_its_dirichlet_split(classes):
-    rng, scale = np.random.default_rng(0), SkewScale(classes, clients=2_000, samples=1e9)
+    rng = np.random.default_rng(0)
+    scale = SkewScale(classes, clients=2_000, samples=1e9)
     for band, alpha in list(SKEWS.items())[1:]:
         mixes = rng.dirichlet([alpha] * classes, 2_000)
         skew = np.abs(mixes - mixes.mean(axis=0)).sum(axis=1).mean() / 2

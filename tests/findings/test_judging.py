@@ -20,7 +20,8 @@ from tests.support import PUBLIC, net, observe, one_round
 def test_a_finding_that_fails_costs_no_other(monkeypatch, finding, health):
     monkeypatch.setattr(judging, finding, lambda *_: 1 / 0)
     model = net()
-    monitor, played = DriftMonitor(model, PUBLIC), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC)
+    played = one_round(model)
     *_, report = (observe(monitor, *played, number) for number in range(1, 5))
     assert (report.health, report.skew is not None) == (Health(health), True)
 
@@ -45,6 +46,7 @@ def test_each_clients_arrays_are_kept_within_a_limit(monkeypatch, limit, rows):
     played = one_round(model := net())
     observe(DriftMonitor(model, PUBLIC, strict=True), *played)
     model.load_state_dict(played[2]["c1"])
-    client, expected = seen[0].clients["c1"], model(PUBLIC).detach().numpy()
+    client = seen[0].clients["c1"]
+    expected = model(PUBLIC).detach().numpy()
     assert len(client.partition) == rows
     assert client.outputs == (pytest.approx(expected, abs=1e-5) if rows == 200 else None)

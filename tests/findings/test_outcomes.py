@@ -21,7 +21,8 @@ def trained(labels=Y, batch_norm=False):
 
 def steady(model, data, send=lambda state: state, metrics=None, **options):
     """Five rounds in which the clients barely change a model."""
-    monitor, start = DriftMonitor(model, data, strict=True, **options), weights(model)
+    monitor = DriftMonitor(model, data, strict=True, **options)
+    start = weights(model)
     for number in range(1, 6):
         local = (fit(copy.deepcopy(model), PUBLIC[i::3], Y[i::3], 2, 0.05) for i in range(3))
         clients = dict(zip("abc", (send(weights(each)) for each in local), strict=True))
@@ -94,7 +95,8 @@ def test_checkpoints_without_clients_are_no_failed_rounds(data, health):
 @pytest.mark.parametrize("per_client", [True, False])
 @pytest.mark.parametrize("trouble", ["damage", "broken client", "no aggregate"])
 def test_whatever_needs_attention_raises_one_alert(trouble, per_client):
-    model, seen = trained(), []
+    model = trained()
+    seen = []
     start, end, clients = one_round(model)
     monitor = DriftMonitor(model, (PUBLIC, Y), callbacks=seen.append, per_client=per_client)
     for number in range(1, 9):

@@ -107,7 +107,8 @@ def test_a_model_that_has_got_worse_and_stayed_so(later, is_told):
 
 def test_no_client_is_failed_by_a_model_that_works_nowhere():
     model = net()
-    monitor, played = DriftMonitor(model, PUBLIC), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC)
+    played = one_round(model)
     for number in range(1, 5):
         observe(monitor, *played, number)
         figures = {"c0": 0.01, "c1": 0.07, "c2": 0.08}

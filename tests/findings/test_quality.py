@@ -53,7 +53,8 @@ def test_without_usable_labels_there_is_no_accuracy(data):
 
 
 def test_unlabelled_rows_are_left_out():
-    model, some = net(), torch.where(torch.arange(len(Y)) % 2 == 0, Y, -1)
+    model = net()
+    some = torch.where(torch.arange(len(Y)) % 2 == 0, Y, -1)
     expected = cross_entropy(model(PUBLIC), some, ignore_index=-1).item()
     assert graded(model, TensorDataset(PUBLIC, some)).loss == pytest.approx(expected, rel=1e-5)
 
@@ -89,6 +90,7 @@ def test_a_causal_model_is_graded_on_the_next_token():
 
 
 def test_a_model_that_has_lost_all_it_knew_is_not_said_to_have_learned_nothing():
-    learned, lost = Grade(0.9, 0.3, 0.89, 0.89), Grade(0.1, 2.3, 0.0, 0.0)
+    learned = Grade(0.9, 0.3, 0.89, 0.89)
+    lost = Grade(0.1, 2.3, 0.0, 0.0)
     _, (found,) = judge_by_labels(QualityMemory(), Tracker(), 1, lost, learned, is_early=True)
     assert "its accuracy is 0.10, against 0.90 at the start" in found.message

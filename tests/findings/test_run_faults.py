@@ -47,7 +47,8 @@ LABELLED = TensorDataset(PUBLIC, LABELS[:200])
 )
 def test_the_root_cause_is_named_once_and_no_client_is_blamed(name, rounds):
     result = run_app(SITES, FAULTS[name], rounds)
-    (cause,), last = FAULTS[name].causes, result.history[-1]
+    (cause,) = FAULTS[name].causes
+    last = result.history[-1]
     (alert,) = (alert for alert in result.alerts if alert.cause)
     assert (alert.kind, alert.client, alert.cause) == ("run-fault", None, cause)
     assert 1 <= len(alert.evidence) <= 3
@@ -80,10 +81,13 @@ def test_a_slow_start_under_skew_accuses_nobody(seed):
 
 
 def test_clients_that_take_one_step_of_adam_do_not_seem_to_start_elsewhere():
-    model, x, y = net(), PUBLIC, LABELS[:200]
+    model = net()
+    x = PUBLIC
+    y = LABELS[:200]
     monitor = DriftMonitor(model, x, strict=True)
     for number in range(1, 7):
-        start, replies = weights(model), {}
+        start = weights(model)
+        replies = {}
         for client in range(4):
             model.load_state_dict(start)
             model.zero_grad()
@@ -101,7 +105,8 @@ def test_a_slow_learner_is_neither_healthy_nor_at_fault():
 
 
 def test_a_run_that_learns_takes_no_further_pass(monkeypatch):
-    passes, embed = [], Embedder.embed
+    passes = []
+    embed = Embedder.embed
     monkeypatch.setattr(Embedder, "embed", lambda *given: passes.append(1) or embed(*given))
     counts = []
     for rounds in (3, 9):
@@ -124,13 +129,15 @@ def play(monitor, rounds, aggregate, model, targets, loss):
                 loss(model(PUBLIC[rows]), targets[rows]).backward()
                 optimizer.step()
             replies[f"c{client}"] = weights(model)
-        start, state = state, aggregate(number, state, mean(replies.values()))
+        start = state
+        state = aggregate(number, state, mean(replies.values()))
         monitor.observe(number, state, replies, previous_weights=start)
     return monitor.history
 
 
 def test_a_regression_model_is_checked_too_and_a_mended_fault_ends():
-    model, targets = net(), PUBLIC[:, 20:30]
+    model = net()
+    targets = PUBLIC[:, 20:30]
     monitor = DriftMonitor(model, TensorDataset(PUBLIC, targets), strict=True)
     history = play(
         monitor,
@@ -147,7 +154,8 @@ def test_a_regression_model_is_checked_too_and_a_mended_fault_ends():
 
 def test_an_aggregate_that_is_never_sent_out():
     model = net()
-    monitor, first = DriftMonitor(model, PUBLIC, strict=True), weights(model)
+    monitor = DriftMonitor(model, PUBLIC, strict=True)
+    first = weights(model)
     for number in range(1, 5):
         model.load_state_dict(first)
         play(monitor, [number], lambda n, old, new: new, model, LABELS, nn.CrossEntropyLoss())
@@ -156,7 +164,8 @@ def test_an_aggregate_that_is_never_sent_out():
 
 @pytest.mark.parametrize("per_client", [True, False])
 def test_the_fault_reaches_the_log_the_views_and_a_restored_monitor(per_client, capsys):
-    model, options = net(), {"per_client": per_client, "strict": True}
+    model = net()
+    options = {"per_client": per_client, "strict": True}
     monitor = DriftMonitor(model, LABELLED, log_dir="logs", **options)
     given = lambda n, old, new: old, model, LABELS, nn.CrossEntropyLoss()
     assert play(monitor, range(1, 5), *given) == read_log("logs")

@@ -24,10 +24,8 @@ def graded(model, x, y):
 def test_regression(capsys):
     y = 3 * PUBLIC[:, 18:28] + PUBLIC[:, 36:37]
     report, outputs = graded(net(), PUBLIC, y)
-    r2, rmse = (
-        metrics.r2_score(y, outputs),
-        metrics.root_mean_squared_error(y, outputs),
-    )
+    r2 = metrics.r2_score(y, outputs)
+    rmse = metrics.root_mean_squared_error(y, outputs)
     assert report.figures == pytest.approx({"r2": r2, "rmse": rmse}, rel=1e-4)
     assert f"R² {r2:.3g}, RMSE {rmse:.3g}." in round_lines(report)[0]
     assert to_dataframe("logs")["round_r2"][0] == report.scalars()["nmi-r2"] == report.figures["r2"]
@@ -43,15 +41,14 @@ def test_segmentation(classes):
     report, outputs = graded(model, IMAGES, masks)
     given = masks.ravel(), outputs.argmax(dim=1).ravel()
     options = {"labels": range(1, classes), "average": "macro"}
-    dice, iou = metrics.f1_score(*given, **options), metrics.jaccard_score(*given, **options)
+    dice = metrics.f1_score(*given, **options)
+    iou = metrics.jaccard_score(*given, **options)
     assert report.figures == pytest.approx({"dice": dice, "iou": iou})
 
 
 def test_language():
-    model, text = (
-        nn.Sequential(nn.Embedding(17, 16), nn.Tanh(), nn.Linear(16, 17)),
-        (16 * PUBLIC[:, 8:24]).long(),
-    )
+    model = nn.Sequential(nn.Embedding(17, 16), nn.Tanh(), nn.Linear(16, 17))
+    text = (16 * PUBLIC[:, 8:24]).long()
     report, outputs = graded(model, text[:, :-1], text[:, 1:])
     loss = nn.functional.cross_entropy(outputs.transpose(1, 2), text[:, 1:])
     assert report.figures == pytest.approx({"perplexity": torch.exp(loss).item()}, rel=1e-4)

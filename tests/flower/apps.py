@@ -36,7 +36,8 @@ def message_app(model, mods=(), send=lambda state, client: state, config=None):
 
     @app.train()
     def train(message, context):
-        local, (x, y) = copy.deepcopy(model), local_data(context)
+        local = copy.deepcopy(model)
+        (x, y) = local_data(context)
         local.load_state_dict(message.content["arrays"].to_torch_state_dict(), strict=False)
         state = send(fit(local, x, y).state_dict(), context.node_config["partition-id"])
         metrics = MetricRecord({"num-examples": len(y), "train_loss": 1.0})
@@ -56,7 +57,8 @@ def message_app(model, mods=(), send=lambda state, client: state, config=None):
 def legacy_client_fn(model, fails=()):
     class Client(NumPyClient):
         def __init__(self, context):
-            self.context, self.model = context, copy.deepcopy(model)
+            self.context = context
+            self.model = copy.deepcopy(model)
 
         def get_parameters(self, config):
             return [tensor.numpy() for tensor in self.model.state_dict().values()]

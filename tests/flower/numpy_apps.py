@@ -8,7 +8,8 @@ from flwr_nmi import NMIStrategy, client_name_mod
 from tests.flower.apps import grid_for
 from tests.support import IMAGES, LABELS
 
-X, Y = IMAGES[:400].numpy(), LABELS[:400].numpy()
+X = IMAGES[:400].numpy()
+Y = LABELS[:400].numpy()
 CLIENTS = 4
 
 
@@ -31,6 +32,7 @@ def with_one_faulty_client(monitor, start, fit, mods=(), quarantine=None, rounds
 
 
 def is_told_rightly(history):
-    sound, last = history[3], history[-1]
+    sound = history[3]
+    last = history[-1]
     facts = sound.accuracy > 0.7, sound.health, sound.counts, last.ongoing
     return facts == (True, "healthy", {"ok": CLIENTS}, {"partition-1": 5})

@@ -62,7 +62,8 @@ def test_lora_with_real_peft():
 
     @app.train()
     def train(message, context):
-        local, client = copy.deepcopy(model), context.node_config["partition-id"]
+        local = copy.deepcopy(model)
+        client = context.node_config["partition-id"]
         peft.set_peft_model_state_dict(local, message.content["arrays"].to_torch_state_dict())
         optimizer = torch.optim.Adam(local.parameters(), 0.05)
         for _ in range(3):
@@ -84,7 +85,9 @@ def test_lora_with_real_peft():
 
 
 def test_clients_that_score_themselves_spare_the_server_their_forward_passes():
-    model, passes, layers = net(), [], ["body", "output"]
+    model = net()
+    passes = []
+    layers = ["body", "output"]
     expected = DriftMonitor(model, PUBLIC, layer=layers, reference="previous")
     last_report(expected, message_app(model), model.state_dict())
     app = message_app(model, [nmi_mod(DriftMonitor(model, PUBLIC, layer=layers))])

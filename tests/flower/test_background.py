@@ -24,7 +24,8 @@ from tests.support import LABELS, PUBLIC, net, random_fingerprint, untimed
 def run(api, background):
     """The final weights, the random state, and all that the monitor gave."""
     seed_all()
-    model, heard = net(batch_norm=True), []
+    model = net(batch_norm=True)
+    heard = []
 
     def callback(report):
         heard.append((report.round, threading.current_thread()))
@@ -56,7 +57,10 @@ def held(monkeypatch):
     """Every pass waits until `go` is set, and notes the process's thread limits."""
     model = net()
     strategy = NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC, strict=True), background=True)
-    go, began, limits, embed = threading.Event(), threading.Event(), [], Embedder.embed
+    go = threading.Event()
+    began = threading.Event()
+    limits = []
+    embed = Embedder.embed
 
     def slow(*given):
         limits.append(blas_threads())
@@ -69,7 +73,8 @@ def held(monkeypatch):
             if number and began.wait(30):
                 after_round(number)
 
-        grid, arrays = grid_for(message_app(model)), ArrayRecord(model.state_dict())
+        grid = grid_for(message_app(model))
+        arrays = ArrayRecord(model.state_dict())
         strategy.start(grid, arrays, rounds, evaluate_fn=evaluate)
 
     monkeypatch.setattr(Embedder, "embed", slow)
@@ -100,7 +105,8 @@ def run_until_killed():
             signal.raise_signal(signal.SIGKILL)
 
     strategy = NMIStrategy(FedAvg(), DriftMonitor(net(), PUBLIC, log_dir="logs"), background=True)
-    grid, arrays = grid_for(message_app(net())), ArrayRecord(net().state_dict())
+    grid = grid_for(message_app(net()))
+    arrays = ArrayRecord(net().state_dict())
     strategy.start(grid, arrays, 5, evaluate_fn=evaluate)
 
 
@@ -124,8 +130,10 @@ def test_an_error_waits_for_the_round_and_ctrl_c_does_not(held, error, rounds):
 
 def test_what_needs_the_whole_process_stays_in_the_foreground(caplog):
     monitor = DriftMonitor(net(), PUBLIC, load_fn=lambda model, sent: model.load_state_dict(sent))
-    strategy, seen = NMIStrategy(FedAvg(), monitor, background=True), []
-    grid, arrays = grid_for(message_app(net())), ArrayRecord(net().state_dict())
+    strategy = NMIStrategy(FedAvg(), monitor, background=True)
+    seen = []
+    grid = grid_for(message_app(net()))
+    arrays = ArrayRecord(net().state_dict())
     strategy.start(grid, arrays, 2, evaluate_fn=lambda *_: seen.append(len(monitor.history)))
     assert seen == [0, 1, 2]
     assert caplog.text.count("scored in the foreground, as load_fn") == 1
@@ -137,26 +145,30 @@ def test_quarantine_is_refused():
 
 
 def test_a_wrapper_pickles_with_a_round_in_hand():
-    strategy, rounds = NMIStrategy(FedAvg(), DriftMonitor(net(), PUBLIC), background=True), []
+    strategy = NMIStrategy(FedAvg(), DriftMonitor(net(), PUBLIC), background=True)
+    rounds = []
 
     def checkpoint(*_):
         rounds.append(len(pickle.loads(pickle.dumps(strategy)).monitor.history))
 
-    grid, arrays = grid_for(message_app(net())), ArrayRecord(net().state_dict())
+    grid = grid_for(message_app(net()))
+    arrays = ArrayRecord(net().state_dict())
     strategy.start(grid, arrays, 1, evaluate_fn=checkpoint)
     assert rounds == [0, 1]
 
 
 @pytest.mark.parametrize("api", ["legacy", "a loop of the app's own"])
 def test_where_nothing_would_wait_for_the_last_round_it_is_scored_at_once(api, caplog):
-    model, heard = net(), []
+    model = net()
+    heard = []
     monitor = DriftMonitor(model, PUBLIC, log_dir="logs", callbacks=heard.append)
     if api == "legacy":
         strategy = LegacyNMIStrategy(LegacyFedAvg(fraction_evaluate=0), monitor, background=True)
         run_workflow(strategy, ClientApp(client_fn=legacy_client_fn(model)), 1)
     else:
         strategy = NMIStrategy(FedAvg(), monitor, background=True)
-        grid, arrays = grid_for(message_app(model)), ArrayRecord(model.state_dict())
+        grid = grid_for(message_app(model))
+        arrays = ArrayRecord(model.state_dict())
         messages = strategy.configure_train(1, arrays, ConfigRecord(), grid)
         strategy.aggregate_train(1, grid.send_and_receive(messages))
     assert (len(heard), len(read_log("logs"))) == (1, 1)

@@ -46,7 +46,8 @@ def flips(first=5, last=1_000, clients=(1,)):
 @cache
 def trained(client, number, start, is_flipped, epochs):
     """Most tests share their first rounds, which are so trained once."""
-    model, (x, y) = copy.deepcopy(FEDERATION.model), FEDERATION.data[f"c{client}"]
+    model = copy.deepcopy(FEDERATION.model)
+    (x, y) = FEDERATION.data[f"c{client}"]
     model.load_state_dict(Payload(dict(start)), strict=False)
     torch.manual_seed(100 * number + client)
     models.train(model, x, 9 - y if is_flipped else y, epochs, 16)
@@ -58,11 +59,10 @@ def app_with(fault):
 
     @app.train()
     def train(message, context):
-        client, number = (
-            context.node_config["partition-id"],
-            message.content["config"]["server-round"],
-        )
-        what, arrays = fault(client, number), message.content["arrays"]
+        client = context.node_config["partition-id"]
+        number = message.content["config"]["server-round"]
+        what = fault(client, number)
+        arrays = message.content["arrays"]
         start = tuple((key, array.data) for key, array in arrays.items())
         state = trained(client, number, start, what == "flip", 8 if what == "epochs" else 2)
         state = {k: v * (torch.nan if what == "nan" else 1) for k, v in state.items()}
@@ -100,7 +100,8 @@ def run(fault, rounds, inner=None, share=0.5, start=None, **options):
 
 def plain(fault, rounds):
     seed_all()
-    grid, arrays = grid_for(app_with(fault), CLIENTS), ArrayRecord(FEDERATION.initial)
+    grid = grid_for(app_with(fault), CLIENTS)
+    arrays = ArrayRecord(FEDERATION.initial)
     return Listing().start(grid, arrays, num_rounds=rounds)
 
 
@@ -149,7 +150,8 @@ def test_nobody_gets_back_in_unseen(options):
 
 
 def test_no_model_is_run_twice(monkeypatch):
-    passes, embed = [], Embedder.embed
+    passes = []
+    embed = Embedder.embed
     monitor = DriftMonitor(FEDERATION.model, FEDERATION.public)
     monkeypatch.setattr(Embedder, "embed", lambda *given: passes.append(1) or embed(*given))
     strategy = NMIStrategy(Listing(), monitor, Quarantine())
@@ -268,7 +270,8 @@ def test_the_only_holder_of_a_class_gets_back_in_once_it_is_repaired():
     x, y = federation.data["c1"]
     federation.data["c1"] = torch.cat([x, nines]), torch.cat([y, torch.full([len(nines)], 9)])
     sizes = {name: len(y) for name, (_, y) in federation.data.items()}
-    monitor, state = DriftMonitor(federation.model, federation.public), federation.initial
+    monitor = DriftMonitor(federation.model, federation.public)
+    state = federation.initial
     for number in range(1, 26):
         step = federation.play(
             number, state, {"c1": REPORTED["label flip"]} if 8 <= number <= 15 else {}

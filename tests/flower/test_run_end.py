@@ -85,7 +85,8 @@ def test_an_interrupted_run_needs_attention_only_once_it_is_too_old(capsys):
 @pytest.mark.parametrize("in_round", [0, 3])
 @pytest.mark.parametrize("per_client", [True, False])
 def test_a_run_that_dies_pages_once(in_round, per_client, capsys):
-    error, seen = OSError("secret disk"), []
+    error = OSError("secret disk")
+    seen = []
     with pytest.raises(OSError, match="secret disk") as caught:
         run(evaluate_fn=raising(error, in_round), callbacks=seen.append, per_client=per_client)
     assert caught.value is error
@@ -151,7 +152,8 @@ def test_a_log_of_format_1_says_what_it_lacks_and_resumes(capsys):
         capsys.readouterr().out,
         re.S,
     )
-    before, federation = read_log(log), Federation(digits(clients=4))
+    before = read_log(log)
+    federation = Federation(digits(clients=4))
     public = TensorDataset(federation.public[:100], federation.public_labels[:100])
     monitor = DriftMonitor(federation.model, public, log_dir="logs", resume=True, strict=True)
     report = monitor.observe(8, federation.initial, {})

@@ -282,7 +282,8 @@ class UnreliableAtStages(Unreliable):
         return super().send_and_receive(messages)
 
 
-TRAINING, UNMASKING = "collect_masked_vectors", "unmask"
+TRAINING = "collect_masked_vectors"
+UNMASKING = "unmask"
 
 
 @pytest.mark.parametrize(
@@ -331,7 +332,8 @@ def test_a_round_that_differential_privacy_skips_is_no_fault_of_the_run(api):
     plain, app = wrapped(api, model)
     package = legacy_strategies if api == "legacy" else strategies
     private = package.DifferentialPrivacyServerSideFixedClipping(plain.strategy, 0.01, 1.0, 4)
-    strategy, grid = type(plain)(private, plain.monitor), Unreliable(app, FOUR)
+    strategy = type(plain)(private, plain.monitor)
+    grid = Unreliable(app, FOUR)
     grid.fates = {10: "the disk is on fire"}
     report = play(strategy, grid, model)
     assert (report.status, report.counts) == ("not-measurable", {"ok": 3, "failed": 1})

@@ -36,7 +36,8 @@ def model():
 
 def test_scores_reach_the_result_the_console_and_the_log(model, caplog):
     names = recipe("Any strategy", model=model)
-    monitor, app = names["monitor"], message_app(model, recipe("Client names")["app"]._mods)
+    monitor = names["monitor"]
+    app = message_app(model, recipe("Client names")["app"]._mods)
     with caplog.at_level(logging.INFO, "flwr"):
         metrics = start(names["strategy"], app, model.state_dict()).train_metrics_clientapp[2]
     report = monitor.history[1]
@@ -65,8 +66,10 @@ def test_per_client_false_shows_no_client(model, caplog):
 def test_a_subclass_keeps_its_start_attributes_and_methods(model):
     inner = Checkpointing()
     strategy = NMIStrategy(inner, DriftMonitor(model, PUBLIC, callbacks=lambda report: None))
-    strategy.label, before = "changed", set(vars(inner))
-    grid, arrays = grid_for(message_app(model)), ArrayRecord(model.state_dict())
+    strategy.label = "changed"
+    before = set(vars(inner))
+    grid = grid_for(message_app(model))
+    arrays = ArrayRecord(model.state_dict())
     result, label = strategy.start(grid, arrays, rounds=2)
     assert (label, strategy.shout()) == ("changed", "CHANGED")
     assert "nmi-mean" in result.train_metrics_clientapp[2]
@@ -77,10 +80,8 @@ def test_a_subclass_keeps_its_start_attributes_and_methods(model):
 
 
 def test_a_hand_written_loop_with_replies_from_a_generator(model):
-    strategy, grid = (
-        NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC)),
-        grid_for(message_app(model)),
-    )
+    strategy = NMIStrategy(FedAvg(), DriftMonitor(model, PUBLIC))
+    grid = grid_for(message_app(model))
     messages = strategy.configure_train(1, ArrayRecord(model.state_dict()), ConfigRecord(), grid)
     replies = grid.send_and_receive(messages)
     before = copy.deepcopy([reply.content for reply in replies])

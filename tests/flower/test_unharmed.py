@@ -52,7 +52,8 @@ def build(package, name, model):
 
 def speak_android(message, context, call_next):
     """Android clients send bare float32 bytes."""
-    android, record = legacy.FedAvgAndroid(), "fitres.parameters"
+    android = legacy.FedAvgAndroid()
+    record = "fitres.parameters"
     for array in message.content.array_records.get("fitins.parameters", {}).values():
         if array.stype == "numpy.nda":
             array.data = ndarrays_to_parameters([android.bytes_to_ndarray(array.data)]).tensors[0]
@@ -74,7 +75,8 @@ def assert_scored_as_sent(monitor, name):
 
 @pytest.mark.parametrize("name", built_in(current))
 def test_message_api(name):
-    model, outcomes = net(), []
+    model = net()
+    outcomes = []
     app = message_app(model, [adaptiveclipping_mod] if "ClientSideAdaptive" in name else [])
     for monitored in (False, True):
         seed_all()
@@ -90,7 +92,8 @@ def test_message_api(name):
 
 @pytest.mark.parametrize("name", built_in(legacy))
 def test_legacy_api(name):
-    model, outcomes = net(), []
+    model = net()
+    outcomes = []
     mods = {"ClientSideAdaptive": legacy_adaptive_mod, "Android": speak_android}
     app = ClientApp(legacy_client_fn(model), [mod for part, mod in mods.items() if part in name])
     for monitored in (False, True):
@@ -105,18 +108,21 @@ def test_legacy_api(name):
 
 
 def test_calibration_and_the_client_mod_draw_nothing():
-    model, outcomes = net(batch_norm=True), []
+    model = net(batch_norm=True)
+    outcomes = []
 
     def train_fn(model, dataset):
         fit(model, *next(iter(DataLoader(dataset, 100, shuffle=True))))
 
     for monitored in (False, True):
         seed_all()
-        strategy, mods = current.FedAvg(fraction_train=0.7), []
+        strategy = current.FedAvg(fraction_train=0.7)
+        mods = []
         if monitored:
             options = {"calibration": Calibration(train_fn, LABELLED), "strict": True}
             monitor = DriftMonitor(model, PUBLIC, **options)
-            strategy, mods = NMIStrategy(strategy, monitor), [nmi_mod(DriftMonitor(model, PUBLIC))]
+            strategy = NMIStrategy(strategy, monitor)
+            mods = [nmi_mod(DriftMonitor(model, PUBLIC))]
         result = start(strategy, message_app(model, mods), model.state_dict())
         outcomes.append(([array.data for array in result.arrays.values()], random_fingerprint()))
     assert outcomes[0] == outcomes[1]
@@ -125,7 +131,8 @@ def test_calibration_and_the_client_mod_draw_nothing():
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_callers_model_weights_and_threads_are_left_alone(threads):
-    model, usual = net(batch_norm=True), torch.get_num_threads()
+    model = net(batch_norm=True)
+    usual = torch.get_num_threads()
     played = one_round(model)
     before = copy.deepcopy((model.state_dict(), played))
     torch.set_num_threads(threads)
@@ -143,7 +150,8 @@ def test_the_callers_model_weights_and_threads_are_left_alone(threads):
 def test_a_thread_that_has_not_used_torch_gets_the_apps_count(threads):
     """In a simulation, the ServerApp runs on a thread of its own."""
     wide = nn.Sequential(nn.Linear(PUBLIC.shape[1], 9_000), nn.Tanh(), nn.Linear(9_000, 10))
-    played, monitor = one_round(wide), DriftMonitor(wide, PUBLIC, strict=True)
+    played = one_round(wide)
+    monitor = DriftMonitor(wide, PUBLIC, strict=True)
     torch.set_num_threads(threads)
     with ThreadPoolExecutor(1) as server:
         server.submit(observe, monitor, *played).result()

@@ -61,7 +61,9 @@ def play(module, x, y, fault):
         sent = {}
         for client in range(4):
             rows = slice(300 + client, None, 4)
-            inputs, labels, rate = x[rows], y[rows], 0.3
+            inputs = x[rows]
+            labels = y[rows]
+            rate = 0.3
             if client == 1 and number >= 5:
                 inputs = 0 * inputs if fault == "blank" else inputs
                 labels = labels.max() - labels if fault == "flip" else labels
@@ -99,7 +101,8 @@ def test_the_accuracy_the_band_and_the_problems_are_the_same(build, fault):
         return own(torch.tensor(inputs).movedim(-1, 1)).movedim(1, -1).numpy()
 
     function = FunctionModel(predict, for_function(weights(module)))
-    kept, generators = model.get_weights(), random_fingerprint()
+    kept = model.get_weights()
+    generators = random_fingerprint()
     monitors = {
         DriftMonitor(module, (x[:300], y[:300]), strict=True): dict,
         DriftMonitor(model, last, strict=True): for_keras,

@@ -37,7 +37,8 @@ def test_jax():
 
     body, head = (0.2 * jax.random.normal(jax.random.key(0), s) for s in ((64, 32), (32, 10)))
     params = {"body": {"w": body}, "head": {"w": head, "b": jax.numpy.zeros(10)}}
-    (leaves, tree), gradient = jax.tree.flatten(params), jax.jit(jax.grad(loss))
+    (leaves, tree) = jax.tree.flatten(params)
+    gradient = jax.jit(jax.grad(loss))
 
     def fit(weights, x, y):
         for _ in range(20):

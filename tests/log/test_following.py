@@ -25,7 +25,8 @@ def write(*rounds, log=LOG):
 
 def followed(monkeypatch, path, *events):
     """The rounds that are shown, if one of `events` happens during each wait."""
-    steps, shown = [*events, *[lambda: None] * 3], []
+    steps = [*events, *[lambda: None] * 3]
+    shown = []
 
     def wait(_):
         if not steps:

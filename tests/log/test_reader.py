@@ -23,7 +23,8 @@ def saved(text, encoding="utf-8"):
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-problems", "format-3"])
 def test_every_format_opens_whole(name):
-    path, stored = SAMPLES / f"{name}.jsonl", []
+    path = SAMPLES / f"{name}.jsonl"
+    stored = []
     for line in map(json.loads, path.read_text().splitlines()[1:]):
         stored.append(line if line.pop("update", None) is None else stored.pop() | line)
     reports = read_log(path)
@@ -35,7 +36,8 @@ def test_every_format_opens_whole(name):
 
 
 def test_an_old_log_is_resumed_as_it_is_and_each_line_is_read_by_its_own_version():
-    played, options = one_round(model := net()), {"log_dir": "logs", "resume": True}
+    played = one_round(model := net())
+    options = {"log_dir": "logs", "resume": True}
     path = DriftMonitor(model, PUBLIC, **options).log_path
     header = json.loads(path.read_text())
     assert (header["version"], header["flwr_nmi_version"]) == (3, flwr_nmi.__version__)

@@ -36,14 +36,16 @@ def fifths(values, reference):
 def test_each_task_compares_its_own_kind_of_answer(task, outputs, answers):
     model = sharp(outputs)
     client = nudged(model)
-    ours, theirs = model(X).numpy(), client(X).numpy()
+    ours = model(X).numpy()
+    theirs = client(X).numpy()
     expected = by_scikit_learn(answers(ours, ours), answers(theirs, ours))
     assert scored(model, client, X, task=task).prediction_nmi == expected
 
 
 def test_segmentation_compares_pixels():
     model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 3, 1, bias=False))
-    client, images = nudged(model), torch.randn(50, 1, 8, 8)
+    client = nudged(model)
+    images = torch.randn(50, 1, 8, 8)
     expected = by_scikit_learn(model(images).argmax(1), client(images).argmax(1))
     assert scored(model, client, images).prediction_nmi == expected
 

@@ -13,7 +13,8 @@ from tests.support import PUBLIC, ROOT, net, observe, one_round
 
 @pytest.mark.parametrize("signal", SIGNALS, ids=lambda signal: signal.name)
 def test_a_signal_reaches_the_record_the_log_the_table_the_mod_and_the_docs(signal):
-    model, content = net(), RecordDict()
+    model = net()
+    content = RecordDict()
     monitor = DriftMonitor(model, PUBLIC, log_dir="logs")
     score = observe(monitor, *one_round(model)).clients["c0"]
     value = getattr(score, signal.name)

@@ -21,11 +21,13 @@ def by_the_book(x, y, kernel, debiased):
         if not debiased:
             centring = np.eye(n) - 1 / n
             return np.trace(a @ centring @ b @ centring)
-        a, b = a - np.diag(np.diag(a)), b - np.diag(np.diag(b))
+        a = a - np.diag(np.diag(a))
+        b = b - np.diag(np.diag(b))
         ab = a @ b
         return np.trace(ab) + a.sum() * b.sum() / (n - 1) / (n - 2) - 2 * ab.sum() / (n - 2)
 
-    a, b = gram(x), gram(y)
+    a = gram(x)
+    b = gram(y)
     return hsic(a, b) / np.sqrt(hsic(a, a) * hsic(b, b))
 
 

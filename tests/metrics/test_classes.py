@@ -38,7 +38,8 @@ def test_a_class_without_public_samples_has_no_recall():
 
 
 def test_one_logit_and_a_rare_class():
-    model, labels = net(), (Y == 8).float()
+    model = net()
+    labels = (Y == 8).float()
     model.head = torch.nn.Linear(24, 1)
     model.head.bias.data -= model(PUBLIC).median().detach() + 1e-4
     report, logits = figures(model, labels)
@@ -57,5 +58,6 @@ def test_multilabel():
 
 
 def test_ties_count_half():
-    scores, is_positive = np.array([0.0, 1, 1, 1, 2]), np.array([0, 0, 1, 1, 0], bool)
+    scores = np.array([0.0, 1, 1, 1, 2])
+    is_positive = np.array([0, 0, 1, 1, 0], bool)
     assert auc(scores, is_positive) == pytest.approx(roc_auc_score(is_positive, scores))

@@ -24,12 +24,14 @@ def test_learning_is_a_gain_and_a_swap_is_harm():
 
 
 def test_a_swap_counts_by_how_much_the_client_holds_of_those_classes():
-    swapped, lean = LOGITS[:, [1, 0, 2, 3, 4]], np.array([4, 4, -4, -4, -4])
+    swapped = LOGITS[:, [1, 0, 2, 3, 4]]
+    lean = np.array([4, 4, -4, -4, -4])
     assert harm(swapped + lean) > 10 * abs(harm(swapped - lean))
 
 
 def test_a_regression_is_harmed_only_if_every_part_gets_worse():
-    targets, parts = RNG.normal(size=(300, 1)), np.arange(300) % 3
+    targets = RNG.normal(size=(300, 1))
+    parts = np.arange(300) % 3
     errors = RNG.normal(size=(300, 1))
     measure = PartHarm(Estimates(targets + errors), targets, parts)
     better_at_home = np.where(parts == 0, 0.5, 3)[:, None]

@@ -16,7 +16,8 @@ def labelings():
     rng = np.random.default_rng(0)
     for n in [12, 50, 400, 5_000] * 10:
         u, v = (rng.integers(rng.integers(2, min(n // 2, 40)), size=n) for _ in range(2))
-        u[:2], v[:2] = (0, 1), (0, 1)
+        u[:2] = (0, 1)
+        v[:2] = (0, 1)
         yield u, np.where(rng.random(n) < rng.random(), u, v)
 
 

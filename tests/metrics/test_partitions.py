@@ -7,6 +7,7 @@ from flwr_nmi.metrics.partitions import silhouette
 
 
 def test_the_silhouette_is_scikit_learns():
-    points, labels = np.random.default_rng(0).normal(size=(9, 3)), np.array([0, 1] * 4 + [2])
+    points = np.random.default_rng(0).normal(size=(9, 3))
+    labels = np.array([0, 1] * 4 + [2])
     expected = silhouette_score(points, labels)
     assert silhouette(cdist(points, points), labels) == pytest.approx(expected)

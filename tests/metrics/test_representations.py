@@ -25,7 +25,8 @@ def test_anchored_is_one_on_identical_and_chance_on_unrelated(shape, seed):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_falls_with_noise_and_repeats_exactly(method):
-    measure, x = NMIRepresentations(clustering_method=method), IMAGES[:400]
+    measure = NMIRepresentations(clustering_method=method)
+    x = IMAGES[:400]
     noise = torch.randn_like(x)
     scores = [measure.compute(x, x + size * noise) for size in (0, 0.3, 3, 0.3)]
     assert type(scores[0]) is float

@@ -27,7 +27,8 @@ from tests.support import IMAGES, PUBLIC, ROOT, Federation, net, observe, one_ro
 
 @pytest.fixture(scope="module")
 def run():
-    federation, steps = Federation(Setup("digits", "mlp", None, True, 6, 6, seed=0)), []
+    federation = Federation(Setup("digits", "mlp", None, True, 6, 6, seed=0))
+    steps = []
     for number in range(1, 11):
         faults = {"c1": REPORTED["label flip"]} if number >= 6 else {}
         steps.append(
@@ -148,7 +149,8 @@ def test_a_log_in_use_is_left_alone_until_its_process_is_killed(caplog):
     ],
 )
 def test_the_log_outlives_housekeeping(tidy):
-    played, monitor = one_round(net()), DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
+    played = one_round(net())
+    monitor = DriftMonitor(net(), PUBLIC, log_dir="logs", strict=True)
     observe(monitor, *played)
     tidy(monitor.log_path)
     later = [observe(monitor, *played, number) for number in (2, 3)]

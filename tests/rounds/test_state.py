@@ -28,7 +28,8 @@ from tests.support import (
 
 @pytest.fixture(scope="module")
 def run():
-    federation, steps = Federation(Setup("digits", "mlp", 1.0, True, 6, 5, seed=0)), []
+    federation = Federation(Setup("digits", "mlp", 1.0, True, 6, 5, seed=0))
+    steps = []
     for number in range(1, 12):
         start = steps[-1].end if steps else federation.initial
         faults = {"c1": REPORTED["label flip"]} if 6 <= number <= 8 else {}
@@ -58,7 +59,8 @@ def test_restored_before_every_round(run, case):
         sizes = federation.sizes
         return observe(monitor, start, step.end, step.updates, step.number, num_examples=sizes)
 
-    unbroken, saved = new_monitor(), json.dumps(new_monitor().state_dict())
+    unbroken = new_monitor()
+    saved = json.dumps(new_monitor().state_dict())
     for step in steps:
         restored = new_monitor()
         restored.load_state_dict(json.loads(saved))
@@ -171,7 +173,8 @@ def test_a_state_of_every_format_opens_whole(version, problems):
     saved = json.loads((SAMPLES / f"state-{version}.json").read_text())
     monitor = DriftMonitor(federation.model, public)
     monitor.load_state_dict(saved)
-    then, now = saved["state"], monitor.state_dict()["state"]
+    then = saved["state"]
+    now = monitor.state_dict()["state"]
     assert is_within({part: then[part] for part in ("roster", "quarantined", "groups")}, now)
     old_peak = then["quality"]["peak"]["grade"]
     skill = old_peak["fair_skill" if version < 6 else "bias_corrected_skill"]

@@ -7,14 +7,17 @@ from tests.support import PUBLIC, net, observe, one_round, untimed
 
 
 def test_assessing_before_aggregation_changes_nothing_and_runs_no_model_twice():
-    model, passes = net(), []
-    first, (start, end, clients) = one_round(net()), one_round(model)
+    model = net()
+    passes = []
+    first = one_round(net())
+    (start, end, clients) = one_round(model)
     expected = DriftMonitor(model, PUBLIC, reference="previous", max_clients=2)
     model.head.register_forward_hook(lambda *_: passes.append(1))
     monitor = DriftMonitor(model, PUBLIC, max_clients=2, reference="previous")
     for each in (monitor, expected):
         observe(each, *first)
-    scorer, state = monitor._scorer, monitor._state
+    scorer = monitor._scorer
+    state = monitor._state
     before = to_data(state)
     passes.clear()
 

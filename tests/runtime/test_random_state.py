@@ -39,7 +39,8 @@ DRAWS = {
 
 @pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
 def test_every_kind_of_draw_comes_from_the_private_generator(draw):
-    before, results = random_fingerprint(), []
+    before = random_fingerprint()
+    results = []
     for seed in (1, 1, 2):
         with PrivateGenerator(seed):
             results.append(draw(PUBLIC))
@@ -65,7 +66,9 @@ def build_and_load(model, weights):
 )
 def test_another_thread_never_repeats_a_number(noisy, options):
     model = Custom(lambda m, x: m.inner(nn.functional.dropout(x, 0.1, noisy)), inner=net())
-    played, drawn, stop = one_round(model), [], threading.Event()
+    played = one_round(model)
+    drawn = []
+    stop = threading.Event()
     data = DataLoader(TensorDataset(PUBLIC), 32, shuffle=True)
 
     def draw():
@@ -124,7 +127,8 @@ def test_no_generator_is_written_to_whenever_another_thread_draws():
         model.load_state_dict(weights)
 
     model = Custom(lambda m, x: draw_on_another_thread() or m.inner(x), inner=net())
-    played, options = one_round(model), {"callbacks": draw_on_another_thread, "load_fn": load}
+    played = one_round(model)
+    options = {"callbacks": draw_on_another_thread, "load_fn": load}
     monitor = DriftMonitor(model, Rows(PUBLIC), strict=True, **options)
     assert all(observe(monitor, *played, number).nmi for number in (1, 2))
     assert len({number for pair in drawn for number in pair}) == 2 * len(drawn)

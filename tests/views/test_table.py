@@ -14,7 +14,8 @@ def export(capsys, log):
 
 
 def test_one_row_a_client_and_round_with_blanks_for_the_unmeasured(capsys):
-    rows, frame = export(capsys, SAMPLE_LOG), to_dataframe(SAMPLE_LOG)
+    rows = export(capsys, SAMPLE_LOG)
+    frame = to_dataframe(SAMPLE_LOG)
     expected = [(r.round, n, c.nmi) for r in read_log(SAMPLE_LOG) for n, c in r.clients.items()]
     found = [(int(r["round"]), r["client"], float(r["nmi"]) if r["nmi"] else None) for r in rows]
     assert found == expected
@@ -37,7 +38,8 @@ def test_no_cell_is_a_formula_and_long_names_stay_apart(capsys):
 def test_a_row_has_the_findings_of_its_client_and_of_its_round():
     flips = {"c1": REPORTED["stall"]}
     monitor = federate(digits(), 7, lambda n: flips if n == 7 else {}, labelled=True)
-    frame, report = to_dataframe(monitor.history), monitor.history[-1]
+    frame = to_dataframe(monitor.history)
+    report = monitor.history[-1]
     (row,) = frame.dropna(subset="cause").itertuples()
     assert (row.client, row.cause, row.alert_since, row.cost) == (
         "c1",

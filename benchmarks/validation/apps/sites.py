@@ -94,7 +94,8 @@ class Consortium:
     def deal(self) -> tuple[Samples, list[Samples]]:
         """The public data, and each site's."""
         source, to_task = OTHER_TASKS.get(self.dataset, (self.dataset, None))
-        (x, classes), rng = _load(source), self.rng("data")
+        (x, classes) = _load(source)
+        rng = self.rng("data")
         order = rng.permutation(len(classes))
         public = order[: min(_PUBLIC_ROWS, len(classes) // 4)]
         size = _TEXTBOOK_ROWS if self.dataset in TEXTBOOK else _ROWS_A_SITE * self.sites
@@ -111,7 +112,8 @@ class Consortium:
 
     def warm_up(self) -> Samples:
         """Rows for pretraining. In a small data set, the sites hold some of them too."""
-        (x, y), rng = _load(self.dataset), self.rng("data")
+        (x, y) = _load(self.dataset)
+        rng = self.rng("data")
         rows = rng.permutation(len(y))[-_ROWS_A_SITE:]
         return x[rows], y[rows]
 

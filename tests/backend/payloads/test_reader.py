@@ -161,14 +161,19 @@ def test_integer_codes_are_not_weights(dtype, updates):
 def test_statistics_that_are_never_sent_are_mentioned_once(part, warnings, caplog):
     model = net(batch_norm=True)
     start, end, clients = one_round(model)
-    monitor, keep = DriftMonitor(model, PUBLIC), lambda state: [state[k] for k in PARTS[part]]
+    monitor = DriftMonitor(model, PUBLIC)
+
+    def keep(state):
+        return [state[name] for name in PARTS[part]]
+
     for number in (1, 2):
         observe(monitor, keep(start), keep(end), {"c": keep(clients["c0"])}, number)
     assert caplog.text.count("statistics are never sent") == warnings
 
 
 def test_a_batch_norm_swapped_for_a_group_norm_is_named():
-    model, private = net(batch_norm=True), net(batch_norm=True)
+    model = net(batch_norm=True)
+    private = net(batch_norm=True)
     private.body[1] = nn.GroupNorm(4, 24)
     as_opacus_sends = {f"_module.{key}": value for key, value in private.state_dict().items()}
     monitor = DriftMonitor(model, PUBLIC)
@@ -180,7 +185,8 @@ def test_a_batch_norm_swapped_for_a_group_norm_is_named():
 
 def test_a_tensor_that_is_sent_unchanged_is_shared_and_still_counts_as_sent():
     model = net()
-    reader, payload = WeightReader(model, None, reads_deltas=False), weights(model)
+    reader = WeightReader(model, None, reads_deltas=False)
+    payload = weights(model)
     payload["head.bias"] += 1
     base = reader.template
     kept = reader.read(payload, base).copy(base)

@@ -55,7 +55,8 @@ def test_packed_sequences_labels_and_numpy_tokens_on_every_device_here(device):
     monitor = DriftMonitor(model, data, device=device)
     assert monitor.observe(1, model.state_dict(), {"a": client.state_dict()}).accuracy is not None
 
-    model, (ids, mask) = Tagger(), texts()
+    model = Tagger()
+    (ids, mask) = texts()
     client = nudged(model)
     options = {"embed_fn": lambda m, x: m.words(x).cpu().numpy(), "device": device}
     expected = by_hand(lambda m: masked_mean(m.words(ids), mask), model, client)
@@ -67,10 +68,8 @@ def test_calibration_trains_on_the_apps_device_and_leaves_its_random_stream(devi
     def train_fn(model, dataset):
         fit(model, *(part.to(device) for part in dataset[:]))
 
-    model, calibration = (
-        net(batch_norm=True).to(device),
-        Calibration(train_fn, TensorDataset(PUBLIC, LABELS[:200])),
-    )
+    model = net(batch_norm=True).to(device)
+    calibration = Calibration(train_fn, TensorDataset(PUBLIC, LABELS[:200]))
     torch.manual_seed(1)
     expected = torch.rand(3, device=device)
     torch.manual_seed(1)

@@ -40,7 +40,8 @@ def test_a_mask_reaches_the_model_wherever_it_is(pack):
     from transformers import BertConfig, BertForSequenceClassification
 
     config = BertConfig(num_hidden_layers=1, initializer_range=0.3, **BERT)
-    model, (ids, mask) = BertForSequenceClassification(config), texts()
+    model = BertForSequenceClassification(config)
+    (ids, mask) = texts()
     client = nudged(model)
     expected = by_hand(lambda m: m.bert(ids, mask).pooler_output, model, client)
     assert scored(model, client, pack(ids, mask, Y[:60] % 2)).cka == expected
@@ -49,9 +50,11 @@ def test_a_mask_reaches_the_model_wherever_it_is(pack):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("pack", [lambda i, m: (i, m, i), lambda i, m: {"x": i, "mask": m}])
 def test_a_language_model_is_compared_at_its_real_tokens(pack, side):
-    model, (ids, mask) = gpt(), texts()
+    model = gpt()
+    (ids, mask) = texts()
     if side == "left":
-        ids, mask = ids.flip(1), mask.flip(1)
+        ids = ids.flip(1)
+        mask = mask.flip(1)
     client = nudged(model)
     score = scored(model, client, pack(ids, mask))
 
@@ -68,7 +71,8 @@ def test_a_language_model_is_compared_at_its_real_tokens(pack, side):
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.head = nn.Embedding(50, 8), nn.Linear(8, 5)
+        self.words = nn.Embedding(50, 8)
+        self.head = nn.Linear(8, 5)
 
     def forward(self, ids, lengths=None, padding_mask=None):
         return self.head(self.words(ids)).transpose(1, 2)
@@ -87,7 +91,8 @@ class Tagger(nn.Module):
     ids=["a pad token", "lengths", "a mask of the padding"],
 )
 def test_padding_is_left_out_however_the_batch_shows_it(pack):
-    model, (ids, mask) = Tagger(), texts()
+    model = Tagger()
+    (ids, mask) = texts()
     client = nudged(model)
     score = scored(model, client, pack(ids, mask))
     assert score.cka == by_hand(lambda m: masked_mean(m.words(ids), mask), model, client)
@@ -107,7 +112,9 @@ def test_an_encoder_decoder_model_gets_its_labels(as_dict):
 
     sizes = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.3}
     config = BartConfig(vocab_size=50, d_model=8, encoder_layers=1, decoder_layers=1, **sizes)
-    model, (ids, mask), (words, real) = BartForConditionalGeneration(config), texts(), texts()
+    model = BartForConditionalGeneration(config)
+    (ids, mask) = texts()
+    (words, real) = texts()
     batch = {"input_ids": ids, "attention_mask": mask, "labels": words.masked_fill(real == 0, -100)}
     client = nudged(model)
     expected = variation(lambda m: m(**batch).logits[real == 1].softmax(1), model, client)
@@ -117,7 +124,8 @@ def test_an_encoder_decoder_model_gets_its_labels(as_dict):
 class TwoInputs(nn.Module):
     def __init__(self):
         super().__init__()
-        self.inner, self.other = sharp(), nn.Linear(8, 8)
+        self.inner = sharp()
+        self.other = nn.Linear(8, 8)
 
     def forward(self, x, side=None):
         return self.inner(x if side is None else x + self.other(side))
@@ -155,7 +163,8 @@ class Marked(torch.Tensor):
 
 
 def test_tables_and_tensor_subclasses():
-    model, frame = sharp(), pd.DataFrame(X.double().numpy())
+    model = sharp()
+    frame = pd.DataFrame(X.double().numpy())
     client = nudged(model)
     forms = [
         frame,
@@ -172,7 +181,8 @@ def test_tables_and_tensor_subclasses():
 
 @pytest.mark.parametrize("option", ["embed_fn", "output_fn"])
 def test_the_users_functions_get_a_loaders_batches_whole(option):
-    model, seen = sharp(), []
+    model = sharp()
+    seen = []
 
     def collate(rows):
         return {"nodes": X[rows].repeat(2, 1), "rows": rows, "note": None}

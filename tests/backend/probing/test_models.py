@@ -34,7 +34,9 @@ def cnn():
 
 
 def test_default_is_the_input_of_the_last_linear_that_runs():
-    head, unused, body = nn.Linear(24, 10), nn.Linear(24, 3), nn.Linear(64, 24)
+    head = nn.Linear(24, 10)
+    unused = nn.Linear(24, 3)
+    body = nn.Linear(64, 24)
     model = Custom(lambda m, x: m.head(input=m.body(x).relu()), head=head, body=body, aux=unused)
     assert DriftMonitor(model, PUBLIC).describe()["settings"]["layers"] == ["input of head"]
     assert_same(embed(model, PUBLIC)[0], body(PUBLIC).relu())
@@ -67,7 +69,8 @@ def test_with_no_outputs_to_read_a_layer_is_still_scored():
 
 
 def test_a_model_that_calls_view_keeps_its_memory_format():
-    conv, head = nn.Conv2d(1, 4, 3), nn.Linear(144, 10)
+    conv = nn.Conv2d(1, 4, 3)
+    head = nn.Linear(144, 10)
     model = Custom(lambda m, x: m.head(m.conv(x).view(-1, 144)), conv=conv, head=head)
     assert_same(embed(model, PICTURES)[0], conv(PICTURES).flatten(1))
 
@@ -147,11 +150,13 @@ def test_wrapped_models(wrap):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 def test_cuda_keeps_model_and_data_on_the_gpu_and_agrees_with_the_cpu():
-    model, devices = cnn(), set()
+    model = cnn()
+    devices = set()
     played = one_round(model, (1, 8, 8))
     expected = observe(DriftMonitor(model, PICTURES), *played)
     model[0].register_forward_hook(lambda m, x, _: devices.update({x[0].device, m.weight.device}))
-    monitor, generator = DriftMonitor(model, PICTURES, device="cuda"), torch.cuda.get_rng_state()
+    monitor = DriftMonitor(model, PICTURES, device="cuda")
+    generator = torch.cuda.get_rng_state()
     assert observe(monitor, *played).nmi == pytest.approx(expected.nmi, abs=0.01)
     assert {device.type for device in devices} == {"cuda"}
     assert torch.equal(torch.cuda.get_rng_state(), generator)

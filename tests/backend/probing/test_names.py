@@ -45,7 +45,9 @@ def test_lengths_are_found(data):
 class Packing(nn.Module):
     def __init__(self, is_sorted=False):
         super().__init__()
-        self.rnn, self.head, self.is_sorted = nn.GRU(8, 16), nn.Linear(16, 3), is_sorted
+        self.rnn = nn.GRU(8, 16)
+        self.head = nn.Linear(16, 3)
+        self.is_sorted = is_sorted
 
     def forward(self, x, lengths=None):
         steps = x.transpose(0, 1)
@@ -89,9 +91,12 @@ def test_a_layer_is_pooled_over_the_positions_that_it_really_has(layer, side):
 
     sizes = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "init_std": 0.3}
     config = BartConfig(vocab_size=50, d_model=8, encoder_layers=1, decoder_layers=1, **sizes)
-    model, (ids, mask), (words, real) = BartForConditionalGeneration(config), texts(), texts()
+    model = BartForConditionalGeneration(config)
+    (ids, mask) = texts()
+    (words, real) = texts()
     batch = {"input_ids": ids, "attention_mask": mask, "labels": words.masked_fill(real == 0, -100)}
-    client, name = nudged(model), f"model.decoder.layers.0.{layer}"
+    client = nudged(model)
+    name = f"model.decoder.layers.0.{layer}"
 
     def hidden(m):
         seen = []

@@ -69,7 +69,8 @@ def test_the_predictions_are_found_and_read_rightly(pack):
 
 def test_two_heads_are_told_apart_by_the_labels_or_by_output_fn_and_never_by_a_guess():
     model = branching(lambda m, e, h, y: (m.project(h), y))
-    client, labels = nudged(model), torch.arange(200) * 7 % 4
+    client = nudged(model)
+    labels = torch.arange(200) * 7 % 4
     with pytest.raises(ValueError, match=r"output\[0\] and output\[1\].*pass output_fn"):
         DriftMonitor(model, X)
     expected = variation(shares, model, client)
@@ -143,7 +144,8 @@ def test_a_linear_shortcut_from_the_raw_input_is_not_watched():
 def test_a_model_that_samples_is_scored_without_its_noise(sample):
     layers = {"body": nn.Linear(8, 16), "mean": nn.Linear(16, 4), "decoder": nn.Linear(4, 8)}
     model = Custom(lambda m, x: m.decoder(sample(m.mean(m.body(x)))), **layers)
-    client, watched = nudged(model, 2), chosen(model, X)["layers"]
+    client = nudged(model, 2)
+    watched = chosen(model, X)["layers"]
     hidden = (lambda m: m.body(X)) if watched == ["input of mean"] else lambda m: m.mean(m.body(X))
     assert scored(model, client, X).cka == by_hand(hidden, model, client)
 

@@ -48,18 +48,22 @@ def test_every_form_of_the_same_data_gives_the_same_scores(data):
 
 
 def test_a_shuffling_augmenting_loader_is_frozen_and_its_generator_left_alone():
-    model, generator = net(), torch.Generator().manual_seed(1)
+    model = net()
+    generator = torch.Generator().manual_seed(1)
     before = generator.get_state()
     loader = DataLoader(Augmented(), batch_size=16, shuffle=True, generator=generator)
-    first, second = DriftMonitor(model, loader), DriftMonitor(model, loader)
+    first = DriftMonitor(model, loader)
+    second = DriftMonitor(model, loader)
     assert torch.equal(generator.get_state(), before)
     assert first.describe()["data"] == second.describe()["data"]
     assert first.observe(1, model.state_dict(), {"same": model.state_dict()}).nmi == 1
 
 
 def test_later_changes_to_the_callers_data_are_not_seen():
-    model, data = net(), PUBLIC.clone()
-    monitor, played = DriftMonitor(model, data), one_round(model)
+    model = net()
+    data = PUBLIC.clone()
+    monitor = DriftMonitor(model, data)
+    played = one_round(model)
     before = observe(monitor, *played).clients
     data.zero_()
     assert signals(observe(monitor, *played).clients) == signals(before)

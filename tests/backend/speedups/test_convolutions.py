@@ -33,8 +33,10 @@ def test_any_kernel_stride_and_padding_gives_the_same_small_map():
 def test_few_channels_give_the_same_map_at_any_size():
     rng = random.Random(0)
     for _ in range(300):
-        kernel, padding = [rng.randint(1, 5) for _ in "hw"], [rng.randint(0, 3) for _ in "hw"]
-        channels, size = (rng.randint(1, 3), rng.randint(1, 6)), [rng.randint(5, 12) for _ in "hw"]
+        kernel = [rng.randint(1, 5) for _ in "hw"]
+        padding = [rng.randint(0, 3) for _ in "hw"]
+        channels = (rng.randint(1, 3), rng.randint(1, 6))
+        size = [rng.randint(5, 12) for _ in "hw"]
         conv = nn.Conv2d(*channels, kernel, padding=padding, bias=rng.random() < 0.5)
         assert_same_when_tuned(conv, torch.randn(5, channels[0], *size))
 

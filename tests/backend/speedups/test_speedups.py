@@ -51,8 +51,10 @@ def gpt():
 
 def scores(model, data, trained, rounds=2, **options):
     """Only tensors whose names begin with `trained` differ from client to client."""
-    monitor, found = DriftMonitor(model, data, strict=True, **options), []
-    generator, start = torch.Generator().manual_seed(0), weights(model)
+    monitor = DriftMonitor(model, data, strict=True, **options)
+    found = []
+    generator = torch.Generator().manual_seed(0)
+    start = weights(model)
 
     def nudged(state, names):
         noise = {k: torch.randn(v.shape, generator=generator) for k, v in state.items()}
@@ -132,7 +134,8 @@ def test_padding_stays_for_a_model_that_reads_it():
     class Averaging(nn.Module):
         def __init__(self):
             super().__init__()
-            self.words, self.head = nn.Embedding(18, 16), nn.Linear(16, 3)
+            self.words = nn.Embedding(18, 16)
+            self.head = nn.Linear(16, 3)
 
         def forward(self, input_ids, attention_mask):
             return self.head((self.words(input_ids) * attention_mask[..., None]).mean(dim=1))
@@ -143,7 +146,8 @@ def test_padding_stays_for_a_model_that_reads_it():
 
 def test_the_mod_travels_with_one_model_and_one_copy_of_the_data():
     model = nn.Sequential(nn.Linear(64, 2_000), nn.ReLU(), nn.Linear(2_000, 10))
-    monitor, played = DriftMonitor(model, PUBLIC, batch_size=16), one_round(model)
+    monitor = DriftMonitor(model, PUBLIC, batch_size=16)
+    played = one_round(model)
     observe(monitor, *played)
     cells = (cell.cell_contents for cell in nmi_mod(monitor).__closure__)
     sent = pickle.dumps(next(cells))
@@ -195,8 +199,10 @@ def test_a_weight_that_starts_at_zero_hides_no_step_from_the_trials(monkeypatch)
     class Gated(nn.Module):
         def __init__(self):
             super().__init__()
-            self.words, self.head = nn.Embedding(18, 16), nn.Linear(16, 18)
-            self.gate, self.offset = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(18))
+            self.words = nn.Embedding(18, 16)
+            self.head = nn.Linear(16, 18)
+            self.gate = nn.Parameter(torch.zeros(()))
+            self.offset = nn.Parameter(torch.zeros(18))
 
         def forward(self, input_ids, attention_mask):
             words = self.words(input_ids)
@@ -214,7 +220,8 @@ def in_use(model, data, **options):
 
 def spied(monkeypatch, owner, name):
     """The arguments of every later call of a function."""
-    calls, original = [], getattr(owner, name)
+    calls = []
+    original = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(a) or original(*a, **k))
     return calls
 
@@ -233,7 +240,8 @@ def spied(monkeypatch, owner, name):
 def test_the_frozen_prefix_is_really_skipped(case, skipped, monkeypatch):
     """Three of the four clients skip these linear layers. The proof takes one more pass."""
     build, trained = CASES[case]
-    model, products = build(), {}
+    model = build()
+    products = {}
     for speedups in (True, False):
         with monkeypatch.context() as patch:
             calls = spied(patch, nn.functional, "linear")
@@ -258,7 +266,8 @@ def test_the_text_speedups_are_named_and_really_taken(monkeypatch):
 @pytest.mark.parametrize("speedups", [True, False])
 def test_the_convolution_speedups_are_named_and_really_taken(speedups, monkeypatch):
     stem = nn.Conv2d(1, 4, 3, 2, 1), nn.MaxPool2d(2), nn.Conv2d(4, 8, 3, padding=1)
-    model, images = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 10)), PUBLIC.view(-1, 1, 8, 8)
+    model = nn.Sequential(*stem, nn.Flatten(), nn.Linear(32, 10))
+    images = PUBLIC.view(-1, 1, 8, 8)
     monitor = DriftMonitor(model, images, speedups=speedups)
     named = monitor.describe()["settings"]["speedups"]
     assert named == ["frozen prefix", "max pooling", "convolutions"] * speedups

@@ -28,7 +28,8 @@ def train(message, context):
     for _ in range(10):
         odds = np.exp(x @ weight.T + bias)
         error = (odds / odds.sum(axis=1, keepdims=True) - np.eye(4)[y]) / len(y)
-        weight, bias = weight - 0.3 * error.T @ x, bias - 0.3 * error.sum(axis=0)
+        weight = weight - 0.3 * error.T @ x
+        bias = bias - 0.3 * error.sum(axis=0)
     arrays = ArrayRecord({"weight": Array(weight), "bias": Array(bias)})
     content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": len(y)})})
     return Message(content, reply_to=message)

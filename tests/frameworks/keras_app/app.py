@@ -35,13 +35,15 @@ def train(message, context):
     model = load_model()
     model.set_weights(message.content["arrays"].to_numpy_ndarrays())
     model.fit(x, 9 - y if number == context.run_config["bad-partition"] else y, epochs=3, verbose=0)
-    arrays, metrics = ArrayRecord(model.get_weights()), MetricRecord({"num-examples": len(y)})
+    arrays = ArrayRecord(model.get_weights())
+    metrics = MetricRecord({"num-examples": len(y)})
     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
 
 
 @server.main()
 def main(grid, context):
-    model, config = load_model(), context.run_config
+    model = load_model()
+    config = context.run_config
     monitor = DriftMonitor(model, load_data(slice(PUBLIC)), log_dir=config["log-dir"])
     strategy = NMIStrategy(FedAvg(fraction_evaluate=0), monitor)
     strategy.start(grid, ArrayRecord(model.get_weights()), config["num-server-rounds"])
