@@ -1,6 +1,7 @@
 """Final accuracy under quarantine, beside Flower's own robust strategies."""
 
 import argparse
+import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import product
@@ -71,6 +72,7 @@ class Result:
 
 
 def run(trial: Trial) -> Result:
+    random.seed(trial.seed)  # Flower shuffles the clients with it, and their order rounds the sum
     federation = Federation(
         Setup("fashion", "mlp", trial.alpha, False, _CLIENTS, _CLIENTS, trial.seed)
     )
