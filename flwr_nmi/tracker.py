@@ -5,7 +5,7 @@ that could not be made gives no observation, so a restart, a broken model or ano
 closes nothing.
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -148,25 +148,25 @@ class Tracker:
         found = (track.last for track in self.tracks if track.last.check in checks)
         return [Observation(seen.client, seen.check, ending="accepted") for seen in found]
 
-    @property
-    def confirmed(self) -> list[Observation]:
-        return [track.last for track in self.tracks if track.is_confirmed]
+    @cached_property
+    def confirmed(self) -> tuple[Observation, ...]:
+        return tuple(track.last for track in self.tracks if track.is_confirmed)
 
-    @property
-    def harmful(self) -> dict[str, float]:
+    @cached_property
+    def harmful(self) -> Mapping[str, float]:
         """The clients that quarantine may leave out, each with its highest level."""
         found = sorted(self.confirmed, key=lambda seen: seen.level)
         return {
             seen.client: seen.level for seen in found if seen.client is not None and seen.is_harmful
         }
 
-    @property
-    def root_causes(self) -> set[Cause]:
+    @cached_property
+    def root_causes(self) -> Set[Cause]:
         """The run's faults that distort every client's training, and so may explain any of it."""
         return self.early_signs & {seen.cause for seen in self.confirmed if seen.client is None}
 
-    @property
-    def early_signs(self) -> set[Cause]:
+    @cached_property
+    def early_signs(self) -> Set[Cause]:
         """The `root_causes`, and those that have yet to show often enough to be open."""
         found = (track.last for track in self.tracks if track.last.confirmed)
         causes = {seen.cause for seen in found if seen.client is None and seen.cause}
@@ -183,8 +183,8 @@ class Tracker:
         of_the_run = (problem for problem in self.problems if problem.client is None)
         return [problem.cause for problem in of_the_run if problem.confirmed and problem.cause]
 
-    @property
-    def drifting(self) -> set[str]:
+    @cached_property
+    def drifting(self) -> Set[str]:
         """The clients whose updates are confirmed to differ, from their past or their peers'."""
         return {seen.client or "" for seen in self.confirmed if seen.kind.is_of_drift}
 

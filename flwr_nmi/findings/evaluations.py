@@ -99,10 +99,10 @@ def _observe(tracker: Tracker, report: RoundReport, name: str, collapse: Collaps
     message = f"The model has failed {show_name(name)} since round {since}: {collapse.why}."
     found = Observation(name, Check.EVALUATION, CERTAIN, AlertKind.CLIENT_UNDERSERVED, message)
     is_explained = name in tracker.drifting  # its data has changed, or it is left out
-    is_spoiled = any(seen.is_harmful for seen in tracker.confirmed)
-    fails_all = bool(tracker.root_causes or report.damage or is_spoiled)
+    fails_all = bool(tracker.root_causes or report.damage or tracker.harmful)
     # Under skew, a model forgets a client that sits a round out, and learns it again in its next.
-    sat_out = name not in report.clients and bool(report.clients.keys() & report.evaluations)
+    trained = report.clients.keys()
+    sat_out = name not in trained and not trained.isdisjoint(report.evaluations)
     confirmed = collapse.has_fallen and not (is_explained or fails_all or sat_out)
     return replace(found, evidence=(collapse.evidence,), confirmed=confirmed, turns_to_close=1)
 

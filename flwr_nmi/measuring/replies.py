@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from flwr_nmi.backend.payloads.reader import Weights
@@ -50,7 +50,7 @@ class Replies:
         is_known = None not in claimed.values()
         return {name: float(size or 0) if is_known else 1.0 for name, size in claimed.items()}
 
-    @property
+    @cached_property
     def offered(self) -> Set[str]:
         """The clients that gave the strategy something to aggregate, in the order given."""
         settled = (n for n, score in self.reported.items() if score.status is not Status.FAILED)

@@ -76,7 +76,7 @@ def screen(
         watched = (track.last.client for track in tracks if track.last.kind.is_of_drift)
         assessment = assess(scorer, state, start, replies, also={*unreadable, *watched})
         broken, doubt = find_broken(assessment.measurements.scores.clients, replies)
-        harmful = assessment.findings.tracker.harmful | dict.fromkeys(broken, math.inf)
+        harmful = {**assessment.findings.tracker.harmful, **dict.fromkeys(broken, math.inf)}
     if scorer.guard.failures > failures:
         return Screening(FAILED, assessment)
     empty = [name for name, size in replies.num_examples.items() if size == 0]

@@ -118,7 +118,8 @@ def _observe(
     sign = suspect(turn, track, number)
     if not isinstance(sign, Alarm):
         return Observation(name, Check.BEHAVIOUR, ending=sign) if sign and track else None
-    is_explained = any(seen.client == name and seen.check in CHECKS for seen in tracker.confirmed)
+    of_its_reply = filter(None, (tracker.get(name, check) for check in CHECKS))
+    is_explained = any(each.is_confirmed for each in of_its_reply)
     ruling = confirm(turn, track, may_confirm=not (circumstances.run_is_suspect or is_explained))
     said = explain(turn, track, sign, ruling, circumstances.class_names)
     is_unlike_its_past = (turn.changed or NOTHING).level > 1

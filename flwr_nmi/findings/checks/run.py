@@ -171,7 +171,7 @@ def _observe_faults(run: RunView) -> Iterator[Observation]:
     """
     faults = _faults(run)
     tracker = run.tracker
-    roots = tracker.root_causes - {Cause.NOT_LEARNING}
+    roots = set(tracker.root_causes) - {Cause.NOT_LEARNING}
     for cause, (fault, is_of_a_client) in faults.items():
         may_follow = is_of_a_client or bool(run.is_going_badly and roots - {cause})
         since = tracker.since(None, cause, run.now.scores.round)
