@@ -116,7 +116,6 @@ _LOSS_OF_A_LEARNER = 0.85  # of a uniform guess's loss, or of the first that was
 def by_clients(means: Figures, classes: int | None, first_loss: float | None) -> Standing | None:
     """Judge by the clients' mean accuracy, or else their mean loss."""
     to_lower = {name: value for name, value in means.items() if direction(name) < 0}
-
     losses = [value for name, value in to_lower.items() if "loss" in words_in(name)]
     loss = next((value for value in losses if value > 0), None)
     if classes and (accuracy := accuracy_in(means)) is not None:
