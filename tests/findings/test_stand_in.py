@@ -3,7 +3,7 @@ import torch
 
 from benchmarks.validation.faults import REPORTED
 from flwr_nmi import DriftMonitor
-from tests.support import Federation, digits, observe
+from tests.support import Federation, digits
 
 
 def with_noise(setup, rounds, faults=lambda number: {}):
@@ -11,11 +11,7 @@ def with_noise(setup, rounds, faults=lambda number: {}):
     noise = torch.rand(federation.public.shape, generator=torch.Generator().manual_seed(0))
     labels = federation.public_labels  # they belong to other inputs, and must be ignored
     monitor = DriftMonitor(federation.model, (noise, labels), stand_in=True, strict=True)
-    state = federation.initial
-    for number in range(1, rounds + 1):
-        step = federation.play(number, state, faults(number))
-        observe(monitor, state, step.end, step.updates, number, num_examples=federation.sizes)
-        state = step.end
+    federation.run(monitor, rounds, faults)
     return monitor.history[-1]
 
 
