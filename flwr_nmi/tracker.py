@@ -104,7 +104,10 @@ class News:
 
 @dataclass(frozen=True)
 class Tracker:
-    """All that is open, and what has been found too seldom to be open yet."""
+    """All that is open, and what has been found too seldom to be open yet.
+
+    It never changes, so what the findings ask once for each client is worked out once and cached.
+    """
 
     tracks: tuple[Track, ...] = ()
 

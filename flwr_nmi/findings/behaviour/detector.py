@@ -118,8 +118,9 @@ def _observe(
     sign = suspect(turn, track, number)
     if not isinstance(sign, Alarm):
         return Observation(name, Check.BEHAVIOUR, ending=sign) if sign and track else None
-    of_its_reply = filter(None, (tracker.get(name, check) for check in CHECKS))
-    is_explained = any(each.is_confirmed for each in of_its_reply)
+    # A fault that a check has found in its reply may explain how it behaves.
+    reply_faults = filter(None, (tracker.get(name, check) for check in CHECKS))
+    is_explained = any(fault.is_confirmed for fault in reply_faults)
     ruling = confirm(turn, track, may_confirm=not (circumstances.run_is_suspect or is_explained))
     said = explain(turn, track, sign, ruling, circumstances.class_names)
     is_unlike_its_past = (turn.changed or NOTHING).level > 1

@@ -1,4 +1,4 @@
-// Bring the page to life.
+// Fill the tables, listen for the reader's clicks, and draw the charts.
 
 fillTables();
 
